@@ -1,0 +1,1 @@
+"""Train and fairly compare segmentation models for CT and MRI volumes."""

@@ -1,0 +1,183 @@
+"""The typed settings and their defaults. Sizes and spacings are in (x, y, z) order: right, front, head."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+# The table of methods. Each name is a module of `segtrial.training.methods`, with `_` for `-`.
+MethodName = Literal[
+    "supervised",
+    "mean-teacher",
+    "mixmatch",
+]
+
+FOLDS = 5
+MAX_CLASSES = 200
+
+
+def _listed(value: Any) -> Any:
+    """Let `96,96,64` and a single value stand for a list."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if isinstance(value, int | float) else value
+
+
+def _fold(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
+Listed = BeforeValidator(_listed)
+Count = Annotated[int, Field(ge=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+Side = Annotated[int, Field(ge=1, le=2048)]
+Size = Annotated[tuple[Side, Side, Side], Listed]
+Spacing = Annotated[tuple[Positive | None, Positive | None, Positive | None], Listed]
+Fold = Annotated[Annotated[int, Field(ge=0)] | Literal["all"], BeforeValidator(_fold)]
+Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
+LabelValues = Annotated[tuple[Count, ...], Listed, Field(min_length=1)]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Level(Frozen):
+    """One resolution of the U-Net."""
+
+    channels: Annotated[int, Field(ge=1, le=1024)]
+    """Feature channels."""
+    stride: Size = (2, 2, 2)
+    """Downsampling on the way into this level. The first level's is the stem's."""
+    kernel: Annotated[tuple[Literal[1, 3, 5], Literal[1, 3, 5], Literal[1, 3, 5]], Listed] = (3, 3, 3)
+    """Convolution size."""
+
+
+class Network(Frozen):
+    """The U-Net."""
+
+    levels: Annotated[tuple[Level, ...], Field(min_length=1, max_length=8)] | None = None
+    """Levels from fine to coarse. Planned if empty."""
+    norm: Literal["instance", "channel"] | None = None
+    """`instance` normalises each channel over the window, `channel` each voxel. Planned if empty."""
+
+
+class Augment(Frozen):
+    """Random changes to training patches."""
+
+    spatial_share: Share = 0.7
+    """Share of patches that are rotated, scaled and bent."""
+    rotation_degrees: float = Field(15, ge=0, le=180)
+    """Largest rotation about each axis. Thick slices rotate in their plane only."""
+    scale: float = Field(0.15, ge=0, le=0.5)
+    """Largest relative change of size."""
+    elastic: float = Field(0.0, ge=0, le=0.2)
+    """Deviation of a smooth displacement, as a share of the patch's side."""
+    intensity: float = Field(1.0, ge=0, le=3)
+    """Strength of noise, blur, brightness, contrast and gamma. 0 turns them off."""
+    flips: Annotated[tuple[Literal["x", "y", "z"], ...], Listed] = ()
+    """Axes to mirror. Leave out x if labels tell left from right."""
+
+
+class Window(Frozen):
+    """Scan windows for validation and prediction."""
+
+    roi: Size | None = None
+    """Window size in voxels. The training patch if empty."""
+    overlap: float = Field(0.5, ge=0, le=0.9)
+    """Share of a window that its neighbour covers too."""
+    batch: int = Field(4, ge=1, le=1024)
+    """Windows in one call of the network. Changes speed only."""
+    flip_average: bool = False
+    """Average over mirrored windows, on the axes that were trained with flips."""
+
+
+class Settings(Frozen):
+    """One training."""
+
+    method: MethodName = "supervised"
+    """How to train. All but `supervised` also learn from unlabelled scans."""
+    labelled: Count | None = None
+    """Keep this many training cases' labels and treat the rest as unlabelled. All if empty."""
+    fold: Fold = 0
+    """The fold to hold out, 0 to 4, or `all` to train on every case and report no Dice."""
+    seed: int = Field(0, ge=0, lt=2**31)
+    """Seeds the weights, the patches and the labelled subset."""
+    steps: Count | None = None
+    """Train for this many steps, repeatably, instead of for a time."""
+    minutes: Positive | None = None
+    """Training wall time. Without steps or minutes: 10 on a CPU, 120 on a GPU."""
+    experiment: Name = "segtrial"
+    """The MLflow experiment."""
+    name: Annotated[Name, Field(pattern=r"^[^/:@\\%#?]+$")] | None = None
+    """The name in MLflow's model registry. The data folder's name if empty."""
+    labels: dict[Name, LabelValues] | None = None
+    """Labels to learn, each a name with the mask values that it merges. All in the data if empty."""
+    tuning_cases: int = Field(0, ge=0)
+    """Labelled cases set aside to choose the clean-up rules. They count towards `labelled`."""
+    dimensions: Annotated[Literal[2, 3], BeforeValidator(_fold)] = 3
+    """3 trains on blocks, 2 on whole slices."""
+    normalisation: Literal["ct", "zscore"] | None = None
+    """`ct` uses one window for all scans, `zscore` each scan's own statistics. Planned if empty."""
+    spacing: Spacing | None = None
+    """Voxel size in mm to resample to; null leaves an axis as it is. Planned if empty."""
+    patch: Size | None = None
+    """Training patch in voxels. Planned if empty."""
+    batch: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Labelled patches a step; semi-supervised methods add as many unlabelled ones. Planned if empty."""
+    foreground_share: Share = 0.5
+    """Share of labelled patches drawn at a labelled structure."""
+    keep_largest: Annotated[tuple[Count, ...], Listed] | None = None
+    """Mask values of which only the main cluster is kept. Chosen from the training labels if empty."""
+    learning_rate: Positive = 4e-3
+    """AdamW's peak rate, between a warm-up and a cosine decay."""
+    weight_decay: float = Field(0.01, ge=0)
+    """AdamW's weight decay."""
+    unlabelled_weight: Annotated[float, Field(ge=0)] | None = None
+    """Weight of the unlabelled loss. The method's own if empty."""
+    epoch_steps: Count = 100
+    """Steps between log entries and checkpoints."""
+    tolerance_mm: Positive = 2.0
+    """Distance within which two borders agree, for NSD."""
+    convolution: Literal["auto", "sliced", "native"] = "auto"
+    """How filter gradients are computed. `auto` is `sliced` on a CPU and `native` on a GPU."""
+    network: Network = Network()
+    augment: Augment = Augment()
+    window: Window = Window()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.steps and self.minutes:
+            raise ValueError("give steps or minutes, not both")
+        if self.labelled and self.tuning_cases >= self.labelled:
+            raise ValueError("tuning_cases count towards labelled, so they must be fewer")
+        values = [value for merged in (self.labels or {}).values() for value in merged]
+        if len(values) != len(set(values)):
+            raise ValueError("a mask value may stand in only one of labels")
+        return self
+
+
+class Comparison(Frozen):
+    """What `compare` crosses. Each combination is one training."""
+
+    methods: Annotated[tuple[MethodName, ...], Listed, Field(min_length=1)] = (
+        "supervised",
+        "mean-teacher",
+        "mixmatch",
+    )
+    """Methods to compare."""
+    seeds: int = Field(1, ge=1, le=1000)
+    """How many seeds, counted up from `seed`."""
+    folds: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Listed] = ()
+    """Folds to hold out in turn. `fold` if empty."""
+    labelled: Annotated[tuple[Count, ...], Listed] = ()
+    """Label budgets. `labelled` if empty."""
+
+
+class Experiment(Settings):
+    """All that a settings file may hold."""
+
+    compare: Comparison = Comparison()
+
+    def training(self) -> Settings:
+        return Settings(**{name: getattr(self, name) for name in Settings.model_fields})

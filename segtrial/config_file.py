@@ -1,0 +1,104 @@
+"""Settings from YAML files and `key=value` pairs, and back to YAML."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel, ValidationError
+
+from segtrial.config import Experiment
+from segtrial.errors import FileError, InputError
+from segtrial.text import read_text
+
+Model = TypeVar("Model", bound=BaseModel)
+_UNREADABLE = (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError, AssertionError)
+
+
+def load_settings(
+    file: Path | None = None, pairs: Sequence[str] = (), flags: Mapping[str, Any] | None = None
+) -> Experiment:
+    """Merge defaults < file < `key=value` pairs and flags. Flags have dotted keys; None means not given."""
+    stored = read_yaml(file) if file else OmegaConf.create()
+    given = _parse_pairs(pairs)
+    try:
+        for key, value in (flags or {}).items():
+            if value is not None:
+                OmegaConf.update(given, key, value)
+        # A budget on the command line replaces the file's, whichever kind that is.
+        if "steps" in given or "minutes" in given:
+            stored.pop("steps", None)
+            stored.pop("minutes", None)
+        merged = OmegaConf.to_container(OmegaConf.merge(stored, given))
+    except (*_UNREADABLE, TypeError) as error:
+        raise InputError(f"The settings cannot be combined: {error}") from error
+    return validated(Experiment, merged, f"{file} or the command line" if file else "the command line")
+
+
+def read_yaml(file: Path) -> DictConfig:
+    # Editors and web pages bring tabs and non-breaking spaces, which YAML does not take as indentation.
+    text = read_text(file).replace("\u00a0", " ").expandtabs(4)
+    try:
+        content = OmegaConf.create(text)
+    except _UNREADABLE as error:
+        raise FileError(file, f"is not valid YAML. Correct this: {error}") from error
+    if not isinstance(content, DictConfig):
+        raise FileError(file, "holds a list. Write one `key: value` a line.")
+    return content
+
+
+def validated(kind: type[Model], values: Any, source: str) -> Model:
+    """Build a settings type, or say what is wrong with each value."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        # A value that fits no branch of a union is reported once a branch; the first says enough.
+        problems = {repr(found["input"]) + str(found["loc"][:1]): found for found in reversed(error.errors())}
+        lines = [_explain(kind, found) for found in reversed(problems.values())]
+        raise InputError("\n  ".join([f"Bad settings in {source}:", *lines])) from error
+
+
+def to_yaml(settings: BaseModel) -> str:
+    values = settings.model_dump(mode="json")
+    return yaml.safe_dump(values, sort_keys=False, default_flow_style=None, allow_unicode=True)
+
+
+def _parse_pairs(pairs: Sequence[str]) -> DictConfig:
+    parsed = OmegaConf.create()
+    for pair in pairs:
+        if "=" not in pair:
+            raise InputError(f"'{pair}' is not a setting. Write key=value, and quote paths with spaces.")
+        try:
+            parsed.merge_with_dotlist([pair])
+        except _UNREADABLE as error:
+            raise InputError(f"'{pair}' cannot be read as key=value. Correct this: {error}") from error
+    return parsed
+
+
+def _explain(kind: type[BaseModel], problem: Mapping[str, Any]) -> str:
+    key = ".".join(str(part) for part in problem["loc"] if not _is_union_branch(part))
+    if problem["type"] == "extra_forbidden":
+        known = list(_keys(kind))
+        same_ending = [name for name in known if name.endswith(f".{problem['loc'][-1]}")]
+        nearest = same_ending or difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
+        return f"unknown setting '{key}'. Did you mean '{nearest[0]}'?"
+    if not key:
+        return problem["msg"].removeprefix("Value error, ")
+    return f"{key}: {problem['msg']}; received {problem['input']!r}"
+
+
+def _is_union_branch(part: int | str) -> bool:
+    return isinstance(part, str) and part.startswith(("constrained-", "literal[", "function-"))
+
+
+def _keys(kind: Any, prefix: str = "") -> Iterator[str]:
+    """Dotted names of all settings, nested ones included."""
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        for name, field in kind.model_fields.items():
+            yield prefix + name
+            yield from _keys(field.annotation, f"{prefix}{name}.")
+    for argument in get_args(kind):
+        yield from _keys(argument, prefix)

@@ -1,0 +1,1 @@
+"""Cases, NIfTI files, geometry, splits, the plan and the prepared cache. NumPy only."""

@@ -1,0 +1,179 @@
+"""Scans resampled once and kept as memory-mapped arrays, unnormalised so that any fold can reuse them."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from segtrial.data.components import main_cluster_share
+from segtrial.data.facts import CaseFacts, ImageFacts, image_facts, load_mask
+from segtrial.data.intensity import AIR_HU, Intensity, describe
+from segtrial.data.labels import Labels, to_classes
+from segtrial.data.nifti import MAX_VOXELS
+from segtrial.data.resampling import Resampling
+from segtrial.data.scans import Scan, read_image
+from segtrial.errors import FileError
+from segtrial.machine import Progress, map_scans
+from segtrial.text import by
+from segtrial.workspace import Stored, Workspace, atomic_write, digest
+
+Point = tuple[int, int, int]
+_POINTS = 128
+_INTENSITIES = 1000
+
+
+class ImageEntry(Stored):
+    intensities: tuple[Intensity, ...]
+    body: tuple[Point, ...]
+    """A sample of voxels that are not background."""
+
+
+class ClassesEntry(Stored):
+    points: dict[int, tuple[Point, ...]]
+    """A sample of the voxels of each class that is present."""
+    foreground: tuple[tuple[float, ...], ...]
+    """A sample of raw labelled intensities, as (voxels, channels)."""
+    main_share: dict[int, float]
+    """For each class, the share of it that lies in its largest cluster."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Where a case lies in the cache. It holds no open file, so there may be any number of them."""
+
+    facts: CaseFacts
+    image_path: Path
+    classes_path: Path | None
+
+    def image(self) -> np.ndarray:
+        """Raw (x, y, z, channels) voxels on the model's grid, memory-mapped."""
+        return np.load(self.image_path, mmap_mode="r")
+
+    def classes(self) -> np.ndarray:
+        """The (x, y, z) class map on the model's grid, memory-mapped."""
+        assert self.classes_path is not None
+        return np.load(self.classes_path, mmap_mode="r")
+
+    def image_entry(self) -> ImageEntry:
+        return ImageEntry.read(self.image_path.with_suffix(".json"))
+
+    def classes_entry(self) -> ClassesEntry:
+        assert self.classes_path is not None
+        return ClassesEntry.read(self.classes_path.with_suffix(".json"))
+
+
+@dataclass(frozen=True)
+class Cache:
+    workspace: Workspace
+    resampling: Resampling
+    labels: Labels
+
+    def locate(self, case: CaseFacts) -> Prepared:
+        folder = self.workspace.cache / "prepared"
+        image = digest(ImageEntry.VERSION, case.image.digest, self.resampling)
+        values = [label.values for label in self.labels]
+        classes = case.mask and digest(ClassesEntry.VERSION, image, case.mask.digest, values)
+        return Prepared(case, folder / f"{image}.npy", folder / f"{classes}.npy" if classes else None)
+
+    def prepare(self, cases: Sequence[CaseFacts], progress: Progress | None = None) -> list[Prepared]:
+        """Resample what the cache lacks. Each case is finished by a rename, so a kill loses only those in hand."""
+        located = [self.locate(case) for case in cases]
+        missing = [case for case in located if not (_whole(case.image_path) and _whole(case.classes_path))]
+        self._refuse_if_too_large(missing)
+        map_scans(self._prepare, missing, progress)
+        return located
+
+    def _prepare(self, case: Prepared) -> None:
+        if not _whole(case.image_path):
+            scan = read_image(case.facts.case.images)
+            if image_facts(scan).digest != case.facts.image.digest:
+                raise FileError(scan.source, "changed after it was checked. Run the command again.")
+            voxels = resample_scan(scan, case.facts.image, self.resampling)
+            _store(case.image_path, voxels, _image_entry(voxels))
+        if case.classes_path and not _whole(case.classes_path):
+            classes = to_classes(load_mask(case.facts, self.workspace), self.labels)
+            classes = self.resampling.classes(classes, case.facts.image.spacing)
+            _store(case.classes_path, classes, self._classes_entry(classes, case))
+
+    def _classes_entry(self, classes: np.ndarray, case: Prepared) -> ClassesEntry:
+        where = np.argwhere(classes)
+        found = classes[tuple(where.T)]
+        present = np.unique(found).tolist()
+        spacing = model_spacing(case.facts.image, self.resampling)
+        return ClassesEntry(
+            points={index: _sample(where[found == index], _POINTS).tolist() for index in present},
+            foreground=case.image()[tuple(_sample(where, _INTENSITIES).T)].tolist(),
+            main_share={index: main_cluster_share(classes == index, spacing) for index in present},
+        )
+
+    def _refuse_if_too_large(self, cases: Sequence[Prepared]) -> None:
+        needed = 0
+        for case in cases:
+            image = case.facts.image
+            voxel_bytes = len(image.channels) * (2 if _is_ct(image) else 4) + bool(case.classes_path)
+            needed += voxel_bytes * math.prod(_checked_shape(image, self.resampling, case.facts.case.images[0]))
+        free = shutil.disk_usage(self.workspace.root).free
+        if needed > free:
+            raise FileError(
+                self.workspace.root,
+                f"has {free / 1e9:.2f} GB free, but the prepared scans need {needed / 1e9:.2f} GB. "
+                "Free some space, give another --workspace, or set a coarser spacing.",
+            )
+
+
+def resample_scan(scan: Scan, facts: ImageFacts, resampling: Resampling) -> np.ndarray:
+    """Raw (x, y, z, channels) voxels on the model's grid, the same for training and for prediction."""
+    _checked_shape(facts, resampling, scan.source)
+    if not _is_ct(facts):
+        return resampling.image(scan.voxels, facts.spacing)
+    # Scanners pad outside their field of view with -2048 or -3024, which is only more air.
+    padded = scan.voxels.min() < AIR_HU
+    voxels = resampling.image(np.maximum(scan.voxels, AIR_HU) if padded else scan.voxels, facts.spacing)
+    return np.rint(voxels.clip(max=np.iinfo(np.int16).max)).astype(np.int16)
+
+
+def model_spacing(facts: ImageFacts, resampling: Resampling) -> tuple[float, ...]:
+    """A scan's true voxel size in mm on the model's grid."""
+    sizes = zip(resampling.axes(facts.spacing), resampling.shape(facts.shape, facts.spacing), strict=True)
+    return tuple(facts.spacing[axis] * facts.shape[axis] / size for axis, size in sizes)
+
+
+def _checked_shape(facts: ImageFacts, resampling: Resampling, source: Path) -> tuple[int, ...]:
+    shape = resampling.shape(facts.shape, facts.spacing)
+    if math.prod(shape) * len(facts.channels) > MAX_VOXELS // 2:
+        raise FileError(
+            source,
+            f"has voxels of {by(facts.spacing)} mm, so it would be {by(shape)} at the model's "
+            f"{by(resampling.spacing)} mm, which is too large. Check the header's units, or set a coarser spacing.",
+        )
+    return shape
+
+
+def _is_ct(facts: ImageFacts) -> bool:
+    return all(channel.ct for channel in facts.channels)
+
+
+def _image_entry(voxels: np.ndarray) -> ImageEntry:
+    intensities = describe(voxels)
+    first = intensities[0]
+    candidates = np.random.default_rng(0).integers(voxels.shape[:3], size=(20 * _POINTS, 3))
+    inside = voxels[(*candidates.T, 0)] > first.low + 0.1 * (first.high - first.low)
+    body = candidates[inside] if inside.any() else candidates
+    return ImageEntry(intensities=intensities, body=body[:_POINTS].tolist())
+
+
+def _sample(rows: np.ndarray, most: int) -> np.ndarray:
+    return rows[np.random.default_rng(0).choice(len(rows), min(most, len(rows)), replace=False)]
+
+
+def _whole(path: Path | None) -> bool:
+    return path is None or (path.exists() and path.with_suffix(".json").exists())
+
+
+def _store(path: Path, array: np.ndarray, entry: Stored) -> None:
+    with atomic_write(path) as file:
+        np.save(file, array)
+    entry.write(path.with_suffix(".json"))

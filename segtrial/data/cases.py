@@ -1,0 +1,124 @@
+"""A data set as a list of files, and the names by which its files are paired."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from segtrial.config import Frozen
+from segtrial.data.scans import Finding
+from segtrial.errors import FileError
+
+MAX_CASES = 100_000
+_NIFTI = re.compile(r"(.+?)\.(nii|hdr)(\.gz){0,2}", re.IGNORECASE | re.DOTALL)
+_CHANNEL = re.compile(r"(.+)_(\d{4})", re.DOTALL)
+_FOREIGN = {
+    (".dcm", ".dicom", ".ima", "dicomdir"): ("DICOM", "dcm2niix"),
+    (".nrrd", ".nhdr"): ("NRRD", "SimpleITK or 3D Slicer"),
+    (".mha", ".mhd"): ("MHA", "SimpleITK or 3D Slicer"),
+}
+
+
+class Case(Frozen):
+    name: str
+    images: tuple[Path, ...]
+    """One file, or one for each channel."""
+    label: Path | None = None
+    subject: str | None = None
+
+
+class GivenFold(Frozen):
+    """Case names of a fold that came with the data. Labelled cases in neither list are not used."""
+
+    train: tuple[str, ...]
+    val: tuple[str, ...]
+
+
+class Dataset(Frozen):
+    source: Path
+    cases: tuple[Case, ...]
+    label_names: dict[int, str] | None = None
+    """Foreground values that `dataset.json` declares."""
+    modalities: tuple[str, ...] | None = None
+    folds: tuple[GivenFold, ...] | None = None
+    reserved: tuple[str, ...] = ()
+    """Cases of a test set, which no training may see."""
+    errors: tuple[Finding, ...] = ()
+    warnings: tuple[Finding, ...] = ()
+
+
+def case_name(path: Path) -> str | None:
+    """The file's name without its NIfTI extension, or None if it has none."""
+    match = _NIFTI.fullmatch(path.name)
+    # macOS stores accents decomposed, and other systems composed.
+    return unicodedata.normalize("NFC", match[1]) if match else None
+
+
+def entries(folder: Path) -> list[Path]:
+    """A folder's content, without hidden files such as macOS's `._name`."""
+    try:
+        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError as error:
+        raise FileError(folder, f"cannot be listed ({error.strerror}). Check the path and rights.") from error
+
+
+def list_scans(folder: Path) -> tuple[dict[str, Path], list[Finding]]:
+    """A folder's NIfTI files by case name, and errors for clashing names and for scans in other forms."""
+    scans: dict[str, Path] = {}
+    errors, others = [], []
+    for path in entries(folder):
+        name = case_name(path)
+        if name is None or path.is_dir():
+            others.append(path)
+        elif name in scans:
+            message = f"has the same case name as {scans[name]}. Remove or rename one."
+            errors.append(Finding(file=str(path), message=message))
+        else:
+            scans[name] = path
+    return scans, errors + foreign_scans(others, converted=scans)
+
+
+def foreign_scans(paths: Iterable[Path], converted: Iterable[str] = ()) -> list[Finding]:
+    """An error for each format among files and folders of scans that have no NIfTI twin."""
+    found = defaultdict(list)
+    twins = set(converted)
+    for path in paths:
+        if path.stem in twins or path.name in twins:
+            continue
+        if kind := _format(path) or (path.is_dir() and next(filter(None, map(_format, entries(path)[:20])), None)):
+            found[kind].append(path)
+        elif path.name.lower().endswith(".img"):
+            found["voxels without a .hdr file", "the tool that wrote them"].append(path)
+    return [
+        Finding(
+            file=str(files[0]),
+            message=f"is {kind}{f', like {len(files) - 1} more beside it' if files[1:] else ''}; "
+            f"segtrial reads NIfTI. Convert with {tool}.",
+        )
+        for (kind, tool), files in found.items()
+    ]
+
+
+def group_channels(scans: dict[str, Path]) -> dict[str, tuple[Path, ...]] | None:
+    """nnU-Net's `case_0000`, `case_0001` as channels of `case`; None unless all names are of that form."""
+    groups = defaultdict(list)
+    for name, path in sorted(scans.items()):
+        if not (match := _CHANNEL.fullmatch(name)):
+            return None
+        groups[match[1]].append((int(match[2]), path))
+    if not any(files[0][0] == 0 for files in groups.values()):
+        return None
+    return {name: tuple(path for _, path in files) for name, files in groups.items()}
+
+
+def _format(path: Path) -> tuple[str, str] | None:
+    for endings, kind in _FOREIGN.items():
+        if path.name.lower().endswith(endings):
+            return kind
+    # DICOM files often have no extension, or a dotted number for one.
+    if path.is_file() and not path.suffix[1:].isalpha():
+        with path.open("rb") as file:
+            if file.read(132)[128:] == b"DICM":
+                return "DICOM", "dcm2niix"
+    return None

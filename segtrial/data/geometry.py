@@ -1,0 +1,68 @@
+"""Where voxels lie in the world, and the turn from a file's axis order to right-front-head (RAS)."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from nibabel.orientations import apply_orientation, inv_ornt_aff, ornt_transform
+
+Box = tuple[slice, ...]
+_AS_STORED = np.array([[0, 1], [1, 1], [2, 1]])
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A shape of three axes, and the 4x4 affine from voxel indices to world millimetres."""
+
+    shape: tuple[int, ...]
+    affine: np.ndarray
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        return tuple(float(size) for size in np.linalg.norm(self.affine[:3, :3], axis=0))
+
+    def orientation(self, like: "Grid | None" = None) -> np.ndarray:
+        """The nibabel orientation that best aligns the axes with RAS, or with those of another grid."""
+        axes = self.affine[:3, :3] if like is None else np.linalg.solve(like.affine, self.affine)[:3, :3]
+        axes = axes / np.linalg.norm(axes, axis=0)
+        # All six assignments are scored, as a greedy choice would depend on the order of storage.
+        best = max(itertools.permutations(range(3)), key=lambda order: np.abs(axes[order, range(3)]).sum())
+        return np.array([[world, -1 if axes[world, axis] < 0 else 1] for axis, world in enumerate(best)])
+
+    def turned(self, orientation: np.ndarray) -> "Grid":
+        shape = tuple(self.shape[axis] for axis in np.argsort(orientation[:, 0]))
+        return Grid(shape, self.affine @ inv_ornt_aff(orientation, self.shape))
+
+    def offset(self, other: "Grid") -> tuple[float, float]:
+        """The largest distance between matching corners of two grids: in mm, and in this grid's voxels."""
+        shift = self._corners() - other._corners()
+        in_voxels = np.linalg.solve(self.affine[:3, :3], shift)
+        return float(np.linalg.norm(shift, axis=0).max()), float(np.abs(in_voxels).max())
+
+    def _corners(self) -> np.ndarray:
+        corners = np.array(list(itertools.product(*[(0, size - 1) for size in self.shape], [1])))
+        return (self.affine @ corners.T)[:3]
+
+
+def turn(voxels: np.ndarray, orientation: np.ndarray) -> np.ndarray:
+    """A view of (i, j, k, ...) voxels with the axes swapped and flipped."""
+    return apply_orientation(voxels, orientation)
+
+
+def turn_back(voxels: np.ndarray, orientation: np.ndarray) -> np.ndarray:
+    return apply_orientation(voxels, ornt_transform(_AS_STORED, orientation))
+
+
+def bounding_box(mask: np.ndarray) -> Box | None:
+    """The smallest box round the non-zero voxels of an (x, y, z) array, or None if there are none."""
+    plane = mask.any(axis=2)
+    if not plane.any():
+        return None
+    x, y = span(plane.any(axis=1)), span(plane.any(axis=0))
+    return x, y, span(mask[x, y].any(axis=(0, 1)))
+
+
+def span(flags: np.ndarray) -> slice:
+    """From the first to the last true entry of a vector."""
+    found = np.flatnonzero(flags)
+    return slice(int(found[0]), int(found[-1]) + 1) if len(found) else slice(0, 0)

@@ -1,0 +1,70 @@
+"""What a scan's intensities are like, and how they are normalised for a network."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from segtrial.config import Frozen
+
+AIR_HU = -1024.0
+_SAMPLE_VOXELS = 200_000
+
+
+class Intensity(Frozen):
+    """One channel of one scan. `low` and `high` are its 0.5 and 99.5 percentiles."""
+
+    low: float
+    high: float
+    mean: float
+    deviation: float
+    ct: bool
+
+
+class CtWindow(Frozen):
+    """Clip to `low`..`high` Hounsfield units, then subtract `mean` and divide by `deviation`."""
+
+    low: float
+    high: float
+    mean: float
+    deviation: float
+
+
+Normalisation = tuple[CtWindow | None, ...]
+"""For each channel, one window for all scans, or None to z-score each scan by itself."""
+
+
+def describe(voxels: np.ndarray) -> tuple[Intensity, ...]:
+    """The intensities of each channel of (x, y, z, channels) voxels, from an even sample."""
+    step = max(1, int((voxels[..., 0].size / _SAMPLE_VOXELS) ** (1 / 3)))
+    channels = []
+    for channel in range(voxels.shape[3]):
+        sample = voxels[::step, ::step, ::step, channel].astype(np.float64).ravel()
+        low, high = np.percentile(sample, [0.5, 99.5])
+        # Fat and air are negative even in a soft-tissue window; MRI is positive, or z-scored and small.
+        ct = bool(np.mean(sample < -30) > 0.03 and low >= -4096 and -30 < high < 4096)
+        channels.append(Intensity(low=low, high=high, mean=sample.mean(), deviation=sample.std(), ct=ct))
+    return tuple(channels)
+
+
+def fit_window(foreground: np.ndarray) -> CtWindow:
+    """The window for a sample of labelled voxels in Hounsfield units."""
+    low, high = np.percentile(foreground, [0.5, 99.5])
+    clipped = np.clip(foreground, low, high)
+    return CtWindow(low=low, high=high, mean=clipped.mean(), deviation=max(clipped.std(), 1.0))
+
+
+def normalise(voxels: np.ndarray, own: Sequence[Intensity], normalisation: Normalisation) -> np.ndarray:
+    """(..., channels) raw voxels to float32 near zero. `own` describes the whole scan that they are from."""
+    result = np.array(voxels, np.float32)
+    for channel, (scan, window) in enumerate(zip(own, normalisation, strict=True)):
+        values = result[..., channel]
+        if window:
+            np.clip(values, window.low, window.high, out=values)
+        values -= (window or scan).mean
+        values /= (window or scan).deviation or 1.0
+    return result
+
+
+def background(own: Sequence[Intensity]) -> np.ndarray:
+    """The raw value of each channel with which a scan is padded."""
+    return np.array([channel.low for channel in own], np.float32)

@@ -1,0 +1,61 @@
+"""Cases that a text file lists by path."""
+
+import os
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from segtrial.data.cases import Case, case_name, foreign_scans
+from segtrial.data.scans import Finding
+from segtrial.errors import FileError
+
+
+def listed_file(text: str, index: Path) -> Path:
+    """The file that a path in `index` means, even if it was typed on Windows or macOS."""
+    text = text.strip().strip('"')
+    for form in (text, text.replace("\\", "/")):
+        for spelling in (form, unicodedata.normalize("NFC", form), unicodedata.normalize("NFD", form)):
+            path = Path(os.path.normpath(index.parent / spelling))
+            if os.path.isfile(path):  # noqa: PTH113 - unlike Path's, it never raises on a strange name
+                if case_name(path) or not (foreign := foreign_scans([path])):
+                    return path
+                raise FileError(path, foreign[0].message)
+    if found := _in_any_letter_case(path):
+        return found
+    raise FileError(path, f"is listed in {index.name} but missing. Add the file, or remove its entry.")
+
+
+def name_cases(
+    rows: Sequence[tuple[Path, Path | None, str | None]],
+) -> tuple[list[Case | None], list[Finding]]:
+    """A case for each (image, label, subject), or None and an error where the name is taken."""
+    names = [case_name(image) or image.stem for image, _, _ in rows]
+    # In `patient1/ct.nii.gz`, `patient2/ct.nii.gz` the folders tell the cases apart.
+    if len(set(names)) == 1 and len({image.parent.name for image, _, _ in rows}) == len(rows) > 2:
+        names = [f"{image.parent.name}_{name}" for (image, _, _), name in zip(rows, names, strict=True)]
+    cases: list[Case | None] = []
+    errors = []
+    taken: dict[str, Path] = {}
+    for name, (image, label, subject) in zip(names, rows, strict=True):
+        if name in taken:
+            message = f"has the same case name as {taken[name]}. List each scan once, under a name of its own."
+            errors.append(Finding(file=str(image), message=message))
+            cases.append(None)
+        else:
+            taken[name] = image
+            cases.append(Case(name=name, images=(image,), label=label, subject=subject))
+    return cases, errors
+
+
+def _in_any_letter_case(path: Path) -> Path | None:
+    found = Path(path.anchor)
+    for part in path.parts[1:]:
+        try:
+            exact = found / part
+            matches = [exact] if exact.exists() else [p for p in found.iterdir() if p.name.lower() == part.lower()]
+        except (OSError, ValueError):
+            return None
+        if len(matches) != 1:
+            return None
+        found = matches[0]
+    return found if found.is_file() else None

@@ -1,0 +1,53 @@
+"""Seeded synthetic scans for the demo and the tests.
+
+Each holds an elongated organ (label 1) with a darker lesion (label 2). Round distractors have the same two
+intensities, and brightness drifts across the scan, so no threshold finds either label.
+"""
+
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+
+from segtrial.data.nifti import write_nifti
+
+_FIELD_MM = 64.0
+_ORGAN, _LESION = 1.0, 0.45
+
+
+def make_phantom(seed: int | tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """An (x, y, z) image, its mask and their affine, with voxels of 1.6 to 2.6 mm."""
+    rng = np.random.default_rng(seed)
+    spacing = np.array([*[rng.uniform(1.6, 2.2)] * 2, rng.uniform(1.8, 2.6)])
+    shape = np.rint(_FIELD_MM * rng.uniform(1.0, 1.15, 3) / spacing).astype(int)
+    points = (np.moveaxis(np.indices(shape), 0, -1) - (shape - 1) / 2) * spacing
+    turned = Rotation.from_rotvec(rng.normal(0, 0.25, 3)).as_matrix()
+    local = (points - rng.uniform(-6, 6, 3)) @ turned
+    radii = np.array([23.0, 13.0, 11.0]) * rng.uniform(0.9, 1.15, 3)
+    reach = np.linalg.norm(local / radii, axis=-1)
+    lesion = np.linalg.norm(local - [rng.uniform(-8, 8), 0, 0], axis=-1) < rng.uniform(7, 8.5)
+    mask = np.where(lesion, 2, reach < 1).astype(np.uint8)
+
+    image = np.choose(mask, [0.0, _ORGAN, _LESION])
+    free = points[reach > 1.9]
+    for brightness in (_ORGAN, _LESION) * 4:
+        ball = np.linalg.norm(points - free[rng.integers(len(free))], axis=-1) < rng.uniform(5, 7.5)
+        image[ball & (reach > 1.2)] = brightness
+    image = ndimage.gaussian_filter(image, 0.5) + points @ rng.normal(0, 0.003, 3) + rng.normal(0, 0.1, shape)
+    return ((image + 1) * rng.uniform(200, 600)).astype(np.float32), mask, np.diag([*spacing, 1.0])
+
+
+def write_phantoms(folder: Path, labelled: int, unlabelled: int = 0, seed: int = 0) -> Path:
+    """Fill `images/` and `labels/`, leaving files that are already there."""
+    for index in range(labelled + unlabelled):
+        name = f"phantom_{index:03d}.nii.gz"
+        if (folder / "images" / name).exists():
+            continue
+        image, mask, affine = make_phantom((seed, index))
+        header = nib.Nifti1Image(image, affine).header
+        if index < labelled:
+            write_nifti(folder / "labels" / name, mask, header)
+        write_nifti(folder / "images" / name, image, header)
+    return folder

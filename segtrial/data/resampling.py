@@ -1,0 +1,117 @@
+"""Resampling as one small matrix product an axis, from a scan's grid to a model's and back."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from segtrial.config import Frozen, Spacing
+from segtrial.data.geometry import Box, bounding_box, span
+
+THICK = 3.0
+"""An axis is thick when its spacing is over this many times the finest."""
+_TOLERANCE = 1.05
+_THICK_TOLERANCE = 2.05
+
+
+class Resampling(Frozen):
+    """The grid on which a model sees scans."""
+
+    spacing: Spacing
+    slices_last: bool = False
+    """Make each scan's coarsest axis z, for oblique stacks whose nearest world axis varies."""
+
+    def axes(self, spacing: Sequence[float]) -> tuple[int, ...]:
+        """The scan's RAS axes in the model's order."""
+        return slice_order(spacing) if self.slices_last else (0, 1, 2)
+
+    def thick_axes(self) -> tuple[bool, ...]:
+        finest = min((size for size in self.spacing if size), default=np.inf)
+        return tuple(size is None or size > THICK * finest for size in self.spacing)
+
+    def shape(self, shape: Sequence[int], spacing: Sequence[float]) -> tuple[int, ...]:
+        """A scan's shape on the model's grid."""
+        sizes = []
+        for axis, target, thick in zip(self.axes(spacing), self.spacing, self.thick_axes(), strict=True):
+            zoom = spacing[axis] / target if target and shape[axis] > 1 else 1.0
+            # Interpolation blurs, and between thick slices it invents anatomy, so near enough is left alone.
+            near = max(zoom, 1 / zoom) <= (_THICK_TOLERANCE if thick else _TOLERANCE)
+            sizes.append(shape[axis] if near else max(1, round(shape[axis] * zoom)))
+        return tuple(sizes)
+
+    def image(self, voxels: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
+        """(x, y, z, channels) on the scan's grid to float32 on the model's."""
+        turned = voxels.transpose(*self.axes(spacing), 3)
+        weights = self._weights(voxels.shape, spacing)
+        resampled = np.empty((*(len(matrix) for matrix in weights), voxels.shape[3]), np.float32)
+        for channel in range(voxels.shape[3]):
+            resampled[..., channel] = apply_weights(turned[..., channel], weights)
+        return resampled
+
+    def classes(self, classes: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
+        """An (x, y, z) class map to the model's grid: each voxel takes the class that covers most of it."""
+        weights = self._weights(classes.shape, spacing)
+        classes = classes.transpose(self.axes(spacing))
+        result = np.zeros([len(matrix) for matrix in weights], np.uint8)
+        if (source := bounding_box(classes)) is None:
+            return result
+        covered, best = np.zeros((2, *result.shape), np.float32)
+        inside = classes[source]
+        weights = [matrix[:, part] for matrix, part in zip(weights, source, strict=True)]
+        for index in np.flatnonzero(np.bincount(inside.ravel("K"))[1:]) + 1:
+            mask = inside == index
+            box = bounding_box(mask) or ()
+            target = reached(weights, box)
+            share = apply_weights(mask[box], [m[t, b] for m, t, b in zip(weights, target, box, strict=True)])
+            result[target][share > best[target]] = index
+            best[target] = np.maximum(best[target], share)
+            covered[target] += share
+        result[best < 1 - covered] = 0
+        return result
+
+    def _weights(self, shape: Sequence[int], spacing: Sequence[float]) -> list[np.ndarray]:
+        sizes = zip(self.axes(spacing), self.shape(shape, spacing), self.thick_axes(), strict=True)
+        return [axis_weights(shape[axis], size, nearest=thick) for axis, size, thick in sizes]
+
+
+def slice_order(spacing: Sequence[float]) -> tuple[int, ...]:
+    """The three axes with the coarsest last, if one is clearly the coarsest."""
+    coarsest = int(np.argmax(spacing))
+    if spacing[coarsest] < 1.5 * np.median(spacing):
+        return (0, 1, 2)
+    return (*(axis for axis in range(3) if axis != coarsest), coarsest)
+
+
+def axis_weights(source: int, target: int, nearest: bool = False) -> np.ndarray:
+    """The (target, source) matrix of linear interpolation between two samplings of one extent.
+
+    The kernel widens when shrinking, so that noise averages out instead of aliasing.
+    """
+    step = source / target
+    centres = (np.arange(target) + 0.5) * step
+    if nearest:
+        return (np.arange(source) == centres.astype(int)[:, None]).astype(np.float32)
+    distance = np.abs(np.arange(source) + 0.5 - centres[:, None])
+    weights = np.clip((max(step, 1) + 1) / 2 - distance, 0, 1)
+    return (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
+
+
+def apply_weights(volume: np.ndarray, weights: Sequence[np.ndarray]) -> np.ndarray:
+    """An (x, y, z) volume through one matrix an axis, as float32."""
+    along_x, along_y, along_z = weights
+    slices = np.ascontiguousarray(volume.T, np.float32)
+    if not _is_identity(along_x):
+        slices = slices @ along_x.T
+    if not _is_identity(along_y):
+        slices = along_y @ slices
+    if not _is_identity(along_z):
+        slices = np.tensordot(along_z, slices, axes=1)
+    return slices.T
+
+
+def reached(weights: Iterable[np.ndarray], box: Box) -> Box:
+    """The box of target voxels that draw on a box of source voxels."""
+    return tuple(span(matrix[:, part].any(axis=1)) for matrix, part in zip(weights, box, strict=True))
+
+
+def _is_identity(matrix: np.ndarray) -> bool:
+    return matrix.shape[0] == matrix.shape[1] and bool((matrix.diagonal() == 1).all())

@@ -1,0 +1,159 @@
+"""Images and masks as the rest of segtrial sees them: in RAS order, finite, and on one grid."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+
+from segtrial.config import MAX_CLASSES, Frozen
+from segtrial.data.geometry import Grid, bounding_box, turn, turn_back
+from segtrial.data.nifti import Nifti, read_nifti
+from segtrial.errors import FileError
+from segtrial.text import by
+
+GRID_TOLERANCE_VOXELS = 0.05
+ROUNDING_TOLERANCE = 0.1
+
+
+class Finding(Frozen):
+    file: str
+    message: str
+
+    @classmethod
+    def of(cls, error: FileError) -> "Finding":
+        return cls(file=error.file, message=error.message)
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Voxels in RAS order: (x, y, z, channels) float32 for an image, (x, y, z) integers for a mask."""
+
+    source: Path
+    voxels: np.ndarray
+    grid: Grid
+    header: nib.Nifti1Header
+    orientation: np.ndarray
+    warnings: tuple[Finding, ...]
+
+    def as_stored(self, voxels: np.ndarray) -> np.ndarray:
+        """An (x, y, z, ...) array on this scan's grid, in the axis order of the scan's file."""
+        return turn_back(voxels, self.orientation)
+
+    def voxel_hash(self) -> str:
+        """The same for any file format, numeric type and axis order."""
+        content = hashlib.sha256(repr(self.voxels.shape).encode())
+        content.update(np.ascontiguousarray(self.voxels.T).data)
+        return content.hexdigest()[:20]
+
+
+def read_image(paths: Sequence[Path]) -> Scan:
+    """One case's image, from one file or from a file for each channel."""
+    return as_image([read_nifti(path) for path in paths])
+
+
+def as_image(files: Sequence[Nifti]) -> Scan:
+    first = files[0]
+    orientation = first.grid.orientation()
+    grid = first.grid.turned(orientation)
+    channels = [
+        (file.source, channel)
+        for file in files
+        for channel in np.moveaxis(turn(file.voxels, _aligned(file, grid, first.source)), -1, 0)
+    ]
+    # Fortran order is NIfTI's own, so that the usual axial file is copied without a transpose.
+    voxels = np.empty((*grid.shape, len(channels)), np.float32, order="F")
+    warnings = [Finding(file=str(file.source), message=text) for file in files for text in file.warnings]
+    varied = False
+    for index, (source, channel) in enumerate(channels):
+        with np.errstate(over="ignore"):
+            voxels[..., index] = channel
+        if channel.dtype.kind == "f":
+            warnings += _fill_not_finite(voxels[..., index], source)
+        if np.ptp(voxels[..., index]) > 0:
+            varied = True
+        else:
+            warnings.append(Finding(file=str(source), message=f"channel {index} is constant. Check the export."))
+    if not varied:
+        raise FileError(first.source, "has one value throughout, so nothing to segment. Export it again.")
+    return Scan(first.source, voxels, grid, first.header, orientation, tuple(warnings))
+
+
+def read_mask(path: Path, like: Scan | None = None) -> Scan:
+    """A mask of whole numbers. With `like`, its voxels must lie where that scan's do."""
+    file = read_nifti(path)
+    if file.voxels.shape[3] != 1:
+        raise FileError(
+            path, f"has {file.voxels.shape[3]} channels. Save a mask as one volume with a number for each label."
+        )
+    orientation = file.grid.orientation() if like is None else _aligned(file, like.grid, like.source)
+    stored = turn(file.voxels[..., 0], orientation)
+    box = bounding_box(stored) or (slice(0, 1),) * 3
+    values, notes = _whole_numbers(stored[box], path)
+    voxels = np.zeros(stored.shape, values.dtype, order="F")
+    voxels[box] = values
+    warnings = tuple(Finding(file=str(path), message=text) for text in (*file.warnings, *notes))
+    return Scan(path, voxels, file.grid.turned(orientation), file.header, orientation, warnings)
+
+
+def value_counts(mask: np.ndarray) -> dict[int, int]:
+    """Voxels of each non-zero value of an (x, y, z) mask."""
+    inside = mask[bounding_box(mask) or (slice(0, 0),)].T
+    values, counts = np.unique(inside[inside != 0], return_counts=True)
+    return dict(zip(values.tolist(), counts.tolist(), strict=True))
+
+
+def _aligned(file: Nifti, grid: Grid, owner: Path) -> np.ndarray:
+    orientation = file.grid.orientation(like=grid)
+    turned = file.grid.turned(orientation)
+    offset_mm, offset_voxels = grid.offset(turned)
+    if turned.shape != grid.shape or offset_voxels > GRID_TOLERANCE_VOXELS:
+        raise FileError(
+            file.source,
+            f"is on a different grid from {owner}: {by(turned.shape)} voxels against {by(grid.shape)}, with "
+            f"corners up to {offset_mm:.3g} mm apart. Resample it to that grid, or copy that file's header "
+            "if only the header is wrong.",
+        )
+    return orientation
+
+
+def _fill_not_finite(channel: np.ndarray, source: Path) -> list[Finding]:
+    finite = np.isfinite(channel)
+    count = channel.size - np.count_nonzero(finite)
+    if not count:
+        return []
+    if count == channel.size:
+        raise FileError(source, "holds only NaN or infinite voxels. Export it again.")
+    channel[~finite] = channel.min(where=finite, initial=np.inf)
+    message = f"has {count:,} NaN or infinite voxels, which were filled with its background (lowest) value."
+    return [Finding(file=str(source), message=message)]
+
+
+def _whole_numbers(values: np.ndarray, path: Path) -> tuple[np.ndarray, list[str]]:
+    notes = []
+    remedy = "Resample masks by nearest neighbour, and check that image and label are not swapped."
+    if values.dtype.kind == "f":
+        if count := np.count_nonzero(~np.isfinite(values)):
+            notes.append(f"has {count:,} NaN or infinite voxels, which were taken as background.")
+            values = np.nan_to_num(values, nan=0, posinf=0, neginf=0)
+        rounded = np.rint(values)
+        error = np.abs(values - rounded)
+        if (worst := error.max()) > ROUNDING_TOLERANCE:
+            example = values[error == worst][0]
+            raise FileError(path, f"holds values like {example:.4g}, so it is interpolated or no mask. {remedy}")
+        if worst > 0:
+            notes.append(f"holds values up to {worst:.2g} from whole numbers, which were rounded.")
+        values = rounded
+    found = list(value_counts(values))
+    if len(found) >= MAX_CLASSES:
+        raise FileError(path, f"holds {len(found):,} different values; the limit is {MAX_CLASSES}. {remedy}")
+    if found and (found[0] < 0 or found[-1] >= 2**32):
+        raise FileError(
+            path, f"holds values from {found[0]:g} to {found[-1]:g}. Number labels from 1, background as 0. {remedy}"
+        )
+    return values.astype(np.min_scalar_type(int(max(found, default=0)))), notes

@@ -1,0 +1,101 @@
+"""Check a whole data set: read every file, and list every problem at once."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from segtrial.data.cases import Dataset
+from segtrial.data.facts import CaseFacts, case_facts
+from segtrial.data.scans import Finding
+from segtrial.errors import FileError, InputError
+from segtrial.machine import Progress, map_scans
+from segtrial.workspace import Stored, Workspace, digest
+
+
+class Survey(Stored):
+    """A data set with the facts of its sound cases, and all findings."""
+
+    dataset: Dataset
+    cases: tuple[CaseFacts, ...]
+    errors: tuple[Finding, ...]
+    warnings: tuple[Finding, ...]
+
+    @property
+    def labelled(self) -> list[CaseFacts]:
+        return [case for case in self.cases if case.mask]
+
+    def label_names(self) -> dict[int, str]:
+        found = {value for case in self.cases if case.mask for value in case.mask.counts}
+        return self.dataset.label_names or {value: f"label {value}" for value in sorted(found)}
+
+    def digest(self) -> str:
+        """Covers the cases' names, voxels, spacings and masks, but not where the files lie."""
+        content = [(case.name, case.image.digest, case.mask and case.mask.digest) for case in self.cases]
+        return digest(content, self.dataset.label_names, self.dataset.modalities)
+
+    def raise_errors(self) -> None:
+        if self.errors:
+            heading = f"{len(self.errors)} problem{'s' * (len(self.errors) > 1)} in {self.dataset.source}:"
+            raise InputError("\n  ".join([heading, *map(str, self.errors)]))
+
+
+def survey_data(dataset: Dataset, workspace: Workspace, progress: Progress | None = None) -> Survey:
+    """Files that have not changed since they were last read are not read again."""
+    results = map_scans(lambda case: case_facts(case, workspace), dataset.cases, progress)
+    errors = [*dataset.errors, *(error for found in results if isinstance(found, list) for error in found)]
+    read = [found for found in results if isinstance(found, CaseFacts)]
+    channels = _usual_channels(read, dataset)
+    misfits = {case.name: list(_misfits(case, dataset, channels)) for case in read}
+    errors += [error for found in misfits.values() for error in found]
+    cases = [case for case in read if not misfits[case.name]]
+    if not errors and not any(case.mask and case.mask.counts for case in cases):
+        message = "has no labelled case. Add masks with foreground, named like their images, to labels/."
+        errors.append(Finding(file=str(dataset.source), message=message))
+    warnings = [*dataset.warnings, *(found for case in cases for found in case.warnings), *_oddities(cases)]
+    return Survey(dataset=dataset, cases=tuple(cases), errors=tuple(errors), warnings=tuple(warnings))
+
+
+def refuse_workspace_inside(data: Path, workspace: Workspace) -> None:
+    if workspace.root.is_relative_to(data.expanduser().resolve()):
+        raise FileError(
+            workspace.root, "is inside the data folder, which segtrial never writes to. Give another --workspace."
+        )
+
+
+def _usual_channels(cases: Sequence[CaseFacts], dataset: Dataset) -> int:
+    counts = Counter(len(case.image.channels) for case in cases)
+    return len(dataset.modalities) if dataset.modalities else max(counts, key=counts.__getitem__, default=0)
+
+
+def _misfits(case: CaseFacts, dataset: Dataset, channels: int) -> Iterator[Finding]:
+    if len(case.image.channels) != channels:
+        others = "dataset.json declares" if dataset.modalities else "most cases have"
+        yield Finding(
+            file=str(case.case.images[0]),
+            message=f"has {len(case.image.channels)} channel(s), but {others} {channels}. "
+            "Give every case the same channels.",
+        )
+    if case.mask and dataset.label_names:
+        for value, count in case.mask.counts.items():
+            if value not in dataset.label_names:
+                yield Finding(
+                    file=str(case.case.label),
+                    message=f"holds the value {value} in {count:,} voxels, which dataset.json does not declare. "
+                    "Declare it, or correct the mask.",
+                )
+
+
+def _oddities(cases: Sequence[CaseFacts]) -> Iterator[Finding]:
+    first_with: dict[str, CaseFacts] = {}
+    for case in cases:
+        if (twin := first_with.setdefault(case.image.voxels, case)) is not case:
+            yield Finding(
+                file=str(case.case.images[0]),
+                message=f"is the same scan as {twin.case.images[0]}. They stay on one side of every split.",
+            )
+        if case.mask and not case.mask.counts:
+            yield Finding(
+                file=str(case.case.label),
+                message="has no foreground, so the scan counts as free of every label. "
+                "Remove the mask if the scan is just not labelled yet.",
+            )

@@ -1,0 +1,58 @@
+"""Score a folder of masks against a folder of references."""
+
+from pathlib import Path
+
+from segtrial.data.cases import case_name, list_scans
+from segtrial.data.scans import Finding, read_mask, value_counts
+from segtrial.errors import FileError, InputError
+from segtrial.evaluation.scores import CaseScore, Scores, score_case
+from segtrial.machine import Progress, map_scans
+from segtrial.text import some
+
+
+def score_folders(
+    predictions: Path, references: Path, tolerance_mm: float = 2.0, progress: Progress | None = None
+) -> tuple[Scores, list[Finding]]:
+    """Scores for every prediction, and warnings. All unreadable or unmatched files are named in one error."""
+    if not 0 <= tolerance_mm < float("inf"):
+        raise InputError(f"--tolerance-mm must be 0 or more; received {tolerance_mm}.")
+    errors: list[Finding] = []
+    warnings: list[Finding] = []
+    predicted, expected = _masks(predictions, errors), _masks(references, errors)
+    if predictions.is_file() and references.is_file():
+        predicted = dict.fromkeys(expected, predictions)
+    # nnU-Net's images end in a channel number, which their labels lack.
+    predicted = {name if name in expected else name.removesuffix("_0000"): p for name, p in predicted.items()}
+
+    def score(name: str) -> list[CaseScore]:
+        try:
+            if name not in expected:
+                raise FileError(predicted[name], f"has no reference of that name in {references}. Add or rename it.")
+            reference = read_mask(expected[name])
+            mask = read_mask(predicted[name], like=reference)
+        except FileError as error:
+            errors.append(Finding.of(error))
+            return []
+        warnings.extend(reference.warnings + mask.warnings)
+        values = sorted(value_counts(mask.voxels) | value_counts(reference.voxels))
+        return score_case(name, mask.voxels, reference.voxels, values, reference.grid.spacing, tolerance_mm)
+
+    rows = [row for found in map_scans(score, sorted(predicted), progress) for row in found]
+    if errors:
+        raise InputError("\n  ".join(["These masks cannot be scored:", *sorted(map(str, errors))]))
+    if unscored := sorted(expected.keys() - predicted.keys()):
+        message = f"{len(unscored)} reference(s) have no prediction and are not in the scores: {some(unscored)}."
+        warnings.append(Finding(file=str(references), message=message))
+    names = {value: f"label {value}" for value in sorted({row.label for row in rows})}
+    scores = Scores(cases=tuple(rows), label_names=names, scored_cases=tuple(sorted(predicted)))
+    return scores, sorted(warnings, key=str)
+
+
+def _masks(path: Path, errors: list[Finding]) -> dict[str, Path]:
+    if path.is_file():
+        return {case_name(path) or path.stem: path}
+    masks, problems = list_scans(path)
+    errors += problems
+    if not masks and not problems:
+        raise FileError(path, "holds no NIfTI file. Give the folder that holds the masks themselves.")
+    return masks

@@ -1,0 +1,90 @@
+"""Metrics for each case and label, and their means."""
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+
+import numpy as np
+
+from segtrial.config import Frozen
+from segtrial.evaluation.metrics import measure
+
+METRICS = ("dice", "hd95_mm", "assd_mm", "nsd")
+
+
+class CaseScore(Frozen):
+    case: str
+    label: int
+    """The label's value in the masks."""
+    dice: float
+    hd95_mm: float
+    assd_mm: float
+    nsd: float
+    missed: bool
+
+
+class Scores(Frozen):
+    cases: tuple[CaseScore, ...]
+    label_names: dict[int, str]
+    scored_cases: tuple[str, ...]
+
+    def by_label(self) -> dict[int, dict[str, float]]:
+        """Each label's means over cases. A label that is in no mask has none."""
+        rows = _grouped(self.cases, "label")
+        return {label: _means(rows[label]) for label in sorted(rows)}
+
+    def summary(self) -> dict[str, float]:
+        """The mean over labels of the mean over cases, with the counts of misses and of pairs left out."""
+        labels = self.by_label().values()
+        means = {name: float(np.mean([label[name] for label in labels])) for name in METRICS if labels}
+        return means | {
+            "missed": sum(row.missed for row in self.cases),
+            "both_empty": len(self.scored_cases) * len(self.label_names) - len(self.cases),
+        }
+
+    def ranked_cases(self) -> list[tuple[str, float]]:
+        """Cases with their mean Dice over labels, worst first."""
+        means = {case: _means(rows)["dice"] for case, rows in _grouped(self.cases, "case").items()}
+        return sorted(means.items(), key=lambda item: item[1])
+
+    def rows(self) -> list[dict[str, object]]:
+        return [row.model_dump() | {"label_name": self.label_names[row.label]} for row in self.cases]
+
+
+def score_case(
+    case: str,
+    predicted: np.ndarray,
+    reference: np.ndarray,
+    values: Iterable[int],
+    spacing_mm: Sequence[float],
+    tolerance_mm: float,
+) -> list[CaseScore]:
+    """A row for each of `values` that is in either (x, y, z) mask."""
+    found = {value: measure(predicted == value, reference == value, spacing_mm, tolerance_mm) for value in values}
+    return [CaseScore(case=case, label=value, **asdict(metrics)) for value, metrics in found.items() if metrics]
+
+
+def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
+    """CSV in which no text can act as a spreadsheet formula."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(rows[0] if rows else ())
+    for row in rows:
+        writer.writerow(
+            f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+            for cell in row.values()
+        )
+    return text.getvalue()
+
+
+def _grouped(rows: Iterable[CaseScore], field: str) -> dict:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[getattr(row, field)].append(row)
+    return groups
+
+
+def _means(rows: Sequence[CaseScore]) -> dict[str, float]:
+    return {name: float(np.mean([getattr(row, name) for row in rows])) for name in METRICS}

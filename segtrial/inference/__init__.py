@@ -1,0 +1,1 @@
+"""Window placement, blending, the predictor and the saved model."""

@@ -1,0 +1,60 @@
+"""The saved model: `model.json`, with all that prediction needs to know, and `weights.npz`. It holds no code."""
+
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+
+from segtrial.config import Window
+from segtrial.data.intensity import Normalisation
+from segtrial.data.labels import Labels
+from segtrial.data.plan import Plan
+from segtrial.errors import FileError
+from segtrial.workspace import Stored, atomic_write
+
+Range = tuple[float, float]
+
+
+class ModelCard(Stored):
+    plan: Plan
+    labels: Labels
+    normalisation: Normalisation
+    window: Window
+    flips: tuple[Literal["x", "y", "z"], ...]
+    """The axes that training mirrored."""
+    keep_largest: tuple[int, ...]
+    """Mask values of which only the main cluster is kept."""
+    usual_spacing: tuple[float, ...]
+    """The training scans' median in mm, which a bare array is taken to have."""
+    spacing_range: tuple[Range, ...]
+    """Least and greatest voxel size in mm of the training scans: on their finest axis to their coarsest."""
+    contrast_range: tuple[Range, ...]
+    """For each channel, the least and greatest spread of intensities among the training scans."""
+    trained_on: tuple[str, ...]
+    """Voxel hashes of the scans that this model and its ancestors learned from, and hashes of their subjects."""
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    card: ModelCard
+    weights: list[np.ndarray]
+
+    def write(self, folder: Path) -> None:
+        with atomic_write(folder / "weights.npz") as file:
+            np.savez(file, *self.weights)
+        self.card.write(folder / "model.json")
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Read a model folder, or the MLflow model that wraps one."""
+        folder = next((inner for inner in (folder / "data" / "model",) if inner.is_dir()), folder)
+        if not (folder / "model.json").is_file():
+            raise FileError(folder, "is not a segtrial model. Give an exported model folder or a model URI.")
+        card = ModelCard.read(folder / "model.json")
+        try:
+            with np.load(folder / "weights.npz") as stored:
+                return cls(card, [stored[f"arr_{index}"] for index in range(len(stored.files))])
+        except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
+            raise FileError(folder / "weights.npz", f"cannot be read ({error}). Copy the model again.") from error

@@ -1,0 +1,48 @@
+"""Normalisation and activation, each direction fused into one small XLA function."""
+
+from collections.abc import Callable
+
+from segtrial.networks.runtime import tf
+
+AXES = {"instance": (1,), "channel": (2,)}
+"""The axes of (batch, voxels, channels) that each norm averages over."""
+_EPSILON = 1e-5
+_LEAK = 0.01
+
+
+def normalise_and_activate(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, norm: str) -> tf.Tensor:
+    """Leaky ReLU of the normalised (batch, ..., channels) tensor, with a scale and offset a channel."""
+    axes = AXES[norm]
+
+    @tf.custom_gradient
+    def fused(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+        y, mean, inverse = _forward(x, scale, offset, axes)
+        return y, lambda dy: _backward(dy, x, mean, inverse, scale, offset, axes)
+
+    return tf.reshape(fused(tf.reshape(x, [x.shape[0], -1, x.shape[-1]]), scale, offset), x.shape)
+
+
+@tf.function(jit_compile=True, autograph=False)
+def _forward(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, axes: tuple[int]) -> tuple[tf.Tensor, ...]:
+    mean = tf.reduce_mean(x, axes, keepdims=True)
+    inverse = tf.math.rsqrt(tf.reduce_mean(tf.square(x - mean), axes, keepdims=True) + _EPSILON)
+    y = (x - mean) * inverse * scale + offset
+    return tf.maximum(y, _LEAK * y), mean, inverse
+
+
+@tf.function(jit_compile=True, autograph=False)
+def _backward(
+    dy: tf.Tensor,
+    x: tf.Tensor,
+    mean: tf.Tensor,
+    inverse: tf.Tensor,
+    scale: tf.Tensor,
+    offset: tf.Tensor,
+    axes: tuple[int],
+) -> tuple[tf.Tensor, ...]:
+    unit = (x - mean) * inverse
+    dy = tf.where(unit * scale + offset > 0, dy, _LEAK * dy)
+    d_unit = dy * scale
+    centred = d_unit - tf.reduce_mean(d_unit, axes, keepdims=True)
+    dx = inverse * (centred - unit * tf.reduce_mean(d_unit * unit, axes, keepdims=True))
+    return dx, tf.reduce_sum(dy * unit, (0, 1)), tf.reduce_sum(dy, (0, 1))

@@ -1,0 +1,55 @@
+"""TensorFlow and Keras, imported with the settings that they read only once."""
+
+import ctypes
+import os
+import platform
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# TensorFlow leaves oneDNN off on some processors, where convolutions are then several times slower.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["KERAS_BACKEND"] = "tensorflow"
+
+
+
+@contextmanager
+def _without_start_up_notices() -> Iterator[None]:
+    """TensorFlow's libraries write notices to the process's stderr before any log level applies."""
+    saved = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+            held.seek(0)
+            os.write(2, b"".join(line for line in held if not re.match(rb"I\d{4} |WARNING: All log", line)))
+
+
+with _without_start_up_notices():
+    import keras
+    import tensorflow as tf
+
+__all__ = ["has_gpu", "keras", "tf"]
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+
+
+def has_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def _keep_freed_memory() -> None:
+    """Each step frees and allocates the same tensors; handing them back to the system costs page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(_M_TOP_PAD, 64 * 2**20)
+
+
+_keep_freed_memory()

@@ -1,0 +1,66 @@
+"""The U-Net. Thick slices and 2D are other `levels`, not other code."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from segtrial.config import Level
+from segtrial.networks.layers import ConvBlock, Down, Up, space_to_depth
+from segtrial.networks.runtime import keras, tf
+
+_PRIOR_BACKGROUND_LOGIT = 3.0
+
+
+class UNet(keras.layers.Layer):
+    """(batch, x, y, z, channels) images to (batch, x, y, z, classes) logits.
+
+    The stem folds blocks of voxels into channels and the head unfolds them, so with a stem stride of 2 no
+    convolution runs at full resolution. Sides must be multiples of the product of the strides.
+    """
+
+    def __init__(
+        self, levels: Sequence[Level], channels: int, classes: int, norm: str, sliced: bool = True
+    ) -> None:
+        super().__init__()
+        # The slice axis goes first, where a kernel of size 1 makes the convolution a 2D one.
+        self.axes = tuple(sorted(range(3), key=lambda axis: (levels[0].kernel[axis], axis)))
+        strides = [[level.stride[axis] for axis in self.axes] for level in levels]
+        widths = [level.channels for level in levels]
+
+        def block(level: Level, inputs: int) -> ConvBlock:
+            return ConvBlock([level.kernel[axis] for axis in self.axes], inputs, level.channels, norm, sliced)
+
+        self.stem = tuple(strides[0])
+        inputs = [channels * math.prod(self.stem), *widths[1:]]
+        steps = list(zip(strides[1:], itertools.pairwise(widths), strict=True))
+        self.first = [block(level, count) for level, count in zip(levels, inputs, strict=True)]
+        self.second = [block(level, level.channels) for level in levels]
+        self.down = [Down(stride, fine, coarse) for stride, (fine, coarse) in steps]
+        self.up = [Up(stride, coarse, fine) for stride, (fine, coarse) in steps]
+        self.decode = [block(level, level.channels) for level in levels[:-1]]
+        self.head = Up(self.stem, widths[0], classes)
+
+    def initialise(self, seed: int) -> None:
+        """Draw the kernels from NumPy, whose stream is the same on every device."""
+        rng = np.random.default_rng(seed)
+        for weight in self.weights:
+            if weight.name == "kernel":
+                fan_in = math.prod(weight.shape[:-1])
+                weight.assign(rng.normal(0, fan_in**-0.5, weight.shape).astype(np.float32))
+        self.head.kernel.assign(0.1 * self.head.kernel)
+        # Most voxels are background; starting there saves the steps that would only learn that.
+        self.head.bias.assign(_PRIOR_BACKGROUND_LOGIT * np.eye(self.head.bias.shape[0], dtype=np.float32)[0])
+
+    def call(self, images: tf.Tensor) -> tf.Tensor:
+        order = [0, *(axis + 1 for axis in self.axes), 4]
+        x = space_to_depth(tf.transpose(images, order), self.stem)
+        skips = []
+        for level, (first, second) in enumerate(zip(self.first, self.second, strict=True)):
+            x = first(self.down[level - 1](x) if level else x)
+            x = x + second(x)
+            skips.append(x)
+        for level in reversed(range(len(self.up))):
+            x = self.decode[level](self.up[level](x) + skips[level])
+        return tf.transpose(self.head(x), np.argsort(order))

@@ -1,0 +1,46 @@
+"""Text files as people, Windows and spreadsheets save them."""
+
+import codecs
+from collections.abc import Iterable
+from pathlib import Path
+
+from segtrial.errors import FileError
+
+MAX_TEXT_BYTES = 16 * 2**20
+
+
+def read_text(path: Path) -> str:
+    """Decode UTF-8, UTF-16 or Windows-1252, with plain newlines and no byte-order mark."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise FileError(path, f"cannot be read ({error.strerror}). Check the path.") from error
+    if len(raw) > MAX_TEXT_BYTES:
+        raise FileError(path, f"is over the limit of {MAX_TEXT_BYTES // 2**20} MB for text. Check the path.")
+    for encoding in _encodings(raw):
+        try:
+            text = raw.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
+    raise FileError(path, "is not a text file. Save it as plain text in UTF-8.")
+
+
+def _encodings(raw: bytes) -> list[str]:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return ["utf-16"]
+    if b"\0" in raw[:2]:
+        return ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
+    return ["utf-8", "cp1252"]
+
+
+def by(values: Iterable[float | None]) -> str:
+    """Sizes for a message: `by((96, 96, 2.5))` is '96x96x2.5'."""
+    return "x".join("native" if value is None else f"{value:.6g}" for value in values)
+
+
+def some(names: list[str], most: int = 5) -> str:
+    """The first few names of a list, for a message."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,0 +1,45 @@
+"""One file that holds all a run needs to go on."""
+
+import os
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from segtrial.config import Frozen
+from segtrial.errors import FileError
+from segtrial.workspace import Stored, atomic_write
+
+
+class Epoch(Frozen):
+    step: int
+    """Steps done at its end."""
+    ended: float
+    """Unix time in seconds."""
+    metrics: dict[str, float]
+
+
+class Checkpoint(Stored):
+    epochs: tuple[Epoch, ...] = ()
+    train_seconds: float = 0.0
+
+    @property
+    def step(self) -> int:
+        return self.epochs[-1].step if self.epochs else 0
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint, state: list[np.ndarray]) -> None:
+    with atomic_write(path) as file:
+        np.savez(file, *state, record=np.frombuffer(checkpoint.dumps().encode(), np.uint8))
+        # On disk before the rename, or a power cut could replace a whole checkpoint with an empty one.
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_checkpoint(path: Path) -> tuple[Checkpoint, list[np.ndarray]]:
+    try:
+        with np.load(path) as stored:
+            checkpoint = Checkpoint.loads(stored["record"].tobytes(), path)
+            return checkpoint, [stored[f"arr_{index}"] for index in range(len(stored.files) - 1)]
+    except (EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
+        raise FileError(path, f"is damaged ({error}). Delete it to train this run from the start.") from error

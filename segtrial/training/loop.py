@@ -1,0 +1,110 @@
+"""The one training loop."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from threadpoolctl import threadpool_limits
+
+from segtrial.config import Settings
+from segtrial.errors import SegtrialError
+from segtrial.training.checkpoint import Checkpoint, Epoch, read_checkpoint, write_checkpoint
+from segtrial.training.learner import Learner
+from segtrial.training.patches import Patches
+
+_WARM_UP_STEPS = 50
+
+
+class Listener(Protocol):
+    def on_step(self, progress: float) -> None: ...
+
+    def on_epoch(self, epoch: Epoch) -> None:
+        """Called once the epoch is safe in the checkpoint, and again for it when a run resumes."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A warm-up and a cosine decay, fitted to a budget of steps or of minutes."""
+
+    settings: Settings
+
+    def progress(self, step: int, seconds: float) -> float:
+        if self.settings.steps:
+            return step / self.settings.steps
+        assert self.settings.minutes is not None
+        return seconds / (60 * self.settings.minutes)
+
+    def learning_rate(self, step: int, progress: float) -> float:
+        warm_up = min(_WARM_UP_STEPS, (self.settings.steps or math.inf) / 10)
+        decay = (1 + math.cos(math.pi * progress)) / 2
+        return self.settings.learning_rate * min(1.0, (step + 1) / warm_up) * decay
+
+
+# NumPy's idle BLAS threads spin, which takes cores from TensorFlow.
+@threadpool_limits.wrap(limits=1, user_api="blas")
+def fit(
+    learner: Learner,
+    patches: Patches,
+    checkpoint_path: Path,
+    listener: Listener,
+    validate: Callable[[int], float | None] = lambda epoch: None,
+) -> Checkpoint:
+    """Train until the budget is spent, from the checkpoint if there is one.
+
+    `validate` gets each epoch's number and may return a Dice. Its time is outside the budget.
+    """
+    settings, done = patches.settings, Checkpoint()
+    if checkpoint_path.exists():
+        done, state = read_checkpoint(checkpoint_path)
+        learner.restore(state)
+        for epoch in done.epochs:
+            listener.on_epoch(epoch)
+    schedule = Schedule(settings)
+    groups = iter(patches.dataset(done.step))
+    step, progress = done.step, schedule.progress(done.step, done.train_seconds)
+    patches_a_step = patches.card.plan.batch * (2 if patches.unlabelled else 1)
+    started = time.perf_counter()
+    while progress < 1:
+        totals: Counter[str] = Counter()
+        waiting = 0.0
+        while progress < 1 and step - done.step < settings.epoch_steps:
+            asked = time.perf_counter()
+            group = next(groups)
+            waiting += time.perf_counter() - asked
+            rate = schedule.learning_rate(step, progress)
+            losses = learner.step(group, progress, rate)
+            step += 1
+            _require_finite(losses, step, rate)
+            totals.update({**losses, "total": sum(losses.values())})
+            seconds = time.perf_counter() - started
+            progress = schedule.progress(step, done.train_seconds + seconds)
+            listener.on_step(min(progress, 1.0))
+        metrics = {f"loss/{name}": total / (step - done.step) for name, total in totals.items()} | {
+            "learning_rate": rate,
+            "epoch/seconds": seconds,
+            "epoch/patches_per_second": (step - done.step) * patches_a_step / seconds,
+            "epoch/input_wait_seconds": waiting,
+        }
+        paused = time.perf_counter()
+        if (dice := validate(len(done.epochs) + 1)) is not None:
+            metrics |= {"validation/dice": dice, "validation/seconds": time.perf_counter() - paused}
+        started = time.perf_counter()
+        epoch = Epoch(step=step, ended=time.time(), metrics=metrics)
+        done = Checkpoint(epochs=(*done.epochs, epoch), train_seconds=done.train_seconds + seconds)
+        write_checkpoint(checkpoint_path, done, learner.state())
+        listener.on_epoch(epoch)
+    return done
+
+
+def _require_finite(losses: dict[str, float], step: int, rate: float) -> None:
+    for name, loss in losses.items():
+        if not math.isfinite(loss):
+            raise SegtrialError(
+                f"The {name} loss became {loss} at step {step}, at a learning rate of {rate:.3g}, so training "
+                "stopped. Lower learning_rate or unlabelled_weight, and look at the intensities with "
+                "`segtrial check`."
+            )

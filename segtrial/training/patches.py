@@ -1,0 +1,134 @@
+"""Training patches. A batch is a pure function of the seed and the step, so a run repeats and resumes exactly."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from segtrial.config import Settings
+from segtrial.data.cache import Prepared
+from segtrial.data.intensity import background, normalise
+from segtrial.inference.model import ModelCard
+from segtrial.machine import usable_cores
+from segtrial.networks.runtime import tf
+from segtrial.training.augment import change_intensity, draw_offsets
+from segtrial.training.sampling import Warp, crop
+
+VIEWS = 2
+_LABELLED, _UNLABELLED, _METHOD = range(3)
+_JITTER, _OVERHANG = 1 / 4, 1 / 8
+
+
+class Group(NamedTuple):
+    """Patches that a method may mix with each other, and the random numbers for doing so."""
+
+    images: tf.Tensor
+    """(batch, x, y, z, channels), normalised and augmented."""
+    classes: tf.Tensor
+    """(batch, x, y, z) uint8."""
+    views: tf.Tensor
+    """(2, batch, x, y, z, channels): unlabelled patches, twice, with one geometry and different intensities."""
+    seed: tf.Tensor
+    """(2,) int32, for stateless draws."""
+
+
+class _Source:
+    """A prepared case with the places at which patches are drawn."""
+
+    def __init__(self, case: Prepared) -> None:
+        self.case = case
+        entry = case.image_entry()
+        self.intensities = entry.intensities
+        self.body = np.array(entry.body)
+        points = case.classes_entry().points if case.classes_path else {}
+        self.structures = [np.array(found) for found in points.values()]
+
+
+class Patches:
+    def __init__(
+        self, labelled: Sequence[Prepared], unlabelled: Sequence[Prepared], card: ModelCard, settings: Settings
+    ) -> None:
+        self.labelled, self.unlabelled = [*map(_Source, labelled)], [*map(_Source, unlabelled)]
+        self.card, self.settings = card, settings
+        self.patch = np.array(card.plan.patch)
+
+    def dataset(self, first_step: int) -> tf.data.Dataset:
+        """An endless, ordered stream of groups, from `first_step` on."""
+        batch, channels = self.card.plan.batch, len(self.card.normalisation)
+        specs = Group(
+            tf.TensorSpec((batch, *self.patch, channels), tf.float32),
+            tf.TensorSpec((batch, *self.patch), tf.uint8),
+            tf.TensorSpec((VIEWS, batch * bool(self.unlabelled), *self.patch, channels), tf.float32),
+            tf.TensorSpec((2,), tf.int32),
+        )
+
+        def read(step: tf.Tensor) -> Group:
+            arrays = tf.numpy_function(self.group, [step], [spec.dtype for spec in specs], stateful=False)
+            return Group(*(tf.ensure_shape(a, spec.shape) for a, spec in zip(arrays, specs, strict=True)))
+
+        steps = tf.data.Dataset.range(first_step, 2**62)
+        return steps.map(read, num_parallel_calls=max(2, usable_cores() // 2), deterministic=True).prefetch(2)
+
+    def group(self, step: int) -> Group:
+        """The NumPy arrays of one step. Its labelled patches are the same whatever the method."""
+        batch = self.card.plan.batch
+        samples = range(step * batch, (step + 1) * batch)
+        images, classes = (np.stack(part) for part in zip(*map(self._labelled, samples), strict=True))
+        if self.unlabelled:
+            views = np.stack([self._unlabelled(sample) for sample in samples], axis=1)
+        else:
+            views = np.empty((VIEWS, 0, *images.shape[1:]), np.float32)
+        return Group(images, classes, views, self._rng(_METHOD, step).integers(2**31, size=2, dtype=np.int32))
+
+    def _labelled(self, sample: int) -> tuple[np.ndarray, np.ndarray]:
+        rng = self._rng(_LABELLED, sample)
+        source = self.labelled[rng.integers(len(self.labelled))]
+        share = self.settings.foreground_share
+        # Counted, not drawn, so that even a batch of two has its share.
+        at_foreground = int((sample + 1) * share) > int(sample * share) and source.structures
+        points = source.structures[rng.integers(len(source.structures))] if at_foreground else None
+        image, classes = self._cut(rng, source, points, source.case.classes())
+        assert classes is not None
+        return self._perturbed(rng, image), classes
+
+    def _unlabelled(self, sample: int) -> np.ndarray:
+        rng = self._rng(_UNLABELLED, sample)
+        source = self.unlabelled[rng.integers(len(self.unlabelled))]
+        image, _ = self._cut(rng, source, source.body, None)
+        return np.stack([self._perturbed(rng, image) for _ in range(VIEWS)])
+
+    def _cut(
+        self, rng: np.random.Generator, source: _Source, points: np.ndarray | None, classes: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """A warped, mirrored and normalised patch near one of `points`, or anywhere."""
+        volume, augment = source.case.image(), self.settings.augment
+        start = self._start(rng, np.array(volume.shape[:3]), points)
+        offsets = draw_offsets(rng, self.card.plan.patch, self.card.plan.resampling, augment)
+        fills = list(enumerate(background(source.intensities)))
+        if offsets is None:
+            channels = [crop(volume[..., index], start, self.patch, fill) for index, fill in fills]
+            classes = None if classes is None else crop(classes, start, self.patch, 0)
+        else:
+            warp = Warp(offsets + (start + (self.patch - 1) / 2).astype(np.float32)[:, None, None, None])
+            channels = [warp.linear(volume[..., index], fill) for index, fill in fills]
+            classes = None if classes is None else warp.nearest(classes, 0)
+        image = normalise(np.stack(channels, axis=-1), source.intensities, self.card.normalisation)
+        mirrored = tuple(axis for axis, name in enumerate("xyz") if name in augment.flips and rng.random() < 0.5)
+        return np.flip(image, mirrored), None if classes is None else np.flip(classes, mirrored)
+
+    def _start(self, rng: np.random.Generator, shape: np.ndarray, points: np.ndarray | None) -> np.ndarray:
+        """The patch's first voxel. It may hang over the scan's edge a little, so that edges are seen too."""
+        overhang = (self.patch * _OVERHANG).astype(int)
+        least, most = np.minimum(0, shape - self.patch) - overhang, np.maximum(0, shape - self.patch) + overhang
+        if points is None:
+            return rng.integers(least, most, endpoint=True)
+        centred = points[rng.integers(len(points))] - self.patch // 2
+        jitter = (self.patch * _JITTER).astype(int)
+        low, high = np.clip(centred - jitter, least, most), np.clip(centred + jitter, least, most)
+        return rng.integers(low, high, endpoint=True)
+
+    def _perturbed(self, rng: np.random.Generator, image: np.ndarray) -> np.ndarray:
+        return change_intensity(rng, image, self.card.plan.resampling, self.settings.augment.intensity)
+
+    def _rng(self, stream: int, index: int) -> np.random.Generator:
+        return np.random.default_rng([self.settings.seed, stream, index])
