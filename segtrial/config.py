@@ -92,6 +92,22 @@ class Window(Frozen):
     """Average over mirrored windows, on the axes that were trained with flips."""
 
 
+class WindowChange(Frozen):
+    """Changes to a model's own scan windows. What is empty stays as the model has it."""
+
+    roi: Size | None = None
+    """Window size in voxels."""
+    overlap: Annotated[float, Field(ge=0, le=0.9)] | None = None
+    """Share of a window that its neighbour covers too."""
+    batch: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Windows in one call of the network. Changes speed only."""
+    flip_average: bool | None = None
+    """Average over mirrored windows, on the axes that were trained with flips."""
+
+    def on(self, window: Window) -> Window:
+        return window.model_copy(update=self.model_dump(exclude_none=True))
+
+
 class Settings(Frozen):
     """One training."""
 

@@ -19,23 +19,34 @@ _UNREADABLE = (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueErro
 
 
 def load_settings(
-    file: Path | None = None, pairs: Sequence[str] = (), flags: Mapping[str, Any] | None = None
+    file: Path | None = None,
+    pairs: Sequence[str] = (),
+    flags: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
 ) -> Experiment:
     """Merge defaults < file < `key=value` pairs and flags. Flags have dotted keys; None means not given."""
-    stored = read_yaml(file) if file else OmegaConf.create()
-    given = _parse_pairs(pairs)
+    stored, given = read_yaml(file) if file else {}, _parse_pairs(pairs)
     try:
         for key, value in (flags or {}).items():
             if value is not None:
                 OmegaConf.update(given, key, value)
-        # A budget on the command line replaces the file's, whichever kind that is.
-        if "steps" in given or "minutes" in given:
-            stored.pop("steps", None)
-            stored.pop("minutes", None)
-        merged = OmegaConf.to_container(OmegaConf.merge(stored, given))
+    except _UNREADABLE as error:
+        raise InputError(f"The settings cannot be combined: {error}") from error
+    merged = merge_settings(defaults or {}, stored, given)
+    return validated(Experiment, merged, f"{file} or the command line" if file else "the command line")
+
+
+def merge_settings(*layers: Mapping[str, Any] | DictConfig) -> Any:
+    """Later layers win. A budget replaces an earlier one, whichever kind that is."""
+    merged = OmegaConf.create()
+    try:
+        for layer in layers:
+            if layer.get("steps") or layer.get("minutes"):
+                merged.steps = merged.minutes = None
+            merged.merge_with(layer)  # type: ignore[arg-type]
+        return OmegaConf.to_container(merged)
     except (*_UNREADABLE, TypeError) as error:
         raise InputError(f"The settings cannot be combined: {error}") from error
-    return validated(Experiment, merged, f"{file} or the command line" if file else "the command line")
 
 
 def read_yaml(file: Path) -> DictConfig:

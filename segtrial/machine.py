@@ -1,8 +1,12 @@
 """The cores of this machine, and work shared among them."""
 
 import os
+import platform
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
@@ -19,9 +23,7 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def map_scans(
-    work: Callable[[Item], Result], items: Sequence[Item], progress: Progress | None = None
-) -> list[Result]:
+def map_scans(work: Callable[[Item], Result], items: Sequence[Item], progress: Progress | None = None) -> list[Result]:
     """`work` for each item, in order, on a few threads: decompression, hashing and BLAS free the GIL."""
     results = []
     pool = ThreadPoolExecutor(min(usable_cores(), MAX_SCANS_IN_MEMORY))
@@ -34,3 +36,10 @@ def map_scans(
     finally:
         pool.shutdown(cancel_futures=True)
     return results
+
+
+def processor_name() -> str:
+    with suppress(OSError):
+        if model := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return model[1]
+    return platform.processor() or platform.machine()

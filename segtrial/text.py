@@ -1,6 +1,7 @@
 """Text files as people, Windows and spreadsheets save them."""
 
 import codecs
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -44,3 +45,8 @@ def by(values: Iterable[float | None]) -> str:
 def some(names: list[str], most: int = 5) -> str:
     """The first few names of a list, for a message."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def without_passwords(text: str) -> str:
+    """Text with the password of every URI in it masked."""
+    return re.sub(r"(://[^/\s:]*):\S*@", r"\1:***@", text)

@@ -105,7 +105,8 @@ class Workspace:
                 WorkspaceMarker(root=workspace.root).write(workspace.marker)
         except (PermissionError, FileExistsError, NotADirectoryError) as error:
             raise FileError(
-                workspace.root, f"cannot be a workspace ({error.strerror}). Give --workspace a writable folder."
+                workspace.root,
+                f"cannot be a workspace ({error.strerror}). Give --workspace a writable folder.",
             ) from error
         return workspace
 

@@ -94,7 +94,8 @@ def _without_images(root: Path, children: dict[str, Path], errors: list[Finding]
     lists = [path for name, path in children.items() if name.endswith(".csv")]
     hint = f", or give the case list {lists[0]}" if lists else ""
     raise FileError(
-        root, f"has no images/ or imagesTr/ folder. Put scans there and their masks in labels/ or labelsTr/{hint}."
+        root,
+        f"has no images/ or imagesTr/ folder. Put scans there and their masks in labels/ or labelsTr/{hint}.",
     )
 
 

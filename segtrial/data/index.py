@@ -30,9 +30,7 @@ def read_index(path: Path) -> Index:
         label_names = _label_names(content["labels"], path) if content.get("labels") else None
         modalities = _modalities(content.get("channel_names") or content.get("modality"))
         listed = [
-            _image_and_label(entry)
-            for part in ("training", "validation", "test")
-            for entry in content.get(part) or ()
+            _image_and_label(entry) for part in ("training", "validation", "test") for entry in content.get(part) or ()
         ]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise FileError(
@@ -75,7 +73,8 @@ def _read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise FileError(
-            path, f"is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. Correct it there."
+            path,
+            f"is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. Correct it there.",
         ) from error
     except RecursionError as error:
         raise FileError(path, "is nested too deeply to be an index. Check that it is the right file.") from error

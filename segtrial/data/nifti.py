@@ -29,6 +29,7 @@ _GEOMETRY_FIELDS = (
     *("qform_code", "sform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y"),
     *("qoffset_z", "srow_x", "srow_y", "srow_z", "xyzt_units", "dim_info"),
 )
+_SIGNATURE = b"written by segtrial"
 _AGAIN = "Copy or export it again."
 
 
@@ -89,9 +90,8 @@ def encode_nifti(voxels: np.ndarray, like: nib.Nifti1Header, compress: bool = Tr
 
 def write_nifti(path: Path, voxels: np.ndarray, like: nib.Nifti1Header) -> None:
     """Write in the form that the name asks for: `.nii`, `.nii.gz` or a `.hdr`/`.img` pair."""
-    contents = {path: b""}
     if voxel_file(path) == path:
-        contents[path] = encode_nifti(voxels, like, compress=False)
+        contents = {path: encode_nifti(voxels, like, compress=False)}
     else:
         kind = nib.Nifti2Pair if isinstance(like, nib.Nifti2Header) else nib.Nifti1Pair
         header, image = io.BytesIO(), io.BytesIO()
@@ -103,9 +103,18 @@ def write_nifti(path: Path, voxels: np.ndarray, like: nib.Nifti1Header) -> None:
             file.write(igzip.compress(content, mtime=0) if target.suffix.lower() == ".gz" else content)
 
 
+def written_by_segtrial(path: Path) -> bool:
+    try:
+        with _opened(path) as stream:
+            return bool(_read_header(stream, path)["descrip"] == _SIGNATURE)
+    except (FileError, HeaderDataError, OSError, EOFError, isal_zlib.error):
+        return False
+
+
 def _content(voxels: np.ndarray, like: nib.Nifti1Header, header: Any) -> tuple[np.ndarray, None, Any]:
     if like["dim"][0] == 2 and voxels.ndim == 3:
         voxels = voxels[:, :, 0]
+    header["descrip"] = _SIGNATURE
     header.set_data_dtype(voxels.dtype)
     header.set_data_shape(voxels.shape)
     header["pixdim"][:4] = like["pixdim"][:4]

@@ -21,7 +21,6 @@ class Plan(Frozen):
     batch: int
     levels: tuple[Level, ...]
     norm: str
-    reasons: dict[str, str] = {}
 
 
 def make_plan(images: Sequence[ImageFacts], settings: Settings, budget: float = 0) -> Plan:

@@ -89,7 +89,8 @@ def read_mask(path: Path, like: Scan | None = None) -> Scan:
     file = read_nifti(path)
     if file.voxels.shape[3] != 1:
         raise FileError(
-            path, f"has {file.voxels.shape[3]} channels. Save a mask as one volume with a number for each label."
+            path,
+            f"has {file.voxels.shape[3]} channels. Save a mask as one volume with a number for each label.",
         )
     orientation = file.grid.orientation() if like is None else _aligned(file, like.grid, like.source)
     stored = turn(file.voxels[..., 0], orientation)
@@ -154,6 +155,7 @@ def _whole_numbers(values: np.ndarray, path: Path) -> tuple[np.ndarray, list[str
         raise FileError(path, f"holds {len(found):,} different values; the limit is {MAX_CLASSES}. {remedy}")
     if found and (found[0] < 0 or found[-1] >= 2**32):
         raise FileError(
-            path, f"holds values from {found[0]:g} to {found[-1]:g}. Number labels from 1, background as 0. {remedy}"
+            path,
+            f"holds values from {found[0]:g} to {found[-1]:g}. Number labels from 1, background as 0. {remedy}",
         )
     return values.astype(np.min_scalar_type(int(max(found, default=0)))), notes

@@ -48,7 +48,8 @@ def split_cases(survey: Survey, settings: Settings, workspace: Workspace) -> Spl
         pool = [case for case in pool if case.name in listed or not case.mask]
     # An order by hash makes subsets nested across budgets, and steady as scans are added.
     drawn = sorted(
-        (case for case in pool if case.mask), key=lambda case: digest(settings.seed, groups[case.name], case.name)
+        (case for case in pool if case.mask),
+        key=lambda case: digest(settings.seed, groups[case.name], case.name),
     )
     if settings.labelled and settings.labelled > len(drawn):
         raise InputError(
@@ -63,9 +64,7 @@ def split_cases(survey: Survey, settings: Settings, workspace: Workspace) -> Spl
     split = Split(
         labelled=tuple(case for case in pool if case.name in labelled),
         unlabelled=tuple(
-            case.without_mask()
-            for case in pool
-            if case.name not in labelled and groups[case.name] not in tuning_groups
+            case.without_mask() for case in pool if case.name not in labelled and groups[case.name] not in tuning_groups
         ),
         tuning=tuple(case for case in kept if groups[case.name] in tuning_groups),
         validation=tuple(case for case in survey.cases if case.name in validation),

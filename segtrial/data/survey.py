@@ -58,7 +58,8 @@ def survey_data(dataset: Dataset, workspace: Workspace, progress: Progress | Non
 def refuse_workspace_inside(data: Path, workspace: Workspace) -> None:
     if workspace.root.is_relative_to(data.expanduser().resolve()):
         raise FileError(
-            workspace.root, "is inside the data folder, which segtrial never writes to. Give another --workspace."
+            workspace.root,
+            "is inside the data folder, which segtrial never writes to. Give another --workspace.",
         )
 
 

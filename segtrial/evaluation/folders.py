@@ -1,5 +1,6 @@
 """Score a folder of masks against a folder of references."""
 
+import logging
 from pathlib import Path
 
 from segtrial.data.cases import case_name, list_scans
@@ -9,11 +10,13 @@ from segtrial.evaluation.scores import CaseScore, Scores, score_case
 from segtrial.machine import Progress, map_scans
 from segtrial.text import some
 
+logger = logging.getLogger(__name__)
+
 
 def score_folders(
     predictions: Path, references: Path, tolerance_mm: float = 2.0, progress: Progress | None = None
-) -> tuple[Scores, list[Finding]]:
-    """Scores for every prediction, and warnings. All unreadable or unmatched files are named in one error."""
+) -> Scores:
+    """Scores for every prediction. All unreadable or unmatched files are named in one error."""
     if not 0 <= tolerance_mm < float("inf"):
         raise InputError(f"--tolerance-mm must be 0 or more; received {tolerance_mm}.")
     errors: list[Finding] = []
@@ -44,8 +47,9 @@ def score_folders(
         message = f"{len(unscored)} reference(s) have no prediction and are not in the scores: {some(unscored)}."
         warnings.append(Finding(file=str(references), message=message))
     names = {value: f"label {value}" for value in sorted({row.label for row in rows})}
-    scores = Scores(cases=tuple(rows), label_names=names, scored_cases=tuple(sorted(predicted)))
-    return scores, sorted(warnings, key=str)
+    for warning in sorted(map(str, warnings)):
+        logger.warning("%s", warning)
+    return Scores(cases=tuple(rows), label_names=names, scored_cases=tuple(sorted(predicted)))
 
 
 def _masks(path: Path, errors: list[Finding]) -> dict[str, Path]:

@@ -20,8 +20,7 @@ def restore_classes(scores: Sequence[np.ndarray], shape: Sequence[int]) -> np.nd
     if not boxes:
         return classes
     box = tuple(
-        slice(min(part.start for part in parts), max(part.stop for part in parts))
-        for parts in zip(*boxes, strict=True)
+        slice(min(part.start for part in parts), max(part.stop for part in parts)) for parts in zip(*boxes, strict=True)
     )
     best = _mean_score(scores, 0, shape, box)
     for index in range(1, scores[0].shape[-1]):

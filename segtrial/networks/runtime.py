@@ -14,7 +14,6 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["KERAS_BACKEND"] = "tensorflow"
 
 
-
 @contextmanager
 def _without_start_up_notices() -> Iterator[None]:
     """TensorFlow's libraries write notices to the process's stderr before any log level applies."""

@@ -20,9 +20,7 @@ class UNet(keras.layers.Layer):
     convolution runs at full resolution. Sides must be multiples of the product of the strides.
     """
 
-    def __init__(
-        self, levels: Sequence[Level], channels: int, classes: int, norm: str, sliced: bool = True
-    ) -> None:
+    def __init__(self, levels: Sequence[Level], channels: int, classes: int, norm: str, sliced: bool = True) -> None:
         super().__init__()
         # The slice axis goes first, where a kernel of size 1 makes the convolution a 2D one.
         self.axes = tuple(sorted(range(3), key=lambda axis: (levels[0].kernel[axis], axis)))

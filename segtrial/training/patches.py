@@ -46,7 +46,11 @@ class _Source:
 
 class Patches:
     def __init__(
-        self, labelled: Sequence[Prepared], unlabelled: Sequence[Prepared], card: ModelCard, settings: Settings
+        self,
+        labelled: Sequence[Prepared],
+        unlabelled: Sequence[Prepared],
+        card: ModelCard,
+        settings: Settings,
     ) -> None:
         self.labelled, self.unlabelled = [*map(_Source, labelled)], [*map(_Source, unlabelled)]
         self.card, self.settings = card, settings
@@ -119,7 +123,10 @@ class Patches:
     def _start(self, rng: np.random.Generator, shape: np.ndarray, points: np.ndarray | None) -> np.ndarray:
         """The patch's first voxel. It may hang over the scan's edge a little, so that edges are seen too."""
         overhang = (self.patch * _OVERHANG).astype(int)
-        least, most = np.minimum(0, shape - self.patch) - overhang, np.maximum(0, shape - self.patch) + overhang
+        least, most = (
+            np.minimum(0, shape - self.patch) - overhang,
+            np.maximum(0, shape - self.patch) + overhang,
+        )
         if points is None:
             return rng.integers(least, most, endpoint=True)
         centred = points[rng.integers(len(points))] - self.patch // 2

@@ -33,6 +33,12 @@ def fingerprints(case: CaseFacts) -> set[str]:
     return {case.image.voxels, *([digest("subject", case.case.subject)] if case.case.subject else [])}
 
 
+def unseen_cases(cases: Sequence[CaseFacts], cards: Sequence[ModelCard]) -> list[CaseFacts]:
+    """The cases from which, and from whose subjects, none of the models learned."""
+    seen = {mark for card in cards for mark in card.trained_on}
+    return [case for case in cases if not fingerprints(case) & seen]
+
+
 def make_card(
     split: Split, plan: Plan, cache: Cache, settings: Settings, modalities: Sequence[str] | None = None
 ) -> ModelCard:

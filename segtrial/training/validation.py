@@ -75,7 +75,9 @@ class PeriodicValidation:
         # Costs are in voxels through the network. A training step passes each of its voxels three times.
         allowance = _WATCH_SHARE * 3 * settings.epoch_steps * plan.batch * math.prod(plan.patch)
         passes = 2 ** len(segmenter.card.flips) if segmenter.window.flip_average else 1
-        windows = [count_windows(c.image().shape[:3], segmenter.roi, segmenter.window.overlap) for c in cases[:_MOST_WATCHED]]
+        windows = [
+            count_windows(c.image().shape[:3], segmenter.roi, segmenter.window.overlap) for c in cases[:_MOST_WATCHED]
+        ]
         costs = np.cumsum([passes * math.prod(segmenter.roi) * count for count in windows])
         # Two epochs' allowance buys a steadier curve than one's.
         self.cases = cases[: max(1, np.count_nonzero(costs <= 2 * allowance))]

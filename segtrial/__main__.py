@@ -1,0 +1,3 @@
+from segtrial.cli.main import main
+
+main()

@@ -1,0 +1,153 @@
+"""What the commands do, for scripts and notebooks.
+
+    from segtrial import api
+    result = api.train("Task04_Hippocampus", api.Settings(minutes=2))
+    api.predict(result.model_uri, "new_scans", "masks")
+
+`workspace` defaults as on the command line. Bad files or settings raise `InputError`. Heavy libraries are
+imported inside each function, once the workspace that they must know about is set.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from segtrial.config import Comparison, Settings, WindowChange
+from segtrial.errors import FileError
+from segtrial.workspace import Workspace
+
+if TYPE_CHECKING:
+    from segtrial.evaluation.results import CompareResult, ScoreResult, TrainResult, ValidateResult
+    from segtrial.inference.predict import Predictions
+
+__all__ = [
+    *("Comparison", "InputError", "SegtrialError", "Settings", "WindowChange"),
+    *("compare", "demo", "predict", "score", "train", "validate"),
+]
+
+Place = Path | str
+DEMO_SETTINGS = {
+    "labelled": 4,
+    "steps": 400,
+    "spacing": [2, 2, 2],
+    "patch": [32, 32, 32],
+    "network": {"levels": [{"channels": 16}, {"channels": 32}, {"channels": 48}]},
+    "experiment": "demo",
+}
+_DEMO_LABELLED, _DEMO_UNLABELLED = 30, 20
+
+
+def train(data: Place, settings: Settings = Settings(), *, workspace: Place | None = None) -> TrainResult:
+    """Check, prepare, train, validate and register one model. The same call again resumes or reuses it."""
+    from segtrial.services.session import flow_session
+
+    with flow_session(_workspace_for(data, workspace)):
+        from segtrial.flows.train import train_flow
+
+        return train_flow(_absolute(data), settings)
+
+
+def resume(run_id: str, data: Place | None = None, *, workspace: Place | None = None) -> TrainResult:
+    """Continue a training that this or an earlier version began. Give `data` only if the files have moved."""
+    from segtrial.services.session import flow_session
+
+    with flow_session(space := Workspace.open(workspace)):
+        from segtrial.flows.train import train_flow
+        from segtrial.training.run import Run
+
+        record = Run.find(space, run_id).read()
+        return train_flow(_absolute(data or record.data), record.requested, run_id)
+
+
+def compare(
+    data: Place,
+    settings: Settings = Settings(),
+    comparison: Comparison = Comparison(),
+    *,
+    workspace: Place | None = None,
+) -> CompareResult:
+    """Train every combination that `comparison` names, on the same splits, labels, network and budget."""
+    from segtrial.services.session import flow_session
+
+    with flow_session(_workspace_for(data, workspace)):
+        from segtrial.flows.compare import compare_flow
+
+        return compare_flow(_absolute(data), settings, comparison)
+
+
+def demo(
+    settings: Settings | None = None, comparison: Comparison = Comparison(), *, workspace: Place | None = None
+) -> CompareResult:
+    """`compare` on phantoms that are generated in the workspace."""
+    from segtrial.data.phantoms import write_phantoms
+
+    data = write_phantoms(Workspace.open(workspace).root / "phantoms", _DEMO_LABELLED, _DEMO_UNLABELLED)
+    return compare(data, settings or Settings.model_validate(DEMO_SETTINGS), comparison, workspace=workspace)
+
+
+def validate(
+    model: Place,
+    data: Place,
+    window: WindowChange = WindowChange(),
+    *,
+    tolerance_mm: float = 2.0,
+    experiment: str = "segtrial",
+    workspace: Place | None = None,
+) -> ValidateResult:
+    """Score a model on the labelled cases that it never learned from."""
+    from segtrial.services.session import flow_session
+
+    with flow_session(_workspace_for(data, workspace)):
+        from segtrial.flows.validate import validate_flow
+
+        return validate_flow(str(model), _absolute(data), window, tolerance_mm, experiment)
+
+
+def predict(
+    model: Place | Sequence[Place],
+    scans: Place,
+    out: Place,
+    window: WindowChange = WindowChange(),
+    *,
+    probabilities: bool = False,
+    workspace: Place | None = None,
+) -> Predictions:
+    """Write masks for a file or folder; several models are averaged. Bad scans are listed in `errors`."""
+    from segtrial.progress import show_progress
+    from segtrial.services.session import tracking_session
+
+    if not Path(scans).exists():
+        raise FileError(scans, "does not exist. Give a scan or a folder of scans.")
+    models = [str(each) for each in ([model] if isinstance(model, Place) else model)]
+    with tracking_session(space := Workspace.locate(workspace)):
+        from segtrial.inference.predict import predict_files
+        from segtrial.tracking.models import load_segmenters
+
+        segmenters = load_segmenters(models, window, space)
+    with show_progress("Predicting") as update:
+        return predict_files(segmenters, Path(scans), Path(out).absolute(), probabilities, update)
+
+
+def score(predictions: Place, references: Place, tolerance_mm: float = 2.0) -> ScoreResult:
+    """Dice, HD95, ASSD and NSD of each mask against the reference of the same name."""
+    from segtrial.evaluation.folders import score_folders
+    from segtrial.evaluation.results import ScoreResult, score_fields
+    from segtrial.progress import show_progress
+
+    with show_progress("Scoring") as update:
+        return ScoreResult(**score_fields(score_folders(Path(predictions), Path(references), tolerance_mm, update)))
+
+
+def _workspace_for(data: Place, workspace: Place | None) -> Workspace:
+    """Open the workspace, after the checks that need no server and so can fail at once."""
+    from segtrial.data.folders import find_cases
+    from segtrial.data.survey import refuse_workspace_inside
+
+    refuse_workspace_inside(find_cases(Path(data)).source, Workspace.locate(workspace))
+    return Workspace.open(workspace)
+
+
+def _absolute(path: Place) -> str:
+    return str(Path(path).expanduser().resolve())

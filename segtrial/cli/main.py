@@ -1,0 +1,80 @@
+"""The `segtrial` command: parsing, messages and exit codes."""
+
+import errno
+import logging
+import sys
+import traceback
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+from segtrial.cli import inference, training
+from segtrial.cli.output import print_json
+from segtrial.errors import InputError, SegtrialError
+from segtrial.progress import console
+from segtrial.text import without_passwords
+
+app = App(
+    name="segtrial",
+    help="Train and fairly compare segmentation models for CT and MRI volumes.",
+    help_format="plaintext",
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+_COMMANDS = (
+    training.demo,
+    training.train,
+    training.compare,
+    inference.validate,
+    inference.predict,
+    inference.score,
+)
+for position, command in enumerate(_COMMANDS):
+    app.command(command, sort_key=position)
+
+logger = logging.getLogger("segtrial")
+
+
+class _TerminalHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix, style = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(
+            record.levelno, ("", None)
+        )
+        console.print(prefix + without_passwords(record.getMessage()), style=style, soft_wrap=True)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Exit codes: 0 done, 2 the user's input or settings are at fault, 130 interrupted, 1 anything else."""
+    if not any(isinstance(handler, _TerminalHandler) for handler in logger.handlers):
+        logger.addHandler(_TerminalHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        return app(list(arguments), exit_on_error=False, print_error=False) or 0
+    except (CycloptsError, InputError) as error:
+        code, message = 2, str(error)
+    except SegtrialError as error:
+        code, message = 1, str(error)
+    except KeyboardInterrupt:
+        code, message = 130, "Interrupted. The same command goes on from where this one stopped."
+    except Exception as error:
+        code, message = 1, _explain(error)
+    logger.error("%s", message)
+    if "--json" in arguments:
+        print_json({"error": without_passwords(message)})
+    return code
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return (
+            f"There is no room to write {error.filename} ({error.strerror}). The last checkpoint is whole: "
+            "free some space and run the same command again."
+        )
+    sys.stderr.write(without_passwords(traceback.format_exc()))
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,94 @@
+"""Flags that several commands share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+Config = Annotated[Path | None, Parameter(name=["--config", "-c"], help="A YAML settings file.")]
+Pairs = Annotated[str, Parameter(name="KEY=VALUE", help="Any setting, such as learning_rate=0.002.")]
+Data = Annotated[Path, Parameter(help="A data folder or a CSV case list.")]
+Model = Annotated[str, Parameter(help="An MLflow URI such as models:/NAME/1, or an exported model folder.")]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Common:
+    workspace: Path | None = None
+    """Where runs are stored. Default: SEGTRIAL_WORKSPACE, or ./segtrial-workspace."""
+    json: bool = False
+    """Print one JSON document on stdout."""
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Shared:
+    """The flags of every command that trains."""
+
+    fold: str | None = None
+    """The fold to hold out, 0 to 4, or all. Default: 0."""
+    seed: int | None = None
+    """Seeds the weights, the patches and the labelled subset. Default: 0."""
+    steps: int | None = None
+    """Train for this many steps, repeatably."""
+    minutes: float | None = None
+    """Train for this long. Default: 10 on a CPU, 120 on a GPU."""
+    roi: str | None = None
+    """Scan window in voxels, such as 96,96,64. Default: the training patch."""
+    experiment: str | None = None
+    """The MLflow experiment."""
+    name: str | None = None
+    """The name in the model registry. Default: the data folder's."""
+    config: Config = None
+
+    def flags(self) -> dict[str, Any]:
+        names = ("fold", "seed", "steps", "minutes", "experiment", "name")
+        return {name: getattr(self, name) for name in names} | {"window.roi": self.roi}
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class One(Shared):
+    method: str | None = None
+    """supervised (the default), mean-teacher or mixmatch."""
+    labelled: int | None = None
+    """Keep this many training cases' labels and treat the rest as unlabelled."""
+
+    def flags(self) -> dict[str, Any]:
+        return super().flags() | {"method": self.method, "labelled": self.labelled}
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Many(Shared):
+    methods: Annotated[str | None, Parameter(alias="--method")] = None
+    """Methods to compare, such as supervised,mixmatch. Default: all."""
+    seeds: int | None = None
+    """How many seeds. Default: 1."""
+    folds: str | None = None
+    """Folds to hold out in turn, such as 0,1."""
+    labelled: str | None = None
+    """Label budgets, such as 2,8. Default: all labels."""
+
+    def flags(self) -> dict[str, Any]:
+        names = ("methods", "seeds", "folds", "labelled")
+        return super().flags() | {f"compare.{name}": getattr(self, name) for name in names}
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Windows:
+    roi: str | None = None
+    """Scan window in voxels, such as 96,96,64. Default: the model's."""
+    window_batch: int | None = None
+    """Windows in one call of the network. Changes speed only."""
+    overlap: float | None = None
+    """Share of a window that its neighbour covers too, 0 to 0.9."""
+    flip_average: bool | None = None
+    """Average over mirrored windows, on the axes that were trained with flips."""
+    config: Config = None
+
+    def flags(self) -> dict[str, Any]:
+        values = {"roi": self.roi, "batch": self.window_batch, "overlap": self.overlap}
+        return {f"window.{name}": value for name, value in (values | {"flip_average": self.flip_average}).items()}

@@ -1,0 +1,89 @@
+"""Results on the terminal, or as JSON."""
+
+from __future__ import annotations
+
+import json
+import logging
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import to_jsonable_python
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from segtrial.cli.options import Common
+from segtrial.workspace import Workspace
+
+if TYPE_CHECKING:
+    from segtrial.data.scans import Finding
+    from segtrial.evaluation.results import CompareResult, ScoreResult, TrainResult
+
+logger = logging.getLogger(__name__)
+Rows = Sequence[Mapping[str, str]]
+
+
+def show(result: Any, common: Common, tables: Sequence[Rows] = (), facts: Mapping[str, object] | None = None) -> None:
+    """With `--json`, only the result is on stdout; what people read goes to stderr."""
+    console = Console(stderr=common.json, highlight=False, markup=False, emoji=False)
+    for rows in filter(None, tables):
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for position, heading in enumerate(rows[0]):
+            table.add_column(heading, justify="right" if position else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*row.values())
+        console.print(table)
+    width = max(map(len, facts or {}), default=0)
+    for name, value in (facts or {}).items():
+        console.print(f"{name + ':':<{width + 2}}{value}", soft_wrap=True)
+    if common.json:
+        print_json(result)
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(to_jsonable_python(result), allow_nan=False, indent=1))
+
+
+def scores(result: ScoreResult, common: Common, facts: Mapping[str, object] | None = None) -> None:
+    from segtrial.evaluation.report import label_rows
+
+    cases = len({row.case for row in result.cases})
+    counts = "{missed:.0f} with one mask empty (Dice 0), {both_empty:.0f} left out with both empty"
+    scored = f"{cases} cases; of their labels, {counts.format(**result.metrics)}" if cases else "no case"
+    show(result, common, [label_rows(result)], {"Scored": scored, **(facts or {})})
+
+
+def training(result: TrainResult, common: Common) -> None:
+    use = f"segtrial predict {shlex.quote(result.model_uri)} SCANS OUT{_workspace_flag(common)}"
+    scores(result, common, {"Model": result.model_uri, "Use it": use, **_where(result.run_url, common)})
+
+
+def comparison(result: CompareResult, common: Common) -> None:
+    from segtrial.evaluation.report import method_rows
+
+    show(
+        result,
+        common,
+        [method_rows(result.methods)],
+        {"Report": result.report, **_where(result.run_url, common)},
+    )
+
+
+def report_errors(errors: Sequence[Finding]) -> int:
+    """Name every error, and return the exit code."""
+    for error in errors:
+        logger.error("%s", error)
+    return 2 if errors else 0
+
+
+def _where(run_url: str, common: Common) -> dict[str, str]:
+    database = Workspace.locate(common.workspace).database
+    return {
+        "MLflow": run_url,
+        "Serve it": f"mlflow ui --backend-store-uri {shlex.quote(f'sqlite:///{database}')}",
+    }
+
+
+def _workspace_flag(common: Common) -> str:
+    return f" --workspace {shlex.quote(str(common.workspace))}" if common.workspace else ""

@@ -1,0 +1,64 @@
+"""The `validate` flow."""
+
+import logging
+from pathlib import Path
+
+from prefect import flow
+
+from segtrial.config import Name, Positive, WindowChange
+from segtrial.data.plan import require_divisible
+from segtrial.data.survey import Survey
+from segtrial.errors import FileError
+from segtrial.evaluation.results import ValidateResult, score_fields
+from segtrial.inference.model import SavedModel
+from segtrial.tasks.artifacts import link_runs
+from segtrial.tasks.check import check
+from segtrial.tasks.evaluate import evaluate
+from segtrial.tracking.live import live_run
+from segtrial.tracking.outbox import RunLog
+from segtrial.tracking.registry import model_folder
+from segtrial.tracking.resources import Meter
+from segtrial.tracking.store import Store
+from segtrial.training.recipe import unseen_cases
+from segtrial.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+
+@flow(name="validate", persist_result=False)
+def validate_flow(
+    model: str,
+    data: str,
+    window: WindowChange = WindowChange(),
+    tolerance_mm: Positive = 2.0,
+    experiment: Name = "segtrial",
+) -> ValidateResult:
+    """Score a model on the labelled cases that it never learned from.
+
+    Args:
+        model: An MLflow URI such as models:/NAME@champion, or an exported model folder.
+        data: A data folder or a CSV case list, as this machine sees it.
+        window: Changes to the model's own scan windows.
+        tolerance_mm: Distance within which two borders agree, for NSD.
+        experiment: The MLflow experiment.
+    """
+    workspace = Workspace.open()
+    store = Store.open(workspace)
+    with Meter() as meter, model_folder(model, workspace) as folder:
+        card = SavedModel.read(folder).card
+        require_divisible("window", window.roi or card.plan.patch, card.plan.levels)
+        survey_path = check(Path(data), workspace.root)
+        survey = Survey.read(survey_path)
+        names = [case.name for case in unseen_cases(survey.labelled, [card])]
+        if left_out := len(survey.labelled) - len(names):
+            logger.info("Leaving out %d labelled cases that the model learned from.", left_out)
+        if not names:
+            raise FileError(data, f"holds only cases that the model learned from ({left_out}). Give unseen ones.")
+        run_id = store.create_run(experiment, f"validate on {survey.dataset.source.name}", meter.started)
+        log, url = RunLog(workspace, run_id), store.run_url(run_id)
+        with live_run(store, log, meter, meter.started):
+            link_runs(log, url)
+            counts = {"cases.validation": len(names), "cases.left_out": left_out}
+            log.params({"model": model, "data.digest": survey.digest(), **counts})
+            scores = evaluate(folder, survey_path, names, window.on(card.window), tolerance_mm, workspace.root, run_id)
+    return ValidateResult(**score_fields(scores), run_id=run_id, run_url=url, left_out=left_out)

@@ -1,0 +1,43 @@
+"""Progress with the time left: a bar in a terminal, and a line now and then in a log."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import rich.progress
+from rich.console import Console
+
+from segtrial.machine import Progress
+
+console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+logger = logging.getLogger(__name__)
+_LINE_SECONDS = 15.0
+
+
+@contextmanager
+def show_progress(title: str) -> Iterator[Progress]:
+    columns = (
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.TaskProgressColumn(),
+        rich.progress.TimeRemainingColumn(),
+        rich.progress.TextColumn("left"),
+    )
+    bar = rich.progress.Progress(*columns, console=console, transient=True, refresh_per_second=2)
+    task = bar.add_task(title, total=1.0)
+    due = time.monotonic() + _LINE_SECONDS
+
+    def update(share: float) -> None:
+        nonlocal due
+        bar.update(task, completed=share)
+        if not console.is_terminal and time.monotonic() > due and (left := bar.tasks[0].time_remaining):
+            logger.info("%s: %.0f%%, %s left", title, 100 * share, timedelta(seconds=round(left)))
+            due = time.monotonic() + _LINE_SECONDS
+
+    if console.is_terminal:
+        with bar:
+            yield update
+    else:
+        yield update

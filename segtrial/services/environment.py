@@ -1,0 +1,52 @@
+"""Variables that Prefect and MLflow read when they are imported."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from segtrial.workspace import Workspace
+
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+}
+_DEFAULTS = {
+    # segtrial explains failures itself. Prefect's tracebacks still reach its UI.
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+    "PREFECT_LOGGING_EXTRA_LOGGERS": "segtrial",
+    "PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW": "ignore",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    "MLFLOW_LOGGING_LEVEL": "WARNING",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_UV_AUTO_DETECT": "false",
+    # MLflow's own retries block a call for four minutes; the outbox retries instead.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+}
+
+
+def workspace_variables(workspace: Workspace) -> dict[str, str]:
+    defaults = _DEFAULTS | {"PREFECT_HOME": str(workspace.prefect_home)}
+    chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    if not os.environ.get("PREFECT_API_URL"):
+        chosen["PREFECT_HOME"] = str(workspace.prefect_home)
+    return chosen | NO_TELEMETRY | {"SEGTRIAL_WORKSPACE": str(workspace.root)}
+
+
+@contextmanager
+def variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for a block, so that a script may go from one workspace to another."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,47 @@
+"""What a run shows in the Prefect UI, and the links between Prefect and MLflow."""
+
+import base64
+import html
+import os
+import re
+from collections.abc import Sequence
+
+from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
+from prefect.runtime import flow_run
+from prefect.settings import get_current_settings
+
+from segtrial.evaluation.report import Row
+from segtrial.tracking.outbox import RunLog
+from segtrial.tracking.provenance import provenance
+
+
+def link_runs(log: RunLog, run_url: str) -> None:
+    """Point the current flow run and an MLflow run at each other, and say which code and hardware ran."""
+    address = os.environ.get("SEGTRIAL_PREFECT_UI_URL") or get_current_settings().ui_url or ""
+    flow_url = f"{re.sub('//[^/]*@', '//', address).rstrip('/')}/runs/flow-run/{flow_run.id}"
+    links = {
+        "prefect.flow_run_id": flow_run.id,
+        "prefect.flow_run_url": flow_url,
+        "mlflow.note.content": f"[Open this run in Prefect]({flow_url})",
+    }
+    log.tags(provenance() | links)
+    create_link_artifact(run_url, link_text="Open this run in MLflow", key="mlflow-run")
+
+
+def show_table(key: str, rows: Sequence[Row]) -> None:
+    if rows:
+        lines = [
+            list(rows[0]),
+            ["---"] * len(rows[0]),
+            *([_as_text(cell) for cell in row.values()] for row in rows),
+        ]
+        create_markdown_artifact("\n".join(f"| {' | '.join(cells)} |" for cells in lines), key=key)
+
+
+def show_picture(key: str, png: bytes) -> None:
+    create_image_artifact(f"data:image/png;base64,{base64.b64encode(png).decode()}", key=key)
+
+
+def _as_text(cell: str) -> str:
+    """Entities, so that no name can act as Markdown or HTML."""
+    return re.sub(r"[\\`*_\[\]|!~\n:]", lambda found: f"&#{ord(found[0])};", html.escape(cell))

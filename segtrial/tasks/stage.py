@@ -1,0 +1,69 @@
+"""What every task shares: its declaration, its timing, and its progress in Prefect."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from uuid import UUID
+
+import httpx
+from prefect import task
+from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.cache_policies import NO_CACHE
+
+from segtrial.machine import Progress
+from segtrial.progress import show_progress
+from segtrial.tracking.outbox import RunLog
+from segtrial.training.run import Run, RunRecord
+
+logger = logging.getLogger(__name__)
+_UPDATE_SECONDS = 5.0
+
+# The workspace knows what can be reused. Prefect's cache would return paths whose files are gone.
+uncached_task = task(cache_policy=NO_CACHE, persist_result=False)
+
+
+@contextmanager
+def stage(run: Run, name: str) -> Iterator[tuple[RunRecord, RunLog]]:
+    """A run's record and log, with the block's seconds logged at its end."""
+    record = run.read()
+    log = RunLog(run.workspace, record.run_id, record.attempt)
+    with timed(log, name):
+        yield record, log
+
+
+@contextmanager
+def timed(log: RunLog, name: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    log.metrics({f"stage/{name}_seconds": time.perf_counter() - started})
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Progress]:
+    """Show progress in the terminal and, once the work proves long, in Prefect."""
+    artifact: UUID | None = None
+    due = time.monotonic() + _UPDATE_SECONDS
+
+    def publish(share: float) -> None:
+        nonlocal artifact, due
+        due = time.monotonic() + _UPDATE_SECONDS
+        try:
+            if artifact is None:
+                artifact = create_progress_artifact(100 * share, description=title)
+            else:
+                update_progress_artifact(artifact, 100 * share)
+        except httpx.HTTPError as error:
+            logger.warning("Prefect did not take the progress (%s); the work goes on without it.", error)
+            due = float("inf")
+
+    with show_progress(title) as show:
+
+        def update(share: float) -> None:
+            show(share)
+            if time.monotonic() > due:
+                publish(share)
+
+        yield update
+    if artifact:
+        publish(1.0)

@@ -1,0 +1,38 @@
+"""Score a run's model on its held-out cases."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from segtrial.data.cache import Prepared
+from segtrial.evaluation.report import label_rows
+from segtrial.evaluation.results import ScoreResult, score_fields
+from segtrial.evaluation.scores import Scores
+from segtrial.inference.model import SavedModel
+from segtrial.inference.segmenter import Segmenter
+from segtrial.tasks.artifacts import show_picture, show_table
+from segtrial.tasks.stage import progress, stage, uncached_task
+from segtrial.tracking.outbox import RunLog
+from segtrial.tracking.scores import log_scores
+from segtrial.training.run import Run
+from segtrial.training.validation import Validator
+
+
+@uncached_task
+def validate(folder: Path) -> None:
+    run = Run(folder)
+    with stage(run, "validate") as (record, log):
+        model = SavedModel.read(run.model)
+        cases = run.prepared(model.card, record.split.validation)
+        run.update(scores=score_and_log(Segmenter.load(model), cases, record.requested.tolerance_mm, log))
+
+
+def score_and_log(segmenter: Segmenter, cases: Sequence[Prepared], tolerance_mm: float, log: RunLog) -> Scores:
+    validator = Validator(segmenter, log.workspace)
+    with progress("Validating") as update:
+        scores = validator.score(cases, tolerance_mm, update)
+    if scores.cases:
+        pictures = validator.pictures(cases, scores)
+        log_scores(log, scores, pictures)
+        show_table("scores", label_rows(ScoreResult(**score_fields(scores))))
+        show_picture("median-case", pictures["median"])
+    return scores

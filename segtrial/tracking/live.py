@@ -1,0 +1,94 @@
+"""A run while a process works on it, and what becomes of it if that process dies."""
+
+import logging
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from filelock import Timeout
+from mlflow.exceptions import MlflowException
+
+from segtrial.text import without_passwords
+from segtrial.tracking.outbox import RunLog, Status, deliver
+from segtrial.tracking.resources import Meter
+from segtrial.tracking.store import Store
+
+logger = logging.getLogger(__name__)
+_DELIVERY_SECONDS = 5.0
+_UNFINISHED = "unfinished"
+
+
+@contextmanager
+def live_run(store: Store, log: RunLog, meter: Meter, started: float) -> Iterator[None]:
+    """Keep the run RUNNING, with messages and resource samples flowing, and end it as the block ends."""
+    stop = threading.Event()
+
+    def keep_delivering() -> None:
+        failing = False
+        while not stop.wait(_DELIVERY_SECONDS):
+            # A full disk is reported by the main thread, whose next write meets it too.
+            with suppress(OSError):
+                log.points(meter.take(started))
+                error = deliver(store, log.run_id)
+                if error and not failing:
+                    _warn(store, error)
+                failing = bool(error)
+
+    with store.workspace.lock(f"run-{log.run_id}"):
+        log.status("RUNNING")
+        (log.folder / _UNFINISHED).touch()
+        sender = threading.Thread(target=keep_delivering, daemon=True)
+        sender.start()
+        try:
+            try:
+                yield
+            finally:
+                stop.set()
+                sender.join()
+            log.points(meter.take(started))
+            _end(log, "FINISHED")
+        except BaseException as error:
+            # Ctrl-C and Prefect's cancellation are not `Exception`s. If the disk is full, `reconcile` ends the run.
+            with suppress(OSError):
+                if isinstance(error, Exception):
+                    log.tags({"segtrial.error": without_passwords(str(error))})
+                _end(log, "FAILED" if isinstance(error, Exception) else "KILLED")
+            raise
+        finally:
+            if failure := _flush(store, log):
+                _warn(store, failure)
+
+
+def reconcile(store: Store) -> None:
+    """Mark the runs of dead processes KILLED, and deliver what earlier commands could not."""
+    for folder in sorted(store.workspace.outbox.glob("*")):
+        log = RunLog(store.workspace, folder.name)
+        with suppress(Timeout), store.workspace.lock(f"run-{log.run_id}").acquire(timeout=0):
+            if (folder / _UNFINISHED).exists():
+                _end(log, "KILLED")
+            # Messages for another store, or for a deleted run, wait until that is back.
+            with suppress(MlflowException):
+                if store.has_run(log.run_id) and (error := _flush(store, log)):
+                    _warn(store, error)
+
+
+def _end(log: RunLog, status: Status) -> None:
+    log.status(status)
+    (log.folder / _UNFINISHED).unlink()
+
+
+def _flush(store: Store, log: RunLog) -> Exception | None:
+    error = deliver(store, log.run_id)
+    if not error and not (log.folder / _UNFINISHED).exists():
+        shutil.rmtree(log.folder, ignore_errors=True)
+    return error
+
+
+def _warn(store: Store, error: Exception) -> None:
+    logger.warning(
+        "MLflow at %s did not take the log (%s). It is kept in %s and delivered when MLflow is back.",
+        without_passwords(store.uri),
+        without_passwords(str(error))[:200],
+        store.workspace.outbox,
+    )

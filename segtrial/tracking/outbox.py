@@ -1,0 +1,121 @@
+"""All logging goes through files, so that training never waits for MLflow and an outage loses nothing."""
+
+import logging
+import shutil
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from mlflow.entities import Metric, Param, RunTag
+
+from segtrial.tracking.registry import register_model
+from segtrial.tracking.store import Store
+from segtrial.workspace import Stored, Workspace, atomic_write
+
+logger = logging.getLogger(__name__)
+Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
+Point = tuple[str, float, int, int]
+"""A metric's key, value, Unix time in milliseconds, and step."""
+_MAX_VALUE_CHARACTERS = 6000
+_delivering = threading.Lock()
+
+
+class Message(Stored):
+    """One batch for a run. Delivering it twice changes nothing. A folder of the same name holds its files."""
+
+    metrics: tuple[Point, ...] = ()
+    params: dict[str, str] = {}  # noqa: RUF012 - pydantic copies defaults
+    tags: dict[str, str] = {}  # noqa: RUF012
+    register_as: str | None = None
+    status: Status | None = None
+
+
+@dataclass(frozen=True)
+class RunLog:
+    """Writes a run's messages. `attempt` counts resumptions; it is the step of one-off metrics."""
+
+    workspace: Workspace
+    run_id: str
+    attempt: int = 0
+
+    @property
+    def folder(self) -> Path:
+        return self.workspace.outbox / self.run_id
+
+    def metrics(self, values: Mapping[str, float], step: int | None = None, when: float | None = None) -> None:
+        moment, step = int(1000 * (when or time.time())), self.attempt if step is None else step
+        self.points([(key, value, moment, step) for key, value in values.items()])
+
+    def points(self, points: Sequence[Point]) -> None:
+        if points:
+            self._post(Message(metrics=tuple(points)))
+
+    def params(self, values: Mapping[str, Any]) -> None:
+        self._post(Message(params=_texts(values)))
+
+    def tags(self, values: Mapping[str, Any]) -> None:
+        self._post(Message(tags=_texts(values)))
+
+    def status(self, status: Status) -> None:
+        self._post(Message(status=status))
+
+    def files(self, contents: Mapping[str, str | bytes]) -> None:
+        """Artifacts, by their paths in the run."""
+        path = self._next_path()
+        for name, content in contents.items():
+            with atomic_write(path.with_suffix("") / name) as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+        Message().write(path)
+
+    def model(self, folder: Path, name: str) -> None:
+        """An MLflow model folder, as the run's `model` and as a new version of a registered model."""
+        path = self._next_path()
+        shutil.copytree(folder, path.with_suffix("") / "model")
+        Message(register_as=name).write(path)
+
+    def _post(self, message: Message) -> None:
+        message.write(self._next_path())
+
+    def _next_path(self) -> Path:
+        return self.folder / f"{time.time_ns()}-{threading.get_ident()}.json"
+
+
+def deliver(store: Store, run_id: str) -> Exception | None:
+    """Send a run's messages in order. Returns what stopped that, if anything; the rest then stays on disk."""
+    with _delivering:
+        for path in sorted((store.workspace.outbox / run_id).glob("*.json")):
+            message, files = Message.read(path), path.with_suffix("")
+            try:
+                _send(store, run_id, message, files)
+            except Exception as error:  # Each kind of store and transport has exceptions of its own.
+                return error
+            path.unlink()
+            shutil.rmtree(files, ignore_errors=True)
+    return None
+
+
+def _send(store: Store, run_id: str, message: Message, files: Path) -> None:
+    client = store.client
+    if message.metrics or message.params or message.tags:
+        client.log_batch(
+            run_id,
+            metrics=[Metric(*point) for point in message.metrics],
+            params=[Param(*item) for item in message.params.items()],
+            tags=[RunTag(*item) for item in message.tags.items()],
+            synchronous=True,
+        )
+    if files.is_dir():
+        client.log_artifacts(run_id, str(files))
+    if message.register_as:
+        register_model(store, message.register_as, run_id)
+    if message.status == "RUNNING":
+        client.update_run(run_id, "RUNNING")
+    elif message.status:
+        client.set_terminated(run_id, message.status, end_time=int(files.name.split("-")[0]) // 10**6)
+
+
+def _texts(values: Mapping[str, Any]) -> dict[str, str]:
+    return {key: str(value)[:_MAX_VALUE_CHARACTERS] for key, value in values.items()}

@@ -1,0 +1,107 @@
+"""A model as an MLflow pyfunc that carries its own code, preprocessing and scan windows."""
+
+import base64
+import binascii
+import platform
+import shutil
+import tempfile
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import mlflow.pyfunc
+import nibabel as nib
+import numpy as np
+from mlflow.exceptions import MlflowException
+
+from segtrial.data.nifti import encode_nifti, read_nifti
+from segtrial.data.scans import as_image
+from segtrial.errors import InputError
+from segtrial.inference.model import SavedModel
+from segtrial.inference.predict import predict_scan
+from segtrial.inference.segmenter import Segmenter
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# segtrial itself travels as code inside the model, since it may not be installable by name.
+_REQUIREMENTS = (
+    *("mlflow", "tensorflow", "keras", "numpy", "scipy", "nibabel"),
+    *("isal", "pydantic", "filelock", "threadpoolctl"),
+)
+_FORMS = 'a NIfTI file as bytes or base64 text under "nifti", an array, or {"image": array, "affine": 4x4}'
+
+
+class SegmentationModel:
+    def __init__(self, folder: Path) -> None:
+        self.segmenter = Segmenter.load(SavedModel.read(folder))
+
+    def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> Any:
+        """A mask in the form of the input. Text is always file content: no path is ever opened.
+
+        - NIfTI bytes give the bytes of a gzipped NIfTI mask.
+        - A table or dictionary with base64 files under `nifti` gives a list of `{"nifti": base64}`.
+        - `{"image": array, "affine": 4x4}` gives an array of the image's first three axes.
+        - A bare (x, y, z) or (x, y, z, channels) array is taken to be in RAS order at the training spacing.
+        """
+        try:
+            if isinstance(model_input, bytes):
+                return self._from_file(model_input)
+            if isinstance(model_input, np.ndarray):
+                return self._from_array(model_input, np.diag([*self.segmenter.card.usual_spacing, 1]))
+            keys = set(model_input.keys()) if hasattr(model_input, "keys") else set()
+            if "nifti" in keys:
+                masks = [self._from_file(_decoded(text)) for text in np.ravel(np.array(model_input["nifti"], object))]
+                return [{"nifti": base64.b64encode(mask).decode()} for mask in masks]
+            if {"image", "affine"} <= keys:
+                return self._from_array(np.asarray(model_input["image"]), np.asarray(model_input["affine"]))
+            raise InputError(f"Expected {_FORMS}.")
+        except InputError as error:
+            raise MlflowException.invalid_parameter_value(str(error)) from error
+
+    def _from_file(self, content: bytes) -> bytes:
+        mask, header = self._mask(content)
+        return encode_nifti(mask, header)
+
+    def _from_array(self, image: np.ndarray, affine: np.ndarray) -> np.ndarray:
+        if image.dtype.kind not in "iuf" or image.ndim not in (2, 3, 4) or affine.shape != (4, 4):
+            raise InputError(f"Expected {_FORMS}; received a {image.dtype} array of shape {image.shape}.")
+        mask, _ = self._mask(nib.Nifti1Image(image.astype(np.float32), affine).to_bytes())
+        return mask.reshape(image.shape[:3])
+
+    def _mask(self, content: bytes) -> tuple[np.ndarray, nib.Nifti1Header]:
+        scan = as_image([read_nifti(Path("the input"), content)])
+        return predict_scan([self.segmenter], scan).mask, scan.header
+
+
+def save_pyfunc(model_folder: Path, target: Path) -> None:
+    """Wrap a model folder, which must be named `model`, as an MLflow model in the new folder `target`."""
+    requirements = [f"{name}=={metadata.version(name)}" for name in _REQUIREMENTS]
+    with tempfile.TemporaryDirectory() as scratch:
+        code = Path(scratch) / _PACKAGE.name
+        shutil.copytree(_PACKAGE, code, ignore=shutil.ignore_patterns("__pycache__"))
+        mlflow.pyfunc.save_model(
+            str(target),
+            loader_module=__name__,
+            data_path=str(model_folder),
+            code_paths=[str(code)],
+            # Given whole, so that MLflow neither loads the model to guess them nor looks for pip.
+            conda_env={
+                "name": "segtrial",
+                "channels": ["conda-forge"],
+                "dependencies": [f"python={platform.python_version()}", "pip", {"pip": requirements}],
+            },
+        )
+
+
+def _load_pyfunc(data_path: str) -> SegmentationModel:
+    """MLflow calls this by name."""
+    return SegmentationModel(Path(data_path))
+
+
+def _decoded(text: Any) -> bytes:
+    if isinstance(text, bytes):
+        return text
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except (binascii.Error, AttributeError, ValueError) as error:
+        raise InputError('"nifti" must be the content of a NIfTI file in base64, not its path.') from error

@@ -1,0 +1,97 @@
+"""The MLflow store that a workspace logs to: a server if one is named, else its own SQLite file."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Self
+from urllib.parse import quote
+
+from mlflow import MlflowClient
+from mlflow.entities import LifecycleStage
+from mlflow.exceptions import MlflowException
+
+from segtrial.errors import InputError
+from segtrial.text import without_passwords
+from segtrial.workspace import Workspace
+
+DEFAULT_UI = "http://127.0.0.1:5000"
+
+
+def database_uri(workspace: Workspace) -> str:
+    return f"sqlite:///{quote(workspace.database.as_posix())}"
+
+
+def is_missing(error: MlflowException) -> bool:
+    return error.error_code == "RESOURCE_DOES_NOT_EXIST"
+
+
+def is_taken(error: MlflowException) -> bool:
+    return error.error_code == "RESOURCE_ALREADY_EXISTS"
+
+
+def safe_key(text: str) -> str:
+    """Users' text as part of a metric or parameter name."""
+    return re.sub(r"[^\w\- ]", "_", text)[:100]
+
+
+@dataclass(frozen=True)
+class Store:
+    workspace: Workspace
+    uri: str
+    client: MlflowClient
+
+    @classmethod
+    def open(cls, workspace: Workspace) -> Self:
+        if uri := os.environ.get("MLFLOW_TRACKING_URI"):
+            return cls(workspace, uri, MlflowClient(uri, uri))
+        return cls.open_database(workspace)
+
+    @classmethod
+    def open_database(cls, workspace: Workspace) -> Self:
+        uri = database_uri(workspace)
+        # Two first runs would race on the migrations.
+        with workspace.lock("mlflow"):
+            client = MlflowClient(uri, uri)
+        return cls(workspace, uri, client)
+
+    def create_run(self, experiment: str, name: str, started: float) -> str:
+        """A new run's id. `started` is Unix time in seconds."""
+        run = self.client.create_run(self._experiment_id(experiment), int(1000 * started), run_name=name)
+        return run.info.run_id
+
+    def has_run(self, run_id: str) -> bool:
+        try:
+            return self.client.get_run(run_id).info.lifecycle_stage == LifecycleStage.ACTIVE
+        except MlflowException as error:
+            if is_missing(error):
+                return False
+            raise
+
+    def run_url(self, run_id: str) -> str:
+        served = self.uri if self.uri.startswith("http") else DEFAULT_UI
+        address = re.sub(r"//[^/]*@", "//", os.environ.get("SEGTRIAL_MLFLOW_UI_URL") or served).rstrip("/")
+        experiment = self.client.get_run(run_id).info.experiment_id
+        # Without the query, MLflow opens its view for generative models.
+        return f"{address}/#/experiments/{experiment}/runs/{run_id}?workflowType=machine_learning"
+
+    def _experiment_id(self, name: str) -> str:
+        experiment = self.client.get_experiment_by_name(name)
+        if experiment is None:
+            # Elsewhere, the server knows best where artifacts go.
+            own = self.uri == database_uri(self.workspace)
+            try:
+                return self.client.create_experiment(
+                    name,
+                    artifact_location=self.workspace.artifacts.as_uri() if own else None,
+                    tags={"mlflow.experimentKind": "custom_model_development"},
+                )
+            except MlflowException as error:
+                if not is_taken(error):
+                    raise
+                return self._experiment_id(name)
+        if experiment.lifecycle_stage != LifecycleStage.ACTIVE:
+            raise InputError(
+                f"The experiment '{name}' was deleted from {without_passwords(self.uri)}. "
+                "Restore it there, or give another --experiment."
+            )
+        return experiment.experiment_id

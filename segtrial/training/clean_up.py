@@ -1,0 +1,24 @@
+"""Choose the clean-up rules on tuning cases, which neither train the model nor score it."""
+
+from collections.abc import Sequence
+
+from segtrial.data.cache import Prepared
+from segtrial.inference.model import ModelCard
+from segtrial.inference.segmenter import Segmenter
+from segtrial.networks.unet import UNet
+from segtrial.training.validation import Validator
+from segtrial.workspace import Workspace
+
+
+def choose_clean_up(card: ModelCard, network: UNet, cases: Sequence[Prepared], workspace: Workspace) -> ModelCard:
+    """Keep only a label's main cluster where that raises its Dice. A tie leaves the card's rule."""
+
+    def dice_with(values: tuple[int, ...]) -> dict[int, float]:
+        segmenter = Segmenter(card.model_copy(update={"keep_largest": values}), network)
+        return Validator(segmenter, workspace).dice_by_label(cases)
+
+    values = tuple(label.value for label in card.labels)
+    plain, cleaned = dice_with(()), dice_with(values)
+    gains = {value: cleaned.get(value, 0.0) - plain.get(value, 0.0) for value in values}
+    chosen = tuple(value for value, gain in gains.items() if gain > 0 or (gain == 0 and value in card.keep_largest))
+    return card.model_copy(update={"keep_largest": chosen})
