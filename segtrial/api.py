@@ -16,15 +16,17 @@ from typing import TYPE_CHECKING
 
 from segtrial.config import Comparison, Settings, WindowChange
 from segtrial.errors import FileError
-from segtrial.workspace import Workspace
+from segtrial.workspace import Workspace, atomic_write
 
 if TYPE_CHECKING:
+    from segtrial.data.summary import CheckResult
+    from segtrial.data.survey import Survey
     from segtrial.evaluation.results import CompareResult, ScoreResult, TrainResult, ValidateResult
     from segtrial.inference.predict import Predictions
 
 __all__ = [
     *("Comparison", "InputError", "SegtrialError", "Settings", "WindowChange"),
-    *("compare", "demo", "predict", "score", "train", "validate"),
+    *("check", "compare", "demo", "download", "init", "predict", "resume", "score", "train", "validate"),
 ]
 
 Place = Path | str
@@ -37,6 +39,49 @@ DEMO_SETTINGS = {
     "experiment": "demo",
 }
 _DEMO_LABELLED, _DEMO_UNLABELLED = 30, 20
+
+
+def download(task: str, folder: Place) -> Path:
+    """Fetch a Decathlon task into `folder`, and return the task's own folder."""
+    from segtrial.data.download import download_task
+    from segtrial.progress import show_progress
+
+    with show_progress("Downloading") as update:
+        return download_task(task, Path(_absolute(folder)), update)
+
+
+def check(data: Place, *, workspace: Place | None = None) -> CheckResult:
+    """Read every file. Problems are returned, not raised."""
+    from segtrial.data.scans import Finding
+    from segtrial.data.summary import CheckResult, summarise
+
+    try:
+        return summarise(_survey(data, _workspace_for(data, workspace)))
+    except FileError as error:
+        return CheckResult(errors=(Finding.of(error),))
+
+
+def init(
+    data: Place, settings: Settings = Settings(), out: Place | None = None, *, workspace: Place | None = None
+) -> Path:
+    """Write the plan as a commented settings file. A file with other content is never replaced."""
+    from segtrial.data.splits import split_cases
+
+    survey = _survey(data, space := _workspace_for(data, workspace))
+    survey.raise_errors()
+    source, split = survey.dataset.source, split_cases(survey, settings, space)
+
+    from segtrial.training.budget import plan_run, with_budget
+    from segtrial.training.explain import explain_plan
+
+    settings = with_budget(settings)
+    text = explain_plan(plan_run(split, settings, space), split, settings, survey.dataset.modalities).encode()
+    path = Path(_absolute(out or f"{source.name}.yaml"))
+    if path.is_dir() or (path.exists() and path.read_bytes() != text):
+        raise FileError(path, "exists. Remove it, or give another --out.")
+    with atomic_write(path) as file:
+        file.write(text)
+    return path
 
 
 def train(data: Place, settings: Settings = Settings(), *, workspace: Place | None = None) -> TrainResult:
@@ -147,6 +192,15 @@ def _workspace_for(data: Place, workspace: Place | None) -> Workspace:
 
     refuse_workspace_inside(find_cases(Path(data)).source, Workspace.locate(workspace))
     return Workspace.open(workspace)
+
+
+def _survey(data: Place, workspace: Workspace) -> Survey:
+    from segtrial.data.folders import find_cases
+    from segtrial.data.survey import survey_data
+    from segtrial.progress import show_progress
+
+    with show_progress("Checking") as update:
+        return survey_data(find_cases(Path(data)), workspace, update)
 
 
 def _absolute(path: Place) -> str:

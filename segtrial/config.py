@@ -22,24 +22,39 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, int | float) else value
 
 
-def _fold(value: Any) -> Any:
+def _not_yes_or_no(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _whole_number(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
 Listed = BeforeValidator(_listed)
-Count = Annotated[int, Field(ge=1)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_yes_or_no)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 Side = Annotated[int, Field(ge=1, le=2048)]
 Size = Annotated[tuple[Side, Side, Side], Listed]
 Spacing = Annotated[tuple[Positive | None, Positive | None, Positive | None], Listed]
-Fold = Annotated[Annotated[int, Field(ge=0)] | Literal["all"], BeforeValidator(_fold)]
+Fold = Annotated[Annotated[int, Field(ge=0)] | Literal["all"], BeforeValidator(_whole_number)]
 Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
 LabelValues = Annotated[tuple[Count, ...], Listed, Field(min_length=1)]
 
 
 class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Section(Frozen):
+    """A group of settings. In YAML, a heading with nothing under it reads as null."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty(cls, values: Any) -> Any:
+        return {} if values is None else values
 
 
 class Level(Frozen):
@@ -53,7 +68,7 @@ class Level(Frozen):
     """Convolution size."""
 
 
-class Network(Frozen):
+class Network(Section):
     """The U-Net."""
 
     levels: Annotated[tuple[Level, ...], Field(min_length=1, max_length=8)] | None = None
@@ -62,7 +77,7 @@ class Network(Frozen):
     """`instance` normalises each channel over the window, `channel` each voxel. Planned if empty."""
 
 
-class Augment(Frozen):
+class Augment(Section):
     """Random changes to training patches."""
 
     spatial_share: Share = 0.7
@@ -79,7 +94,7 @@ class Augment(Frozen):
     """Axes to mirror. Leave out x if labels tell left from right."""
 
 
-class Window(Frozen):
+class Window(Section):
     """Scan windows for validation and prediction."""
 
     roi: Size | None = None
@@ -131,12 +146,14 @@ class Settings(Frozen):
     """Labels to learn, each a name with the mask values that it merges. All in the data if empty."""
     tuning_cases: int = Field(0, ge=0)
     """Labelled cases set aside to choose the clean-up rules. They count towards `labelled`."""
-    dimensions: Annotated[Literal[2, 3], BeforeValidator(_fold)] = 3
+    dimensions: Annotated[Literal[2, 3], BeforeValidator(_whole_number)] = 3
     """3 trains on blocks, 2 on whole slices."""
     normalisation: Literal["ct", "zscore"] | None = None
     """`ct` uses one window for all scans, `zscore` each scan's own statistics. Planned if empty."""
     spacing: Spacing | None = None
     """Voxel size in mm to resample to; null leaves an axis as it is. Planned if empty."""
+    slices_last: bool | None = None
+    """Make each scan's thickest axis z, for oblique stacks whose nearest world axis varies. Planned if empty."""
     patch: Size | None = None
     """Training patch in voxels. Planned if empty."""
     batch: Annotated[int, Field(ge=1, le=1024)] | None = None
@@ -173,7 +190,7 @@ class Settings(Frozen):
         return self
 
 
-class Comparison(Frozen):
+class Comparison(Section):
     """What `compare` crosses. Each combination is one training."""
 
     methods: Annotated[tuple[MethodName, ...], Listed, Field(min_length=1)] = (

@@ -1,6 +1,7 @@
 """Settings from YAML files and `key=value` pairs, and back to YAML."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -16,6 +17,20 @@ from segtrial.text import read_text
 
 Model = TypeVar("Model", bound=BaseModel)
 _UNREADABLE = (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError, AssertionError)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Keeps lists of numbers on one line, and quotes text like `1e3`, which OmegaConf reads as a number."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", data, "'" if re.match(r"[-+.\d]", data) else None)
+
+    def represent_list(self, data: Any) -> yaml.SequenceNode:
+        return self.represent_sequence("tag:yaml.org,2002:seq", data, not any(isinstance(i, dict) for i in data))
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+_Dumper.add_representer(list, _Dumper.represent_list)
 
 
 def load_settings(
@@ -72,9 +87,10 @@ def validated(kind: type[Model], values: Any, source: str) -> Model:
         raise InputError("\n  ".join([f"Bad settings in {source}:", *lines])) from error
 
 
-def to_yaml(settings: BaseModel) -> str:
-    values = settings.model_dump(mode="json")
-    return yaml.safe_dump(values, sort_keys=False, default_flow_style=None, allow_unicode=True)
+def to_yaml(settings: BaseModel | dict[str, Any]) -> str:
+    """Text that `read_yaml` reads back as the same values."""
+    values = settings.model_dump(mode="json") if isinstance(settings, BaseModel) else settings
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _parse_pairs(pairs: Sequence[str]) -> DictConfig:

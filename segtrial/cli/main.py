@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from segtrial.cli import inference, training
+from segtrial.cli import data, inference, training
 from segtrial.cli.output import print_json
 from segtrial.errors import InputError, SegtrialError
 from segtrial.progress import console
@@ -24,6 +24,9 @@ app = App(
 )
 _COMMANDS = (
     training.demo,
+    data.download,
+    data.check,
+    data.init,
     training.train,
     training.compare,
     inference.validate,

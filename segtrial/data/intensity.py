@@ -7,6 +7,7 @@ import numpy as np
 from segtrial.config import Frozen
 
 AIR_HU = -1024.0
+_CONTEXT_HU, _LEAST_DEVIATION_HU = 200.0, 80.0
 _SAMPLE_VOXELS = 200_000
 
 
@@ -47,10 +48,19 @@ def describe(voxels: np.ndarray) -> tuple[Intensity, ...]:
 
 
 def fit_window(foreground: np.ndarray) -> CtWindow:
-    """The window for a sample of labelled voxels in Hounsfield units."""
+    """The window for a sample of labelled voxels in Hounsfield units.
+
+    It is widened round an organ of even density, since the fat, vessels and bone near it tell where it is.
+    """
     low, high = np.percentile(foreground, [0.5, 99.5])
     clipped = np.clip(foreground, low, high)
-    return CtWindow(low=low, high=high, mean=clipped.mean(), deviation=max(clipped.std(), 1.0))
+    mean = clipped.mean()
+    return CtWindow(
+        low=min(low, mean - _CONTEXT_HU),
+        high=max(high, mean + _CONTEXT_HU),
+        mean=mean,
+        deviation=max(clipped.std(), _LEAST_DEVIATION_HU),
+    )
 
 
 def normalise(voxels: np.ndarray, own: Sequence[Intensity], normalisation: Normalisation) -> np.ndarray:

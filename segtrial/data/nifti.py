@@ -44,6 +44,7 @@ class Nifti:
     warnings: tuple[str, ...]
 
 
+@np.errstate(invalid="ignore", over="ignore")
 def read_nifti(path: Path, content: bytes | None = None) -> Nifti:
     """Read NIfTI-1, NIfTI-2 or a `.hdr`/`.img` pair. With `content`, `path` only names it in messages."""
     try:
@@ -78,7 +79,7 @@ def voxel_file(path: Path) -> Path:
     if not dot or ending not in ("", ".gz"):
         return path
     beside = [path.with_name(path.name[: len(stem)] + end) for end in (".img", ".IMG", ".img.gz", ".IMG.GZ")]
-    return next((file for file in beside if file.exists()), beside[0])
+    return next((file for file in beside if file.exists()), beside[2 if ending else 0])
 
 
 def encode_nifti(voxels: np.ndarray, like: nib.Nifti1Header, compress: bool = True) -> bytes:

@@ -14,7 +14,8 @@ from segtrial.data.nifti import Nifti, read_nifti
 from segtrial.errors import FileError
 from segtrial.text import by
 
-GRID_TOLERANCE_VOXELS = 0.05
+GRID_TOLERANCE_VOXELS = 0.2
+"""An affine rounded to 1e-4 moves the far corner of a 512x512 scan by up to 0.15 voxels."""
 ROUNDING_TOLERANCE = 0.1
 
 

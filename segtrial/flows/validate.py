@@ -6,7 +6,7 @@ from pathlib import Path
 from prefect import flow
 
 from segtrial.config import Name, Positive, WindowChange
-from segtrial.data.plan import require_divisible
+from segtrial.data.architecture import require_divisible
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError
 from segtrial.evaluation.results import ValidateResult, score_fields

@@ -6,11 +6,11 @@ from typing import Self
 import numpy as np
 
 from segtrial.config import Window
+from segtrial.data.architecture import require_divisible
 from segtrial.data.cache import model_spacing, resample_scan
 from segtrial.data.components import main_cluster
 from segtrial.data.facts import ImageFacts
 from segtrial.data.intensity import background, describe, normalise
-from segtrial.data.plan import require_divisible
 from segtrial.data.scans import Scan
 from segtrial.errors import FileError, InputError
 from segtrial.inference.model import ModelCard, SavedModel

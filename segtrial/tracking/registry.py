@@ -1,5 +1,6 @@
 """Registered models, and models by URI."""
 
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +13,6 @@ from segtrial.errors import InputError
 from segtrial.text import without_passwords
 from segtrial.tracking.store import Store, is_missing, is_taken
 from segtrial.workspace import Workspace
-
-MLFLOW_SCHEMES = ("models:/", "runs:/")
 
 
 def register_model(store: Store, name: str, run_id: str) -> None:
@@ -34,18 +33,33 @@ def find_version(store: Store, name: str, run_id: str) -> str | None:
     return next((str(version.version) for version in versions if version.name == name), None)
 
 
+def locate_model(store: Store, uri: str) -> str:
+    """Where the files of a model URI lie. MLflow's own look-up would ask its global store, not this one."""
+    if run := re.fullmatch(r"runs:/(\w+)/(.+)", uri):
+        return f"{store.client.get_run(run[1]).info.artifact_uri}/{run[2]}"
+    if not (registered := re.fullmatch(r"models:/([^/@]+)(?:@([^/]+)|/(\d+|latest))/?", uri)):
+        raise MlflowException.invalid_parameter_value("it has no version or alias")
+    name, alias, version = registered.groups()
+    if alias:
+        version = store.client.get_model_version_by_alias(name, alias).version
+    elif version == "latest":
+        versions = store.client.get_registered_model(name).latest_versions
+        version = max((int(found.version) for found in versions), default=1)
+    return store.client.get_model_version_download_uri(name, str(version))
+
+
 @contextmanager
 def model_folder(model: str, workspace: Workspace) -> Iterator[Path]:
     """MODEL as a folder: itself, or a temporary copy of what an MLflow URI names."""
-    if not model.startswith(MLFLOW_SCHEMES):
+    if not model.startswith(("models:/", "runs:/")):
         yield Path(model).expanduser()
         return
     store = Store.open(workspace)
     with tempfile.TemporaryDirectory() as folder:
         try:
-            local = download_artifacts(model, dst_path=folder, tracking_uri=store.uri, registry_uri=store.uri)
+            local = download_artifacts(locate_model(store, model), dst_path=folder, tracking_uri=store.uri)
         except MlflowException as error:
-            if not is_missing(error) and error.error_code != "INVALID_PARAMETER_VALUE" and "URI" not in error.message:
+            if not is_missing(error):
                 raise
             raise InputError(
                 f"{model} is not a model in {without_passwords(store.uri)} ({error.message}). Check --workspace, "

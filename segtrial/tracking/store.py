@@ -22,7 +22,8 @@ def database_uri(workspace: Workspace) -> str:
 
 
 def is_missing(error: MlflowException) -> bool:
-    return error.error_code == "RESOURCE_DOES_NOT_EXIST"
+    # An unknown alias counts as an invalid value.
+    return error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 
 
 def is_taken(error: MlflowException) -> bool:

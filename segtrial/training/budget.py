@@ -1,20 +1,74 @@
-"""A run's budget, and the plan that fits it."""
+"""A run's budget, the cost of a step that suits it, and the plan that follows."""
+
+import math
+import time
 
 from segtrial.config import Settings
+from segtrial.data.facts import ImageFacts
 from segtrial.data.plan import Plan, make_plan
 from segtrial.data.splits import Split
-from segtrial.networks.runtime import has_gpu
-from segtrial.workspace import Workspace
+from segtrial.machine import processor_name, usable_cores
+from segtrial.networks.runtime import has_gpu, tf
+from segtrial.workspace import Stored, Workspace, digest
 
 _DEFAULT_MINUTES = {"cpu": 10.0, "gpu": 120.0}
+_STEP_FLOPS = {"cpu": (14e9, 250e9), "gpu": (300e9, 4500e9)}
+"""The least and the greatest cost of a supervised step."""
+_FLOPS_PER_STEP_SQUARED = {"cpu": 12e6, "gpu": 100e6}
+_EFFICIENCY = 0.6
+"""The share of a plain matrix product's speed that a training step reaches."""
+_PROBE_SECONDS = 0.7
+
+
+class Speed(Stored):
+    flops: float
+    """Operations a second in a large float32 matrix product."""
+
+
+def device() -> str:
+    return "gpu" if has_gpu() else "cpu"
 
 
 def with_budget(settings: Settings) -> Settings:
     if settings.steps or settings.minutes:
         return settings
-    return settings.model_copy(update={"minutes": _DEFAULT_MINUTES["gpu" if has_gpu() else "cpu"]})
+    return settings.model_copy(update={"minutes": _DEFAULT_MINUTES[device()]})
 
 
 def plan_run(split: Split, settings: Settings, workspace: Workspace) -> Plan:
     """The same for every method, seed and label budget of a fold."""
-    return make_plan([case.image for case in split.labelled + split.unlabelled + split.tuning], settings)
+    speed = measured_speed(workspace) if settings.minutes else None
+    return make_plan(plan_images(split), settings, step_flops(settings, device(), speed))
+
+
+def plan_images(split: Split) -> list[ImageFacts]:
+    return [case.image for case in split.labelled + split.unlabelled + split.tuning]
+
+
+def step_flops(settings: Settings, kind: str, speed: float | None) -> float:
+    """More budget is shared evenly: four times as much buys twice the steps, each twice as large."""
+    slope = _FLOPS_PER_STEP_SQUARED[kind]
+    steps = settings.steps or math.sqrt(_EFFICIENCY * (speed or 0) * 60 * (settings.minutes or 0) / slope)
+    least, most = _STEP_FLOPS[kind]
+    return min(max(slope * steps, least), most)
+
+
+def measured_speed(workspace: Workspace) -> float:
+    """Measured once for each machine and kept, so that all runs of a workspace are planned alike."""
+    gpus = [tf.config.experimental.get_device_details(gpu) for gpu in tf.config.get_visible_devices("GPU")]
+    path = workspace.root / "machines" / f"{digest(processor_name(), usable_cores(), gpus)}.json"
+    with workspace.lock("speed"):
+        if not path.exists():
+            Speed(flops=_probe(4096 if gpus else 1024)).write(path)
+        return Speed.read(path).flops
+
+
+def _probe(side: int) -> float:
+    matrix, fastest = tf.ones([side, side]), math.inf
+    tf.matmul(matrix, matrix)
+    end = time.perf_counter() + _PROBE_SECONDS
+    # The fastest of many short tries is the one that other programs disturbed least.
+    while (started := time.perf_counter()) < end:
+        tf.matmul(matrix, matrix)[0, 0].numpy()
+        fastest = min(fastest, time.perf_counter() - started)
+    return 2 * side**3 / fastest

@@ -17,7 +17,8 @@ from segtrial.inference.model import ModelCard
 from segtrial.workspace import digest
 
 logger = logging.getLogger(__name__)
-_ONE_PIECE_SHARE = 0.95
+_ONE_PIECE_SHARE, _ONE_PIECE_CASES = 0.95, 5
+"""A label is in one piece if its main cluster holds this share in nine cases of ten, of at least this many."""
 
 
 def cases_to_prepare(split: Split, settings: Settings) -> tuple[CaseFacts, ...]:
@@ -78,6 +79,7 @@ def resolve(settings: Settings, card: ModelCard) -> Settings:
     return settings.model_copy(
         update={
             "spacing": plan.resampling.spacing,
+            "slices_last": plan.resampling.slices_last,
             "patch": plan.patch,
             "batch": plan.batch,
             "network": Network.model_validate({"levels": plan.levels, "norm": plan.norm}),
@@ -114,7 +116,11 @@ def _main_shares(labelled: Sequence[Prepared], labels: Labels) -> dict[int, list
 
 def _keep_largest(shares: dict[int, list[float]], settings: Settings) -> tuple[int, ...]:
     if settings.keep_largest is None:
-        return ()
+        return tuple(
+            value
+            for value, found in shares.items()
+            if len(found) >= _ONE_PIECE_CASES and np.quantile(found, 0.1) >= _ONE_PIECE_SHARE
+        )
     if unknown := sorted(set(settings.keep_largest) - shares.keys()):
         raise InputError(f"keep_largest names {unknown}, but the labels' values are {sorted(shares)}.")
     return settings.keep_largest

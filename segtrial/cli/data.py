@@ -1,0 +1,54 @@
+"""`download`, `check` and `init`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from segtrial import api
+from segtrial.cli import output
+from segtrial.cli.options import Common, Data, One, Pairs
+from segtrial.config_file import load_settings
+
+logger = logging.getLogger(__name__)
+
+
+def download(
+    task: Annotated[str, Parameter(help="Such as Task07_Pancreas, pancreas or 7.")],
+    folder: Annotated[Path, Parameter(name="DIR", help="The task's folder is made inside this one.")],
+    /,
+    *,
+    common: Common = Common(),
+) -> None:
+    """Fetch a task of the Medical Segmentation Decathlon (CC BY-SA 4.0)."""
+    path = api.download(task, folder)
+    output.show({"path": path}, common, facts={"Data": path})
+
+
+def check(data: Data, /, *, common: Common = Common()) -> int:
+    """Read every file, list every problem, and summarise the data."""
+    result = api.check(data, workspace=common.workspace)
+    for warning in result.warnings:
+        logger.warning("%s", warning)
+    code = output.report_errors(result.errors)
+    facts = {
+        "Cases": f"{result.labelled} labelled, {result.unlabelled} unlabelled",
+        "Found": f"{len(result.errors)} error(s), {len(result.warnings)} warning(s)",
+    }
+    output.show(result, common, [[spread.row() for spread in result.summary]], facts)
+    return code
+
+
+def init(
+    data: Data,
+    /,
+    *pairs: Pairs,
+    flags: One = One(),
+    out: Annotated[Path | None, Parameter(help="The file to write. Default: named after the data.")] = None,
+    common: Common = Common(),
+) -> None:
+    """Write the plan as a settings file that says why each value was chosen."""
+    settings = load_settings(flags.config, pairs, flags.flags()).training()
+    path = api.init(data, settings, out, workspace=common.workspace)
+    output.show({"path": path}, common, facts={"Settings": path})

@@ -1,0 +1,74 @@
+"""What `check` reports: all findings, and the sizes, spacings, intensities and label volumes of the data."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from segtrial.config import FOLDS, Frozen
+from segtrial.data.scans import Finding
+from segtrial.data.splits import subject_groups
+from segtrial.data.survey import Survey
+from segtrial.text import by
+
+
+class Spread(Frozen):
+    """The least, median and greatest of one quantity over the cases. Each has an entry for each axis, or one."""
+
+    name: str
+    least: tuple[float, ...]
+    median: tuple[float, ...]
+    greatest: tuple[float, ...]
+
+    def row(self) -> dict[str, str]:
+        columns = {"Least": self.least, "Median": self.median, "Greatest": self.greatest}
+        return {"": self.name} | {name: by(float(f"{v:.4g}") for v in values) for name, values in columns.items()}
+
+
+class CheckResult(Frozen):
+    labelled: int = 0
+    unlabelled: int = 0
+    errors: tuple[Finding, ...]
+    warnings: tuple[Finding, ...] = ()
+    summary: tuple[Spread, ...] = ()
+
+
+def summarise(survey: Survey) -> CheckResult:
+    labelled = sum(case.label is not None for case in survey.dataset.cases)
+    warnings = list(survey.warnings)
+    subjects = len(set(subject_groups(survey.labelled).values()))
+    if not survey.errors and not survey.dataset.folds and subjects < FOLDS:
+        message = f"has {subjects} labelled subject(s), too few for {FOLDS} folds. Train with --fold all."
+        warnings.append(Finding(file=str(survey.dataset.source), message=message))
+    return CheckResult(
+        labelled=labelled,
+        unlabelled=len(survey.dataset.cases) - labelled,
+        errors=survey.errors,
+        warnings=tuple(warnings),
+        summary=tuple(_spreads(survey)) if survey.cases else (),
+    )
+
+
+def _spreads(survey: Survey) -> list[Spread]:
+    images = [case.image for case in survey.cases]
+    spreads = [
+        _spread("Size, voxels", [image.shape for image in images]),
+        _spread("Spacing, mm", [image.spacing for image in images]),
+    ]
+    for index, channels in enumerate(zip(*(image.channels for image in images), strict=True)):
+        name = f"Channel {index}" + (" (CT)" if np.mean([channel.ct for channel in channels]) > 0.5 else "")
+        spreads.append(_spread(f"{name}, 0.5th percentile", [[channel.low] for channel in channels]))
+        spreads.append(_spread(f"{name}, 99.5th percentile", [[channel.high] for channel in channels]))
+    for value, name in survey.label_names().items():
+        volumes = [
+            [case.mask.counts[value] * math.prod(case.image.spacing) / 1000]
+            for case in survey.cases
+            if case.mask and value in case.mask.counts
+        ]
+        spreads.append(_spread(f"{name} in {len(volumes)} cases, ml", volumes or [[0]]))
+    return spreads
+
+
+def _spread(name: str, rows: Sequence[Sequence[float]]) -> Spread:
+    least, median, greatest = np.percentile(rows, [0, 50, 100], axis=0).tolist()
+    return Spread(name=name, least=least, median=median, greatest=greatest)

@@ -1,0 +1,62 @@
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from mlflow.artifacts import download_artifacts
+
+from tests.support import load
+
+
+@pytest.fixture
+def held_out(trained, phantoms, tmp_path):
+    (tmp_path / "scans").mkdir()
+    for name in trained.result.validation_cases:
+        shutil.copy(phantoms / "images" / f"{name}.nii.gz", tmp_path / "scans")
+    return tmp_path / "scans"
+
+
+def test_predict_then_score_repeats_the_validation(trained, phantoms, held_out, cli, tmp_path):
+    assert trained.result.metrics["dice"] > 0.1
+    (held_out / "bad.nii").touch()
+    done = cli("predict", trained.result.model_uri, held_out, tmp_path / "out", "--window-batch", "3", *trained.at)
+    assert (done.code, len(done.json["outputs"]), "bad.nii: is empty" in done.err) == (2, 2, True)
+    assert cli("score", tmp_path / "out", phantoms / "labels").json["metrics"] == pytest.approx(trained.result.metrics)
+
+
+def test_validate_leaves_out_training_cases_and_takes_other_windows(trained, phantoms, cli):
+    done = cli("validate", trained.result.model_uri, phantoms, *trained.at).json
+    assert (done["left_out"], done["metrics"]) == (8, trained.result.metrics)
+    flags = ["--roi", "8,12,8", "--overlap", "0.25", "--flip-average"]
+    other = cli("validate", f"runs:/{trained.result.run_id}/model", phantoms, *flags, *trained.at).json
+    assert other["metrics"]["dice"] != done["metrics"]["dice"]
+    assert trained.store.client.get_run(other["run_id"]).data.params["window.roi"] == "[8, 12, 8]"
+
+
+@pytest.mark.parametrize(
+    "model", ["models:/nothing/1", "models:/phantoms@nobody", "models:/phantoms", "runs:/0/model", "."]
+)
+def test_an_unknown_model_exits_2(trained, held_out, cli, tmp_path, model):
+    done = cli("predict", model, held_out, tmp_path / "out", *trained.at)
+    assert (done.code, model in done.err) == (2, True), done.err
+
+
+def test_the_logged_model_works_without_a_workspace(trained, held_out, cli, tmp_path, clean_environment):
+    uri = trained.store.uri
+    folder = download_artifacts(trained.result.model_uri, dst_path=tmp_path / "m", tracking_uri=uri, registry_uri=uri)
+    scan = next(held_out.iterdir())
+    expected = load(cli("predict", folder, scan, tmp_path / "out").json["outputs"][0])
+    script = """
+import sys, mlflow.pyfunc, nibabel, numpy
+model, scan = mlflow.pyfunc.load_model(sys.argv[1]), nibabel.load(sys.argv[2])
+assert sys.modules["segtrial"].__file__.startswith(sys.argv[1])
+open("file.nii.gz", "wb").write(model.predict(open(sys.argv[2], "rb").read()))
+numpy.save("placed.npy", model.predict({"image": scan.get_fdata(), "affine": scan.affine}))
+numpy.save("bare.npy", model.predict(scan.get_fdata()))
+"""
+    environment = clean_environment | {"MLFLOW_DISABLE_TELEMETRY": "true"}
+    subprocess.run([sys.executable, "-c", script, folder, scan], cwd=tmp_path, env=environment, check=True)
+    np.testing.assert_array_equal(load(tmp_path / "file.nii.gz"), expected)
+    np.testing.assert_array_equal(np.load(tmp_path / "placed.npy"), expected)
+    assert (np.load(tmp_path / "bare.npy") == expected).mean() > 0.95

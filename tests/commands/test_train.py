@@ -1,0 +1,128 @@
+import json
+import shutil
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+from typing import get_args
+
+import httpx
+import numpy as np
+import pytest
+
+from segtrial import api
+from segtrial.config import MethodName
+from segtrial.config_file import load_settings, to_yaml
+from segtrial.errors import InputError
+from segtrial.inference.model import SavedModel
+from segtrial.training.run import Run
+from segtrial.workspace import Workspace
+from tests.support import TINY_PAIRS, blob, save, write_cases
+
+
+def test_a_run_logs_settings_curves_costs_and_pictures(trained, tmp_path):
+    client, run_id = trained.store.client, trained.result.run_id
+    run = client.get_run(run_id)
+    assert (run.info.status, run.data.metrics["dice"]) == ("FINISHED", trained.result.metrics["dice"])
+    for key in ("loss/dice", "loss/cross_entropy", "learning_rate", "epoch/seconds", "epoch/input_wait_seconds"):
+        assert [point.step for point in client.get_metric_history(run_id, key)] == [20, 40, 60]
+    stages = [f"stage/{name}_seconds" for name in ("check", "prepare", "train", "validate", "register")]
+    for key in (*stages, "system/process_memory_mb", "epoch/patches_per_second", "validation/seconds"):
+        assert run.data.metrics[key] > 0
+    assert {"validation/dice", "system/process_cpu_percent", "hd95_mm/2 label 2"} <= run.data.metrics.keys()
+    assert {"data.digest", "split.digest", "window.roi"} <= run.data.params.keys()
+    assert {"version.source_digest", "hardware.processor"} <= run.data.tags.keys()
+    files = Path(client.download_artifacts(run_id, "", str(tmp_path)))
+    assert sorted(path.name for path in (files / "pictures").iterdir()) == ["best.png", "median.png", "worst.png"]
+    assert len((files / "cases.csv").read_text().splitlines()) == 1 + 2 * 2
+    resolved = load_settings(files / "settings.yaml")
+    assert (resolved.window.roi, resolved.batch, resolved.normalisation) == ((16, 16, 16), 8, "zscore")
+    assert not list(trained.workspace.outbox.iterdir())
+
+
+def test_prefect_and_mlflow_link_to_each_other(trained, prefect_api):
+    tags = trained.store.client.get_run(trained.result.run_id).data.tags
+    flow_run = tags["prefect.flow_run_id"]
+    assert tags["prefect.flow_run_url"].endswith(f"/runs/flow-run/{flow_run}")
+    found = httpx.post(f"{prefect_api}/artifacts/filter", json={"artifacts": {"flow_run_id": {"any_": [flow_run]}}})
+    artifacts = {artifact["key"]: artifact["data"] for artifact in found.json()}
+    assert trained.result.run_url in artifacts["mlflow-run"]
+    assert {"scores", "median-case"} <= artifacts.keys()
+
+
+def test_the_same_request_is_reused_and_a_live_one_is_refused(trained, phantoms):
+    assert api.train(phantoms, trained.settings, workspace=trained.workspace.root) == trained.result
+    run = Run.find(trained.workspace, trained.result.run_id)
+    with trained.workspace.lock(f"trial-{run.folder.name}"), pytest.raises(InputError, match="already running"):
+        api.train(phantoms, trained.settings, workspace=trained.workspace.root)
+
+
+def test_a_fresh_workspace_needs_no_server_and_repeats_the_weights(trained, phantoms, tmp_path, clean_environment):
+    (tmp_path / "s.yaml").write_text(to_yaml(trained.settings))
+    for shadow in ("tasks.py", "uvicorn.py"):
+        (tmp_path / shadow).write_text("raise SystemExit('a file of the user was imported')")
+    command = [Path(sys.executable).with_name("segtrial"), "train", phantoms, "-c", "s.yaml", "--json"]
+    done = subprocess.run(command, cwd=tmp_path, env=clean_environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    result, workspace = json.loads(done.stdout), Workspace(tmp_path / "segtrial-workspace")
+    ours = SavedModel.read(Run.find(workspace, result["run_id"]).model)
+    theirs = SavedModel.read(Run.find(trained.workspace, trained.result.run_id).model)
+    assert all(np.array_equal(a, b) for a, b in zip(ours.weights, theirs.weights, strict=True))
+    assert (result["model_uri"], result["metrics"]) == ("models:/phantoms/1", trained.result.metrics)
+    with sqlite3.connect(workspace.prefect_home / "prefect.db") as database:
+        tasks = database.execute("select name, state_type from task_run order by start_time").fetchall()
+    expected = [(name, "COMPLETED") for name in ("check", "prepare", "train", "validate", "register")]
+    assert [(name.split("-")[0], state) for name, state in tasks] == expected
+
+
+def test_compare_is_a_parent_with_a_fair_child_for_each_method(trained, phantoms, cli, tmp_path):
+    data = shutil.copytree(phantoms, tmp_path / "<b>=1+1 'x'")
+    done = cli("compare", data, "--labelled", "2", "--steps", "3", *TINY_PAIRS, *trained.at)
+    assert done.code == 0, done.err
+    runs = [trained.store.client.get_run(run["run_id"]).data for run in done.json["runs"]]
+    assert [run.params["method"] for run in runs] == list(get_args(MethodName))
+    assert {run.tags["mlflow.parentRunId"] for run in runs} == {done.json["run_id"]}
+    assert {key for run in runs for key in run.params if run.params[key] != runs[0].params[key]} == {
+        "method",
+        "cases.unlabelled",
+    }
+    assert ["loss/consistency" in run.metrics for run in runs] == [False, True, True]
+    page = Path(done.json["report"]).read_text()
+    assert ("<b>" not in page, "&lt;b&gt;=1+1" in page, "mixmatch" in page) == (True, True, True)
+
+
+def test_fold_all_trains_on_every_case_and_reports_no_dice(trained, phantoms, cli):
+    done = cli("train", phantoms, "--fold", "all", "--minutes", "0.01", "tuning_cases=1", *TINY_PAIRS, *trained.at)
+    assert (done.json["labelled"], done.json["validation_cases"], done.json["metrics"]["dice"]) == (10, [], None)
+    assert done.json["train_seconds"] >= 0.6
+
+
+def test_bad_input_exits_2_before_any_run(trained, data, phantoms, cli):
+    write_cases(data, 6)
+    (data / "images" / "case0.nii.gz").write_text("text")
+    save(data / "labels" / "case1.nii.gz", blob()[1], np.diag([2, 1, 1, 1]))
+    before = len(trained.store.client.search_runs(["1"]))
+    for arguments, expected in (
+        ([data / "missing"], ["missing: does not exist"]),
+        ([data], ["case0.nii.gz: is not a NIfTI file", "case1.nii.gz: is on a different grid"]),
+        ([phantoms, "stepz=3"], ["Did you mean 'steps'"]),
+        ([phantoms, "--stepz", "3"], ["--stepz"]),
+        ([phantoms, "--steps", "3", "--roi", "30,32,32"], ["Use 24,32,32 or 32,32,32"]),
+        ([phantoms, "--labelled", "9"], ["more than the 8"]),
+        (["--resume", "0123"], ["no training with the run id 0123"]),
+    ):
+        done = cli("train", *arguments, *trained.at)
+        assert (done.code, "Traceback" in done.err) == (2, False)
+        assert all(text in done.err and text in done.json["error"] for text in expected), done.err
+    assert len(trained.store.client.search_runs(["1"])) == before
+
+
+def test_the_data_folder_is_never_a_workspace(data, cli):
+    done = cli("train", write_cases(data), "--workspace", data / "runs")
+    assert (done.code, (data / "runs").exists()) == (2, False)
+
+
+def test_a_password_in_a_server_address_reaches_no_message(phantoms, workspace, cli, monkeypatch, prefect_api):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", prefect_api.replace("//", "//me:hunter2@"))
+    done = cli("train", phantoms, "--workspace", workspace.root)
+    assert (done.code, "me:***@" in done.err, "hunter2" in done.err + str(done.json)) == (2, True, False)

@@ -1,0 +1,85 @@
+import json
+import logging
+import os
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from segtrial.data.phantoms import write_phantoms
+from segtrial.services.environment import variables, workspace_variables
+from segtrial.services.process import LOOPBACK, answers, free_port
+from segtrial.services.session import prefect_server
+from segtrial.workspace import Workspace
+
+# Before any test imports Prefect or MLflow: no telemetry, and none of the developer's own servers.
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW_", "SEGTRIAL_WORKSPACE"))]:
+    del os.environ[name]
+CLEAN_ENVIRONMENT = dict(os.environ)
+_HOME = tempfile.TemporaryDirectory()
+os.environ.update(workspace_variables(Workspace(Path(_HOME.name))))
+
+
+@pytest.fixture
+def clean_environment():
+    """The environment of a user who has configured nothing."""
+    return dict(CLEAN_ENVIRONMENT)
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return Workspace.open(tmp_path / "workspace")
+
+
+@pytest.fixture
+def data(tmp_path):
+    return tmp_path / "data"
+
+
+@pytest.fixture(scope="session")
+def phantoms(tmp_path_factory):
+    return write_phantoms(tmp_path_factory.mktemp("data") / "phantoms", labelled=10, unlabelled=2)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("SEGTRIAL_TEST_DATA"):
+        pytest.skip("SEGTRIAL_TEST_DATA does not name the folder of public scans")
+    return Path(os.environ["SEGTRIAL_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def prefect_api():
+    """One real Prefect server for the whole suite."""
+    port = free_port()
+    url = f"http://{LOOPBACK}:{port}/api"
+    with prefect_server(Workspace.open(_HOME.name), "prefect", LOOPBACK, port, {"PREFECT_UI_ENABLED": "0"}) as server:
+        server.wait_until(lambda: answers(f"{url}/health"))
+        with variables({"PREFECT_API_URL": url}):
+            yield url
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process, with `--json`."""
+    from segtrial.cli.main import run
+
+    def call(*arguments):
+        capsys.readouterr()
+        code = run([*map(str, arguments), "--json"])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, json=json.loads(out), err=err)
+
+    return call
+
+
+@pytest.fixture
+def warnings_logged():
+    """What segtrial logs as warnings, whether or not a command has taken over its logger."""
+    texts = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: texts.append(record.getMessage())
+    logging.getLogger("segtrial").addHandler(handler)
+    yield texts
+    logging.getLogger("segtrial").removeHandler(handler)

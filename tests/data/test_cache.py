@@ -1,0 +1,93 @@
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from segtrial.data import scans
+from segtrial.data.cache import Cache
+from segtrial.data.labels import choose_labels
+from segtrial.data.resampling import Resampling, apply_weights, axis_weights
+from segtrial.errors import FileError
+from tests.support import blob, save, survey, write_cases
+
+
+def prepare(data, workspace, progress=None, spacing=(2, 2, 2)):
+    found = survey(data, workspace)
+    cache = Cache(workspace, Resampling(spacing=spacing), choose_labels(found.label_names(), None))
+    return cache.prepare(found.cases, progress)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The NIfTI files that are read."""
+    paths, read = [], scans.read_nifti
+    monkeypatch.setattr(scans, "read_nifti", lambda path: (paths.append(path), read(path))[1])
+    return paths
+
+
+def test_a_second_run_reads_no_nifti_and_a_change_redoes_one_case(data, workspace, reads):
+    first = prepare(write_cases(data), workspace)
+    assert isinstance(first[0].image(), np.memmap)
+    assert len(reads) == 15
+    reads.clear()
+    assert prepare(data, workspace) == first
+    assert not reads
+    save(data / "labels" / "case2.nii.gz", blob(values=(1, 1))[1])
+    changed = prepare(data, workspace)
+    assert {path.name for path in reads} == {"case2.nii.gz"}
+    assert changed[2].classes().sum() > first[2].classes().sum()
+    assert changed[2].image_path == first[2].image_path
+
+
+def test_an_entry_cut_short_is_redone_alone(data, workspace, reads):
+    prepared = prepare(write_cases(data), workspace)
+    expected = np.array(prepared[3].image())
+    prepared[3].image_path.with_suffix(".json").unlink()
+    reads.clear()
+    np.testing.assert_array_equal(prepare(data, workspace)[3].image(), expected)
+    assert [path.name for path in reads] == ["case3.nii.gz"]
+
+
+def test_too_small_a_disk_is_refused_before_any_work(data, workspace, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
+    with pytest.raises(FileError, match="prepared scans need"):
+        prepare(write_cases(data), workspace)
+    assert not (workspace.cache / "prepared").exists()
+
+
+def test_ct_padding_is_only_air_and_large_mri_values_survive(data, workspace):
+    image, mask = blob()
+    for index, padding in enumerate((-1024, -2048, -3024)):
+        ct = image.copy()
+        ct[-3:] = padding
+        save(data / "images" / f"ct{index}.nii", ct)
+    save(data / "images" / "mri.nii", np.float32(1.7e6) * image / image.max())
+    save(data / "labels" / "mri.nii", mask)
+    *cts, mri = (case.image() for case in prepare(data, workspace))
+    assert all(ct.dtype == np.int16 and (ct == cts[0]).all() for ct in cts)
+    assert 1e6 < mri.max() <= 1.7e6
+
+
+def test_resampling_keeps_a_ramp_in_place():
+    ramp = np.broadcast_to(np.arange(30.0)[:, None, None] + 0.5, (30, 4, 4))
+    for size in (10, 15, 60):
+        resampled = apply_weights(ramp, [axis_weights(30, size), axis_weights(4, 4), axis_weights(4, 7)])
+        np.testing.assert_allclose(resampled[1:-1, 0, 0], ((np.arange(size) + 0.5) * 30 / size)[1:-1], rtol=1e-5)
+
+
+def test_thick_slices_are_never_interpolated():
+    resampling = Resampling(spacing=(1.4, 1.4, 10))
+    stack = np.broadcast_to(np.arange(12.0)[:, None] ** 2, (8, 8, 12, 1))
+    assert resampling.shape((8, 8, 12), (0.7, 1.42, 7)) == (4, 8, 12)
+    assert set(resampling.image(stack, (1.4, 1.4, 3))[0, 0, :, 0]) < set(stack[0, 0, :, 0])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_resampled_classes_are_those_with_the_largest_share(seed):
+    rng = np.random.default_rng(seed)
+    classes = np.pad(rng.integers(0, 4, (4, 3, 3)).repeat(3, 0).repeat(2, 1), 3).astype(np.uint8)
+    resampling, spacing = Resampling(spacing=(1, 1, 1)), rng.uniform(0.4, 2, 3)
+    shares = resampling.image(np.eye(4)[classes], spacing)
+    chosen = np.take_along_axis(shares, resampling.classes(classes, spacing)[..., None], axis=-1)
+    np.testing.assert_allclose(chosen[..., 0], shares.max(axis=-1), atol=1e-5)

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+
+from segtrial.config import Settings
+from segtrial.data.architecture import total_stride, training_flops
+from segtrial.data.facts import ImageFacts
+from segtrial.data.plan import make_plan
+from segtrial.errors import InputError
+from segtrial.training.budget import step_flops
+
+CPU, GPU = step_flops(Settings(minutes=10), "cpu", 112e9), step_flops(Settings(minutes=120), "gpu", 100e12)
+
+
+def image(shape, spacing):
+    return ImageFacts.model_construct(shape=shape, spacing=spacing, channels=(None,))
+
+
+CT, CARDIAC = image((512, 512, 120), (0.8, 0.8, 2.5)), image((216, 256, 10), (1.4, 1.4, 10))
+
+
+def test_a_cpu_budget_trades_resolution_for_context_and_a_gpu_budget_need_not():
+    cpu, gpu = make_plan([CT], Settings(), CPU), make_plan([CT], Settings(), GPU)
+    assert min(cpu.resampling.spacing) > 2
+    assert min(np.multiply(cpu.patch, cpu.resampling.spacing)) > 90
+    assert gpu.resampling.spacing == (0.8, 0.8, 2.5)
+    assert np.prod(gpu.patch) > 1.5e6
+
+
+def test_thick_slices_get_anisotropic_kernels_and_strides():
+    first, *_, last = make_plan([CARDIAC], Settings(), CPU).levels
+    assert (first.kernel, first.stride, last.kernel) == ((3, 3, 1), (2, 2, 1), (3, 3, 3))
+
+
+@pytest.mark.parametrize(
+    ("scan", "dimensions", "axis"),
+    [(CARDIAC, 2, 2), (image((12, 90, 70), (5, 1, 1)), 2, 0), (image((50, 60, 1), (1, 1, 1)), 3, 2)],
+)
+def test_2d_takes_whole_slices_and_never_mixes_them(scan, dimensions, axis):
+    plan = make_plan([scan], Settings(dimensions=dimensions), CPU)
+    assert (plan.patch[axis], plan.resampling.spacing[axis]) == (1, None)
+    assert all(level.kernel[axis] == level.stride[axis] == 1 for level in plan.levels)
+    assert (np.delete(plan.patch, axis) >= np.delete(scan.shape, axis)).all()
+    assert plan.resampling.shape(scan.shape, scan.spacing) == scan.shape
+
+
+def test_oblique_stacks_share_one_slice_axis():
+    plan = make_plan([CARDIAC, image((216, 10, 256), (1.4, 10, 1.4))], Settings(), CPU)
+    assert (plan.resampling.slices_last, plan.resampling.spacing[2]) == (True, 10)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_data_gets_a_usable_plan_near_its_budget(seed):
+    rng = np.random.default_rng(seed)
+    scan = image(tuple(np.exp(rng.uniform(1, 6.5, 3)).astype(int).tolist()), tuple(np.exp(rng.uniform(-2, 2.3, 3))))
+    budget = rng.choice([CPU, GPU])
+    plan = make_plan([scan], Settings(), budget)
+    assert not np.mod(plan.patch, total_stride(plan.levels)).any()
+    assert plan.batch * training_flops(plan.patch, plan.levels, 1) <= 1.2 * budget
+
+
+def test_only_a_timed_run_depends_on_measured_speed():
+    assert step_flops(Settings(steps=3000), "cpu", 1e11) == step_flops(Settings(steps=3000), "cpu", 1e12)
+    assert step_flops(Settings(minutes=15), "cpu", 1e11) < step_flops(Settings(minutes=15), "cpu", 1e12)
+
+
+def test_an_impossible_window_is_refused_with_the_nearest_sizes():
+    with pytest.raises(InputError, match="Use 24,32,32 or 32,32,40"):
+        make_plan([image((35, 50, 36), (1, 1, 1))], Settings(window={"roi": (30, 32, 33)}), CPU)

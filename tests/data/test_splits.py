@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+from segtrial.config import Settings
+from segtrial.data.folders import find_cases
+from segtrial.data.splits import first_folds, split_cases
+from segtrial.errors import InputError
+from tests.support import messages, survey, write_cases
+
+
+def folds(data, workspace):
+    found = survey(data, workspace)
+    return [set(split_cases(found, Settings(fold=fold), workspace).names()["validation"]) for fold in range(5)]
+
+
+def test_folds_are_nnunets(real_data):
+    expected = json.loads((real_data / "reference" / "hippocampus_folds.json").read_text())
+    placed = first_folds([case.name for case in find_cases(real_data / "Task04_Hippocampus").cases if case.label])
+    assert placed == {name: int(fold) for fold, names in expected.items() for name in names}
+
+
+def test_folds_only_grow_even_when_scans_are_renamed_or_the_folder_moves(data, workspace):
+    before = folds(write_cases(data, 10), workspace)
+    after = folds(write_cases(data, 7, first=10), workspace)
+    assert all(old <= new for old, new in zip(before, after, strict=True))
+    assert sum(map(len, after)) == 17
+    for folder in ("images", "labels"):
+        (data / folder / "case0.nii.gz").rename(data / folder / "zero.nii.gz")
+    moved = folds(data.rename(data.with_name("moved")), workspace)
+    assert moved == [{"zero" if name == "case0" else name for name in fold} for fold in after]
+
+
+def test_labelled_subsets_are_seeded_nested_and_hide_the_other_masks(data, workspace):
+    found = survey(write_cases(data, 15), workspace)
+
+    def labelled(**settings):
+        return set(split_cases(found, Settings(**settings), workspace).names()["labelled"])
+
+    assert labelled(labelled=2) < labelled(labelled=5) != labelled(labelled=5, seed=1)
+    assert labelled(labelled=5) == labelled(labelled=5, method="mixmatch")
+    split = split_cases(found, Settings(labelled=5, tuning_cases=2), workspace)
+    assert [len(cases) for _, cases in split] == [3, 7, 2, 3]
+    assert all(case.mask is None and case.case.label is None for case in split.unlabelled)
+
+
+@pytest.mark.parametrize(
+    ("count", "settings", "message"),
+    [
+        (4, {}, "too few to split.*--fold all"),
+        (5, {"method": "mean-teacher"}, "needs unlabelled scans.*--labelled N"),
+        (5, {"labelled": 5}, "more than the 4 labelled"),
+        (5, {"fold": 5}, "no fold 5"),
+    ],
+)
+def test_impossible_splits_say_what_to_do(data, workspace, count, settings, message):
+    with pytest.raises(InputError, match=message):
+        split_cases(survey(write_cases(data, count), workspace), Settings(**settings), workspace)
+
+
+def test_no_labelled_case_is_an_error(data, workspace):
+    assert "has no labelled case" in messages(survey(write_cases(data, labels=None), workspace).errors)

@@ -1,0 +1,102 @@
+"""Small files and models for the tests."""
+
+import nibabel as nib
+import numpy as np
+
+from segtrial.config import Settings
+from segtrial.data.cache import Cache
+from segtrial.data.folders import find_cases
+from segtrial.data.labels import choose_labels
+from segtrial.data.splits import split_cases
+from segtrial.data.survey import survey_data
+
+TINY = {
+    "steps": 4,
+    "epoch_steps": 2,
+    "patch": [16, 16, 16],
+    "spacing": [4, 4, 4],
+    "network": {"levels": [{"channels": 8}]},
+}
+TINY_PAIRS = ["epoch_steps=2", "patch=16,16,16", "spacing=4,4,4", "network.levels=[{channels: 8}]"]
+
+
+def tiny(**changes):
+    return Settings.model_validate(TINY | changes)
+
+
+def save(path, voxels, affine=None, kind=nib.Nifti1Image):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nib.save(kind(voxels, np.eye(4) if affine is None else affine, dtype=voxels.dtype), path)
+    return path
+
+
+def load(path):
+    return np.asarray(nib.load(path).dataobj)
+
+
+def blob(seed=0, shape=(12, 10, 8), values=(1,)):
+    """A noisy image, and the mask of its bright boxes."""
+    mask = np.zeros(shape, np.uint8)
+    for index, value in enumerate(values):
+        mask[2 + 2 * index : 4 + 2 * index, 2:7, shape[2] // 4 : shape[2] // 2 + 1] = value
+    return (np.random.default_rng(seed).integers(0, 50, shape) + 100 * (mask > 0)).astype(np.int16), mask
+
+
+def write_cases(root, count=5, images="images", labels="labels", first=0, **blob_options):
+    for index in range(first, first + count):
+        image, mask = blob(index, **blob_options)
+        save(root / images / f"case{index}.nii.gz", image)
+        if labels:
+            save(root / labels / f"case{index}.nii.gz", mask)
+    return root
+
+
+def survey(data, workspace):
+    return survey_data(find_cases(data), workspace)
+
+
+def messages(findings):
+    return "\n".join(map(str, findings))
+
+
+def set_up(data, workspace, settings):
+    """The split, cache, card and patches of a run, as its tasks would make them."""
+    from segtrial.training.budget import plan_run
+    from segtrial.training.patches import Patches
+    from segtrial.training.recipe import cases_to_prepare, make_card, unlabelled_pool
+
+    found = survey(data, workspace)
+    found.raise_errors()
+    split = split_cases(found, settings, workspace)
+    plan = plan_run(split, settings, workspace)
+    cache = Cache(workspace, plan.resampling, choose_labels(found.label_names(), settings.labels))
+    cache.prepare(cases_to_prepare(split, settings))
+    card = make_card(split, plan, cache, settings, found.dataset.modalities)
+    patches = Patches(cache.prepare(split.labelled), cache.prepare(unlabelled_pool(split, settings)), card, settings)
+    return split, cache, card, patches
+
+
+class Recorder:
+    def __init__(self):
+        self.epochs = []
+
+    def on_step(self, progress):
+        pass
+
+    def on_epoch(self, epoch):
+        self.epochs.append(epoch)
+
+
+def thresholding(card, window=None, level=0.5):
+    """A segmenter whose predictor marks normalised voxels above `level` as the last class."""
+    from segtrial.inference.segmenter import Segmenter, build_network
+
+    def predictor(windows):
+        scores = np.zeros((*windows.shape[:-1], len(card.labels) + 1), np.float32)
+        scores[..., -1] = 1 / (1 + np.exp(np.clip(4 * (level - windows[..., 0]), -50, 50)))
+        scores[..., 0] = 1 - scores[..., -1]
+        return scores
+
+    segmenter = Segmenter(card, build_network(card), window)
+    segmenter.predictor = predictor
+    return segmenter

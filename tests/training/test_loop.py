@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+
+from segtrial.config import Settings
+from segtrial.errors import SegtrialError
+from segtrial.inference.segmenter import Segmenter
+from segtrial.training.clean_up import choose_clean_up
+from segtrial.training.learner import Learner
+from segtrial.training.loop import Schedule, fit
+from segtrial.training.validation import Validator
+from tests.support import Recorder, blob, save, set_up, tiny, write_cases
+
+
+def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(phantoms, workspace, tmp_path):
+    class Interrupter(Recorder):
+        def on_step(self, progress):
+            if progress > 0.7:
+                raise KeyboardInterrupt
+
+    *_, card, patches = set_up(phantoms, workspace, settings := tiny(method="mean-teacher", steps=7))
+    unbroken, resumed, recorder = Learner(card, settings), Learner(card, settings), Recorder()
+    fit(unbroken, patches, tmp_path / "a.npz", Recorder())
+    with pytest.raises(KeyboardInterrupt):
+        fit(resumed, patches, tmp_path / "b.npz", Interrupter())
+    fit(resumed, patches, tmp_path / "b.npz", recorder)
+    assert [epoch.step for epoch in recorder.epochs] == [2, 4, 6, 7]
+    for ours, theirs in zip(resumed.state(), unbroken.state(), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(phantoms, workspace, tmp_path):
+    *_, card, patches = set_up(phantoms, workspace, settings := tiny(learning_rate=1e30, steps=20))
+    with pytest.raises(SegtrialError, match=r"loss became (nan|inf) at step \d+.*Lower learning_rate"):
+        fit(Learner(card, settings), patches, tmp_path / "a.npz", Recorder())
+
+
+def test_the_schedule_fits_either_budget():
+    timed, counted = Schedule(Settings(minutes=2, learning_rate=1)), Schedule(Settings(steps=100, learning_rate=1))
+    assert timed.progress(7, 60) == counted.progress(50, 1e9) == 0.5
+    assert [counted.learning_rate(step, step / 100) for step in (0, 50, 100)] == pytest.approx([0.1, 0.5, 0])
+
+
+@pytest.mark.parametrize(
+    ("shape", "spacing", "changes"),
+    [
+        ((13, 11, 7), (1, 1, 1), {"patch": [16, 16, 16]}),
+        ((13, 11, 5), (1.4, 1.4, 10), {}),
+        ((13, 11, 5), (1, 1, 1), {"dimensions": 2}),
+        ((13, 11, 1), (1, 1, 1), {}),
+    ],
+    ids=["smaller than the patch", "thick slices", "2D", "single slices"],
+)
+def test_planned_models_learn_and_are_scored_on_whole_volumes(data, workspace, tmp_path, shape, spacing, changes):
+    for index in range(5):
+        image, mask = blob(index, shape, values=(1, 1))
+        save(data / "images" / f"{index}.nii", np.stack([image, image // 2], axis=-1), np.diag([*spacing, 1]))
+        save(data / "labels" / f"{index}.nii", 4 * mask, np.diag([*spacing, 1]))
+    settings = Settings(steps=120, batch=2, epoch_steps=200, **changes)
+    split, cache, card, patches = set_up(data, workspace, settings)
+    fit(learner := Learner(card, settings), patches, tmp_path / "a.npz", Recorder())
+    scores = Validator(Segmenter(card, learner.teacher), workspace).score(cache.prepare(split.validation), 2)
+    assert scores.by_label()[4]["dice"] > 0.8
+
+
+def test_only_a_label_that_is_in_one_piece_keeps_its_main_cluster(data, workspace):
+    write_cases(data, 5, shape=(40, 10, 8))
+    mask = blob(shape=(40, 10, 8), values=(1, 2))[1]
+    mask[34:36, 2:7, 2:5] = 2
+    for path in (data / "labels").iterdir():
+        save(path, mask)
+    assert set_up(data, workspace, tiny(fold="all", spacing=[1, 1, 1]))[2].keep_largest == (1,)
+
+
+@pytest.mark.parametrize(("stray_is_true", "chosen"), [(False, (1,)), (True, ())])
+def test_tuning_cases_choose_the_clean_up(data, workspace, stray_is_true, chosen):
+    for index in range(3):
+        image, mask = blob(index, (40, 10, 8), values=(1, 1))
+        image[34:36, 2:5, 2:5], mask[34:36, 2:5, 2:5] = 140, stray_is_true
+        save(data / "images" / f"{index}.nii", image)
+        save(data / "labels" / f"{index}.nii", mask)
+    split, cache, card, _ = set_up(data, workspace, tiny(fold="all", spacing=[1, 1, 1], tuning_cases=1))
+
+    def bright(windows):
+        return (windows - 2) * [-9, 9]
+
+    assert choose_clean_up(card, bright, cache.prepare(split.tuning), workspace).keep_largest == chosen

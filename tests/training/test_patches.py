@@ -1,0 +1,72 @@
+import shutil
+
+import nibabel as nib
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from segtrial.training.sampling import Warp
+from segtrial.workspace import Workspace
+from tests.support import blob, load, save, set_up, tiny, write_cases
+
+
+def same(first, second):
+    return all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
+
+
+def test_a_batch_is_a_pure_function_of_seed_and_step(phantoms, workspace):
+    *_, patches = set_up(phantoms, workspace, tiny(method="mixmatch"))
+    stream = patches.dataset(first_step=5).take(3).as_numpy_iterator()
+    assert [same(group, patches.group(step)) for step, group in enumerate(stream, start=5)] == [True] * 3
+    assert not same(patches.group(5), patches.group(6))
+    assert not same(patches.group(5), set_up(phantoms, workspace, tiny(method="mixmatch", seed=1))[3].group(5))
+    assert same(patches.group(5)[:2], set_up(phantoms, workspace, tiny())[3].group(5)[:2])
+
+
+def test_hidden_and_validation_labels_never_reach_training(phantoms, tmp_path, workspace):
+    """Plan, normalisation and patches stay the same whatever those masks and the held-out images hold."""
+    settings = tiny(method="mean-teacher", labelled=2, normalisation="ct", spacing=None, patch=None)
+    split, _, card, patches = set_up(phantoms, workspace, settings)
+    spoiled = shutil.copytree(phantoms, tmp_path / "spoiled")
+    seen, held_out = (set(split.names()[part]) for part in ("labelled", "validation"))
+    for path in (spoiled / "labels").iterdir():
+        name, affine = path.name.removesuffix(".nii.gz"), nib.load(path).affine
+        if name not in seen:
+            save(path, np.roll(2 - load(path), 9, axis=0), affine)
+        if name in held_out:
+            save(spoiled / "images" / path.name, 5 * load(spoiled / "images" / path.name), affine)
+    _, _, spoiled_card, spoiled_patches = set_up(spoiled, Workspace.open(tmp_path / "other"), settings)
+    assert spoiled_card == card
+    assert all(same(patches.group(step), spoiled_patches.group(step)) for step in range(8))
+
+
+@pytest.mark.parametrize("flips", [[], ["x", "z"]])
+def test_images_and_classes_stay_aligned_and_a_small_organ_is_found(data, workspace, flips):
+    write_cases(data, 2, shape=(90, 80, 12))
+    augment = {"spatial_share": 0.5, "elastic": 0.03, "intensity": 0, "flips": flips}
+    *_, patches = set_up(data, workspace, tiny(fold="all", spacing=[1, 1, 1], augment=augment))
+    groups = [patches.group(step) for step in range(30)]
+    images, classes = (np.stack([group[part] for group in groups]) for part in (0, 1))
+    assert classes.any(axis=(2, 3, 4))[:, 1].all()
+    assert images[classes == 1].mean() > 5
+    assert (classes[images[..., 0] > 5.5] == 1).mean() > 0.99
+
+
+def test_2d_patches_come_from_all_slices(data, workspace):
+    image, mask = blob(shape=(16, 16, 9))
+    save(data / "images" / "a.nii", image + 1000 * np.arange(9, dtype=np.int16))
+    save(data / "labels" / "a.nii", mask)
+    settings = tiny(fold="all", dimensions=2, spacing=None, patch=None, network={}, augment={"intensity": 0})
+    *_, patches = set_up(data, workspace, settings)
+    centres = np.concatenate([patches.group(step).images[:, 8, 8, 0, 0] for step in range(5)])
+    assert set(np.rint(centres * np.arange(9).std() + 4).astype(int)) == set(range(9))
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.float32])
+def test_warping_agrees_with_scipy(dtype):
+    rng = np.random.default_rng(0)
+    volume, positions = rng.integers(-999, 999, (9, 8, 7)).astype(dtype), rng.uniform(-3, 11, (3, 6, 5, 4))
+    warp = Warp(positions.astype(np.float32))
+    for order, read in enumerate([warp.nearest, warp.linear]):
+        expected = ndimage.map_coordinates(volume, positions, np.float32, order, "grid-constant", -5)
+        np.testing.assert_allclose(read(volume, -5), expected, atol=0.01)
