@@ -14,19 +14,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from segtrial.config import Comparison, Settings, WindowChange
+from segtrial.config import Comparison, Retraining, Settings, WindowChange
 from segtrial.errors import FileError
 from segtrial.workspace import Workspace, atomic_write
 
 if TYPE_CHECKING:
     from segtrial.data.summary import CheckResult
     from segtrial.data.survey import Survey
-    from segtrial.evaluation.results import CompareResult, ScoreResult, TrainResult, ValidateResult
+    from segtrial.evaluation.results import (
+        Champion,
+        CompareResult,
+        RetrainResult,
+        ScoreResult,
+        TrainResult,
+        ValidateResult,
+    )
     from segtrial.inference.predict import Predictions
 
 __all__ = [
-    *("Comparison", "InputError", "SegtrialError", "Settings", "WindowChange"),
+    *("Comparison", "InputError", "Retraining", "SegtrialError", "Settings", "WindowChange"),
     *("check", "compare", "demo", "download", "init", "predict", "resume", "score", "train", "validate"),
+    *("clean", "export", "retrain", "rollback"),
 ]
 
 Place = Path | str
@@ -147,7 +155,7 @@ def validate(
     with flow_session(_workspace_for(data, workspace)):
         from segtrial.flows.validate import validate_flow
 
-        return validate_flow(str(model), _absolute(data), window, tolerance_mm, experiment)
+        return validate_flow(_absolute(data), str(model), window, tolerance_mm, experiment)
 
 
 def predict(
@@ -183,6 +191,51 @@ def score(predictions: Place, references: Place, tolerance_mm: float = 2.0) -> S
 
     with show_progress("Scoring") as update:
         return ScoreResult(**score_fields(score_folders(Path(predictions), Path(references), tolerance_mm, update)))
+
+
+def retrain(
+    data: Place, settings: Settings = Settings(), rules: Retraining = Retraining(), *, workspace: Place | None = None
+) -> RetrainResult:
+    """Train a challenger for the model `settings.name`, and make it the champion only if it is better."""
+    from segtrial.data.survey import refuse_workspace_inside
+    from segtrial.services.session import flow_session
+
+    # A missing folder is left to the flow, which can post the failure.
+    refuse_workspace_inside(Path(data), Workspace.locate(workspace))
+    with flow_session(Workspace.open(workspace)):
+        from segtrial.flows.retrain import retrain_flow
+
+        return retrain_flow(_absolute(data), settings, rules)
+
+
+def rollback(name: str, *, workspace: Place | None = None) -> Champion:
+    """Restore a registered model's previous champion."""
+    from segtrial.services.session import open_store, tracking_session
+
+    with tracking_session(space := Workspace.open(workspace)):
+        from segtrial.tracking.champion import roll_back
+
+        return roll_back(open_store(space), name)
+
+
+def export(model: Place, folder: Place, *, workspace: Place | None = None) -> Path:
+    """Write a model folder that `mlflow.pyfunc.load_model` loads without segtrial or the workspace."""
+    from segtrial.services.session import tracking_session
+
+    with tracking_session(space := Workspace.locate(workspace)):
+        from segtrial.tracking.models import export_model
+
+        return export_model(str(model), Path(_absolute(folder)), space)
+
+
+def clean(*, dry_run: bool = False, unfinished: bool = False, workspace: Place | None = None) -> int:
+    """Free the cache and checkpoints, and return the bytes. With `unfinished`, stopped runs go too."""
+    from segtrial.services.cleaning import clean_workspace
+
+    # Only in a real workspace is a folder named `cache` known to be segtrial's.
+    if not Workspace.locate(workspace).marker.exists():
+        return 0
+    return clean_workspace(Workspace.open(workspace), dry_run, unfinished)
 
 
 def _workspace_for(data: Place, workspace: Place | None) -> Workspace:

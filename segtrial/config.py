@@ -41,6 +41,7 @@ Size = Annotated[tuple[Side, Side, Side], Listed]
 Spacing = Annotated[tuple[Positive | None, Positive | None, Positive | None], Listed]
 Fold = Annotated[Annotated[int, Field(ge=0)] | Literal["all"], BeforeValidator(_whole_number)]
 Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
+ModelName = Annotated[Name, Field(pattern=r"^[^/:@\\%#?]+$")]
 LabelValues = Annotated[tuple[Count, ...], Listed, Field(min_length=1)]
 
 
@@ -82,13 +83,13 @@ class Augment(Section):
 
     spatial_share: Share = 0.7
     """Share of patches that are rotated, scaled and bent."""
-    rotation_degrees: float = Field(15, ge=0, le=180)
+    rotation_degrees: float = Field(default=15, ge=0, le=180)
     """Largest rotation about each axis. Thick slices rotate in their plane only."""
-    scale: float = Field(0.15, ge=0, le=0.5)
+    scale: float = Field(default=0.15, ge=0, le=0.5)
     """Largest relative change of size."""
-    elastic: float = Field(0.0, ge=0, le=0.2)
+    elastic: float = Field(default=0.0, ge=0, le=0.2)
     """Deviation of a smooth displacement, as a share of the patch's side."""
-    intensity: float = Field(1.0, ge=0, le=3)
+    intensity: float = Field(default=1.0, ge=0, le=3)
     """Strength of noise, blur, brightness, contrast and gamma. 0 turns them off."""
     flips: Annotated[tuple[Literal["x", "y", "z"], ...], Listed] = ()
     """Axes to mirror. Leave out x if labels tell left from right."""
@@ -99,9 +100,9 @@ class Window(Section):
 
     roi: Size | None = None
     """Window size in voxels. The training patch if empty."""
-    overlap: float = Field(0.5, ge=0, le=0.9)
+    overlap: float = Field(default=0.5, ge=0, le=0.9)
     """Share of a window that its neighbour covers too."""
-    batch: int = Field(4, ge=1, le=1024)
+    batch: int = Field(default=4, ge=1, le=1024)
     """Windows in one call of the network. Changes speed only."""
     flip_average: bool = False
     """Average over mirrored windows, on the axes that were trained with flips."""
@@ -132,7 +133,7 @@ class Settings(Frozen):
     """Keep this many training cases' labels and treat the rest as unlabelled. All if empty."""
     fold: Fold = 0
     """The fold to hold out, 0 to 4, or `all` to train on every case and report no Dice."""
-    seed: int = Field(0, ge=0, lt=2**31)
+    seed: int = Field(default=0, ge=0, lt=2**31)
     """Seeds the weights, the patches and the labelled subset."""
     steps: Count | None = None
     """Train for this many steps, repeatably, instead of for a time."""
@@ -140,11 +141,11 @@ class Settings(Frozen):
     """Training wall time. Without steps or minutes: 10 on a CPU, 120 on a GPU."""
     experiment: Name = "segtrial"
     """The MLflow experiment."""
-    name: Annotated[Name, Field(pattern=r"^[^/:@\\%#?]+$")] | None = None
+    name: ModelName | None = None
     """The name in MLflow's model registry. The data folder's name if empty."""
     labels: dict[Name, LabelValues] | None = None
     """Labels to learn, each a name with the mask values that it merges. All in the data if empty."""
-    tuning_cases: int = Field(0, ge=0)
+    tuning_cases: int = Field(default=0, ge=0)
     """Labelled cases set aside to choose the clean-up rules. They count towards `labelled`."""
     dimensions: Annotated[Literal[2, 3], BeforeValidator(_whole_number)] = 3
     """3 trains on blocks, 2 on whole slices."""
@@ -164,7 +165,7 @@ class Settings(Frozen):
     """Mask values of which only the main cluster is kept. Chosen from the training labels if empty."""
     learning_rate: Positive = 4e-3
     """AdamW's peak rate, between a warm-up and a cosine decay."""
-    weight_decay: float = Field(0.01, ge=0)
+    weight_decay: float = Field(default=0.01, ge=0)
     """AdamW's weight decay."""
     unlabelled_weight: Annotated[float, Field(ge=0)] | None = None
     """Weight of the unlabelled loss. The method's own if empty."""
@@ -199,7 +200,7 @@ class Comparison(Section):
         "mixmatch",
     )
     """Methods to compare."""
-    seeds: int = Field(1, ge=1, le=1000)
+    seeds: int = Field(default=1, ge=1, le=1000)
     """How many seeds, counted up from `seed`."""
     folds: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Listed] = ()
     """Folds to hold out in turn. `fold` if empty."""
@@ -207,10 +208,28 @@ class Comparison(Section):
     """Label budgets. `labelled` if empty."""
 
 
+class Retraining(Section):
+    """When a challenger replaces the champion."""
+
+    margin: Share = 0.005
+    """How much higher its mean Dice must be."""
+    tolerance: Share = 0.02
+    """How far any one label's Dice may fall."""
+    minimum_dice: Share = 0.5
+    """The mean Dice that the first champion needs."""
+    start: Literal["scratch", "champion"] = "scratch"
+    """Train from random weights, or from the champion's."""
+    settle_seconds: float = Field(default=3.0, ge=0, le=3600)
+    """How long fresh files are watched. Those that still change are left for next time."""
+    notify: str | None = None
+    """A Prefect notification block, as TYPE/NAME, to which decisions and failures are posted."""
+
+
 class Experiment(Settings):
     """All that a settings file may hold."""
 
     compare: Comparison = Comparison()
+    retrain: Retraining = Retraining()
 
     def training(self) -> Settings:
         return Settings(**{name: getattr(self, name) for name in Settings.model_fields})

@@ -58,7 +58,7 @@ def merge_settings(*layers: Mapping[str, Any] | DictConfig) -> Any:
         for layer in layers:
             if layer.get("steps") or layer.get("minutes"):
                 merged.steps = merged.minutes = None
-            merged.merge_with(layer)  # type: ignore[arg-type]
+            merged.merge_with(layer)
         return OmegaConf.to_container(merged)
     except (*_UNREADABLE, TypeError) as error:
         raise InputError(f"The settings cannot be combined: {error}") from error

@@ -50,3 +50,8 @@ def some(names: list[str], most: int = 5) -> str:
 def without_passwords(text: str) -> str:
     """Text with the password of every URI in it masked."""
     return re.sub(r"(://[^/\s:]*):\S*@", r"\1:***@", text)
+
+
+def without_credentials(url: str) -> str:
+    """An address for a link: no user, no password and no closing slash."""
+    return re.sub(r"//[^/]*@", "//", url).rstrip("/")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, ClassVar, Self
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from segtrial.config import Frozen
@@ -28,11 +28,15 @@ def _plain(value: Any) -> Any:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Write under a temporary name, then rename, so that `path` is always whole or absent."""
+def atomic_write(path: Path, private: bool = False) -> Iterator[IO[bytes]]:
+    """Write under a temporary name, then rename, so that `path` is always whole or absent.
+
+    A `private` file is readable by its owner alone.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
+        partial.touch(0o600 if private else 0o666)
         with partial.open("wb") as file:
             yield file
         partial.replace(path)
@@ -68,8 +72,8 @@ class Stored(Frozen):
                 source, f"is not a whole {cls.__name__} record. Restore it from a backup, or delete it."
             ) from error
 
-    def write(self, path: Path) -> None:
-        with atomic_write(path) as file:
+    def write(self, path: Path, private: bool = False) -> None:
+        with atomic_write(path, private) as file:
             file.write(self.dumps().encode())
 
     @classmethod
@@ -145,6 +149,23 @@ class Workspace:
     @property
     def logs(self) -> Path:
         return self.root / "logs"
+
+    @property
+    def flows(self) -> Path:
+        """An empty file for each flow run that began here and has not ended."""
+        return self.root / "flows"
+
+    @property
+    def running(self) -> Path:
+        """How to reach the servers of `segtrial up`."""
+        return self.root / "up.json"
+
+    def is_locked(self, name: str) -> bool:
+        try:
+            with self.lock(name).acquire(timeout=0):
+                return False
+        except Timeout:
+            return True
 
     def lock(self, name: str) -> FileLock:
         """A lock between processes, which the system frees when its holder dies."""

@@ -7,11 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from segtrial import api
 from segtrial.data.phantoms import write_phantoms
 from segtrial.services.environment import variables, workspace_variables
 from segtrial.services.process import LOOPBACK, answers, free_port
-from segtrial.services.session import prefect_server
+from segtrial.services.servers import Address, prefect_server
 from segtrial.workspace import Workspace
+from tests.support import tiny
 
 # Before any test imports Prefect or MLflow: no telemetry, and none of the developer's own servers.
 for name in [name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW_", "SEGTRIAL_WORKSPACE"))]:
@@ -21,7 +23,7 @@ _HOME = tempfile.TemporaryDirectory()
 os.environ.update(workspace_variables(Workspace(Path(_HOME.name))))
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def clean_environment():
     """The environment of a user who has configured nothing."""
     return dict(CLEAN_ENVIRONMENT)
@@ -52,9 +54,9 @@ def real_data():
 @pytest.fixture(scope="session")
 def prefect_api():
     """One real Prefect server for the whole suite."""
-    port = free_port()
-    url = f"http://{LOOPBACK}:{port}/api"
-    with prefect_server(Workspace.open(_HOME.name), "prefect", LOOPBACK, port, {"PREFECT_UI_ENABLED": "0"}) as server:
+    address = Address(LOOPBACK, free_port())
+    url = f"{address.url}/api"
+    with prefect_server(Workspace.open(_HOME.name), address) as server:
         server.wait_until(lambda: answers(f"{url}/health"))
         with variables({"PREFECT_API_URL": url}):
             yield url
@@ -83,3 +85,20 @@ def warnings_logged():
     logging.getLogger("segtrial").addHandler(handler)
     yield texts
     logging.getLogger("segtrial").removeHandler(handler)
+
+
+@pytest.fixture(scope="session")
+def trained(prefect_api, phantoms, tmp_path_factory):
+    """One finished training, which tests may read and add to."""
+    from segtrial.tracking.store import Store
+
+    workspace = Workspace.open(tmp_path_factory.mktemp("trained") / "work space %41")
+    settings = tiny(steps=60, epoch_steps=20, learning_rate=0.02, augment={"flips": ["x"]})
+    result = api.train(phantoms, settings, workspace=workspace.root)
+    return SimpleNamespace(
+        result=result,
+        settings=settings,
+        workspace=workspace,
+        store=Store.open(workspace),
+        at=["--workspace", workspace.root],
+    )

@@ -4,11 +4,11 @@ import errno
 import logging
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from segtrial.cli import data, inference, training
+from segtrial.cli import data, inference, service, training
 from segtrial.cli.output import print_json
 from segtrial.errors import InputError, SegtrialError
 from segtrial.progress import console
@@ -22,16 +22,10 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-_COMMANDS = (
-    training.demo,
-    data.download,
-    data.check,
-    data.init,
-    training.train,
-    training.compare,
-    inference.validate,
-    inference.predict,
-    inference.score,
+_COMMANDS: tuple[Callable[..., int | None], ...] = (
+    *(training.demo, data.download, data.check, data.init, training.train, training.compare),
+    *(inference.validate, inference.predict, inference.score),
+    *(service.up, service.retrain, service.rollback, service.export, service.clean),
 )
 for position, command in enumerate(_COMMANDS):
     app.command(command, sort_key=position)
@@ -79,5 +73,7 @@ def _explain(error: Exception) -> str:
             f"There is no room to write {error.filename} ({error.strerror}). The last checkpoint is whole: "
             "free some space and run the same command again."
         )
+    if "database or disk is full" in str(error):
+        return "The workspace's disk is full. Free some space and run the same command again."
     sys.stderr.write(without_passwords(traceback.format_exc()))
     return f"{type(error).__name__}: {error}"

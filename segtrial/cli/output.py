@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -42,7 +43,7 @@ def show(result: Any, common: Common, tables: Sequence[Rows] = (), facts: Mappin
 
 
 def print_json(result: Any) -> None:
-    print(json.dumps(to_jsonable_python(result), allow_nan=False, indent=1))
+    print(json.dumps(to_jsonable_python(result), allow_nan=False, indent=1), flush=True)
 
 
 def scores(result: ScoreResult, common: Common, facts: Mapping[str, object] | None = None) -> None:
@@ -78,11 +79,8 @@ def report_errors(errors: Sequence[Finding]) -> int:
 
 
 def _where(run_url: str, common: Common) -> dict[str, str]:
-    database = Workspace.locate(common.workspace).database
-    return {
-        "MLflow": run_url,
-        "Serve it": f"mlflow ui --backend-store-uri {shlex.quote(f'sqlite:///{database}')}",
-    }
+    served = os.environ.get("MLFLOW_TRACKING_URI") or Workspace.locate(common.workspace).running.exists()
+    return {"MLflow": run_url} | ({} if served else {"To see it": f"segtrial up{_workspace_flag(common)}"})
 
 
 def _workspace_flag(common: Common) -> str:

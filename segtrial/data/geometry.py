@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from nibabel.orientations import apply_orientation, inv_ornt_aff, ornt_transform
+from numpy.typing import ArrayLike
 
 Box = tuple[slice, ...]
 _AS_STORED = np.array([[0, 1], [1, 1], [2, 1]])
@@ -55,14 +56,14 @@ def turn_back(voxels: np.ndarray, orientation: np.ndarray) -> np.ndarray:
 
 def bounding_box(mask: np.ndarray) -> Box | None:
     """The smallest box round the non-zero voxels of an (x, y, z) array, or None if there are none."""
-    plane = mask.any(axis=2)
+    plane = np.asarray(mask.any(axis=2))
     if not plane.any():
         return None
     x, y = span(plane.any(axis=1)), span(plane.any(axis=0))
     return x, y, span(mask[x, y].any(axis=(0, 1)))
 
 
-def span(flags: np.ndarray) -> slice:
+def span(flags: ArrayLike) -> slice:
     """From the first to the last true entry of a vector."""
     found = np.flatnonzero(flags)
     return slice(int(found[0]), int(found[-1]) + 1) if len(found) else slice(0, 0)

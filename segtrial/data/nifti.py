@@ -30,6 +30,7 @@ _GEOMETRY_FIELDS = (
     *("qoffset_z", "srow_x", "srow_y", "srow_z", "xyzt_units", "dim_info"),
 )
 _SIGNATURE = b"written by segtrial"
+_BROKEN_STREAM: tuple[Any, ...] = (OSError, EOFError, isal_zlib.error)
 _AGAIN = "Copy or export it again."
 
 
@@ -66,7 +67,7 @@ def read_nifti(path: Path, content: bytes | None = None) -> Nifti:
             voxels = _read_voxels(stream, header, shape)
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise FileError(path, f"cannot be opened ({error.strerror}). Check the path and rights.") from error
-    except (OSError, EOFError, isal_zlib.error) as error:
+    except _BROKEN_STREAM as error:
         raise FileError(path, f"is truncated or corrupt ({error}). {_AGAIN}") from error
     except (HeaderDataError, KeyError, ValueError, OverflowError) as error:
         raise FileError(path, f"has a damaged header ({error}). {_AGAIN}") from error
@@ -108,7 +109,7 @@ def written_by_segtrial(path: Path) -> bool:
     try:
         with _opened(path) as stream:
             return bool(_read_header(stream, path)["descrip"] == _SIGNATURE)
-    except (FileError, HeaderDataError, OSError, EOFError, isal_zlib.error):
+    except (FileError, HeaderDataError) + _BROKEN_STREAM:
         return False
 
 

@@ -98,9 +98,9 @@ def make_plan(images: Sequence[ImageFacts], settings: Settings, step_flops: floa
     patch = settings.patch or tuple(sides.tolist())
     require_divisible("patch", patch, levels)
     require_divisible("window", settings.window.roi or patch, levels)
-    planned = tuple(None if axis == found.slice_axis else float(size) for axis, size in enumerate(spacing))
+    x, y, z = (None if axis == found.slice_axis else float(size) for axis, size in enumerate(spacing))
     return Plan(
-        resampling=Resampling(spacing=settings.spacing or planned, slices_last=found.slices_last),
+        resampling=Resampling(spacing=settings.spacing or (x, y, z), slices_last=found.slices_last),
         patch=patch,
         batch=settings.batch
         or int(np.clip(step_flops // training_flops(patch, levels, found.channels), least_batch, most_batch)),

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.typing import LineStyleType
 
 from segtrial.data.geometry import bounding_box
 
 # Okabe-Ito colours, with line styles that also tell them apart in print.
-_STYLES = {"reference": ("#56B4E9", "solid"), "prediction": ("#E69F00", "dashed")}
+_STYLES: dict[str, tuple[str, LineStyleType]] = {"reference": ("#56B4E9", "solid"), "prediction": ("#E69F00", "dashed")}
 _PLANES = {"sagittal": 0, "coronal": 1, "axial": 2}
 
 

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from segtrial.config import Fold, Frozen
+from segtrial.config import Fold, Frozen, Retraining, Window
+from segtrial.data.scans import Finding
 from segtrial.evaluation.scores import METRICS, CaseScore, Scores
 
 
@@ -61,6 +63,34 @@ class CompareResult(Frozen):
     runs: tuple[TrainResult, ...]
     methods: tuple[MethodResult, ...]
     report: Path
+
+
+class Evidence(Frozen):
+    """What the retraining gate saw and decided."""
+
+    decision: Literal["promoted", "rejected"]
+    reason: str
+    version: str
+    cases: tuple[str, ...]
+    left_out: int
+    """Held-out cases that one of the models, or an ancestor, had learned from."""
+    window: Window
+    challenger_dice: dict[int, float]
+    champion_dice: dict[int, float] | None
+    rules: Retraining
+
+
+class Champion(Frozen):
+    champion_uri: str | None
+    champion_version: str | None
+
+
+class RetrainResult(Champion):
+    decision: Literal["promoted", "rejected", "unchanged"]
+    reason: str
+    skipped: tuple[Finding, ...]
+    challenger: TrainResult | None = None
+    evidence: Evidence | None = None
 
 
 def score_fields(scores: Scores) -> dict:

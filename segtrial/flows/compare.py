@@ -14,6 +14,7 @@ from segtrial.errors import InputError
 from segtrial.evaluation.report import method_rows, render_report, run_rows
 from segtrial.evaluation.results import CompareResult, TrainResult, summarise_methods
 from segtrial.evaluation.scores import to_csv
+from segtrial.flows.presence import flow_workspace
 from segtrial.flows.trial import run_trial, trial_name
 from segtrial.tasks.artifacts import link_runs, show_table
 from segtrial.tasks.check import check
@@ -47,10 +48,10 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
         settings: What the trainings share.
         compare: What varies between them.
     """
-    workspace = Workspace.open()
-    store, trials = Store.open(workspace), expand(settings, compare)
+    trials = expand(settings, compare)
     experiment = Experiment(**dict(settings), compare=compare)
-    with Meter() as meter:
+    with flow_workspace() as workspace, Meter() as meter:
+        store = Store.open(workspace)
         survey_path = check(Path(data), workspace.root)
         checked = time.time()
         prepare_all(survey_path, trials, workspace.root)

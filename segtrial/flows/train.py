@@ -8,16 +8,16 @@ from prefect import flow
 from segtrial.config import Settings
 from segtrial.data.survey import Survey
 from segtrial.evaluation.results import TrainResult
+from segtrial.flows.presence import flow_workspace
 from segtrial.flows.trial import run_trial
 from segtrial.tasks.check import check
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
 from segtrial.training.run import Run
-from segtrial.workspace import Workspace
 
 
 @flow(name="train", persist_result=False)
-def train_flow(data: str, settings: Settings = Settings(), resume: str | None = None) -> TrainResult:
+def train_flow(data: str, settings: Settings = Settings(), resume: str = "") -> TrainResult:
     """Check, prepare, train, validate and register one model.
 
     Args:
@@ -25,9 +25,8 @@ def train_flow(data: str, settings: Settings = Settings(), resume: str | None = 
         settings: How to train. What is left empty is planned from the data.
         resume: The MLflow run id of a training to continue, with its own settings.
     """
-    workspace = Workspace.open()
-    earlier = Run.find(workspace, resume) if resume else None
-    with Meter() as meter:
+    with flow_workspace() as workspace, Meter() as meter:
+        earlier = Run.find(workspace, resume) if resume else None
         survey = Survey.read(check(Path(data), workspace.root))
         return run_trial(
             Store.open(workspace),

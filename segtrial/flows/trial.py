@@ -13,6 +13,7 @@ from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.evaluation.results import TrainResult, score_fields
+from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import require_flips
 from segtrial.tasks.artifacts import link_runs
 from segtrial.tasks.prepare import prepare
@@ -39,11 +40,12 @@ def run_trial(
     meter: Meter,
     *,
     resume: Run | None = None,
+    ancestor: SavedModel | None = None,
     parent_run_id: str | None = None,
     metrics: Mapping[str, float] | None = None,
 ) -> TrainResult:
     """Train, resume or reuse the run with these settings, data and code. `metrics` are of earlier stages."""
-    with _claimed(store, survey, settings, meter, resume) as run:
+    with _claimed(store, survey, settings, meter, resume, ancestor) as run:
         record = run.read()
         log = RunLog(store.workspace, record.run_id, record.attempt)
         if parent_run_id:
@@ -70,7 +72,9 @@ def trial_name(settings: Settings) -> str:
 
 
 @contextmanager
-def _claimed(store: Store, survey: Survey, settings: Settings, meter: Meter, resume: Run | None) -> Iterator[Run]:
+def _claimed(
+    store: Store, survey: Survey, settings: Settings, meter: Meter, resume: Run | None, ancestor: SavedModel | None
+) -> Iterator[Run]:
     """The run's folder, locked, with a record whose MLflow run exists."""
     workspace = store.workspace
     split = split_cases(survey, settings, workspace)
@@ -80,7 +84,8 @@ def _claimed(store: Store, survey: Survey, settings: Settings, meter: Meter, res
         plan_run(split, with_budget(settings), workspace)
     if settings.window.flip_average:
         require_flips(settings.augment.flips)
-    run = resume or Run(workspace.runs / digest(settings, survey.digest(), split.digest(), source_digest()))
+    identity = digest(settings, survey.digest(), split.digest(), source_digest(), ancestor and ancestor.digest())
+    run = resume or Run(workspace.runs / identity)
     try:
         held = workspace.lock(f"trial-{run.folder.name}").acquire(timeout=0)
     except Timeout:
@@ -100,6 +105,8 @@ def _claimed(store: Store, survey: Survey, settings: Settings, meter: Meter, res
             if resume:
                 raise InputError("That run is not in MLflow. Restore it, or name the store that holds it.")
             shutil.rmtree(run.folder, ignore_errors=True)
+            if ancestor:
+                ancestor.write(run.ancestor)
             run_id = store.create_run(settings.experiment, trial_name(settings), meter.started)
             RunRecord(
                 data=survey.dataset.source,

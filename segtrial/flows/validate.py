@@ -1,6 +1,7 @@
 """The `validate` flow."""
 
 import logging
+from contextlib import ExitStack
 from pathlib import Path
 
 from prefect import flow
@@ -10,25 +11,26 @@ from segtrial.data.architecture import require_divisible
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError
 from segtrial.evaluation.results import ValidateResult, score_fields
+from segtrial.flows.presence import flow_workspace
 from segtrial.inference.model import SavedModel
 from segtrial.tasks.artifacts import link_runs
 from segtrial.tasks.check import check
 from segtrial.tasks.evaluate import evaluate
 from segtrial.tracking.live import live_run
+from segtrial.tracking.models import newest_model
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.registry import model_folder
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
 from segtrial.training.recipe import unseen_cases
-from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
 
 @flow(name="validate", persist_result=False)
 def validate_flow(
-    model: str,
     data: str,
+    model: str = "",
     window: WindowChange = WindowChange(),
     tolerance_mm: Positive = 2.0,
     experiment: Name = "segtrial",
@@ -36,15 +38,16 @@ def validate_flow(
     """Score a model on the labelled cases that it never learned from.
 
     Args:
-        model: An MLflow URI such as models:/NAME@champion, or an exported model folder.
+        model: An MLflow URI such as models:/NAME@champion, or an exported folder. The newest model if empty.
         data: A data folder or a CSV case list, as this machine sees it.
         window: Changes to the model's own scan windows.
         tolerance_mm: Distance within which two borders agree, for NSD.
         experiment: The MLflow experiment.
     """
-    workspace = Workspace.open()
-    store = Store.open(workspace)
-    with Meter() as meter, model_folder(model, workspace) as folder:
+    with flow_workspace() as workspace, Meter() as meter, ExitStack() as files:
+        store = Store.open(workspace)
+        model = model or newest_model(store)
+        folder = files.enter_context(model_folder(model, workspace))
         card = SavedModel.read(folder).card
         require_divisible("window", window.roi or card.plan.patch, card.plan.levels)
         survey_path = check(Path(data), workspace.root)

@@ -1,5 +1,6 @@
 """The saved model: `model.json`, with all that prediction needs to know, and `weights.npz`. It holds no code."""
 
+import hashlib
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from segtrial.data.intensity import Normalisation
 from segtrial.data.labels import Labels
 from segtrial.data.plan import Plan
 from segtrial.errors import FileError
-from segtrial.workspace import Stored, atomic_write
+from segtrial.workspace import Stored, atomic_write, digest
 
 Range = tuple[float, float]
 
@@ -41,6 +42,9 @@ class SavedModel:
     card: ModelCard
     weights: list[np.ndarray]
 
+    def digest(self) -> str:
+        return digest(self.card, [hashlib.sha256(weight.tobytes()).hexdigest() for weight in self.weights])
+
     def write(self, folder: Path) -> None:
         with atomic_write(folder / "weights.npz") as file:
             np.savez(file, *self.weights)
@@ -49,7 +53,7 @@ class SavedModel:
     @classmethod
     def read(cls, folder: Path) -> Self:
         """Read a model folder, or the MLflow model that wraps one."""
-        folder = next((inner for inner in (folder / "data" / "model",) if inner.is_dir()), folder)
+        folder = folder / "data" / "model" if (folder / "MLmodel").exists() else folder
         if not (folder / "model.json").is_file():
             raise FileError(folder, "is not a segtrial model. Give an exported model folder or a model URI.")
         card = ModelCard.read(folder / "model.json")

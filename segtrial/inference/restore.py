@@ -1,5 +1,6 @@
 """Class scores from the grids of one or more models back to a scan's own grid."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -43,7 +44,7 @@ def _mean_score(scores: Sequence[np.ndarray], index: int, shape: Sequence[int], 
         apply_weights(score[..., index], [m[part] for m, part in zip(_weights(score, shape), box, strict=True)])
         for score in scores
     )
-    return sum(restored, start=np.float32(0)) / np.float32(len(scores))
+    return functools.reduce(np.add, restored) / len(scores)
 
 
 def _weights(score: np.ndarray, shape: Sequence[int]) -> list[np.ndarray]:

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from segtrial.workspace import Workspace
+from segtrial.errors import FileError
+from segtrial.workspace import Stored, Workspace
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -27,6 +28,26 @@ _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
 }
+
+
+class Running(Stored):
+    """The variables with which clients reach the servers of `segtrial up`. They may hold passwords."""
+
+    variables: dict[str, str]
+
+
+def service_variables(workspace: Workspace) -> dict[str, str]:
+    """Those of a live `segtrial up`, for each server that the environment does not name itself."""
+    if not (workspace.running.exists() and workspace.is_locked("up")):
+        return {}
+    try:
+        found = Running.read(workspace.running).variables
+    except PermissionError as error:
+        raise FileError(
+            workspace.running, "belongs to another user's `segtrial up`. Start the run in its Prefect UI."
+        ) from error
+    named = [name.split("_")[0] for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI") if os.environ.get(name)]
+    return {name: value for name, value in found.items() if not any(server in name for server in named)}
 
 
 def workspace_variables(workspace: Workspace) -> dict[str, str]:

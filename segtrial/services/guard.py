@@ -19,7 +19,12 @@ def main() -> int:
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     child = psutil.Popen(sys.argv[1:], stdin=subprocess.DEVNULL, start_new_session=True)
-    threading.Thread(target=lambda: (os.read(0, 1), stop.set()), daemon=True).start()
+
+    def watch_parent() -> None:
+        os.read(0, 1)
+        stop.set()
+
+    threading.Thread(target=watch_parent, daemon=True).start()
     while not stop.wait(0.2) and child.poll() is None:
         pass
     family = []

@@ -3,15 +3,20 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 import httpx
 
 from segtrial.errors import InputError
-from segtrial.services.environment import variables, workspace_variables
-from segtrial.services.process import LOOPBACK, Server, answers, free_port
+from segtrial.services.environment import service_variables, variables, workspace_variables
+from segtrial.services.process import LOOPBACK, answers, free_port
+from segtrial.services.servers import PREFECT_SECRET, Address, prefect_server
 from segtrial.text import without_passwords
 from segtrial.workspace import Workspace
+
+if TYPE_CHECKING:
+    from segtrial.tracking.store import Store
 
 DEFAULT_PREFECT_UI = "http://127.0.0.1:4200"
 _RECORDING_SECONDS = 10
@@ -20,86 +25,80 @@ _RECORDING_SECONDS = 10
 @contextmanager
 def tracking_session(workspace: Workspace) -> Iterator[None]:
     """The environment for work that needs MLflow alone."""
-    with variables(workspace_variables(workspace)):
+    with variables(workspace_variables(workspace) | service_variables(workspace)):
         yield
 
 
 @contextmanager
 def flow_session(workspace: Workspace) -> Iterator[None]:
-    """Run flows on the Prefect server that the environment names, or on one that lives as long as the block."""
+    """Run flows on the Prefect server of the environment or of `up`, else on one that ends with the block."""
     with tracking_session(workspace), ExitStack() as stack:
-        if url := os.environ.get("PREFECT_API_URL"):
-            _reconcile(workspace)
-        else:
-            url = _start_embedded(workspace, stack)
-            link = os.environ.get("SEGTRIAL_PREFECT_UI_URL", DEFAULT_PREFECT_UI)
-            stack.enter_context(variables({"SEGTRIAL_PREFECT_UI_URL": link}))
+        named = os.environ.get("PREFECT_API_URL")
+        url = named or _start_embedded(workspace, stack)
 
-        from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
+        from segtrial.flows.presence import reconcile_flows
+        from segtrial.tracking.live import reconcile
 
-        auth = os.environ.get("PREFECT_API_AUTH_STRING")
-        with temporary_settings({PREFECT_API_URL: url} | ({PREFECT_API_AUTH_STRING: auth} if auth else {})):
-            _require_prefect(url)
-            try:
-                yield
-            finally:
-                _await_records(embedded=not os.environ.get("PREFECT_API_URL"))
+        reconcile(open_store(workspace))
+        require_prefect(url)
+        stack.enter_context(_prefect_settings(url))
+        reconcile_flows(workspace)
+        stack.callback(_await_records, embedded=not named)
+        yield
 
 
-def prefect_server(workspace: Workspace, name: str, host: str, port: int, env: dict[str, str]) -> Server:
-    application = ["--factory", "prefect.server.api.server:create_app", "--lifespan", "on"]
-    arguments = ["uvicorn", *application, "--host", host, "--port", str(port), "--log-level", "warning"]
-    logs = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING", "PREFECT__SERVER_FINAL": "1"}
-    workspace.prefect_home.mkdir(exist_ok=True)
-    return Server(name, arguments, logs | env, workspace)
-
-
-def _start_embedded(workspace: Workspace, stack: ExitStack) -> str:
-    # Two first starts would race on Prefect's migrations.
-    with workspace.lock("prefect"):
-        port = free_port()
-        url = f"http://{LOOPBACK}:{port}/api"
-        env = {"PREFECT__SERVER_EPHEMERAL": "1"}
-        server = stack.enter_context(prefect_server(workspace, "prefect-embedded", LOOPBACK, port, env))
-        # This imports MLflow and may migrate its database, while the server starts on another core.
-        _reconcile(workspace)
-        server.wait_until(lambda: answers(f"{url}/health"))
-    return url
-
-
-def _reconcile(workspace: Workspace) -> None:
+def open_store(workspace: Workspace) -> "Store":
+    """The MLflow store, once it has answered."""
     from mlflow.exceptions import MlflowException
 
-    from segtrial.tracking.live import reconcile
     from segtrial.tracking.store import Store
 
     try:
         store = Store.open(workspace)
         store.client.search_experiments(max_results=1)
     except MlflowException as error:
-        uri = os.environ.get("MLFLOW_TRACKING_URI", str(workspace.database))
+        uri = without_passwords(os.environ.get("MLFLOW_TRACKING_URI", str(workspace.database)))
         raise InputError(
-            without_passwords(
-                f"MLflow at {uri} cannot be used ({error.message[:200]}). Start it, check MLFLOW_TRACKING_USERNAME "
-                "and MLFLOW_TRACKING_PASSWORD, or unset MLFLOW_TRACKING_URI."
-            )
+            f"MLflow at {uri} cannot be used ({without_passwords(error.message)[:200]}). Start it, check "
+            "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or unset MLFLOW_TRACKING_URI."
         ) from None
-    reconcile(store)
+    return store
 
 
-def _require_prefect(url: str) -> None:
+def require_prefect(url: str) -> None:
     from prefect import get_client
 
     try:
-        with get_client(sync_client=True) as client:
+        with _prefect_settings(url), get_client(sync_client=True) as client:
             client.read_flows(limit=1)
     except (httpx.HTTPError, RuntimeError) as error:
         raise InputError(
-            without_passwords(
-                f"Prefect at {url} cannot be used ({str(error)[:200]}). Start it, check PREFECT_API_AUTH_STRING, "
-                "or unset PREFECT_API_URL."
-            )
+            f"Prefect at {without_passwords(url)} cannot be used ({without_passwords(str(error))[:200]}). "
+            "Start it, check PREFECT_API_AUTH_STRING, or unset PREFECT_API_URL."
         ) from None
+
+
+def _prefect_settings(url: str) -> AbstractContextManager:
+    """Prefect reads the environment when it is imported, which in a notebook may have been long ago."""
+    from prefect.settings import temporary_settings
+
+    secret = os.environ.get("PREFECT_API_AUTH_STRING")
+    return temporary_settings({"api.url": url, "api.auth_string": secret} if secret else {"api.url": url})
+
+
+def _start_embedded(workspace: Workspace, stack: ExitStack) -> str:
+    shared = {"SEGTRIAL_PREFECT_UI_URL": os.environ.get("SEGTRIAL_PREFECT_UI_URL", DEFAULT_PREFECT_UI)}
+    if secret := os.environ.get(PREFECT_SECRET):
+        shared["PREFECT_API_AUTH_STRING"] = secret
+    stack.enter_context(variables(shared))
+    # Two first starts would race on Prefect's migrations.
+    with workspace.lock("prefect"):
+        address = Address(LOOPBACK, free_port())
+        server = stack.enter_context(prefect_server(workspace, address, embedded=True))
+        # This imports MLflow and may migrate its database, while the server starts on another core.
+        open_store(workspace)
+        server.wait_until(lambda: answers(f"{address.url}/api/health"))
+    return f"{address.url}/api"
 
 
 def _await_records(embedded: bool) -> None:

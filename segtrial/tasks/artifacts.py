@@ -11,21 +11,29 @@ from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
 
 from segtrial.evaluation.report import Row
+from segtrial.text import without_credentials
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.provenance import provenance
 
 
 def link_runs(log: RunLog, run_url: str) -> None:
     """Point the current flow run and an MLflow run at each other, and say which code and hardware ran."""
-    address = os.environ.get("SEGTRIAL_PREFECT_UI_URL") or get_current_settings().ui_url or ""
-    flow_url = f"{re.sub('//[^/]*@', '//', address).rstrip('/')}/runs/flow-run/{flow_run.id}"
+    # On segtrial's own servers, a link without /v2 opens the old UI and its notice of removal.
+    own = os.environ.get("SEGTRIAL_PREFECT_UI_URL")
+    address = f"{without_credentials(own)}/v2" if own else without_credentials(get_current_settings().ui_url or "")
+    flow_url = f"{address}/runs/flow-run/{flow_run.id}"
     links = {
         "prefect.flow_run_id": flow_run.id,
         "prefect.flow_run_url": flow_url,
         "mlflow.note.content": f"[Open this run in Prefect]({flow_url})",
     }
     log.tags(provenance() | links)
-    create_link_artifact(run_url, link_text="Open this run in MLflow", key="mlflow-run")
+    create_link_artifact(
+        run_url,
+        link_text="Open this run in MLflow",
+        key="mlflow-run",
+        description="Metrics, resource use and the model",
+    )
 
 
 def show_table(key: str, rows: Sequence[Row]) -> None:
@@ -35,11 +43,15 @@ def show_table(key: str, rows: Sequence[Row]) -> None:
             ["---"] * len(rows[0]),
             *([_as_text(cell) for cell in row.values()] for row in rows),
         ]
-        create_markdown_artifact("\n".join(f"| {' | '.join(cells)} |" for cells in lines), key=key)
+        create_markdown_artifact(
+            "\n".join(f"| {' | '.join(cells)} |" for cells in lines), key=key, description="Results"
+        )
 
 
 def show_picture(key: str, png: bytes) -> None:
-    create_image_artifact(f"data:image/png;base64,{base64.b64encode(png).decode()}", key=key)
+    create_image_artifact(
+        f"data:image/png;base64,{base64.b64encode(png).decode()}", key=key, description="Both outlines"
+    )
 
 
 def _as_text(cell: str) -> str:

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from segtrial.config_file import to_yaml
 from segtrial.data.cache import Cache
+from segtrial.inference.model import SavedModel
 from segtrial.tasks.stage import progress, stage, uncached_task
 from segtrial.text import by
 from segtrial.tracking.scores import as_params
 from segtrial.training.budget import plan_run, with_budget
+from segtrial.training.lineage import descended_from
 from segtrial.training.recipe import cases_to_prepare, make_card, resolve, unlabelled_pool
 from segtrial.training.run import Run
 
@@ -26,6 +28,8 @@ def prepare(folder: Path) -> None:
         with progress("Preparing") as update:
             cache.prepare(cases_to_prepare(split, settings), update)
         card = record.card or make_card(split, plan, cache, settings, record.modalities)
+        if run.ancestor.exists():
+            card = descended_from(SavedModel.read(run.ancestor).card, card)
         settings = resolve(settings, card)
         run.update(settings=settings, card=card)
         counts = {part: len(cases) for part, cases in split} | {"unlabelled": len(unlabelled_pool(split, settings))}

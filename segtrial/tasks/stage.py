@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 from uuid import UUID
 
 import httpx
@@ -50,7 +51,7 @@ def progress(title: str) -> Iterator[Progress]:
         due = time.monotonic() + _UPDATE_SECONDS
         try:
             if artifact is None:
-                artifact = create_progress_artifact(100 * share, description=title)
+                artifact = cast(UUID, create_progress_artifact(100 * share, description=title))
             else:
                 update_progress_artifact(artifact, 100 * share)
         except httpx.HTTPError as error:

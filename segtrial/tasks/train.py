@@ -42,7 +42,7 @@ def train(folder: Path) -> None:
         assert card and settings
         unlabelled = run.prepared(card, unlabelled_pool(split, settings))
         patches = Patches(run.prepared(card, split.labelled), unlabelled, card, settings)
-        learner = Learner(card, settings)
+        learner = Learner(card, settings, SavedModel.read(run.ancestor).weights if run.ancestor.exists() else None)
         validator = Validator(Segmenter(card, learner.teacher), run.workspace)
         watch = PeriodicValidation(validator, run.prepared(card, split.validation), settings)
         if run.checkpoint.exists():

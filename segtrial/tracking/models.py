@@ -1,12 +1,21 @@
-"""Models by URI or folder, ready to predict."""
+"""Models by URI or folder, ready to predict or to leave the tool."""
 
+import logging
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 from segtrial.config import WindowChange
+from segtrial.errors import FileError, InputError
 from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
+from segtrial.tracking.champion import find_champion
+from segtrial.tracking.pyfunc import save_pyfunc
 from segtrial.tracking.registry import model_folder
+from segtrial.tracking.store import Store
 from segtrial.workspace import Workspace
+
+logger = logging.getLogger(__name__)
 
 
 def load_segmenters(models: Sequence[str], window: WindowChange, workspace: Workspace) -> list[Segmenter]:
@@ -17,3 +26,32 @@ def load_segmenters(models: Sequence[str], window: WindowChange, workspace: Work
             saved = SavedModel.read(folder)
         segmenters.append(Segmenter.load(saved, window.on(saved.card.window)))
     return segmenters
+
+
+def export_model(model: str, target: Path, workspace: Workspace) -> Path:
+    """Write a folder that `mlflow.pyfunc` loads anywhere, given its `requirements.txt`."""
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise FileError(target, "exists and is not an empty folder. Give a new one.")
+    with model_folder(model, workspace) as folder:
+        saved = SavedModel.read(folder)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
+            saved.write(Path(scratch) / "model")
+            save_pyfunc(Path(scratch) / "model", Path(scratch) / "export")
+            (Path(scratch) / "export").replace(target)
+    except (PermissionError, FileExistsError, NotADirectoryError) as error:
+        raise FileError(target, f"cannot be written ({error.strerror}). Give another folder.") from error
+    return target
+
+
+def newest_model(store: Store) -> str:
+    """The URI of the registered model that changed last: its champion if it has one, else its latest version."""
+    models = store.client.search_registered_models(max_results=1, order_by=["last_updated_timestamp DESC"])
+    if not models:
+        raise InputError("No model is registered yet. Train one first, or name an exported folder.")
+    name = models[0].name
+    champion = find_champion(store, name)
+    uri = f"models:/{name}/{champion.version if champion else 'latest'}"
+    logger.info("No model was named, so this run uses %s.", uri)
+    return uri

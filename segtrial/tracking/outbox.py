@@ -91,8 +91,15 @@ def deliver(store: Store, run_id: str) -> Exception | None:
             try:
                 _send(store, run_id, message, files)
             except Exception as error:  # Each kind of store and transport has exceptions of its own.
-                return error
-            path.unlink()
+                if getattr(error, "error_code", None) != "INVALID_PARAMETER_VALUE":
+                    return error
+                # MLflow will never take this one, so it must not hold up those behind it.
+                refused = store.workspace.logs / "refused" / run_id
+                refused.mkdir(parents=True, exist_ok=True)
+                for part in filter(Path.exists, (files, path)):
+                    shutil.move(part, refused)
+                logger.warning("MLflow refused a log entry (%s). It is kept in %s.", str(error)[:200], refused)
+            path.unlink(missing_ok=True)
             shutil.rmtree(files, ignore_errors=True)
     return None
 

@@ -10,8 +10,9 @@ from mlflow import MlflowClient
 from mlflow.entities import LifecycleStage
 from mlflow.exceptions import MlflowException
 
-from segtrial.errors import InputError
-from segtrial.text import without_passwords
+from segtrial.errors import FileError, InputError
+from segtrial.text import without_credentials, without_passwords
+from segtrial.tracking.relocation import relocate
 from segtrial.workspace import Workspace
 
 DEFAULT_UI = "http://127.0.0.1:5000"
@@ -45,14 +46,13 @@ class Store:
     def open(cls, workspace: Workspace) -> Self:
         if uri := os.environ.get("MLFLOW_TRACKING_URI"):
             return cls(workspace, uri, MlflowClient(uri, uri))
-        return cls.open_database(workspace)
-
-    @classmethod
-    def open_database(cls, workspace: Workspace) -> Self:
+        if not workspace.marker.exists():
+            raise FileError(workspace.root, "is not a workspace yet. Give --workspace the one that holds the model.")
         uri = database_uri(workspace)
         # Two first runs would race on the migrations.
         with workspace.lock("mlflow"):
             client = MlflowClient(uri, uri)
+            relocate(workspace)
         return cls(workspace, uri, client)
 
     def create_run(self, experiment: str, name: str, started: float) -> str:
@@ -68,12 +68,14 @@ class Store:
                 return False
             raise
 
-    def run_url(self, run_id: str) -> str:
+    def ui_url(self) -> str:
         served = self.uri if self.uri.startswith("http") else DEFAULT_UI
-        address = re.sub(r"//[^/]*@", "//", os.environ.get("SEGTRIAL_MLFLOW_UI_URL") or served).rstrip("/")
+        return without_credentials(os.environ.get("SEGTRIAL_MLFLOW_UI_URL") or served)
+
+    def run_url(self, run_id: str) -> str:
         experiment = self.client.get_run(run_id).info.experiment_id
         # Without the query, MLflow opens its view for generative models.
-        return f"{address}/#/experiments/{experiment}/runs/{run_id}?workflowType=machine_learning"
+        return f"{self.ui_url()}/#/experiments/{experiment}/runs/{run_id}?workflowType=machine_learning"
 
     def _experiment_id(self, name: str) -> str:
         experiment = self.client.get_experiment_by_name(name)

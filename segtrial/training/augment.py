@@ -49,7 +49,7 @@ def change_intensity(
         gamma = np.exp(rng.uniform(-0.3, 0.3, channels) * strength).astype(np.float32)
         image = ((image - low) / spread) ** gamma * spread + low
     contrast = np.exp(rng.uniform(-0.2, 0.2, channels) * strength).astype(np.float32)
-    image = image * contrast + (rng.uniform(-0.2, 0.2, channels) * strength).astype(np.float32)
+    image = image * contrast + np.asarray(rng.uniform(-0.2, 0.2, channels) * strength, np.float32)
     if rng.random() < 0.3:
         image += rng.standard_normal(image.shape, np.float32) * np.float32(rng.uniform(0, 0.2) * strength)
     return image

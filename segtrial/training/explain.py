@@ -48,7 +48,7 @@ def explain_plan(plan: Plan, split: Split, settings: Settings, modalities: tuple
         ),
         "patch": (
             plan.patch,
-            f"It spans {by((plan.patch * spacing).round())} mm of a median scan of {by(found.extent_mm.round())} mm.",
+            f"It spans {by((spacing * plan.patch).round())} mm of a median scan of {by(found.extent_mm.round())} mm.",
         ),
         "batch": (plan.batch, f"With this many patches a step costs {gflop:.0f} GFLOP, which suits the budget."),
         "network": (

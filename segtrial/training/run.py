@@ -64,6 +64,11 @@ class Run:
     def model(self) -> Path:
         return self.folder / "model"
 
+    @property
+    def ancestor(self) -> Path:
+        """The model whose weights this run starts from, if that folder exists."""
+        return self.folder / "ancestor"
+
     def read(self) -> RunRecord:
         return RunRecord.read(self.record_path)
 

@@ -73,14 +73,15 @@ class PeriodicValidation:
         self.validator = validator
         segmenter, plan = validator.segmenter, validator.segmenter.card.plan
         # Costs are in voxels through the network. A training step passes each of its voxels three times.
-        allowance = _WATCH_SHARE * 3 * settings.epoch_steps * plan.batch * math.prod(plan.patch)
+        steps = min(settings.epoch_steps, settings.steps or settings.epoch_steps)
+        allowance = _WATCH_SHARE * 3 * steps * plan.batch * math.prod(plan.patch)
         passes = 2 ** len(segmenter.card.flips) if segmenter.window.flip_average else 1
         windows = [
             count_windows(c.image().shape[:3], segmenter.roi, segmenter.window.overlap) for c in cases[:_MOST_WATCHED]
         ]
         costs = np.cumsum([passes * math.prod(segmenter.roi) * count for count in windows])
         # Two epochs' allowance buys a steadier curve than one's.
-        self.cases = cases[: max(1, np.count_nonzero(costs <= 2 * allowance))]
+        self.cases = cases[: max(1, int(np.sum(costs <= 2 * allowance)))]
         self.every = math.ceil(costs[len(self.cases) - 1] / allowance) if cases else 0
 
     def __call__(self, epoch: int) -> float | None:

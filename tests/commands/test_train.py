@@ -37,7 +37,7 @@ def test_a_run_logs_settings_curves_costs_and_pictures(trained, tmp_path):
     assert len((files / "cases.csv").read_text().splitlines()) == 1 + 2 * 2
     resolved = load_settings(files / "settings.yaml")
     assert (resolved.window.roi, resolved.batch, resolved.normalisation) == ((16, 16, 16), 8, "zscore")
-    assert not list(trained.workspace.outbox.iterdir())
+    assert not (trained.workspace.outbox / run_id).exists()
 
 
 def test_prefect_and_mlflow_link_to_each_other(trained, prefect_api):

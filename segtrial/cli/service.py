@@ -1,0 +1,75 @@
+"""`up`, `retrain`, `rollback`, `export` and `clean`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from segtrial import api
+from segtrial.cli import output
+from segtrial.cli.options import Common, Data, Model, One, Pairs
+from segtrial.config_file import load_settings
+from segtrial.workspace import Workspace
+
+
+def up(
+    *,
+    prefect_port: Annotated[int, Parameter(help="Default: 4200.")] = 4200,
+    mlflow_port: Annotated[int, Parameter(help="Default: 5000.")] = 5000,
+    host: Annotated[str, Parameter(help="Default: 127.0.0.1. Any other address needs passwords.")] = "127.0.0.1",
+    config: Annotated[Path | None, Parameter(name=["--config", "-c"], help="A file of models to retrain.")] = None,
+    common: Common = Common(),
+) -> None:
+    """Serve the Prefect UI, the MLflow UI and scheduled retraining, until Ctrl-C."""
+    from segtrial.services.servers import Address
+    from segtrial.services.up import Addresses, run_service
+
+    def announce(addresses: Addresses) -> None:
+        facts = {
+            "Prefect": addresses.prefect_url,
+            "MLflow": addresses.mlflow_url,
+            "Scheduled": ", ".join(addresses.models) or "nothing",
+            "To stop": "Ctrl-C",
+        }
+        output.show(addresses, common, facts=facts)
+
+    run_service(
+        Workspace.open(common.workspace), Address(host, prefect_port), Address(host, mlflow_port), config, announce
+    )
+
+
+def retrain(data: Data, /, *pairs: Pairs, flags: One = One(), common: Common = Common()) -> None:
+    """Train a challenger, and make it the champion only if it is better."""
+    settings = load_settings(flags.config, pairs, flags.flags())
+    result = api.retrain(data, settings.training(), settings.retrain, workspace=common.workspace)
+    champion = f"{result.champion_uri}, version {result.champion_version}" if result.champion_uri else "none yet"
+    output.show(result, common, facts={"Decision": result.decision, "Champion": champion})
+
+
+def rollback(name: Annotated[str, Parameter(help="The registered model.")], /, *, common: Common = Common()) -> None:
+    """Restore a model's previous champion."""
+    result = api.rollback(name, workspace=common.workspace)
+    output.show(result, common, facts={"Champion": f"{result.champion_uri}, version {result.champion_version}"})
+
+
+def export(
+    model: Model,
+    folder: Annotated[Path, Parameter(name="DIR", help="A new or empty folder.")],
+    /,
+    *,
+    common: Common = Common(),
+) -> None:
+    """Write a model folder that works without segtrial or the workspace."""
+    path = api.export(model, folder, workspace=common.workspace)
+    output.show({"path": path}, common, facts={"Model": path, "It needs": path / "requirements.txt"})
+
+
+def clean(
+    *,
+    dry_run: Annotated[bool, Parameter(help="Only count what would be freed.")] = False,
+    unfinished: Annotated[bool, Parameter(help="Also remove stopped runs, which then cannot resume.")] = False,
+    common: Common = Common(),
+) -> None:
+    """Free the cache and checkpoints. Models and live runs stay."""
+    freed = api.clean(dry_run=dry_run, unfinished=unfinished, workspace=common.workspace)
+    output.show({"freed_bytes": freed}, common, facts={"Would free" if dry_run else "Freed": f"{freed / 1e6:,.1f} MB"})

@@ -1,0 +1,49 @@
+"""Free a workspace's space. MLflow's database and artifacts, and with them every model, are never touched."""
+
+import json
+import logging
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import Timeout
+
+from segtrial.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+
+def clean_workspace(workspace: Workspace, dry_run: bool = False, unfinished: bool = False) -> int:
+    """Remove the cache and finished runs' checkpoints; with `unfinished`, stopped runs too. Returns the bytes."""
+    freed = 0
+    with workspace.lock("cache"):
+        if any(workspace.is_locked(f"flow-{marker.name}") for marker in workspace.flows.glob("*")):
+            logger.warning("The cache stays, as a run is using it. Run clean again when that has ended.")
+        else:
+            freed += _remove(workspace.cache, dry_run)
+    kept = 0
+    for record in sorted(workspace.runs.glob("*/run.json")):
+        folder = record.parent
+        with suppress(Timeout), workspace.lock(f"trial-{folder.name}").acquire(timeout=0):
+            if json.loads(record.read_bytes()).get("result"):
+                leftovers = (folder / "checkpoint.npz", *folder.glob(".*.partial"), *folder.glob("tmp*"))
+                freed += sum(_remove(path, dry_run) for path in leftovers)
+            elif unfinished:
+                freed += _remove(folder, dry_run)
+            else:
+                kept += 1
+    if kept:
+        logger.info("Kept %d stopped run(s) that can still resume. --unfinished removes them.", kept)
+    return freed
+
+
+def _remove(path: Path, dry_run: bool) -> int:
+    size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+    if not dry_run:
+        if path.is_dir():
+            # Entry by entry, since users put the cache on another disk behind a link.
+            for entry in path.iterdir():
+                shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+        else:
+            path.unlink(missing_ok=True)
+    return size

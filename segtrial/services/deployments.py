@@ -1,0 +1,53 @@
+"""The deployments that the Prefect UI offers, and one more for each scheduled model."""
+
+import re
+from datetime import timedelta
+
+from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect.deployments.runner import RunnerDeployment
+from prefect.schedules import Cron, Interval
+from prefect.types.entrypoint import EntrypointType
+
+from segtrial.services.schedules import ScheduledModel, Service
+
+SCHEDULED_TAG = "segtrial-schedule"
+
+
+def make_deployments(service: Service) -> list[RunnerDeployment]:
+    # Imported here, because they bring TensorFlow, which the runner that imports this module does without.
+    from segtrial.flows.compare import compare_flow
+    from segtrial.flows.predict import predict_flow
+    from segtrial.flows.retrain import retrain_flow
+    from segtrial.flows.train import train_flow
+    from segtrial.flows.validate import validate_flow
+
+    def deployment(flow: object, name: str, **options: object) -> RunnerDeployment:
+        made = RunnerDeployment.from_flow(flow, name, entrypoint_type=EntrypointType.MODULE_PATH, **options)  # type: ignore[arg-type]
+        return made.model_copy(update={"description": (made.description or "").split("\n")[0]})
+
+    flows = (train_flow, compare_flow, validate_flow, predict_flow, retrain_flow)
+    return [
+        *(deployment(flow, flow.name) for flow in flows),
+        *(deployment(retrain_flow, deployment_name(model), **_scheduled(model)) for model in service.models),
+    ]
+
+
+def deployment_name(model: ScheduledModel) -> str:
+    return "retrain " + re.sub(r"[&<>]", "-", model.name)
+
+
+def _scheduled(model: ScheduledModel) -> dict[str, object]:
+    settings = model.settings.training().model_copy(update={"name": model.name})
+    interval = timedelta(seconds=model.every_seconds or 0)
+    return {
+        "schedule": Cron(model.cron, timezone=model.timezone)
+        if model.cron
+        else Interval(interval, timezone=model.timezone),
+        "parameters": {
+            "data": str(model.data),
+            "settings": settings.model_dump(mode="json"),
+            "retrain": model.settings.retrain.model_dump(mode="json"),
+        },
+        "concurrency_limit": ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),
+        "tags": [SCHEDULED_TAG],
+    }

@@ -1,0 +1,124 @@
+"""`segtrial up`: both servers and the deployments, until a signal stops them."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from filelock import Timeout
+
+from segtrial.config import Frozen
+from segtrial.errors import InputError
+from segtrial.services.environment import Running, variables, workspace_variables
+from segtrial.services.process import Server, answers
+from segtrial.services.schedules import load_service
+from segtrial.services.servers import (
+    MLFLOW_SECRET,
+    PREFECT_SECRET,
+    Address,
+    mlflow_server,
+    prefect_server,
+    require_passwords,
+)
+from segtrial.services.session import open_store, require_prefect
+from segtrial.text import without_credentials
+from segtrial.workspace import Workspace
+
+_WATCH_SECONDS = 5
+
+
+class Addresses(Frozen):
+    prefect_url: str
+    mlflow_url: str
+    models: tuple[str, ...]
+    """The names of the scheduled models."""
+
+
+def run_service(
+    workspace: Workspace, prefect: Address, mlflow: Address, file: Path | None, announce: Callable[[Addresses], None]
+) -> None:
+    """A server that `PREFECT_API_URL` or `MLFLOW_TRACKING_URI` names is used instead of being started."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(workspace.lock("up").acquire(timeout=1))
+        except Timeout:
+            raise InputError(f"`segtrial up` is already running on {workspace.root}. Stop it first.") from None
+        workspace.running.unlink(missing_ok=True)
+        stack.enter_context(variables(workspace_variables(workspace)))
+        service = load_service(file)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            stack.callback(signal.signal, number, signal.signal(number, _interrupt))
+        try:
+            servers, shared = _start_servers(workspace, prefect, mlflow, stack)
+            stack.enter_context(variables(shared))
+            store = open_store(workspace)
+            require_prefect(os.environ["PREFECT_API_URL"])
+            Running(variables=shared).write(workspace.running, private=True)
+            stack.callback(workspace.running.unlink, missing_ok=True)
+            servers.append(_start_runner(workspace, file, stack))
+            prefect_ui = os.environ.get("SEGTRIAL_PREFECT_UI_URL") or os.environ["PREFECT_API_URL"].removesuffix("/api")
+            names = tuple(model.name for model in service.models)
+            announce(Addresses(prefect_url=without_credentials(prefect_ui), mlflow_url=store.ui_url(), models=names))
+
+            from segtrial.tracking.live import reconcile
+
+            while True:
+                time.sleep(_WATCH_SECONDS)
+                for server in servers:
+                    server.require_alive()
+                reconcile(store)
+        except KeyboardInterrupt:
+            return
+
+
+def _interrupt(*_: object) -> None:
+    # A second signal would cut the shutdown short.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _start_servers(
+    workspace: Workspace, prefect: Address, mlflow: Address, stack: ExitStack
+) -> tuple[list[Server], dict[str, str]]:
+    """The servers that were started, and the variables with which clients reach them."""
+    own_prefect, own_mlflow = (not os.environ.get(name) for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"))
+    require_passwords(prefect.host)
+    if own_prefect:
+        prefect.require_free("--prefect-port")
+    if own_mlflow:
+        mlflow.require_free("--mlflow-port")
+    if prefect == mlflow:
+        raise InputError("Prefect and MLflow need a port each. Give another --mlflow-port.")
+    starting, shared = [], {}
+    with workspace.lock("prefect"):
+        if own_prefect:
+            starting.append((stack.enter_context(prefect_server(workspace, prefect)), f"{prefect.url}/api/health"))
+            shared["PREFECT_API_URL"] = f"{prefect.url}/api"
+            shared["SEGTRIAL_PREFECT_UI_URL"] = os.environ.get("SEGTRIAL_PREFECT_UI_URL", prefect.public_url)
+            if secret := os.environ.get(PREFECT_SECRET):
+                shared["PREFECT_API_AUTH_STRING"] = secret
+        if own_mlflow:
+            server = mlflow_server(workspace, mlflow, open_store(workspace).uri)
+            starting.append((stack.enter_context(server), f"{mlflow.url}/health"))
+            shared["MLFLOW_TRACKING_URI"] = mlflow.url
+            shared["SEGTRIAL_MLFLOW_UI_URL"] = os.environ.get("SEGTRIAL_MLFLOW_UI_URL", mlflow.public_url)
+            if secret := os.environ.get(MLFLOW_SECRET):
+                shared |= {"MLFLOW_TRACKING_USERNAME": "admin", "MLFLOW_TRACKING_PASSWORD": secret}
+        for server, health in starting:
+            server.wait_until(partial(answers, health))
+    return [server for server, _ in starting], shared
+
+
+def _start_runner(workspace: Workspace, file: Path | None, stack: ExitStack) -> Server:
+    ready = workspace.root / "locks" / "runner-ready"
+    ready.unlink(missing_ok=True)
+    arguments = ["segtrial.services.runner", str(ready), *([str(file)] if file else [])]
+    env = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO", "PYTHONSAFEPATH": "1"}
+    runner = stack.enter_context(Server("runner", arguments, env, workspace))
+    stack.callback(ready.unlink, missing_ok=True)
+    runner.wait_until(ready.exists)
+    return runner

@@ -1,0 +1,66 @@
+"""The `champion` alias of a registered model. Each promoted version remembers the one that it replaced."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from filelock import Timeout
+from mlflow.entities.model_registry import ModelVersion
+from mlflow.exceptions import MlflowException
+
+from segtrial.errors import InputError
+from segtrial.evaluation.results import Champion
+from segtrial.tracking.store import Store, is_missing
+from segtrial.workspace import Workspace, digest
+
+ALIAS = "champion"
+ROLLED_BACK = "segtrial.rolled_back"
+_PREVIOUS = "segtrial.previous_champion"
+
+
+def current_champion(store: Store, name: str) -> Champion:
+    if found := find_champion(store, name):
+        return Champion(champion_uri=f"models:/{name}@{ALIAS}", champion_version=str(found.version))
+    return Champion(champion_uri=None, champion_version=None)
+
+
+def find_champion(store: Store, name: str) -> ModelVersion | None:
+    try:
+        return store.client.get_model_version_by_alias(name, ALIAS)
+    except MlflowException as error:
+        if is_missing(error):
+            return None
+        raise
+
+
+@contextmanager
+def sole_access(workspace: Workspace, name: str) -> Iterator[None]:
+    """Keep retrainings and rollbacks of one model from overlapping."""
+    try:
+        held = workspace.lock(f"model-{digest(name)}").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"'{name}' is being retrained in {workspace.root}. Wait for that, or cancel it.") from None
+    with held:
+        yield
+
+
+def promote(store: Store, name: str, version: str) -> None:
+    if (current := find_champion(store, name)) and str(current.version) != version:
+        store.client.set_model_version_tag(name, version, _PREVIOUS, str(current.version))
+    store.client.set_registered_model_alias(name, ALIAS, version)
+
+
+def roll_back(store: Store, name: str) -> Champion:
+    """Restore the previous champion. The one taken down is never promoted again."""
+    with sole_access(store.workspace, name):
+        if (current := find_champion(store, name)) is None:
+            raise InputError(f"'{name}' has no champion. Check the name and --workspace.")
+        if (previous := current.tags.get(_PREVIOUS)) is None:
+            raise InputError(f"Version {current.version} is the first champion of '{name}', so none came before.")
+        try:
+            store.client.set_registered_model_alias(name, ALIAS, previous)
+        except MlflowException as error:
+            if is_missing(error):
+                raise InputError(f"Version {previous} of '{name}' was deleted. Set the alias in MLflow.") from error
+            raise
+        store.client.set_model_version_tag(name, str(current.version), ROLLED_BACK, "true")
+    return current_champion(store, name)

@@ -1,0 +1,86 @@
+"""Real servers and commands as child processes, for the tests."""
+
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import psutil
+import pytest
+
+from segtrial.services.process import free_port
+
+SEGTRIAL = str(Path(sys.executable).with_name("segtrial"))
+FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+
+
+def eventually(condition, seconds=240):
+    """The first true value of `condition()`. The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.3)
+    return value
+
+
+def program(name, *folders):
+    """A system program's path. Without it the test skips, unless SEGTRIAL_TEST_ALL says that none may."""
+    if found := shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, folders)])):
+        return found
+    (pytest.fail if os.environ.get("SEGTRIAL_TEST_ALL") else pytest.skip)(f"{name} is not installed")
+
+
+@contextmanager
+def started(command, stop=psutil.Process.terminate, **options):
+    """A process that has ended, with its children, when the block has."""
+    process = psutil.Popen(list(map(str, command)), **options)
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            family = process.children(recursive=True)
+            stop(process)
+            for survivor in psutil.wait_procs([process, *family], timeout=40)[1]:
+                survivor.kill()
+
+
+class PrefectApi:
+    def __init__(self, url, auth=None):
+        self.http = httpx.Client(base_url=url, auth=auth, timeout=60)
+
+    def post(self, path, **body):
+        return self.http.post(path, json=body).raise_for_status().json()
+
+    def deployments(self):
+        return {found["name"]: found for found in self.post("deployments/filter")}
+
+    def start(self, deployment, **parameters):
+        return self.post(f"deployments/{self.deployments()[deployment]['id']}/create_flow_run", parameters=parameters)[
+            "id"
+        ]
+
+    def state(self, flow_run):
+        return self.http.get(f"flow_runs/{flow_run}").json()["state"]
+
+    def ended(self, flow_run):
+        return eventually(lambda: (state := self.state(flow_run))["type"] in FINAL and state)
+
+
+@contextmanager
+def up(workspace, environment, *flags):
+    """`segtrial up` on free ports, once it has announced them."""
+    ports = ["--prefect-port", free_port(), "--mlflow-port", free_port()]
+    command = [SEGTRIAL, "up", "--workspace", workspace.root, "--json", *ports, *flags]
+    with started(command, env=environment, stdout=subprocess.PIPE, text=True, cwd=workspace.root) as process:
+        addresses = json.loads("".join(itertools.takewhile(lambda line: line != "}\n", process.stdout)) + "}")
+        assert "error" not in addresses, addresses
+        secret = environment.get("PREFECT_SERVER_API_AUTH_STRING")
+        prefect = PrefectApi(f"{addresses['prefect_url']}/api/", secret and tuple(secret.split(":")))
+        yield SimpleNamespace(**addresses, process=process, prefect=prefect, workspace=workspace)

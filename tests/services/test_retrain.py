@@ -1,0 +1,131 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import numpy as np
+import pytest
+
+from segtrial import api
+from segtrial.config import Retraining
+from segtrial.data.arrivals import settled
+from segtrial.data.folders import find_cases
+from segtrial.data.phantoms import write_phantoms
+from segtrial.evaluation.gate import decide
+from segtrial.inference.model import SavedModel
+from segtrial.services.session import flow_session
+from segtrial.tracking.champion import sole_access
+from segtrial.tracking.store import Store
+from segtrial.training.run import Run
+from tests.support import TINY_PAIRS, tiny, write_cases
+
+
+@pytest.mark.parametrize(
+    ("challenger", "champion", "promote", "reason"),
+    [
+        ({1: 0.5}, None, True, "reaches the minimum"),
+        ({1: 0.9, 2: 0.09}, None, False, "below the minimum"),
+        ({1: 0.805}, {1: 0.8}, True, "no label falls"),
+        ({1: 0.8049}, {1: 0.8}, False, "margin"),
+        ({1: 0.9, 2: 0.78}, {1: 0.8, 2: 0.8}, True, "no label falls"),
+        ({1: 0.9, 2: 0.77}, {1: 0.8, 2: 0.8}, False, "label 2 falls by 0.03"),
+        ({1: 0.9}, {1: 0.5, 2: 0.1}, False, "label 2 falls"),
+        ({}, {}, False, "No held-out case"),
+    ],
+)
+def test_the_gate(challenger, champion, promote, reason):
+    verdict = decide(challenger, champion, Retraining())
+    assert (verdict.promote, reason in verdict.reason) == (promote, True)
+
+
+@pytest.fixture
+def webhook(prefect_api, workspace):
+    """A notification block named `custom-webhook/lab`, and the messages that it posts to a local server."""
+    from prefect.blocks.notifications import CustomWebhookNotificationBlock
+
+    messages = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        with flow_session(workspace):
+            url = f"http://127.0.0.1:{server.server_port}/"
+            CustomWebhookNotificationBlock(name="lab", url=url, json_data={"text": "{{body}}"}).save(
+                "lab", overwrite=True
+            )
+        yield messages
+        server.shutdown()
+
+
+def test_a_models_life(data, workspace, cli, webhook):
+    write_phantoms(data, 10)
+    at = ["--workspace", workspace.root]
+    rules = [
+        "retrain.minimum_dice=0.05",
+        "retrain.tolerance=1",
+        "retrain.settle_seconds=0",
+        "retrain.notify=custom-webhook/lab",
+    ]
+
+    def retrain(steps, *pairs):
+        done = cli("retrain", data, "--name", "it's", "--steps", steps, "learning_rate=0.02", *pairs, *rules, *at)
+        assert done.code == 0, done.err
+        return done.json
+
+    def champion():
+        return int(Store.open(workspace).client.get_model_version_by_alias("it's", "champion").version)
+
+    def model(result):
+        return SavedModel.read(Run.find(workspace, result["challenger"]["run_id"]).model)
+
+    first = retrain(40, *TINY_PAIRS, "epoch_steps=100")
+    assert (first["decision"], first["champion_uri"], champion()) == ("promoted", "models:/it's@champion", 1)
+    assert retrain(40, *TINY_PAIRS, "epoch_steps=100")["decision"] == "unchanged"
+
+    write_phantoms(data, 14)
+    (data / "images" / "broken.nii.gz").write_text("half a scan")
+    weak = retrain(2)
+    assert (weak["decision"], champion(), model(weak).card.plan) == ("rejected", 1, model(first).card.plan)
+    assert "broken.nii.gz" in weak["skipped"][0]["file"]
+    assert set(first["evidence"]["cases"]) <= set(weak["evidence"]["cases"])
+    tags = Store.open(workspace).client.get_model_version("it's", "2").tags
+    assert (tags["segtrial.decision"], tags["segtrial.reason"]) == ("rejected", weak["reason"])
+
+    strong = retrain(300, "retrain.start=champion", "labelled=5")
+    assert (strong["decision"], champion()) == ("promoted", 3)
+    assert set(model(first).card.trained_on) <= set(model(strong).card.trained_on)
+
+    assert (cli("rollback", "it's", *at).json["champion_version"], champion()) == ("1", 1)
+    assert retrain(300, "retrain.start=champion", "labelled=5")["decision"] == "unchanged"
+    again = retrain(300, "retrain.start=champion", "labelled=5", "retrain.margin=0")
+    assert (again["decision"], "rolled back" in again["reason"], champion()) == ("rejected", True, 1)
+    assert cli("rollback", "it's", *at).code == cli("rollback", "nobody", *at).code == 2
+
+    # The champion trained on fold 1's old cases, so they cannot judge it.
+    other = retrain(1, "retrain.start=champion", "--fold", "1", "learning_rate=1e-9")
+    assert other["evidence"]["left_out"] == 2
+    np.testing.assert_allclose(model(other).weights[0], model(first).weights[0], atol=1e-6)
+
+    with sole_access(workspace, "it's"):
+        overlapping = cli("retrain", data, "--name", "it's", *rules, *at)
+    assert (overlapping.code, "is being retrained" in overlapping.err) == (2, True)
+    decisions = [message.split(".")[0].removeprefix("it's: ") for message in webhook]
+    assert decisions == ["promoted", "rejected", "promoted", "unchanged", "rejected", "rejected", "failed"]
+    assert "Skipped" in webhook[1]
+
+
+def test_an_unknown_block_is_refused_before_training(prefect_api, phantoms, workspace):
+    with pytest.raises(api.InputError, match="not a Prefect block"):
+        api.retrain(phantoms, tiny(), Retraining(notify="slack-webhook/nobody"), workspace=workspace.root)
+
+
+def test_a_file_that_is_still_being_copied_is_left_for_next_time(data, monkeypatch):
+    growing = write_cases(data, 3) / "labels" / "case1.nii.gz"
+    monkeypatch.setattr("time.sleep", lambda seconds: growing.write_bytes(growing.read_bytes() + b"more"))
+    dataset, arriving = settled(find_cases(data), 60)
+    assert [case.name for case in dataset.cases] == ["case0", "case2"]
+    assert "case1.nii.gz: is still being written" in str(arriving[0])

@@ -1,0 +1,173 @@
+import json
+import re
+import signal
+import socket
+import subprocess
+
+import httpx
+import psutil
+import pytest
+from mlflow import MlflowClient
+from playwright.sync_api import expect, sync_playwright
+
+from segtrial import api
+from segtrial.errors import InputError
+from segtrial.services.process import free_port
+from segtrial.services.schedules import load_service
+from segtrial.training.checkpoint import read_checkpoint
+from segtrial.workspace import Workspace
+from tests.processes import SEGTRIAL, eventually, program, up
+from tests.support import TINY, tiny
+
+PASSWORDS = {"PREFECT_SERVER_API_AUTH_STRING": "admin:for-prefect", "MLFLOW_AUTH_ADMIN_PASSWORD": "for-mlflow-only"}
+
+
+@pytest.fixture(scope="class")
+def service(tmp_path_factory, phantoms, prefect_api, clean_environment):
+    workspace = Workspace.open(tmp_path_factory.mktemp("service"))
+    earlier = api.train(phantoms, tiny(), workspace=workspace.root)
+    with up(workspace, clean_environment) as running:
+        running.earlier, running.mlflow = earlier, MlflowClient(running.mlflow_url, running.mlflow_url)
+        yield running
+
+
+class TestRunningService:
+    def test_every_form_needs_only_the_data(self, service):
+        deployments = service.prefect.deployments()
+        assert set(deployments) == {"train", "compare", "validate", "predict", "retrain"}
+        for deployment in deployments.values():
+            schema = deployment["parameter_openapi_schema"]
+            assert schema["required"] == ["data"]
+            for owner in (schema, *schema["definitions"].values()):
+                assert all(field.get("description") or "$ref" in field for field in owner["properties"].values())
+        with pytest.raises(httpx.HTTPStatusError, match="409"):
+            service.prefect.start("train", data="x", settings={"method": "nonsense"})
+
+    def test_earlier_runs_are_there_and_commands_use_the_servers(self, service, phantoms, clean_environment):
+        assert service.mlflow.get_run(service.earlier.run_id).info.status == "FINISHED"
+        at = ["--workspace", service.workspace.root, "--json"]
+        command = [SEGTRIAL, "validate", service.earlier.model_uri, phantoms, *at]
+        result = json.loads(subprocess.run(command, env=clean_environment, stdout=subprocess.PIPE, check=True).stdout)
+        assert result["run_url"].startswith(service.mlflow_url)
+        flow_run = service.mlflow.get_run(result["run_id"]).data.tags["prefect.flow_run_id"]
+        assert service.prefect.state(flow_run)["type"] == "COMPLETED"
+        second = subprocess.run([SEGTRIAL, "up", *at], env=clean_environment, capture_output=True, text=True)
+        assert (second.returncode, "already running" in second.stderr) == (2, True)
+
+    def test_a_run_from_the_form_leads_to_its_results_in_mlflow(self, service, phantoms):
+        expect.set_options(timeout=60_000)
+        with sync_playwright() as playwright:
+            quiet = ["--disable-background-networking", "--disable-component-update"]
+            browser = playwright.chromium.launch(executable_path=program("chromium"), args=quiet)
+            page = browser.new_page(viewport={"width": 1500, "height": 2000})
+            page.route(lambda url: url.startswith("http") and "//127.0.0.1:" not in url, lambda route: route.abort())
+            page.goto(
+                f"{service.prefect_url}/v2/deployments/deployment/{service.prefect.deployments()['train']['id']}/run"
+            )
+            page.get_by_role("textbox", name="data", exact=True).fill(str(phantoms))
+            steps = page.get_by_text("Train for this many steps").locator("xpath=ancestor::*[.//*[@role='tab']][1]")
+            steps.get_by_role("tab", name="int").click()
+            steps.get_by_role("spinbutton").fill("10")
+            page.get_by_role("button", name="Submit").click()
+            page.get_by_role("button", name="View run").click()
+            page.wait_for_url(re.compile("flow-run"))
+            service.prefect.ended(re.search(r"flow-run/([\w-]+)", page.url)[1])
+            page.reload()
+            expect(page.get_by_text("Completed", exact=True).first).to_be_visible()
+            expect(page.get_by_text("Trained supervised for 10 steps")).to_be_visible()
+            page.get_by_role("tab", name="Artifacts").click()
+            for key in ("scores", "median-case"):
+                expect(page.get_by_role("heading", name=key)).to_be_visible()
+            page.get_by_role("heading", name="mlflow-run").click()
+            page.goto(page.get_by_role("link", name="Open this run in MLflow").get_attribute("href"))
+            expect(page.get_by_role("link", name="dice", exact=True)).to_be_visible()
+            expect(page.get_by_role("link", name=re.compile(r"^phantoms"))).to_be_visible()
+            for tab, text in (
+                ("Model metrics", "epoch/seconds"),
+                ("System metrics", "process_memory_mb"),
+                ("Artifacts", "MLmodel"),
+            ):
+                page.get_by_role("tab", name=tab).click()
+                if tab == "Artifacts":
+                    page.get_by_text("model", exact=True).first.click()
+                expect(page.get_by_text(text).first).to_be_attached()
+
+    def test_runs_queue_and_cancel_keeps_the_checkpoint(self, service, phantoms):
+        known = set(service.workspace.runs.glob("*/checkpoint.npz"))
+        training = service.prefect.start(
+            "train", data=str(phantoms), settings=TINY | {"steps": 10**7, "epoch_steps": 50}
+        )
+        (checkpoint,) = eventually(lambda: set(service.workspace.runs.glob("*/checkpoint.npz")) - known)
+        queued = service.prefect.start("predict", data=str(phantoms / "images"))
+        artifacts = {"flow_run_id": {"any_": [training]}, "type": {"any_": ["progress"]}}
+        eventually(lambda: service.prefect.post("artifacts/filter", artifacts=artifacts))
+        assert service.prefect.state(queued)["type"] == "SCHEDULED"
+        api.clean(unfinished=True, workspace=service.workspace.root)
+        assert (checkpoint.exists(), any(service.workspace.cache.iterdir())) == (True, True)
+        service.prefect.post(f"flow_runs/{training}/set_state", state={"type": "CANCELLING", "name": "Cancelling"})
+        assert service.prefect.ended(training)["type"] == "CANCELLED"
+        run_id = json.loads(checkpoint.with_name("run.json").read_text())["run_id"]
+        eventually(lambda: service.mlflow.get_run(run_id).info.status == "KILLED")
+        assert read_checkpoint(checkpoint)[0].step >= 50
+        assert service.prefect.ended(queued)["type"] == "COMPLETED"
+        assert len(list((service.workspace.root / "predictions" / queued).iterdir())) == 12
+
+    def test_ctrl_c_leaves_no_process(self, service):
+        family = service.process.children(recursive=True)
+        service.process.send_signal(signal.SIGINT)
+        assert service.process.wait(60) == 0
+        assert len(family) > 3
+        eventually(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family), 10)
+        assert not service.workspace.running.exists()
+
+
+def test_schedules_fire_behind_passwords_and_follow_their_file(workspace, phantoms, tmp_path, clean_environment):
+    settings = TINY | {"retrain": {"minimum_dice": 0, "settle_seconds": 0}}
+    often = {"name": "often", "data": str(phantoms), "every_seconds": 15, "settings": settings}
+    nightly = {"name": "nightly", "data": str(phantoms), "cron": "0 2 29 2 *", "timezone": "Asia/Tokyo"}
+    (file := tmp_path / "models.yaml").write_text(json.dumps({"models": [often, nightly]}))
+    with up(workspace, clean_environment | PASSWORDS, "-c", file) as service:
+        alias = f"{service.mlflow_url}/api/2.0/mlflow/registered-models/alias?name=often&alias=champion"
+        assert httpx.get(alias).status_code == 401
+        assert httpx.post(f"{service.prefect_url}/api/deployments/filter").status_code == 401
+        eventually(lambda: httpx.get(alias, auth=("admin", PASSWORDS["MLFLOW_AUTH_ADMIN_PASSWORD"])).is_success)
+        assert workspace.running.stat().st_mode & 0o077 == 0
+        family = service.process.children(recursive=True)
+        service.process.kill()
+        assert not psutil.wait_procs(family, timeout=60)[1]
+    assert not any("for-mlflow-only" in log.read_text() for log in workspace.logs.glob("*.log"))
+    file.write_text(json.dumps({"models": [nightly | {"cron": "30 3 29 2 *"}]}))
+    with up(workspace, clean_environment, "-c", file) as service:
+        deployments = service.prefect.deployments()
+        assert "retrain often" not in deployments
+        (schedule,) = deployments["retrain nightly"]["schedules"]
+        assert (schedule["schedule"]["cron"], schedule["schedule"]["timezone"]) == ("30 3 29 2 *", "Asia/Tokyo")
+        assert (schedule["active"], deployments["retrain nightly"]["paused"]) == (True, False)
+
+
+def test_a_taken_port_and_an_open_address_are_refused(workspace, cli, monkeypatch):
+    monkeypatch.delenv("PREFECT_API_URL", raising=False)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        ports = ["--prefect-port", free_port(), "--mlflow-port", taken.getsockname()[1], "--workspace", workspace.root]
+        done = cli("up", *ports)
+        assert (done.code, f"port {ports[3]}" in done.err, "--mlflow-port" in done.err) == (2, True, True)
+        monkeypatch.setenv("MLFLOW_AUTH_ADMIN_PASSWORD", PASSWORDS["MLFLOW_AUTH_ADMIN_PASSWORD"])
+        done = cli("up", "--host", "0.0.0.0", *ports)
+        assert (done.code, "both need a password" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"cron": "nightly"}, "minute, hour"),
+        ({"timezone": "Mars/Olympus"}, "time zone"),
+        ({"cron": None}, "either cron or every_seconds"),
+        ({"settings": {"minuts": 3}}, "minutes"),
+    ],
+)
+def test_a_bad_schedule_is_named(tmp_path, changes, message):
+    (file := tmp_path / "models.yaml").write_text(
+        json.dumps({"models": [{"name": "a", "data": "d", "cron": "0 2 * * *"} | changes]})
+    )
+    with pytest.raises(InputError, match=message):
+        load_service(file)
