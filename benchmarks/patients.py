@@ -6,6 +6,7 @@ import nibabel as nib
 import numpy as np
 
 from segtrial.config import Augment
+from segtrial.data.cases import Case
 from segtrial.data.folders import find_cases
 from segtrial.data.nifti import write_nifti
 from segtrial.data.resampling import Resampling
@@ -46,7 +47,7 @@ def write_deformed(folder: Path, scans: Path, patient: str, copies: int = 13) ->
 def write_thinned(folder: Path, data: Path, factor: int = 4) -> Path:
     """A data set with `factor` slices averaged into one, and each mask's slice from their middle."""
 
-    def write(case: object) -> None:
+    def write(case: Case) -> None:
         image, mask = read_image(case.images), read_mask(case.label)
         depth = image.grid.shape[2] // factor
         thick = image.voxels[:, :, : depth * factor, 0].reshape(*image.grid.shape[:2], depth, factor).mean(axis=-1)

@@ -64,12 +64,13 @@ services:
       MLFLOW_BACKEND_STORE_URI: postgresql+pg8000://segtrial:${POSTGRES_PASSWORD:?}@postgres:5432/mlflow
       MLFLOW_ARTIFACTS_DESTINATION: /mlflow/artifacts
       MLFLOW_AUTH_ADMIN_PASSWORD: ${MLFLOW_PASSWORD:?choose one of 12 characters or more}
+      MLFLOW_AUTH_CONFIG_PATH: /etc/segtrial/mlflow-auth.ini
       MLFLOW_FLASK_SERVER_SECRET_KEY: ${MLFLOW_SECRET_KEY:?choose a long random text}
       MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,localhost:5000,127.0.0.1:5000
       MLFLOW_SERVER_CORS_ALLOWED_ORIGINS: http://localhost:5000,http://127.0.0.1:5000
       MLFLOW_SERVER_ENABLE_JOB_EXECUTION: "false"
     ports: ["127.0.0.1:5000:5000"]
-    volumes: ["mlflow:/mlflow"]
+    volumes: ["mlflow:/mlflow", "./mlflow-auth.ini:/etc/segtrial/mlflow-auth.ini:ro"]
     depends_on:
       postgres: {condition: service_healthy}
     healthcheck:

@@ -81,15 +81,15 @@ class Network(Section):
 class Augment(Section):
     """Random changes to training patches."""
 
-    spatial_share: Share = 0.7
+    spatial_share: Share = 0.9
     """Share of patches that are rotated, scaled and bent."""
     rotation_degrees: float = Field(default=15, ge=0, le=180)
     """Largest rotation about each axis. Thick slices rotate in their plane only."""
-    scale: float = Field(default=0.15, ge=0, le=0.5)
+    scale: float = Field(default=0.25, ge=0, le=0.5)
     """Largest relative change of size."""
-    elastic: float = Field(default=0.0, ge=0, le=0.2)
+    elastic: float = Field(default=0.03, ge=0, le=0.2)
     """Deviation of a smooth displacement, as a share of the patch's side."""
-    intensity: float = Field(default=1.0, ge=0, le=3)
+    intensity: float = Field(default=1.6, ge=0, le=3)
     """Strength of noise, blur, brightness, contrast and gamma. 0 turns them off."""
     flips: Annotated[tuple[Literal["x", "y", "z"], ...], Listed] = ()
     """Axes to mirror. Leave out x if labels tell left from right."""
@@ -159,7 +159,7 @@ class Settings(Frozen):
     """Training patch in voxels. Planned if empty."""
     batch: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Labelled patches a step; semi-supervised methods add as many unlabelled ones. Planned if empty."""
-    foreground_share: Share = 0.5
+    foreground_share: Share = 0.67
     """Share of labelled patches drawn at a labelled structure."""
     keep_largest: Annotated[tuple[Count, ...], Listed] | None = None
     """Mask values of which only the main cluster is kept. Chosen from the training labels if empty."""

@@ -7,7 +7,7 @@ from scipy import ndimage
 
 from segtrial.data.geometry import bounding_box
 
-GAP_MM = 10.0
+GAP_MM = 20.0
 """A thin organ is often predicted in pieces; pieces this close count as one."""
 
 

@@ -12,6 +12,8 @@ from segtrial.workspace import Workspace, atomic_write
 
 PREFECT_SECRET, MLFLOW_SECRET = "PREFECT_SERVER_API_AUTH_STRING", "MLFLOW_AUTH_ADMIN_PASSWORD"
 _LEAST_MLFLOW_PASSWORD = 12
+# Without the cache, hashing the password for every request takes a core from training.
+_MLFLOW_AUTH = "[mlflow]\ndefault_permission = READ\nadmin_username = admin\nauth_cache_ttl_seconds = 60\n"
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,7 @@ def mlflow_server(workspace: Workspace, address: Address, database_uri: str) -> 
         (workspace.root / "mlflow-auth.db").unlink(missing_ok=True)
         users = (database_uri.removesuffix("mlflow.db") + "mlflow-auth.db").replace("%", "%%")
         with atomic_write(workspace.root / "mlflow-auth.ini") as file:
-            file.write(
-                f"[mlflow]\ndefault_permission = READ\nadmin_username = admin\ndatabase_uri = {users}\n".encode()
-            )
+            file.write(f"{_MLFLOW_AUTH}database_uri = {users}\n".encode())
         arguments += ["--app-name", "basic-auth"]
         env["MLFLOW_AUTH_CONFIG_PATH"] = str(workspace.root / "mlflow-auth.ini")
         env["MLFLOW_FLASK_SERVER_SECRET_KEY"] = secrets.token_hex()

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -76,6 +77,10 @@ def test_the_whole_chain_runs_on_postgresql_behind_passwords(phantoms, tmp_path,
     base = clean_environment | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     prefect_url, mlflow_url = (f"http://127.0.0.1:{ports[number]}/api/" for number in ("4200", "5000"))
 
+    def healthy(process, check):
+        assert process.poll() is None
+        return subprocess.run(check, env=base, capture_output=True).returncode == 0
+
     def start(*names):
         processes = {}
         for name in names:
@@ -84,13 +89,7 @@ def test_the_whole_chain_runs_on_postgresql_behind_passwords(phantoms, tmp_path,
             options = {"env": base | services[name]["environment"], "cwd": folder}
             processes[name] = stack.enter_context(started(services[name]["command"], **options))
         for name, process in processes.items():
-            check = services[name]["healthcheck"]["test"][1:]
-            eventually(
-                lambda: (
-                    process.poll() is not None or not subprocess.run(check, env=base, capture_output=True).returncode
-                )
-            )
-            assert process.poll() is None
+            eventually(partial(healthy, process, services[name]["healthcheck"]["test"][1:]))
 
     with ExitStack() as stack:
         start_postgres(services["postgres"], ports["5432"], stack)

@@ -41,7 +41,11 @@ def test_an_export_works_with_only_its_listed_requirements(exported, tmp_path, c
         pytest.skip("it installs packages; set SEGTRIAL_TEST_ALL=1 to run it")
     folder, scan, expected = exported
     uv, python = program("uv", Path(__file__).parents[2] / ".tools" / "bin"), tmp_path / "env" / "bin" / "python"
-    script = f"import mlflow; open('mask.nii.gz', 'wb').write(mlflow.pyfunc.load_model('{folder}').predict(open('{scan}', 'rb').read()))"
+    script = f"""
+import mlflow
+model = mlflow.pyfunc.load_model("{folder}")
+open("mask.nii.gz", "wb").write(model.predict(open("{scan}", "rb").read()))
+"""
     for command in (
         [uv, "venv", "--python", sys.executable, "env"],
         [uv, "pip", "install", "--quiet", "--python", python, "-r", folder / "requirements.txt"],

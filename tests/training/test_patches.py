@@ -44,7 +44,7 @@ def test_hidden_and_validation_labels_never_reach_training(phantoms, tmp_path, w
 def test_images_and_classes_stay_aligned_and_a_small_organ_is_found(data, workspace, flips):
     write_cases(data, 2, shape=(90, 80, 12))
     augment = {"spatial_share": 0.5, "elastic": 0.03, "intensity": 0, "flips": flips}
-    *_, patches = set_up(data, workspace, tiny(fold="all", spacing=[1, 1, 1], augment=augment))
+    *_, patches = set_up(data, workspace, tiny(fold="all", spacing=[1, 1, 1], augment=augment, foreground_share=0.5))
     groups = [patches.group(step) for step in range(30)]
     images, classes = (np.stack([group[part] for group in groups]) for part in (0, 1))
     assert classes.any(axis=(2, 3, 4))[:, 1].all()
