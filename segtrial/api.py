@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segtrial.config import Comparison, Retraining, Settings, WindowChange
-from segtrial.errors import FileError
+from segtrial.errors import FileError, InputError, SegtrialError
 from segtrial.workspace import Workspace, atomic_write
 
 if TYPE_CHECKING:
@@ -32,10 +32,10 @@ if TYPE_CHECKING:
     from segtrial.inference.predict import Predictions
 
 __all__ = [
-    *("Comparison", "InputError", "Retraining", "SegtrialError", "Settings", "WindowChange"),
-    *("check", "compare", "demo", "download", "init", "predict", "resume", "score", "train", "validate"),
-    *("clean", "export", "retrain", "rollback"),
-]
+    "Comparison", "InputError", "Retraining", "SegtrialError", "Settings", "WindowChange",
+    "check", "clean", "compare", "demo", "download", "export", "init", "predict", "report", "resume", "retrain",
+    "rollback", "score", "train", "validate",
+]  # fmt: skip
 
 Place = Path | str
 DEMO_SETTINGS = {

@@ -1,6 +1,6 @@
 """The typed settings and their defaults. Sizes and spacings are in (x, y, z) order: right, front, head."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -9,6 +9,7 @@ MethodName = Literal[
     "supervised",
     "mean-teacher",
     "mixmatch",
+    "copy-paste",
 ]
 
 FOLDS = 5
@@ -175,6 +176,8 @@ class Settings(Frozen):
     """Distance within which two borders agree, for NSD."""
     convolution: Literal["auto", "sliced", "native"] = "auto"
     """How filter gradients are computed. `auto` is `sliced` on a CPU and `native` on a GPU."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the convolutions in training. `auto` is bfloat16 where a probe finds it faster."""
     network: Network = Network()
     augment: Augment = Augment()
     window: Window = Window()
@@ -194,11 +197,7 @@ class Settings(Frozen):
 class Comparison(Section):
     """What `compare` crosses. Each combination is one training."""
 
-    methods: Annotated[tuple[MethodName, ...], Listed, Field(min_length=1)] = (
-        "supervised",
-        "mean-teacher",
-        "mixmatch",
-    )
+    methods: Annotated[tuple[MethodName, ...], Listed, Field(min_length=1)] = get_args(MethodName)
     """Methods to compare."""
     seeds: int = Field(default=1, ge=1, le=1000)
     """How many seeds, counted up from `seed`."""

@@ -52,12 +52,15 @@ def load_settings(
 
 
 def merge_settings(*layers: Mapping[str, Any] | DictConfig) -> Any:
-    """Later layers win. A budget replaces an earlier one, whichever kind that is."""
+    """Later layers win. A budget replaces an earlier one, whichever kind that is, and one fold a list of them."""
     merged = OmegaConf.create()
     try:
         for layer in layers:
             if layer.get("steps") or layer.get("minutes"):
                 merged.steps = merged.minutes = None
+            for one, many in (("fold", "folds"), ("labelled", "labelled")):
+                if one in layer and merged.get("compare"):
+                    merged.compare[many] = []
             merged.merge_with(layer)
         return OmegaConf.to_container(merged)
     except (*_UNREADABLE, TypeError) as error:

@@ -39,7 +39,15 @@ def map_scans(work: Callable[[Item], Result], items: Sequence[Item], progress: P
 
 
 def processor_name() -> str:
+    return _cpu_info("model name") or platform.processor() or platform.machine()
+
+
+def processor_flags() -> set[str]:
+    return set(_cpu_info("flags").split())
+
+
+def _cpu_info(field: str) -> str:
     with suppress(OSError):
-        if model := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            return model[1]
-    return platform.processor() or platform.machine()
+        if found := re.search(rf"^{field}\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return found[1]
+    return ""

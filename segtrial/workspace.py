@@ -41,7 +41,7 @@ def atomic_write(path: Path, private: bool = False) -> Iterator[IO[bytes]]:
             yield file
         partial.replace(path)
     except OSError as error:
-        error.filename = error.filename or str(path)
+        error.filename = str(path)
         raise
     finally:
         partial.unlink(missing_ok=True)

@@ -1,5 +1,7 @@
 """`validate`, `predict` and `score`."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +12,7 @@ from segtrial.cli import output
 from segtrial.cli.options import Common, Data, Model, Pairs, Windows
 from segtrial.config import Experiment, WindowChange
 from segtrial.config_file import load_settings
+from segtrial.errors import InputError
 
 Tolerance = Annotated[float | None, Parameter(help="Distance within which borders agree, for NSD. Default: 2.")]
 
@@ -26,7 +29,7 @@ def validate(
 ) -> None:
     """Score a model on the labelled cases that it never learned from."""
     given = flags.flags() | {"tolerance_mm": tolerance_mm, "experiment": experiment}
-    settings = load_settings(flags.config, pairs, given)
+    settings = load_settings(flags.config, _only(pairs, "window", "tolerance_mm", "experiment"), given)
     result = api.validate(
         model,
         data,
@@ -50,7 +53,7 @@ def predict(
     common: Common = Common(),
 ) -> int:
     """Write masks for a file or a folder, on each scan's own grid."""
-    window = _window_change(load_settings(flags.config, pairs, flags.flags()))
+    window = _window_change(load_settings(flags.config, _only(pairs, "window"), flags.flags()))
     models = [model, *(ensemble or [])]
     result = api.predict(models, scans, out, window, probabilities=probabilities, workspace=common.workspace)
     output.show(result, common, facts={"Wrote": f"{len(result.outputs)} mask(s) to {out}"})
@@ -67,6 +70,13 @@ def score(
 ) -> None:
     """Dice, HD95, ASSD and NSD for two folders of masks."""
     output.scores(api.score(predictions, references, 2.0 if tolerance_mm is None else tolerance_mm), common)
+
+
+def _only(pairs: Sequence[str], *keys: str) -> Sequence[str]:
+    for pair in pairs:
+        if "=" in pair and re.split("[.=]", pair)[0] not in keys:
+            raise InputError(f"'{pair}' has no effect on a trained model. This command takes {', '.join(keys)}.")
+    return pairs
 
 
 def _window_change(settings: Experiment) -> WindowChange:

@@ -56,7 +56,7 @@ def run(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         code, message = 130, "Interrupted. The same command goes on from where this one stopped."
     except Exception as error:
-        code, message = 1, _explain(error)
+        code, message = _explain(error)
     logger.error("%s", message)
     if "--json" in arguments:
         print_json({"error": without_passwords(message)})
@@ -67,13 +67,15 @@ def main() -> None:
     sys.exit(run(sys.argv[1:]))
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception) -> tuple[int, str]:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return (
+        return 1, (
             f"There is no room to write {error.filename} ({error.strerror}). The last checkpoint is whole: "
             "free some space and run the same command again."
         )
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
+        return 2, f"{error.filename}: cannot be used ({error.strerror}). Check the path and its rights."
     if "database or disk is full" in str(error):
-        return "The workspace's disk is full. Free some space and run the same command again."
+        return 1, "The workspace's disk is full. Free some space and run the same command again."
     sys.stderr.write(without_passwords(traceback.format_exc()))
-    return f"{type(error).__name__}: {error}"
+    return 1, f"{type(error).__name__}: {error}"

@@ -51,7 +51,7 @@ class Shared:
 @dataclass(frozen=True, kw_only=True)
 class One(Shared):
     method: str | None = None
-    """supervised (the default), mean-teacher or mixmatch."""
+    """supervised (the default), mean-teacher, mixmatch or copy-paste."""
     labelled: int | None = None
     """Keep this many training cases' labels and treat the rest as unlabelled."""
 

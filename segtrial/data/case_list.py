@@ -5,17 +5,17 @@ import io
 import re
 from pathlib import Path
 
-from segtrial.data.cases import Dataset, GivenFold
-from segtrial.data.listed import listed_file, name_cases
+from segtrial.data.cases import Dataset
+from segtrial.data.listed import listed_file, listed_folds, name_cases
 from segtrial.data.scans import Finding
 from segtrial.errors import FileError
-from segtrial.text import read_text
+from segtrial.text import read_text, some
 
 _COLUMNS = {
     "image": ("image", "img", "scan", "volume"),
     "label": ("label", "mask", "seg", "segmentation"),
-    "subject": ("subject", "patient"),
-    "split": ("split", "fold"),
+    "subject": ("subject", "subj", "patient", "participant", "pid"),
+    "split": ("split", "fold", "set", "subset", "partition"),
 }
 _SPLITS = {
     **dict.fromkeys(("", "train", "training", "unlabelled", "unlabeled"), "train"),
@@ -28,7 +28,8 @@ _HEADER_WITHIN_LINES = 50
 
 def read_case_list(path: Path) -> Dataset:
     rows, splits, errors = [], [], []
-    for line, cells in _rows(path):
+    table, unused = _rows(path)
+    for line, cells in table:
         try:
             if not cells["image"]:
                 raise FileError(path, f"line {line} has no image. Fill it in, or remove the row.")
@@ -47,18 +48,19 @@ def read_case_list(path: Path) -> Dataset:
         if case.label and case.subject and sides.setdefault(case.subject, split) != split:
             message = f"puts subject {case.subject} in both {sides[case.subject]} and {split}. Choose one."
             errors.append(Finding(file=str(path), message=message))
-    folds, reserved = _folds({case.name: split for case, split in placed.items() if case.label})
+    folds, reserved = listed_folds({case.name: split for case, split in placed.items() if case.label})
     return Dataset(
         source=path,
         cases=tuple(sorted(placed, key=lambda case: case.name)),
         folds=folds,
         reserved=reserved + tuple(c.name for c, split in placed.items() if not c.label and split in ("val", "test")),
         errors=tuple(errors + clashes),
+        warnings=(Finding(file=str(path), message=unused),) if unused else (),
     )
 
 
-def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
-    """Line numbers and cells by column, for the rows under the header."""
+def _rows(path: Path) -> tuple[list[tuple[int, dict[str, str]]], str]:
+    """Line numbers and cells by column for the rows under the header, and a note on columns that may be misnamed."""
     lines = read_text(path).split("\n")
     start, delimiter, columns = _header(lines, path)
     reader = csv.reader(io.StringIO("\n".join(lines[start + 1 :])), delimiter=delimiter, skipinitialspace=True)
@@ -73,7 +75,11 @@ def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
                 rows.append((start + 1 + reader.line_num, row))
     except csv.Error as error:
         raise FileError(path, f"line {start + 1 + reader.line_num} is not CSV ({error}). Save it again.") from error
-    return rows
+    headings = next(csv.reader([lines[start]], delimiter=delimiter, skipinitialspace=True))
+    unused = [heading.strip() for heading in headings if heading.strip() and not _column(heading)]
+    lacking = " or ".join(name for name in _COLUMNS if name not in columns)
+    note = f"has no {lacking} column, and {some(unused)} went unused. Rename a column if it holds that."
+    return rows, note if unused and lacking else ""
 
 
 def _header(lines: list[str], path: Path) -> tuple[int, str, dict[str, int]]:
@@ -114,18 +120,3 @@ def _split(cell: str, path: Path, line: int) -> str:
     if cell.lower() not in _SPLITS:
         raise FileError(path, f"line {line} has the split '{cell}'. Write train, val, test or a fold number.")
     return _SPLITS[cell.lower()]
-
-
-def _folds(splits: dict[str, str]) -> tuple[tuple[GivenFold, ...] | None, tuple[str, ...]]:
-    """Folds and reserved test cases. Test cases are the ones scored only if nothing else is held out."""
-    kinds = set(splits.values())
-    held_out = sorted((kind for kind in kinds if kind.isdecimal()), key=int) + sorted(kinds & {"val"})
-    held_out = held_out or sorted(kinds & {"test"})
-    folds = tuple(
-        GivenFold(
-            train=tuple(name for name, split in splits.items() if split not in (kind, "test")),
-            val=tuple(name for name, split in splits.items() if split == kind),
-        )
-        for kind in held_out
-    )
-    return folds or None, tuple(name for name, split in splits.items() if split == "test")

@@ -41,7 +41,8 @@ class Dataset(Frozen):
     label_names: dict[int, str] | None = None
     """Foreground values that `dataset.json` declares."""
     modalities: tuple[str, ...] | None = None
-    folds: tuple[GivenFold, ...] | None = None
+    folds: dict[int, GivenFold] | None = None
+    """By the number that `--fold` takes."""
     reserved: tuple[str, ...] = ()
     """Cases of a test set, which no training may see."""
     errors: tuple[Finding, ...] = ()
@@ -100,16 +101,16 @@ def foreign_scans(paths: Iterable[Path], converted: Iterable[str] = ()) -> list[
     ]
 
 
-def group_channels(scans: dict[str, Path]) -> dict[str, tuple[Path, ...]] | None:
-    """nnU-Net's `case_0000`, `case_0001` as channels of `case`; None unless all names are of that form."""
+def group_channels(scans: dict[str, Path], labelled: Iterable[str] = ()) -> dict[str, tuple[Path, ...]]:
+    """nnU-Net's `case_0000`, `case_0001` as channels of `case`. Any other file is a case by itself."""
+    numbered = {name: match for name in scans if (match := _CHANNEL.fullmatch(name))}
+    # `scan_0000`, `scan_0001` may as well be two cases; the labels' names tell.
+    if numbered.keys() & set(labelled) or not any(match[2] == "0000" for match in numbered.values()):
+        numbered = {}
     groups = defaultdict(list)
     for name, path in sorted(scans.items()):
-        if not (match := _CHANNEL.fullmatch(name)):
-            return None
-        groups[match[1]].append((int(match[2]), path))
-    if not any(files[0][0] == 0 for files in groups.values()):
-        return None
-    return {name: tuple(path for _, path in files) for name, files in groups.items()}
+        groups[numbered[name][1] if name in numbered and numbered[name][1] not in scans else name].append(path)
+    return {name: tuple(files) for name, files in groups.items()}
 
 
 def _format(path: Path) -> tuple[str, str] | None:

@@ -14,6 +14,7 @@ from segtrial.data.cases import (
     list_scans,
 )
 from segtrial.data.index import Index, read_given_folds, read_index
+from segtrial.data.listed import listed_folds
 from segtrial.data.scans import Finding
 from segtrial.errors import FileError
 from segtrial.text import some
@@ -55,10 +56,7 @@ def _read_folder(root: Path) -> Dataset:
 
     images = _unique(scans(_IMAGES + _UNLABELLED), errors)
     labels = _unique(scans(_LABELS), errors)
-    grouped = group_channels(images)
-    # `scan_0000`, `scan_0001` may as well be two cases; the labels' names tell.
-    if grouped is None or labels.keys() & images.keys():
-        grouped = {name: (path,) for name, path in images.items()}
+    grouped = group_channels(images, labels)
     cases = {case.name: case for case in index.cases}
     for name, files in grouped.items():
         if name in cases:
@@ -77,12 +75,14 @@ def _read_folder(root: Path) -> Dataset:
     if index.cases and (added := sorted(grouped.keys() | labels.keys())):
         message = f"does not list the files of {some(added)}; they are in the folders and were used."
         warnings.append(Finding(file=str(children["dataset.json"]), message=message))
+    folds, reserved = listed_folds({name: index.splits.get(name, "train") for name in cases if cases[name].label})
     return Dataset(
         source=root,
         cases=tuple(cases[name] for name in sorted(cases)),
         label_names=index.label_names,
         modalities=index.modalities,
-        folds=read_given_folds(children["splits_final.json"], cases) if "splits_final.json" in children else None,
+        folds=read_given_folds(children["splits_final.json"], cases) if "splits_final.json" in children else folds,
+        reserved=reserved,
         errors=tuple(errors),
         warnings=tuple(warnings),
     )

@@ -13,6 +13,9 @@ from segtrial.errors import FileError
 from segtrial.text import read_text, some
 
 
+_PARTS = {"training": "train", "validation": "val", "test": "test"}
+
+
 @dataclass(frozen=True)
 class Index:
     cases: tuple[Case, ...] = ()
@@ -21,6 +24,8 @@ class Index:
     errors: tuple[Finding, ...] = ()
     files: set[Path] = field(default_factory=set)
     """Every listed file that exists."""
+    splits: dict[str, str] = field(default_factory=dict)
+    """For each listed case: train, val or test."""
 
 
 def read_index(path: Path) -> Index:
@@ -29,17 +34,15 @@ def read_index(path: Path) -> Index:
         content = {key.strip().lower(): value for key, value in content.items()}
         label_names = _label_names(content["labels"], path) if content.get("labels") else None
         modalities = _modalities(content.get("channel_names") or content.get("modality"))
-        listed = [
-            _image_and_label(entry) for part in ("training", "validation", "test") for entry in content.get(part) or ()
-        ]
+        listed = [(split, _image_and_label(entry)) for part, split in _PARTS.items() for entry in content.get(part) or ()]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise FileError(
             path,
             f'is not in the Decathlon or nnU-Net form ({error!r}). Write "labels": {{"1": "name"}} and '
             '"training": [{"image": PATH, "label": PATH}], or remove the file to pair scans by name.',
         ) from error
-    rows, errors, files = [], [], set()
-    for texts in listed:
+    rows, splits, errors, files = [], [], [], set()
+    for split, texts in listed:
         paths = []
         for text in filter(None, texts):
             try:
@@ -52,11 +55,13 @@ def read_index(path: Path) -> Index:
         files.update(paths)
         if len(paths) == len(list(filter(None, texts))):
             rows.append((paths[0], paths[1] if paths[1:] else None, None))
+            splits.append(split)
     cases, clashes = name_cases(rows)
-    return Index(tuple(filter(None, cases)), label_names, modalities, tuple(errors + clashes), files)
+    placed = {case.name: split for case, split in zip(cases, splits, strict=True) if case}
+    return Index(tuple(filter(None, cases)), label_names, modalities, tuple(errors + clashes), files, placed)
 
 
-def read_given_folds(path: Path, cases: Mapping[str, Case]) -> tuple[GivenFold, ...]:
+def read_given_folds(path: Path, cases: Mapping[str, Case]) -> dict[int, GivenFold]:
     try:
         folds = tuple(GivenFold(train=fold["train"], val=fold["val"]) for fold in _read_json(path))
     except (KeyError, TypeError, ValueError) as error:
@@ -65,7 +70,7 @@ def read_given_folds(path: Path, cases: Mapping[str, Case]) -> tuple[GivenFold, 
     if unknown := sorted(name for name in named if name not in cases or not cases[name].label):
         raise FileError(path, f"names {some(unknown)}, which are not labelled cases here. Correct or remove it.")
     added = tuple(name for name, case in cases.items() if case.label and name not in named)
-    return tuple(GivenFold(train=fold.train + added, val=fold.val) for fold in folds)
+    return {number: GivenFold(train=fold.train + added, val=fold.val) for number, fold in enumerate(folds)}
 
 
 def _read_json(path: Path) -> Any:

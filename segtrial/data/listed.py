@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from segtrial.data.cases import Case, case_name, foreign_scans
+from segtrial.data.cases import Case, GivenFold, case_name, foreign_scans
 from segtrial.data.scans import Finding
 from segtrial.errors import FileError
 
@@ -45,6 +45,25 @@ def name_cases(
             taken[name] = image
             cases.append(Case(name=name, images=(image,), label=label, subject=subject))
     return cases, errors
+
+
+def listed_folds(splits: dict[str, str]) -> tuple[dict[int, GivenFold] | None, tuple[str, ...]]:
+    """Folds and reserved test cases, from each labelled case's `train`, `val`, `test` or fold number.
+
+    Test cases are the ones scored only if nothing else is held out.
+    """
+    kinds = set(splits.values())
+    held_out = {int(kind): kind for kind in kinds if kind.isdecimal()}
+    if "val" in kinds or ("test" in kinds and not held_out):
+        held_out[max(held_out, default=-1) + 1] = "val" if "val" in kinds else "test"
+    folds = {
+        number: GivenFold(
+            train=tuple(name for name, split in splits.items() if split not in (kind, "test")),
+            val=tuple(name for name, split in splits.items() if split == kind),
+        )
+        for number, kind in sorted(held_out.items())
+    }
+    return folds or None, tuple(name for name, split in splits.items() if split == "test")
 
 
 def _in_any_letter_case(path: Path) -> Path | None:

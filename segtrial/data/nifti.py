@@ -29,7 +29,6 @@ _GEOMETRY_FIELDS = (
     *("qform_code", "sform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y"),
     *("qoffset_z", "srow_x", "srow_y", "srow_z", "xyzt_units", "dim_info"),
 )
-_SIGNATURE = b"written by segtrial"
 _BROKEN_STREAM: tuple[Any, ...] = (OSError, EOFError, isal_zlib.error)
 _AGAIN = "Copy or export it again."
 
@@ -106,17 +105,23 @@ def write_nifti(path: Path, voxels: np.ndarray, like: nib.Nifti1Header) -> None:
 
 
 def written_by_segtrial(path: Path) -> bool:
+    """False too once the voxels were edited: a viewer that corrects a mask keeps its header."""
     try:
-        with _opened(path) as stream:
-            return bool(_read_header(stream, path)["descrip"] == _SIGNATURE)
-    except (FileError, HeaderDataError) + _BROKEN_STREAM:
+        file = read_nifti(path)
+    except FileError:
         return False
+    return bool(file.header["descrip"] == _signature(file.voxels))
+
+
+def _signature(voxels: np.ndarray) -> bytes:
+    return b"written by segtrial %08x" % isal_zlib.crc32(voxels.ravel("F").view(np.uint8).data)
 
 
 def _content(voxels: np.ndarray, like: nib.Nifti1Header, header: Any) -> tuple[np.ndarray, None, Any]:
     if like["dim"][0] == 2 and voxels.ndim == 3:
         voxels = voxels[:, :, 0]
-    header["descrip"] = _SIGNATURE
+    voxels = np.asfortranarray(voxels)
+    header["descrip"] = _signature(voxels)
     header.set_data_dtype(voxels.dtype)
     header.set_data_shape(voxels.shape)
     header["pixdim"][:4] = like["pixdim"][:4]

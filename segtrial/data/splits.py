@@ -10,6 +10,7 @@ from segtrial.config import FOLDS, Frozen, Settings
 from segtrial.data.facts import CaseFacts
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError, InputError
+from segtrial.text import some
 from segtrial.workspace import Stored, Workspace, digest
 
 _NNUNET_SEED = 12345
@@ -40,16 +41,20 @@ class Split(Frozen):
 def split_cases(survey: Survey, settings: Settings, workspace: Workspace) -> Split:
     """Hold out the fold, and draw the labelled subset and the tuning cases with the seed."""
     groups = subject_groups(survey.cases)
-    validation = _held_out(survey, groups, settings, workspace)
-    barred = {groups[name] for name in (*validation, *survey.dataset.reserved) if name in groups}
+    held_out = _held_out(survey, groups, settings, workspace)
+    # A held-out scan whose file is bad or whose mask has gone still keeps its subject out of training.
+    names = {*held_out, *survey.dataset.reserved}
+    subjects = {case.subject for case in survey.dataset.cases if case.name in names and case.subject}
+    barred = {groups[case.name] for case in survey.cases if case.name in names or case.case.subject in subjects}
     pool = [case for case in survey.cases if groups[case.name] not in barred]
     if survey.dataset.folds and settings.fold != "all":
         listed = set(survey.dataset.folds[settings.fold].train)
         pool = [case for case in pool if case.name in listed or not case.mask]
-    # An order by hash makes subsets nested across budgets, and steady as scans are added.
+    # An order by hash makes subsets nested across budgets, and steady as scans are added. With the fold in it,
+    # one seed's folds do not all train on the same few cases, which would make them poor repeats.
     drawn = sorted(
         (case for case in pool if case.mask),
-        key=lambda case: digest(settings.seed, groups[case.name], case.name),
+        key=lambda case: digest(settings.seed, settings.fold, groups[case.name], case.name),
     )
     if settings.labelled and settings.labelled > len(drawn):
         raise InputError(
@@ -67,7 +72,7 @@ def split_cases(survey: Survey, settings: Settings, workspace: Workspace) -> Spl
             case.without_mask() for case in pool if case.name not in labelled and groups[case.name] not in tuning_groups
         ),
         tuning=tuple(case for case in kept if groups[case.name] in tuning_groups),
-        validation=tuple(case for case in survey.cases if case.name in validation),
+        validation=tuple(case for case in survey.labelled if case.name in held_out),
     )
     if settings.method != "supervised" and not split.unlabelled:
         raise InputError(
@@ -102,13 +107,13 @@ def _held_out(survey: Survey, groups: dict[str, str], settings: Settings, worksp
     if settings.fold == "all":
         return set()
     given = survey.dataset.folds
-    if settings.fold >= (count := len(given) if given else FOLDS):
-        raise InputError(f"There is no fold {settings.fold}. Give --fold 0 to {count - 1}, or all.")
+    if settings.fold not in (numbers := given or range(FOLDS)):
+        raise InputError(f"There is no fold {settings.fold}. Give --fold {some([*map(str, numbers)], 10)} or all.")
     if given:
-        names = set(given[settings.fold].val) & groups.keys()
+        names = set(given[settings.fold].val)
     else:
         names = {name for name, fold in _stored_folds(survey, groups, workspace).items() if fold == settings.fold}
-    if not names:
+    if not any(case.name in names for case in survey.labelled):
         raise FileError(survey.dataset.source, f"has no case in fold {settings.fold}. Give another --fold, or all.")
     return names
 
@@ -136,16 +141,19 @@ def _stored_folds(survey: Survey, groups: dict[str, str], workspace: Workspace) 
                 grown.setdefault(key, folds[case.name])
         if grown != known or not path.exists():
             StoredFolds(source=survey.dataset.source, folds=grown).write(path)
-    return folds
+    once_labelled = {c.name: grown[key] for c in survey.cases if not c.mask for key in _keys(c) if key in grown}
+    return folds | once_labelled
 
 
 def _inherited(survey: Survey, workspace: Workspace) -> dict[str, int]:
-    """The stored folds of a data folder that has since been moved, known by most of its scans."""
+    """The stored folds of a data folder that has since been moved or copied, known by most of its scans."""
     scans = {_keys(case)[0] for case in survey.labelled}
     for path in sorted(workspace.splits.glob("*.json")):
         record = StoredFolds.read(path)
         stored = {key for key in record.folds if key.startswith("voxels:")}
-        if len(stored & scans) > 0.8 * len(stored) and not record.source.exists():
+        # A part that was tried first, and is still there, must not decide the folds of the whole.
+        shared = len(stored & scans)
+        if shared > 0.8 * len(stored) and (shared > 0.8 * len(scans) or not record.source.exists()):
             return record.folds
     return {}
 

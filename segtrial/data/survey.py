@@ -1,5 +1,6 @@
 """Check a whole data set: read every file, and list every problem at once."""
 
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,7 +10,12 @@ from segtrial.data.facts import CaseFacts, case_facts
 from segtrial.data.scans import Finding
 from segtrial.errors import FileError, InputError
 from segtrial.machine import Progress, map_scans
+from segtrial.text import by
 from segtrial.workspace import Stored, Workspace, digest
+
+
+_WRONG_UNIT = 50
+"""No scanner's voxels differ by this factor within a data set, but metres read as millimetres do."""
 
 
 class Survey(Stored):
@@ -45,7 +51,8 @@ def survey_data(dataset: Dataset, workspace: Workspace, progress: Progress | Non
     errors = [*dataset.errors, *(error for found in results if isinstance(found, list) for error in found)]
     read = [found for found in results if isinstance(found, CaseFacts)]
     channels = _usual_channels(read, dataset)
-    misfits = {case.name: list(_misfits(case, dataset, channels)) for case in read}
+    voxel_mm = statistics.median_high([min(case.image.spacing) for case in read] or [1.0])
+    misfits = {case.name: list(_misfits(case, dataset, channels, voxel_mm)) for case in read}
     errors += [error for found in misfits.values() for error in found]
     cases = [case for case in read if not misfits[case.name]]
     if not errors and not any(case.mask and case.mask.counts for case in cases):
@@ -68,7 +75,13 @@ def _usual_channels(cases: Sequence[CaseFacts], dataset: Dataset) -> int:
     return len(dataset.modalities) if dataset.modalities else max(counts, key=counts.__getitem__, default=0)
 
 
-def _misfits(case: CaseFacts, dataset: Dataset, channels: int) -> Iterator[Finding]:
+def _misfits(case: CaseFacts, dataset: Dataset, channels: int, voxel_mm: float) -> Iterator[Finding]:
+    if not 1 / _WRONG_UNIT < min(case.image.spacing) / voxel_mm < _WRONG_UNIT:
+        yield Finding(
+            file=str(case.case.images[0]),
+            message=f"has voxels of {by(case.image.spacing)} mm, where most scans have about {voxel_mm:.2g}. "
+            "Correct the unit in its header.",
+        )
     if len(case.image.channels) != channels:
         others = "dataset.json declares" if dataset.modalities else "most cases have"
         yield Finding(

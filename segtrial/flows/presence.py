@@ -12,6 +12,9 @@ from prefect.states import Crashed
 from segtrial.workspace import Workspace
 
 
+_UUID = "-".join("[0-9a-f]" * digits for digits in (8, 4, 4, 4, 12))
+
+
 @contextmanager
 def flow_workspace() -> Iterator[Workspace]:
     """The workspace, marked as in use by the current flow run."""
@@ -30,7 +33,7 @@ def flow_workspace() -> Iterator[Workspace]:
 
 def reconcile_flows(workspace: Workspace) -> None:
     """Mark the flow runs of dead processes Crashed, which also frees their places in the queue."""
-    for marker in workspace.flows.glob("*"):
+    for marker in workspace.flows.glob(_UUID):
         if workspace.is_locked(f"flow-{marker.name}"):
             continue
         with suppress(ObjectNotFound), get_client(sync_client=True) as client:

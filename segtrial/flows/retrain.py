@@ -8,6 +8,9 @@ from pathlib import Path
 from prefect import flow
 
 from segtrial.config import Retraining, Settings
+from segtrial.data.labels import choose_labels
+from segtrial.data.scans import Finding
+from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.evaluation.results import RetrainResult
@@ -22,7 +25,8 @@ from segtrial.tracking.champion import current_champion, find_champion, sole_acc
 from segtrial.tracking.registry import model_folder
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
-from segtrial.training.lineage import with_plan_of
+from segtrial.training.budget import plan_run, with_budget
+from segtrial.training.lineage import require_comparable, with_plan_of
 from segtrial.training.run import Run
 from segtrial.workspace import Stored, Workspace, digest
 
@@ -80,16 +84,16 @@ def _retrain(workspace: Workspace, data: Path, name: str, settings: Settings, ru
         )
         last = Attempt.read(path) if path.exists() else None
         if last and last.request == request and store.has_run(last.run_id):
-            return RetrainResult(
-                decision="unchanged",
-                reason=f"The data and settings are those of the last attempt, which was {last.decision}.",
-                **dict(current_champion(store, name)),
-                skipped=tuple(skipped),
-            )
+            reason = f"The data and settings are those of the last attempt, which was {last.decision}."
+            return _unchanged(store, name, reason, skipped)
+        settings = settings.model_copy(update={"name": name})
         with model_folder(f"models:/{name}/{champion.version}", workspace) if champion else nullcontext() as folder:
-            planned = with_plan_of(SavedModel.read(folder).card, settings) if folder else settings
-            ancestor = SavedModel.read(folder) if folder and rules.start == "champion" else None
+            reigning = SavedModel.read(folder) if folder else None
+            planned = _challenger_settings(reigning, survey, settings, workspace) if reigning else settings
+            ancestor = reigning if rules.start == "champion" else None
             trained = run_trial(store, survey, planned, meter, ancestor=ancestor, metrics=checked)
+            if champion and champion.run_id == trained.run_id:
+                return _unchanged(store, name, "These data and settings give the champion itself.", skipped)
             evidence = judge(Run.find(workspace, trained.run_id).folder, folder, name, rules)
     Attempt(request=request, run_id=trained.run_id, decision=evidence.decision).write(path)
     return RetrainResult(
@@ -99,4 +103,18 @@ def _retrain(workspace: Workspace, data: Path, name: str, settings: Settings, ru
         skipped=tuple(skipped),
         challenger=trained,
         evidence=evidence,
+    )
+
+
+def _challenger_settings(champion: SavedModel, survey: Survey, settings: Settings, workspace: Workspace) -> Settings:
+    settings = with_plan_of(champion.card, settings)
+    plan = plan_run(split_cases(survey, settings, workspace), with_budget(settings), workspace)
+    labels = choose_labels(survey.label_names(), settings.labels)
+    require_comparable(champion.card, plan, labels, len(survey.cases[0].image.channels), settings.window)
+    return settings
+
+
+def _unchanged(store: Store, name: str, reason: str, skipped: list[Finding]) -> RetrainResult:
+    return RetrainResult(
+        decision="unchanged", reason=reason, **dict(current_champion(store, name)), skipped=tuple(skipped)
     )

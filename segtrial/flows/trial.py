@@ -1,7 +1,6 @@
 """One training from split to registry, shared by the flows that train."""
 
 import logging
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -101,10 +100,10 @@ def _claimed(
             # The files may have moved, and the addresses of the servers changed.
             url = store.run_url(known.run_id)
             run.update(data=survey.dataset.source, split=split, run_url=url, attempt=known.attempt + 1)
+        elif resume:
+            raise InputError("That run is not in MLflow. Restore it, or name the store that holds it.")
         else:
-            if resume:
-                raise InputError("That run is not in MLflow. Restore it, or name the store that holds it.")
-            shutil.rmtree(run.folder, ignore_errors=True)
+            # A run that this store lacks goes on from its checkpoint, whose epochs are logged again.
             if ancestor:
                 ancestor.write(run.ancestor)
             run_id = store.create_run(settings.experiment, trial_name(settings), meter.started)
@@ -118,6 +117,8 @@ def _claimed(
                 run_id=run_id,
                 run_url=store.run_url(run_id),
                 started=meter.started,
+                settings=known and known.settings,
+                card=known and known.card,
             ).write(run.record_path)
         yield run
 

@@ -56,7 +56,11 @@ def validate_flow(
         if left_out := len(survey.labelled) - len(names):
             logger.info("Leaving out %d labelled cases that the model learned from.", left_out)
         if not names:
-            raise FileError(data, f"holds only cases that the model learned from ({left_out}). Give unseen ones.")
+            raise FileError(
+                data,
+                f"holds only cases that the model learned from ({left_out}). Give unseen ones. If these are other "
+                "people under the same subject ids, give the ids a prefix.",
+            )
         run_id = store.create_run(experiment, f"validate on {survey.dataset.source.name}", meter.started)
         log, url = RunLog(workspace, run_id), store.run_url(run_id)
         with live_run(store, log, meter, meter.started):

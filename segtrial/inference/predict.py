@@ -93,9 +93,8 @@ def _inputs(source: Path, channels: int) -> tuple[dict[str, tuple[Path, ...]], l
     scans, errors = list_scans(source)
     if not scans and not errors:
         raise FileError(source, "holds no NIfTI file. Give a scan, or the folder that holds the scans themselves.")
-    if channels > 1 and (groups := group_channels(scans)) and any(files[1:] for files in groups.values()):
-        return {f"{name}.nii.gz": files for name, files in groups.items()}, errors
-    return {path.name: (path,) for path in scans.values()}, errors
+    groups = group_channels(scans) if channels > 1 else {name: (path,) for name, path in scans.items()}
+    return {f"{name}.nii.gz" if files[1:] else files[0].name: files for name, files in groups.items()}, errors
 
 
 def _refuse_overwrite(targets: Sequence[Path], inputs: Sequence[Path]) -> None:
@@ -104,7 +103,7 @@ def _refuse_overwrite(targets: Sequence[Path], inputs: Sequence[Path]) -> None:
         if target.resolve() in resolved:
             raise FileError(target, "is an input, which predict never overwrites. Give another output folder.")
         if target.exists() and not written_by_segtrial(target):
-            raise FileError(target, "exists and is not one of segtrial's predictions. Give another output folder.")
+            raise FileError(target, "exists and is not an untouched prediction of segtrial's. Give another output folder.")
     for folder in {target.parent for target in targets}:
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -23,8 +23,8 @@ from segtrial.text import by
 _FAR_SPACING, _FAR_CONTRAST = 2.0, 10.0
 
 
-def build_network(card: ModelCard, sliced: bool = True) -> UNet:
-    return UNet(card.plan.levels, len(card.normalisation), len(card.labels) + 1, card.plan.norm, sliced)
+def build_network(card: ModelCard, sliced: bool = True, precision: str = "float32") -> UNet:
+    return UNet(card.plan.levels, len(card.normalisation), len(card.labels) + 1, card.plan.norm, sliced, precision)
 
 
 class Segmenter:
@@ -48,12 +48,17 @@ class Segmenter:
 
     def scores(self, voxels: np.ndarray, facts: ImageFacts) -> np.ndarray:
         """Cleaned (x, y, z, classes) probabilities, in RAS order, for raw voxels on the model's grid."""
+        axes = self.card.plan.resampling.axes(facts.spacing)
+        return self.grid_scores(voxels, facts).transpose(*np.argsort(axes), 3)
+
+    def grid_scores(self, voxels: np.ndarray, facts: ImageFacts) -> np.ndarray:
+        """The same in the axis order of `voxels`."""
         own, resampling = describe(voxels), self.card.plan.resampling
         volume = normalise(voxels, own, self.card.normalisation)
         padding = normalise(background(own), own, self.card.normalisation)
         scores = scan_windows(volume, self.predictor, self.roi, self.window.overlap, self.window.batch, padding)
         self._keep_largest(scores, model_spacing(facts, resampling))
-        return scores.transpose(*np.argsort(resampling.axes(facts.spacing)), 3)
+        return scores
 
     def scan_scores(self, scan: Scan, facts: ImageFacts) -> np.ndarray:
         self.require_channels(facts, str(scan.source))
@@ -91,7 +96,7 @@ class Segmenter:
                 yield f"{found}; the model was trained on {expected}. {advice}"
 
     def _keep_largest(self, scores: np.ndarray, spacing: Sequence[float]) -> None:
-        """Hand the scores of stray clusters to the background, in place."""
+        """Share the scores of stray clusters among the other classes, in place."""
         chosen = [i for i, label in enumerate(self.card.labels, 1) if label.value in self.card.keep_largest]
         if not chosen:
             return
@@ -99,8 +104,10 @@ class Segmenter:
         for index in chosen:
             mask = classes == index
             stray = mask & ~main_cluster(mask, spacing, weights=scores[..., index])
-            scores[stray, 0] += scores[stray, index]
-            scores[stray, index] = 0
+            rest = scores[stray]
+            rest[:, index] = 0
+            rest[:, 0] += np.finfo(np.float32).eps
+            scores[stray] = rest / rest.sum(axis=1, keepdims=True)
 
 
 def require_flips(flips: Sequence[str]) -> None:

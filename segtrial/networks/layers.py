@@ -16,7 +16,7 @@ class ConvBlock(keras.layers.Layer):
     """Convolution, norm and activation. `kernel` has the layout of Keras's `Conv3D`."""
 
     def __init__(self, size: Sequence[int], inputs: int, outputs: int, norm: str, sliced: bool) -> None:
-        super().__init__()
+        super().__init__(autocast=False)
         self.norm, self.sliced = norm, sliced
         self.kernel = self.add_weight((*size, inputs, outputs), "zeros", name="kernel")
         self.scale = self.add_weight((outputs,), "ones", name="scale")
@@ -24,14 +24,14 @@ class ConvBlock(keras.layers.Layer):
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         kernel, scale, offset = map(tf.convert_to_tensor, (self.kernel, self.scale, self.offset))
-        return normalise_and_activate(convolve(x, kernel, self.sliced), scale, offset, self.norm)
+        return normalise_and_activate(convolve(x, tf.cast(kernel, x.dtype), self.sliced), scale, offset, self.norm)
 
 
 class Down(keras.layers.Layer):
     """A convolution whose size is its stride."""
 
     def __init__(self, stride: Sequence[int], inputs: int, outputs: int) -> None:
-        super().__init__()
+        super().__init__(autocast=False)
         self.stride = tuple(stride)
         self.kernel = self.add_weight((math.prod(stride) * inputs, outputs), "zeros", name="kernel")
 
@@ -43,14 +43,14 @@ class Up(keras.layers.Layer):
     """A transposed convolution whose size is its stride."""
 
     def __init__(self, stride: Sequence[int], inputs: int, outputs: int) -> None:
-        super().__init__()
+        super().__init__(autocast=False)
         self.stride = tuple(stride)
         self.kernel = self.add_weight((inputs, math.prod(stride) * outputs), "zeros", name="kernel")
         self.bias = self.add_weight((outputs,), "zeros", name="bias")
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         bias = tf.tile(self.bias, [math.prod(self.stride)])
-        return depth_to_space(tf.nn.bias_add(_product(x, self.kernel), bias), self.stride)
+        return depth_to_space(tf.nn.bias_add(_product(x, self.kernel), tf.cast(bias, x.dtype)), self.stride)
 
 
 def space_to_depth(x: tf.Tensor, stride: Sequence[int]) -> tf.Tensor:
@@ -71,5 +71,5 @@ def depth_to_space(x: tf.Tensor, stride: Sequence[int]) -> tf.Tensor:
 
 
 def _product(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
-    rows = tf.matmul(tf.reshape(x, [-1, x.shape[-1]]), matrix)
+    rows = tf.matmul(tf.reshape(x, [-1, x.shape[-1]]), tf.cast(matrix, x.dtype))
     return tf.reshape(rows, [*x.shape[:-1], matrix.shape[-1]])

@@ -24,10 +24,12 @@ def normalise_and_activate(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, no
 
 @tf.function(jit_compile=True, autograph=False)
 def _forward(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, axes: tuple[int]) -> tuple[tf.Tensor, ...]:
+    # Sums over many voxels lose too much in 16 bits.
+    dtype, x = x.dtype, tf.cast(x, tf.float32)
     mean = tf.reduce_mean(x, axes, keepdims=True)
     inverse = tf.math.rsqrt(tf.reduce_mean(tf.square(x - mean), axes, keepdims=True) + _EPSILON)
     y = (x - mean) * inverse * scale + offset
-    return tf.maximum(y, _LEAK * y), mean, inverse
+    return tf.cast(tf.maximum(y, _LEAK * y), dtype), mean, inverse
 
 
 @tf.function(jit_compile=True, autograph=False)
@@ -40,9 +42,9 @@ def _backward(
     offset: tf.Tensor,
     axes: tuple[int],
 ) -> tuple[tf.Tensor, ...]:
-    unit = (x - mean) * inverse
+    dy, unit = tf.cast(dy, tf.float32), (tf.cast(x, tf.float32) - mean) * inverse
     dy = tf.where(unit * scale + offset > 0, dy, _LEAK * dy)
     d_unit = dy * scale
     centred = d_unit - tf.reduce_mean(d_unit, axes, keepdims=True)
     dx = inverse * (centred - unit * tf.reduce_mean(d_unit * unit, axes, keepdims=True))
-    return dx, tf.reduce_sum(dy * unit, (0, 1)), tf.reduce_sum(dy, (0, 1))
+    return tf.cast(dx, x.dtype), tf.reduce_sum(dy * unit, (0, 1)), tf.reduce_sum(dy, (0, 1))

@@ -20,8 +20,18 @@ class UNet(keras.layers.Layer):
     convolution runs at full resolution. Sides must be multiples of the product of the strides.
     """
 
-    def __init__(self, levels: Sequence[Level], channels: int, classes: int, norm: str, sliced: bool = True) -> None:
+    def __init__(
+        self,
+        levels: Sequence[Level],
+        channels: int,
+        classes: int,
+        norm: str,
+        sliced: bool = True,
+        precision: str = "float32",
+    ) -> None:
+        """`precision` is that of the convolutions. Weights, norms and logits are always float32."""
         super().__init__()
+        self.precision = precision
         # The slice axis goes first, where a kernel of size 1 makes the convolution a 2D one.
         self.axes = tuple(sorted(range(3), key=lambda axis: (levels[0].kernel[axis], axis)))
         strides = [[level.stride[axis] for axis in self.axes] for level in levels]
@@ -53,7 +63,7 @@ class UNet(keras.layers.Layer):
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
         order = [0, *(axis + 1 for axis in self.axes), 4]
-        x = space_to_depth(tf.transpose(images, order), self.stem)
+        x = space_to_depth(tf.transpose(tf.cast(images, self.precision), order), self.stem)
         skips = []
         for level, (first, second) in enumerate(zip(self.first, self.second, strict=True)):
             x = first(self.down[level - 1](x) if level else x)
@@ -61,4 +71,4 @@ class UNet(keras.layers.Layer):
             skips.append(x)
         for level in reversed(range(len(self.up))):
             x = self.decode[level](self.up[level](x) + skips[level])
-        return tf.transpose(self.head(x), np.argsort(order))
+        return tf.cast(tf.transpose(self.head(x), np.argsort(order)), tf.float32)

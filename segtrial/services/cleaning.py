@@ -12,6 +12,9 @@ from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
+# By name, since a folder that became a workspace may have had a `cache` of its own.
+_CACHE_PARTS = ("facts", "masks", "prepared", "surveys")
+
 
 def clean_workspace(workspace: Workspace, dry_run: bool = False, unfinished: bool = False) -> int:
     """Remove the cache and finished runs' checkpoints; with `unfinished`, stopped runs too. Returns the bytes."""
@@ -20,7 +23,7 @@ def clean_workspace(workspace: Workspace, dry_run: bool = False, unfinished: boo
         if any(workspace.is_locked(f"flow-{marker.name}") for marker in workspace.flows.glob("*")):
             logger.warning("The cache stays, as a run is using it. Run clean again when that has ended.")
         else:
-            freed += _remove(workspace.cache, dry_run)
+            freed += sum(_remove(workspace.cache / part, dry_run) for part in _CACHE_PARTS)
     kept = 0
     for record in sorted(workspace.runs.glob("*/run.json")):
         folder = record.parent

@@ -51,17 +51,13 @@ def open_store(workspace: Workspace) -> "Store":
     """The MLflow store, once it has answered."""
     from mlflow.exceptions import MlflowException
 
-    from segtrial.tracking.store import Store
+    from segtrial.tracking.store import Store, unusable
 
     try:
         store = Store.open(workspace)
         store.client.search_experiments(max_results=1)
     except MlflowException as error:
-        uri = without_passwords(os.environ.get("MLFLOW_TRACKING_URI", str(workspace.database)))
-        raise InputError(
-            f"MLflow at {uri} cannot be used ({without_passwords(error.message)[:200]}). Start it, check "
-            "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or unset MLFLOW_TRACKING_URI."
-        ) from None
+        raise unusable(os.environ.get("MLFLOW_TRACKING_URI", str(workspace.database)), error) from None
     return store
 
 

@@ -28,4 +28,5 @@ def register(folder: Path) -> str:
 
 
 def model_name(settings: Settings, data: Path) -> str:
+    data = data.parent if data.name.lower() == "dataset.json" else data
     return settings.name or re.sub(r"[^\w-]", "-", data.name if data.is_dir() else data.stem)

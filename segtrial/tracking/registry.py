@@ -11,7 +11,7 @@ from mlflow.exceptions import MlflowException
 
 from segtrial.errors import InputError
 from segtrial.text import without_passwords
-from segtrial.tracking.store import Store, is_missing, is_taken
+from segtrial.tracking.store import Store, is_missing, is_taken, unusable
 from segtrial.workspace import Workspace
 
 
@@ -60,7 +60,7 @@ def model_folder(model: str, workspace: Workspace) -> Iterator[Path]:
             local = download_artifacts(locate_model(store, model), dst_path=folder, tracking_uri=store.uri)
         except MlflowException as error:
             if not is_missing(error):
-                raise
+                raise unusable(store.uri, error) from None
             raise InputError(
                 f"{model} is not a model in {without_passwords(store.uri)} ({error.message}). Check --workspace, "
                 "and give models:/NAME/VERSION, models:/NAME@ALIAS or an exported folder."

@@ -1,7 +1,10 @@
 """The MLflow store that a workspace logs to: a server if one is named, else its own SQLite file."""
 
+import logging
 import os
 import re
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import quote
@@ -10,12 +13,15 @@ from mlflow import MlflowClient
 from mlflow.entities import LifecycleStage
 from mlflow.exceptions import MlflowException
 
-from segtrial.errors import FileError, InputError
+from segtrial.errors import FileError, InputError, SegtrialError
 from segtrial.text import without_credentials, without_passwords
 from segtrial.tracking.relocation import relocate
 from segtrial.workspace import Workspace
 
+logger = logging.getLogger(__name__)
+
 DEFAULT_UI = "http://127.0.0.1:5000"
+_PATIENCE_SECONDS, _RETRY_SECONDS = 600, 5
 
 
 def database_uri(workspace: Workspace) -> str:
@@ -29,6 +35,13 @@ def is_missing(error: MlflowException) -> bool:
 
 def is_taken(error: MlflowException) -> bool:
     return error.error_code == "RESOURCE_ALREADY_EXISTS"
+
+
+def unusable(uri: str, error: MlflowException) -> InputError:
+    return InputError(
+        f"MLflow at {without_passwords(uri)} cannot be used ({without_passwords(error.message)[:200]}). Start it, "
+        "check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or unset MLFLOW_TRACKING_URI."
+    )
 
 
 def safe_key(text: str) -> str:
@@ -67,6 +80,17 @@ class Store:
             if is_missing(error):
                 return False
             raise
+
+    def wait_until_back(self) -> None:
+        """Between the runs of a long comparison, a restart of the server should cost time and not runs."""
+        for attempt in range(_PATIENCE_SECONDS // _RETRY_SECONDS):
+            with suppress(MlflowException):
+                self.client.search_experiments(max_results=1)
+                return
+            if not attempt:
+                logger.warning("The next run waits for MLflow at %s to answer.", without_passwords(self.uri))
+            time.sleep(_RETRY_SECONDS)
+        raise SegtrialError(f"MLflow at {without_passwords(self.uri)} stayed away. Start it, and run this again.")
 
     def ui_url(self) -> str:
         served = self.uri if self.uri.startswith("http") else DEFAULT_UI

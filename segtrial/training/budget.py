@@ -1,5 +1,6 @@
 """A run's budget, the cost of a step that suits it, and the plan that follows."""
 
+import logging
 import math
 import time
 
@@ -10,6 +11,8 @@ from segtrial.data.splits import Split
 from segtrial.machine import processor_name, usable_cores
 from segtrial.networks.runtime import has_gpu, tf
 from segtrial.workspace import Stored, Workspace, digest
+
+logger = logging.getLogger(__name__)
 
 _DEFAULT_MINUTES = {"cpu": 10.0, "gpu": 120.0}
 _STEP_FLOPS = {"cpu": (14e9, 250e9), "gpu": (300e9, 4500e9)}
@@ -59,7 +62,10 @@ def measured_speed(workspace: Workspace) -> float:
     path = workspace.root / "machines" / f"{digest(processor_name(), usable_cores(), gpus)}.json"
     with workspace.lock("speed"):
         if not path.exists():
+            worked = time.process_time()
             Speed(flops=_probe(4096 if gpus else 1024)).write(path)
+            if not gpus and time.process_time() - worked < 0.5 * _PROBE_SECONDS * min(usable_cores(), 4):
+                logger.warning("The machine was busy while its speed was measured. Delete %s to measure again.", path)
         return Speed.read(path).flops
 
 

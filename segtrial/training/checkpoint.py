@@ -8,6 +8,7 @@ import numpy as np
 
 from segtrial.config import Frozen
 from segtrial.errors import FileError
+from segtrial.training.patches import Sightings
 from segtrial.workspace import Stored, atomic_write
 
 
@@ -22,6 +23,7 @@ class Epoch(Frozen):
 class Checkpoint(Stored):
     epochs: tuple[Epoch, ...] = ()
     train_seconds: float = 0.0
+    sightings: Sightings = {}  # noqa: RUF012 - pydantic copies defaults
 
     @property
     def step(self) -> int:

@@ -5,7 +5,9 @@ import numpy as np
 from segtrial.config import Settings
 from segtrial.inference.model import ModelCard
 from segtrial.inference.segmenter import build_network
+from segtrial.networks.precision import fastest_precision
 from segtrial.networks.runtime import has_gpu, keras, tf
+from segtrial.training.guesses import tally
 from segtrial.training.methods import Context, Losses, load_method
 from segtrial.training.patches import Group
 
@@ -18,7 +20,8 @@ class Learner:
 
     def __init__(self, card: ModelCard, settings: Settings, weights: list[np.ndarray] | None = None) -> None:
         sliced = settings.convolution == "sliced" or (settings.convolution == "auto" and not has_gpu())
-        self.student, self.teacher = build_network(card, sliced), build_network(card, sliced)
+        precision = fastest_precision() if settings.precision == "auto" else settings.precision
+        self.student, self.teacher = (build_network(card, sliced, precision) for _ in range(2))
         if weights is None:
             self.student.initialise(settings.seed)
         else:
@@ -34,13 +37,15 @@ class Learner:
         self._update = tf.function(self._apply, jit_compile=True, autograph=False)
         self._traced_step = tf.function(self._step, autograph=False)
 
-    def step(self, group: Group, progress: float, learning_rate: float) -> dict[str, float]:
-        losses = self._traced_step(group, np.array(progress, np.float32), np.array(learning_rate, np.float32))
-        return {name: float(loss) for name, loss in losses.items()}
+    def step(self, group: Group, progress: float, learning_rate: float) -> list[dict[str, float]]:
+        """Returns the losses, and the tally of the guesses if the method makes any."""
+        parts = self._traced_step(group, np.array(progress, np.float32), np.array(learning_rate, np.float32))
+        return [{name: float(value) for name, value in part.items()} for part in parts]
 
-    def losses(self, group: Group, progress: tf.Tensor) -> Losses:
+    def losses(self, group: Group, progress: tf.Tensor) -> tuple[Losses, Losses]:
         context = Context(self.student, self.teacher, progress, self._classes, self._unlabelled_weight)
-        return self._method.losses(context, group)
+        losses = self._method.losses(context, group)
+        return losses, tally(*context.guessed[0], group.classes) if context.guessed else {}
 
     def state(self) -> list[np.ndarray]:
         return [variable.numpy() for variable in self._variables()]
@@ -52,12 +57,12 @@ class Learner:
     def _variables(self) -> list[keras.Variable]:
         return [*self.student.weights, *self.teacher.weights, *self.optimiser.variables]
 
-    def _step(self, group: Group, progress: tf.Tensor, learning_rate: tf.Tensor) -> Losses:
+    def _step(self, group: Group, progress: tf.Tensor, learning_rate: tf.Tensor) -> tuple[Losses, Losses]:
         with tf.GradientTape() as tape:
-            losses = self.losses(group, progress)
+            losses, guesses = self.losses(group, progress)
             total = tf.add_n(list(losses.values()))
         self._update(tape.gradient(total, self.student.weights), learning_rate)
-        return losses
+        return losses, guesses
 
     def _apply(self, gradients: list[tf.Tensor], learning_rate: tf.Tensor) -> None:
         decay = tf.minimum(AVERAGE_DECAY, 1 - 1 / (tf.cast(self.optimiser.iterations, tf.float32) + 1))

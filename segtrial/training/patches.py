@@ -1,12 +1,13 @@
 """Training patches. A batch is a pure function of the seed and the step, so a run repeats and resumes exactly."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from segtrial.config import Settings
-from segtrial.data.cache import Prepared
+from segtrial.data.cache import Point, Prepared
 from segtrial.data.intensity import background, normalise
 from segtrial.inference.model import ModelCard
 from segtrial.machine import usable_cores
@@ -17,6 +18,10 @@ from segtrial.training.sampling import Warp, crop
 VIEWS = 2
 _LABELLED, _UNLABELLED, _METHOD = range(3)
 _JITTER, _OVERHANG = 1 / 4, 1 / 8
+STRONG = 1.0
+
+Sightings = dict[int, tuple[Point, ...]]
+"""For unlabelled scans by their index, voxels at which the teacher found foreground."""
 
 
 class Group(NamedTuple):
@@ -27,7 +32,7 @@ class Group(NamedTuple):
     classes: tf.Tensor
     """(batch, x, y, z) uint8."""
     views: tf.Tensor
-    """(2, batch, x, y, z, channels): unlabelled patches, twice, with one geometry and different intensities."""
+    """(2, batch, x, y, z, channels): unlabelled patches of one geometry, with plain and perturbed intensities."""
     seed: tf.Tensor
     """(2,) int32, for stateless draws."""
 
@@ -56,7 +61,7 @@ class Patches:
         self.card, self.settings = card, settings
         self.patch = np.array(card.plan.patch)
 
-    def dataset(self, first_step: int) -> tf.data.Dataset:
+    def dataset(self, first_step: int, sightings: Sightings | None = None) -> tf.data.Dataset:
         """An endless, ordered stream of groups, from `first_step` on."""
         batch, channels = self.card.plan.batch, len(self.card.normalisation)
         specs = Group(
@@ -66,20 +71,22 @@ class Patches:
             tf.TensorSpec((2,), tf.int32),
         )
 
+        draw = functools.partial(self.group, sightings=sightings)
+
         def read(step: tf.Tensor) -> Group:
-            arrays = tf.numpy_function(self.group, [step], [spec.dtype for spec in specs], stateful=False)
+            arrays = tf.numpy_function(draw, [step], [spec.dtype for spec in specs], stateful=False)
             return Group(*(tf.ensure_shape(a, spec.shape) for a, spec in zip(arrays, specs, strict=True)))
 
         steps = tf.data.Dataset.range(first_step, 2**62)
         return steps.map(read, num_parallel_calls=max(2, usable_cores() // 2), deterministic=True).prefetch(2)
 
-    def group(self, step: int) -> Group:
+    def group(self, step: int, sightings: Sightings | None = None) -> Group:
         """The NumPy arrays of one step. Its labelled patches are the same whatever the method."""
         batch = self.card.plan.batch
         samples = range(step * batch, (step + 1) * batch)
         images, classes = (np.stack(part) for part in zip(*map(self._labelled, samples), strict=True))
         if self.unlabelled:
-            views = np.stack([self._unlabelled(sample) for sample in samples], axis=1)
+            views = np.stack([self._unlabelled(sample, sightings or {}) for sample in samples], axis=1)
         else:
             views = np.empty((VIEWS, 0, *images.shape[1:]), np.float32)
         return Group(images, classes, views, self._rng(_METHOD, step).integers(2**31, size=2, dtype=np.int32))
@@ -87,19 +94,30 @@ class Patches:
     def _labelled(self, sample: int) -> tuple[np.ndarray, np.ndarray]:
         rng = self._rng(_LABELLED, sample)
         source = self.labelled[rng.integers(len(self.labelled))]
-        share = self.settings.foreground_share
-        # Counted, not drawn, so that even a batch of two has its share.
-        at_foreground = int((sample + 1) * share) > int(sample * share) and source.structures
+        at_foreground = self._at_foreground(sample) and source.structures
         points = source.structures[rng.integers(len(source.structures))] if at_foreground else None
         image, classes = self._cut(rng, source, points, source.case.classes())
         assert classes is not None
         return self._perturbed(rng, image), classes
 
-    def _unlabelled(self, sample: int) -> np.ndarray:
+    def _unlabelled(self, sample: int, sightings: Sightings) -> np.ndarray:
         rng = self._rng(_UNLABELLED, sample)
-        source = self.unlabelled[rng.integers(len(self.unlabelled))]
-        image, _ = self._cut(rng, source, source.body, None)
-        return np.stack([self._perturbed(rng, image) for _ in range(VIEWS)])
+        if self._at_foreground(sample) and (found := [index for index, points in sightings.items() if points]):
+            index = found[rng.integers(len(found))]
+            source, points = self.unlabelled[index], np.array(sightings[index])
+        else:
+            source = self.unlabelled[rng.integers(len(self.unlabelled))]
+            points = source.body
+        image, _ = self._cut(rng, source, points, None)
+        strong = self._perturbed(rng, image)
+        if STRONG > 1:
+            strong = self._perturbed(rng, strong)
+        return np.stack([image, strong])
+
+    def _at_foreground(self, sample: int) -> bool:
+        # Counted, not drawn, so that even a batch of two has its share.
+        share = self.settings.foreground_share
+        return int((sample + 1) * share) > int(sample * share)
 
     def _cut(
         self, rng: np.random.Generator, source: _Source, points: np.ndarray | None, classes: np.ndarray | None

@@ -14,6 +14,7 @@ from segtrial.data.plan import Plan
 from segtrial.data.splits import Split
 from segtrial.errors import InputError
 from segtrial.inference.model import ModelCard
+from segtrial.networks.precision import fastest_precision
 from segtrial.workspace import digest
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ def unlabelled_pool(split: Split, settings: Settings) -> tuple[CaseFacts, ...]:
 
 
 def fingerprints(case: CaseFacts) -> set[str]:
-    """What a model remembers of a case, to know it or its subject again. Neither can be read back."""
+    """What a model remembers of a case, to know it or its subject again. Both are hashes."""
     return {case.image.voxels, *([digest("subject", case.case.subject)] if case.case.subject else [])}
 
 
@@ -73,7 +74,7 @@ def ct_channels(cases: Sequence[CaseFacts], settings: Settings, modalities: Sequ
 
 
 def resolve(settings: Settings, card: ModelCard) -> Settings:
-    """The settings with every planned value filled in."""
+    """The settings with every planned value filled in. What tuning cases are to choose stays open."""
     plan = card.plan
     kinds = {"ct" if window else "zscore" for window in card.normalisation}
     return settings.model_copy(
@@ -84,7 +85,8 @@ def resolve(settings: Settings, card: ModelCard) -> Settings:
             "batch": plan.batch,
             "network": Network.model_validate({"levels": plan.levels, "norm": plan.norm}),
             "normalisation": kinds.pop() if len(kinds) == 1 else None,
-            "keep_largest": card.keep_largest,
+            "keep_largest": None if settings.tuning_cases and settings.keep_largest is None else card.keep_largest,
+            "precision": fastest_precision() if settings.precision == "auto" else settings.precision,
             "window": settings.window.model_copy(update={"roi": settings.window.roi or plan.patch}),
         }
     )

@@ -3,7 +3,7 @@ import pytest
 from segtrial.config import Settings
 from segtrial.data.folders import find_cases
 from segtrial.data.splits import split_cases
-from segtrial.errors import FileError
+from segtrial.errors import FileError, InputError
 from tests.support import blob, messages, save, survey, write_cases
 
 ROWS = [f"images/case{i}.nii.gz,labels/case{i}.nii.gz,Zoë{i // 2}" for i in range(10)]
@@ -80,3 +80,16 @@ def test_an_unclear_header_is_refused(case_list, header, message):
     case_list.write_text(header + "\n" + ROWS[0], encoding="utf-8")
     with pytest.raises(FileError, match=message):
         find_cases(case_list)
+
+
+def test_fold_numbers_are_the_lists_own(case_list, workspace):
+    with_splits(case_list, [1, 1, 2, 2, 3, 3, 4, 4, 5, 5])
+    found = survey(case_list, workspace)
+    assert split_cases(found, Settings(fold=1), workspace).names()["validation"] == ["case0", "case1"]
+    with pytest.raises(InputError, match="Give --fold 1, 2, 3, 4, 5 or all"):
+        split_cases(found, Settings(), workspace)
+
+
+def test_a_column_that_may_be_misnamed_is_pointed_out(case_list):
+    case_list.write_text(TEXT.replace("subject", "person"), encoding="utf-8")
+    assert "no subject or split column, and person went unused" in messages(find_cases(case_list).warnings)

@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from segtrial.config import Settings
@@ -182,3 +183,26 @@ def test_the_pancreas_settings_fit_the_real_index(real_data, data):
     assert (sum(labelled for _, labelled in pairs(dataset)), len(dataset.cases)) == (281, 420)
     assert choose_labels(dataset.label_names, settings.labels) == choose_labels(dataset.label_names, None)
     assert (dataset.modalities, settings.normalisation) == (("CT",), "ct")
+
+
+def test_labelled_validation_and_test_entries_of_an_index_are_not_trained_on(data, workspace):
+    write_cases(data, 5)
+    entries = [{"image": f"images/{name}.nii.gz", "label": f"labels/{name}.nii.gz"} for name in NAMES]
+    index = {"training": entries[:3], "validation": entries[3:4], "test": entries[4:]}
+    (data / "dataset.json").write_text(json.dumps(index))
+    names = split_cases(survey(data, workspace), Settings(), workspace).names()
+    assert (names["labelled"], names["validation"], names["unlabelled"]) == (NAMES[:3], ["case3"], [])
+
+
+def test_a_plainly_named_scan_may_lie_among_nnunets(data):
+    for index, name in enumerate(("a_0000", "b")):
+        save(data / "imagesTr" / f"{name}.nii.gz", blob(index)[0])
+        save(data / "labelsTr" / f"{name[0]}.nii.gz", blob(index)[1])
+    found = find_cases(data)
+    assert ([case.name for case in found.cases if case.label], found.errors) == (["a", "b"], ())
+
+
+@pytest.mark.parametrize("size", [0.001, 1000])
+def test_a_scan_in_the_wrong_unit_is_an_error(data, workspace, size):
+    save(write_cases(data) / "images" / "odd.nii", blob(9)[0], np.diag([size, size, size, 1]))
+    assert "odd.nii: has voxels of" in messages(survey(data, workspace).errors)

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -6,6 +7,7 @@ from segtrial.config import Settings
 from segtrial.data.folders import find_cases
 from segtrial.data.splits import first_folds, split_cases
 from segtrial.errors import InputError
+from segtrial.workspace import Workspace
 from tests.support import messages, survey, write_cases
 
 
@@ -60,3 +62,16 @@ def test_impossible_splits_say_what_to_do(data, workspace, count, settings, mess
 
 def test_no_labelled_case_is_an_error(data, workspace):
     assert "has no labelled case" in messages(survey(write_cases(data, labels=None), workspace).errors)
+
+
+def test_a_copy_keeps_its_folds_but_a_part_does_not_decide_those_of_the_whole(data, workspace, tmp_path):
+    folds(write_cases(tmp_path / "part", 6), workspace)
+    assert folds(write_cases(data, 15), workspace) == folds(data, Workspace.open(tmp_path / "fresh"))
+    grown = folds(write_cases(data, 5, first=15), workspace)
+    assert folds(shutil.copytree(data, tmp_path / "copy"), workspace) == grown
+
+
+def test_a_held_out_scan_that_loses_its_mask_stays_out_of_training(data, workspace):
+    name = min(folds(write_cases(data, 10), workspace)[0])
+    (data / "labels" / f"{name}.nii.gz").unlink()
+    assert not any(name in part for part in split_cases(survey(data, workspace), Settings(), workspace).names().values())

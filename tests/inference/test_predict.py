@@ -100,6 +100,10 @@ def test_predict_never_overwrites_scans_or_other_peoples_masks(card, data, tmp_p
     assert {path: path.read_bytes() for path in data.rglob("*.gz")} == before
     for _ in range(2):
         assert len(predict_files([thresholding(card)], data / "images", tmp_path / "out").outputs) == 2
+    mask = nib.load(corrected := tmp_path / "out" / "case0.nii.gz")
+    nib.save(nib.Nifti1Image(np.roll(mask.dataobj, 1, axis=0), mask.affine, mask.header), corrected)
+    with pytest.raises(FileError, match="not an untouched prediction"):
+        predict_files([thresholding(card)], data / "images", tmp_path / "out")
 
 
 def test_an_ensemble_is_the_mean_of_its_models_probabilities(card, tmp_path):

@@ -110,6 +110,10 @@ def test_a_models_life(data, workspace, cli, webhook):
     assert other["evidence"]["left_out"] == 2
     np.testing.assert_allclose(model(other).weights[0], model(first).weights[0], atol=1e-6)
 
+    for change, message in (("labels={both: [1, 2]}", "defined otherwise"), ("window.flip_average=true", "window")):
+        refused = cli("retrain", data, "--name", "it's", change, "augment.flips=[x]", *at)
+        assert (refused.code, message in refused.err) == (2, True)
+
     with sole_access(workspace, "it's"):
         overlapping = cli("retrain", data, "--name", "it's", *rules, *at)
     assert (overlapping.code, "is being retrained" in overlapping.err) == (2, True)

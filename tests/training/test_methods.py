@@ -8,7 +8,7 @@ from segtrial.training.methods import Context, load_method, mixmatch
 from segtrial.training.patches import Group
 from tests.support import set_up, tiny
 
-SEMI_SUPERVISED = ["mean-teacher", "mixmatch"]
+SEMI_SUPERVISED = ["mean-teacher", "mixmatch", "copy-paste"]
 
 
 def tensors(group):
@@ -17,7 +17,7 @@ def tensors(group):
 
 def gradients(learner, group, weights):
     with tf.GradientTape() as tape:
-        total = sum(learner.losses(group, tf.constant(0.9)).values())
+        total = sum(learner.losses(group, tf.constant(0.9))[0].values())
     return tape.gradient(total, weights)
 
 

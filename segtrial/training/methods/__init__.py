@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, cast
 
 from segtrial.networks.runtime import tf
@@ -22,6 +22,11 @@ class Context:
     classes: int
     unlabelled_weight: float | None
     """The user's choice, or None for the method's own."""
+    guessed: list[tuple[tf.Tensor, ...]] = field(default_factory=list)
+
+    def note(self, guess: tf.Tensor, logits: tf.Tensor, target: tf.Tensor) -> None:
+        """For the log: the guessed probabilities, and the student's logits beside their guessed target."""
+        self.guessed.append((guess, tf.stop_gradient(logits), target))
 
     def weight(self, default: float) -> float:
         return default if self.unlabelled_weight is None else self.unlabelled_weight

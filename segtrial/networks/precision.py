@@ -1,0 +1,28 @@
+"""Whether this processor convolves faster in bfloat16."""
+
+import functools
+import math
+import time
+
+from segtrial.machine import processor_flags
+from segtrial.networks.runtime import tf
+
+_INSTRUCTIONS = {"avx512_bf16", "amx_bf16"}
+_TRIES = 12
+
+
+@functools.cache
+def fastest_precision() -> str:
+    # Without these instructions bfloat16 is emulated, which is not worth the time of a probe.
+    if not _INSTRUCTIONS & processor_flags():
+        return "float32"
+    operands = {
+        name: (tf.ones([2, 12, 12, 12, 64], name), tf.ones([3, 3, 3, 64, 64], name)) for name in ("float32", "bfloat16")
+    }
+    fastest = dict.fromkeys(operands, math.inf)
+    # In turns, and the best of many short tries, so that other programs cannot sway the choice.
+    for name, (images, kernel) in [*operands.items()] * _TRIES:
+        started = time.perf_counter()
+        tf.nn.conv3d(images, kernel, [1] * 5, "SAME").numpy()
+        fastest[name] = min(fastest[name], time.perf_counter() - started)
+    return min(fastest, key=fastest.__getitem__)

@@ -1,0 +1,52 @@
+"""Where the teacher finds foreground in the unlabelled scans. On whole CT, a random patch seldom holds any."""
+
+import math
+
+import numpy as np
+
+from segtrial.config import Window
+from segtrial.inference.segmenter import Segmenter
+from segtrial.inference.windows import count_windows
+from segtrial.networks.unet import UNet
+from segtrial.training.patches import Patches, Sightings
+
+_START = 0.1
+"""The share of the run before which the teacher knows too little."""
+_COST_SHARE = 0.06
+_OVERLAP = 0.25
+_POINTS = 32
+_WHOLE_SHARE = 0.4
+"""A patch that covers this share of a scan needs no guidance."""
+
+
+class Scout:
+    """Looks at a few unlabelled scans after each epoch, in turn, for a small share of an epoch's work."""
+
+    def __init__(self, patches: Patches, teacher: UNet) -> None:
+        self.cases = [source.case for source in patches.unlabelled]
+        card, self.count = patches.card, 0
+        shapes = [case.image().shape[:3] for case in self.cases]
+        if not shapes or math.prod(card.plan.patch) > _WHOLE_SHARE * np.median(np.prod(shapes, axis=1)):
+            return
+        self.segmenter = Segmenter(card, teacher, Window(overlap=_OVERLAP))
+        windows = np.mean([count_windows(shape, card.plan.patch, _OVERLAP) for shape in shapes])
+        # For each labelled patch, a step makes seven passes: two forward and backward, and one of the teacher.
+        passes = 7 * card.plan.batch * patches.settings.epoch_steps
+        self.count = min(len(shapes), math.ceil(_COST_SHARE * passes / windows))
+
+    def __call__(self, known: Sightings, progress: float) -> Sightings:
+        """`known` is ordered from the oldest look to the newest, and so is the result."""
+        if not self.count or not _START <= progress < 1:
+            return known
+        due = [index for index in range(len(self.cases)) if index not in known] + list(known)
+        fresh = {index: self._look(index) for index in due[: self.count]}
+        return {index: points for index, points in known.items() if index not in fresh} | fresh
+
+    def _look(self, index: int) -> tuple[tuple[int, int, int], ...]:
+        case = self.cases[index]
+        scores = self.segmenter.grid_scores(case.image(), case.facts.image)
+        # Below a half too: a young teacher is unsure, and its best hunch beats a random place.
+        foreground = 1 - scores[..., 0]
+        where = np.argwhere(foreground > foreground.max() / 2)
+        chosen = np.random.default_rng(index).choice(len(where), min(_POINTS, len(where)), replace=False)
+        return tuple(map(tuple, where[chosen].tolist()))
