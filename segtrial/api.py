@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from segtrial.config import Comparison, Retraining, Settings, WindowChange
+from segtrial.config import Cluster, Comparison, Retraining, Settings, Sweep, WindowChange
 from segtrial.errors import FileError, InputError, SegtrialError
 from segtrial.workspace import Workspace, atomic_write
 
@@ -29,12 +29,13 @@ if TYPE_CHECKING:
         TrainResult,
         ValidateResult,
     )
+    from segtrial.evaluation.sweep import TuneResult
     from segtrial.inference.predict import Predictions
 
 __all__ = [
-    "Comparison", "InputError", "Retraining", "SegtrialError", "Settings", "WindowChange",
+    "Cluster", "Comparison", "InputError", "Retraining", "SegtrialError", "Settings", "Sweep", "WindowChange",
     "check", "clean", "compare", "demo", "download", "export", "init", "predict", "report", "resume", "retrain",
-    "rollback", "score", "train", "validate",
+    "rollback", "score", "train", "tune", "validate",
 ]  # fmt: skip
 
 Place = Path | str
@@ -118,26 +119,47 @@ def compare(
     data: Place,
     settings: Settings = Settings(),
     comparison: Comparison = Comparison(),
+    cluster: Cluster = Cluster(),
     *,
     workspace: Place | None = None,
 ) -> CompareResult:
-    """Train every combination that `comparison` names, on the same splits, labels, network and budget."""
-    from segtrial.services.session import flow_session
+    """Train every combination that `comparison` names, on the same splits, labels, network and budget.
 
-    with flow_session(_workspace_for(data, workspace)):
+    If some runs fail, the `SegtrialError` that follows the report has the rest as its `result`.
+    """
+    from segtrial.services.cluster import cluster_session
+
+    with cluster_session(_workspace_for(data, workspace), cluster, [data]) as on_workers:
         from segtrial.flows.compare import compare_flow
 
-        return compare_flow(_absolute(data), settings, comparison)
+        return on_workers(compare_flow)(_absolute(data), settings, comparison)
 
 
 def demo(
-    settings: Settings | None = None, comparison: Comparison = Comparison(), *, workspace: Place | None = None
+    settings: Settings | None = None,
+    comparison: Comparison = Comparison(),
+    cluster: Cluster = Cluster(),
+    *,
+    workspace: Place | None = None,
 ) -> CompareResult:
     """`compare` on phantoms that are generated in the workspace."""
     from segtrial.data.phantoms import write_phantoms
 
     data = write_phantoms(Workspace.open(workspace).root / "phantoms", _DEMO_LABELLED, _DEMO_UNLABELLED)
-    return compare(data, settings or Settings.model_validate(DEMO_SETTINGS), comparison, workspace=workspace)
+    return compare(data, settings or Settings.model_validate(DEMO_SETTINGS), comparison, cluster, workspace=workspace)
+
+
+def report(run_id: str, out: Place | None = None, *, workspace: Place | None = None) -> CompareResult:
+    """Rebuild a comparison's report, and its tables, from MLflow alone."""
+    from segtrial.services.session import open_store, tracking_session
+
+    with tracking_session(space := Workspace.open(workspace)):
+        from segtrial.evaluation.report import report_files, write_report
+        from segtrial.tracking.studies import fetch_study
+
+        study = fetch_study(store := open_store(space), run_id)
+        folder = Path(_absolute(out)) if out else space.root / "reports" / run_id
+        return study.result(run_id, store.run_url(run_id), write_report(report_files(study), folder))
 
 
 def validate(
@@ -158,6 +180,24 @@ def validate(
         return validate_flow(_absolute(data), str(model), window, tolerance_mm, experiment)
 
 
+def tune(
+    model: Place,
+    data: Place,
+    sweep: Sweep = Sweep(),
+    window: WindowChange = WindowChange(),
+    *,
+    experiment: str = "segtrial",
+    workspace: Place | None = None,
+) -> TuneResult:
+    """Find the fastest scan windows that keep a model's Dice on held-out cases."""
+    from segtrial.services.session import flow_session
+
+    with flow_session(_workspace_for(data, workspace)):
+        from segtrial.flows.tune import tune_flow
+
+        return tune_flow(_absolute(data), str(model), sweep, window, experiment)
+
+
 def predict(
     model: Place | Sequence[Place],
     scans: Place,
@@ -165,6 +205,7 @@ def predict(
     window: WindowChange = WindowChange(),
     *,
     probabilities: bool = False,
+    cluster: Cluster = Cluster(),
     workspace: Place | None = None,
 ) -> Predictions:
     """Write masks for a file or folder; several models are averaged. Bad scans are listed in `errors`."""
@@ -174,6 +215,15 @@ def predict(
     if not Path(scans).exists():
         raise FileError(scans, "does not exist. Give a scan or a folder of scans.")
     models = [str(each) for each in ([model] if isinstance(model, Place) else model)]
+    if cluster.remote or cluster.workers > 1:
+        from segtrial.services.cluster import cluster_session
+
+        first, *others = [each if each.startswith(("models:/", "runs:/")) else _absolute(each) for each in models]
+        with cluster_session(Workspace.open(workspace), cluster, [scans]) as on_workers:
+            from segtrial.flows.predict import predict_flow
+
+            flow = on_workers(predict_flow)
+            return flow(_absolute(scans), first, _absolute(out), window, probabilities, others, keep_going=True)
     with tracking_session(space := Workspace.locate(workspace)):
         from segtrial.inference.predict import predict_files
         from segtrial.tracking.models import load_segmenters

@@ -107,6 +107,12 @@ class Window(Section):
     """Windows in one call of the network. Changes speed only."""
     flip_average: bool = False
     """Average over mirrored windows, on the axes that were trained with flips."""
+    skip_air: bool = True
+    """Take windows that hold only air for background."""
+    coarse_pass: bool = True
+    """Look through just enough windows to cover the scan, and run the rest only near what they find."""
+    half_precision: bool = False
+    """Convolve in 16 bits, where this machine is faster so."""
 
 
 class WindowChange(Frozen):
@@ -120,9 +126,38 @@ class WindowChange(Frozen):
     """Windows in one call of the network. Changes speed only."""
     flip_average: bool | None = None
     """Average over mirrored windows, on the axes that were trained with flips."""
+    skip_air: bool | None = None
+    """Take windows that hold only air for background."""
+    coarse_pass: bool | None = None
+    """Look through just enough windows to cover the scan, and run the rest only near what they find."""
+    half_precision: bool | None = None
+    """Convolve in 16 bits, where this machine is faster so."""
 
     def on(self, window: Window) -> Window:
         return window.model_copy(update=self.model_dump(exclude_none=True))
+
+
+class Sweep(Section):
+    """The scan windows that `tune` tries."""
+
+    rois: Annotated[tuple[Size, ...], Field(max_length=20)] = ()
+    """Window sizes in voxels. If empty, from the model's own up to the whole scan."""
+    overlaps: Annotated[
+        tuple[Annotated[float, Field(ge=0, le=0.9)], ...], Listed, Field(min_length=1, max_length=10)
+    ] = (
+        0.0,
+        0.25,
+        0.5,
+    )
+    """Overlaps, each tried with every size."""
+    batches: Annotated[tuple[Annotated[int, Field(ge=1, le=1024)], ...], Listed, Field(max_length=10)] = (1, 4, 16)
+    """Window batches, tried with the best size and overlap."""
+    dice_tolerance: Share = 0.002
+    """How far below the best Dice the recommended candidate may be."""
+    cases: Count = 8
+    """How many held-out cases each candidate is measured on."""
+    memory_gb: Positive | None = None
+    """A candidate that needs more is stopped. Four fifths of the free memory if empty."""
 
 
 class Settings(Frozen):
@@ -160,8 +195,10 @@ class Settings(Frozen):
     """Training patch in voxels. Planned if empty."""
     batch: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Labelled patches a step; semi-supervised methods add as many unlabelled ones. Planned if empty."""
+    groups: Annotated[int, Field(ge=1, le=64)] | None = None
+    """Batches a step, which are shared among the GPUs. One for each GPU if empty."""
     foreground_share: Share = 0.67
-    """Share of labelled patches drawn at a labelled structure."""
+    """Share of patches drawn at a labelled structure, or at one that the teacher found."""
     keep_largest: Annotated[tuple[Count, ...], Listed] | None = None
     """Mask values of which only the main cluster is kept. Chosen from the training labels if empty."""
     learning_rate: Positive = 4e-3
@@ -176,8 +213,12 @@ class Settings(Frozen):
     """Distance within which two borders agree, for NSD."""
     convolution: Literal["auto", "sliced", "native"] = "auto"
     """How filter gradients are computed. `auto` is `sliced` on a CPU and `native` on a GPU."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the convolutions in training. `auto` is bfloat16 where a probe finds it faster."""
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Of the convolutions in training. `auto` is 16 bits on a recent GPU, and on a CPU where that is faster."""
+    xla: bool | None = None
+    """Compile the whole step. If empty: on a GPU, where the first step shows that it compiles."""
+    profile: bool = False
+    """Store a TensorFlow trace of a few steps in MLflow."""
     network: Network = Network()
     augment: Augment = Augment()
     window: Window = Window()
@@ -205,6 +246,54 @@ class Comparison(Section):
     """Folds to hold out in turn. `fold` if empty."""
     labelled: Annotated[tuple[Count, ...], Listed] = ()
     """Label budgets. `labelled` if empty."""
+    ceiling: bool = False
+    """Also train supervised on all labels, to show what more labels would give."""
+    variants: dict[Name, dict[str, Any] | None] | None = None
+    """Named changes to the settings, each crossed with all the rest. The first is what the others are measured by."""
+
+
+class Slurm(Frozen):
+    """What each worker's SLURM job asks for."""
+
+    partition: Name | None = None
+    """The cluster's default if empty."""
+    account: Name | None = None
+    """The account to charge."""
+    gpus: int = Field(default=0, ge=0)
+    """GPUs a job."""
+    cores: Count = 8
+    """Cores a job."""
+    memory_gb: Positive = 64
+    """Memory a job."""
+    minutes: Count = 240
+    """A job's time limit. A training that it cuts short resumes in another job."""
+    setup: tuple[str, ...] = ()
+    """Shell lines that run first, such as `module load cuda`."""
+    interface: Name | None = None
+    """The network interface between nodes, such as ib0."""
+
+
+class Cluster(Section):
+    """Where `compare` and `predict` work. By default, in the command's own process."""
+
+    workers: int = Field(default=1, ge=1, le=1000)
+    """Dask workers on this machine, or SLURM jobs."""
+    scheduler: Name | None = None
+    """The address of a running Dask scheduler to use instead."""
+    slurm: Slurm | None = None
+    """Start the workers as SLURM jobs."""
+    wait_minutes: Positive = 60
+    """How long to wait for the first worker."""
+
+    @property
+    def remote(self) -> bool:
+        return bool(self.scheduler or self.slurm)
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if self.scheduler and self.slurm:
+            raise ValueError("give cluster.scheduler or cluster.slurm, not both")
+        return self
 
 
 class Retraining(Section):
@@ -228,6 +317,8 @@ class Experiment(Settings):
     """All that a settings file may hold."""
 
     compare: Comparison = Comparison()
+    cluster: Cluster = Cluster()
+    tune: Sweep = Sweep()
     retrain: Retraining = Retraining()
 
     def training(self) -> Settings:

@@ -3,13 +3,15 @@
 import os
 import platform
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
+
+from segtrial.errors import InputError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -20,7 +22,22 @@ MAX_SCANS_IN_MEMORY = 8
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The least that affinity, a container's quota, SLURM and SEGTRIAL_THREADS allow."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    stated = [os.environ.get(name) for name in ("SLURM_CPUS_PER_TASK", "SEGTRIAL_THREADS")]
+    if bad := [text for text in stated if text and not (text.isdecimal() and int(text))]:
+        raise InputError(f"SEGTRIAL_THREADS and SLURM_CPUS_PER_TASK must be 1 or more; received '{bad[0]}'.")
+    return min([allowed, *(int(text) for text in stated if text), *quota_cores()])
+
+
+def quota_cores(root: Path = Path("/")) -> Iterator[int]:
+    """The CPU quota of this process's control group and of each above it, in cgroups v2 or v1."""
+    groups = re.findall(r"^\d+:(?:|(?:.*,)?cpu(?:,.*)?):/(.*)$", _text(root / "proc/self/cgroup"), re.MULTILINE)
+    for folder in {folder for group in map(Path, groups) for folder in (group, *group.parents)}:
+        new, old = root / "sys/fs/cgroup" / folder, root / "sys/fs/cgroup/cpu" / folder
+        limit = _text(new / "cpu.max") or f"{_text(old / 'cpu.cfs_quota_us')} {_text(old / 'cpu.cfs_period_us')}"
+        if found := re.fullmatch(r"(\d+) (\d+)", limit):
+            yield max(1, round(int(found[1]) / int(found[2])))
 
 
 def map_scans(work: Callable[[Item], Result], items: Sequence[Item], progress: Progress | None = None) -> list[Result]:
@@ -38,6 +55,15 @@ def map_scans(work: Callable[[Item], Result], items: Sequence[Item], progress: P
     return results
 
 
+def ahead(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """`work` for each item, in order. The next is done on a thread while the caller uses this one."""
+    with ThreadPoolExecutor(1) as thread:
+        pending = [thread.submit(work, item) for item in items[:1]]
+        for index in range(len(items)):
+            pending += [thread.submit(work, item) for item in items[index + 1 : index + 2]]
+            yield pending.pop(0).result()
+
+
 def processor_name() -> str:
     return _cpu_info("model name") or platform.processor() or platform.machine()
 
@@ -47,7 +73,12 @@ def processor_flags() -> set[str]:
 
 
 def _cpu_info(field: str) -> str:
+    found = re.search(rf"^{field}\s*: (.+)$", _text(Path("/proc/cpuinfo")), re.MULTILINE)
+    return found[1] if found else ""
+
+
+def _text(path: Path) -> str:
+    """Empty where the system has no such file."""
     with suppress(OSError):
-        if found := re.search(rf"^{field}\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            return found[1]
+        return path.read_text().strip()
     return ""

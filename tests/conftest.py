@@ -57,6 +57,10 @@ def prefect_api():
     address = Address(LOOPBACK, free_port())
     url = f"{address.url}/api"
     with prefect_server(Workspace.open(_HOME.name), address) as server:
+        # Imported now: under `capsys`, setting up their logging would close pytest's own stderr.
+        import mlflow  # noqa: F401
+        import prefect  # noqa: F401
+
         server.wait_until(lambda: answers(f"{url}/health"))
         with variables({"PREFECT_API_URL": url}):
             yield url

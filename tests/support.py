@@ -89,7 +89,7 @@ class Recorder:
 
 def thresholding(card, window=None, level=0.5):
     """A segmenter whose predictor marks normalised voxels above `level` as the last class."""
-    from segtrial.inference.segmenter import Segmenter, build_network
+    from segtrial.inference.segmenter import Segmenter
 
     def predictor(windows):
         scores = np.zeros((*windows.shape[:-1], len(card.labels) + 1), np.float32)
@@ -97,6 +97,4 @@ def thresholding(card, window=None, level=0.5):
         scores[..., 0] = 1 - scores[..., -1]
         return scores
 
-    segmenter = Segmenter(card, build_network(card), window)
-    segmenter.predictor = predictor
-    return segmenter
+    return Segmenter(card, predictor, window)

@@ -1,4 +1,4 @@
-"""`validate`, `predict` and `score`."""
+"""`validate`, `tune`, `predict` and `score`."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from cyclopts import Parameter
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common, Data, Model, Pairs, Windows
+from segtrial.cli.options import Common, Config, Data, Model, Pairs, Windows, Workers
 from segtrial.config import Experiment, WindowChange
 from segtrial.config_file import load_settings
 from segtrial.errors import InputError
@@ -41,6 +41,28 @@ def validate(
     output.scores(result, common, {"Left out": f"{result.left_out} cases that the model learned from"})
 
 
+def tune(
+    model: Model,
+    data: Data,
+    /,
+    *pairs: Pairs,
+    roi: Annotated[list[str] | None, Parameter(help="A window size to try, such as 96,96,64. May repeat.")] = None,
+    overlap: Annotated[str | None, Parameter(help="Overlaps to try. Default: 0,0.25,0.5.")] = None,
+    window_batch: Annotated[str | None, Parameter(help="Window batches to try. Default: 1,4,16.")] = None,
+    dice_tolerance: Annotated[float | None, Parameter(help="The Dice that speed may cost. Default: 0.002.")] = None,
+    experiment: Annotated[str | None, Parameter(help="The MLflow experiment.")] = None,
+    config: Config = None,
+    common: Common = Common(),
+) -> None:
+    """Find the fastest scan windows that keep a model's Dice."""
+    sweep = {"rois": roi, "overlaps": overlap, "batches": window_batch, "dice_tolerance": dice_tolerance}
+    given = {f"tune.{name}": value for name, value in sweep.items()} | {"experiment": experiment}
+    settings = load_settings(config, _only(pairs, "tune", "window", "experiment"), given)
+    window = _window_change(settings)
+    result = api.tune(model, data, settings.tune, window, experiment=settings.experiment, workspace=common.workspace)
+    output.tuning(result, common)
+
+
 def predict(
     model: Model,
     scans: Annotated[Path, Parameter(name="INPUT", help="A scan, or a folder of scans.")],
@@ -50,13 +72,24 @@ def predict(
     flags: Windows = Windows(),
     ensemble: Annotated[list[str] | None, Parameter(help="Another model to average with. May repeat.")] = None,
     probabilities: Annotated[bool, Parameter(help="Also save class probabilities, in OUT/probabilities.")] = False,
+    workers: Workers = None,
     common: Common = Common(),
 ) -> int:
     """Write masks for a file or a folder, on each scan's own grid."""
-    window = _window_change(load_settings(flags.config, _only(pairs, "window"), flags.flags()))
+    given = flags.flags() | {"cluster.workers": workers}
+    settings = load_settings(flags.config, _only(pairs, "window", "cluster"), given)
     models = [model, *(ensemble or [])]
-    result = api.predict(models, scans, out, window, probabilities=probabilities, workspace=common.workspace)
-    output.show(result, common, facts={"Wrote": f"{len(result.outputs)} mask(s) to {out}"})
+    result = api.predict(
+        models,
+        scans,
+        out,
+        _window_change(settings),
+        probabilities=probabilities,
+        cluster=settings.cluster,
+        workspace=common.workspace,
+    )
+    facts = {"Windows": output.windows(result.windows[0]), "Wrote": f"{len(result.outputs)} mask(s) to {out}"}
+    output.show(result, common, facts=facts)
     return output.report_errors(result.errors)
 
 

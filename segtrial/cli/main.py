@@ -2,9 +2,11 @@
 
 import errno
 import logging
+import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from importlib import metadata
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -13,9 +15,11 @@ from segtrial.cli.output import print_json
 from segtrial.errors import InputError, SegtrialError
 from segtrial.progress import console
 from segtrial.text import without_passwords
+from segtrial.training import time_limit
 
 app = App(
     name="segtrial",
+    version=lambda: metadata.version("segtrial"),
     help="Train and fairly compare segmentation models for CT and MRI volumes.",
     help_format="plaintext",
     default_parameter=Parameter(negative=(), show_default=False),
@@ -24,11 +28,12 @@ app = App(
 )
 _COMMANDS: tuple[Callable[..., int | None], ...] = (
     *(training.demo, data.download, data.check, data.init, training.train, training.compare),
-    *(inference.validate, inference.predict, inference.score),
+    *(training.report, inference.validate, inference.tune, inference.predict, inference.score),
     *(service.up, service.retrain, service.rollback, service.export, service.clean),
 )
 for position, command in enumerate(_COMMANDS):
     app.command(command, sort_key=position)
+app.register_install_completion_command()
 
 logger = logging.getLogger("segtrial")
 
@@ -42,7 +47,7 @@ class _TerminalHandler(logging.Handler):
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Exit codes: 0 done, 2 the user's input or settings are at fault, 130 interrupted, 1 anything else."""
+    """Exit codes: 0 done, 2 the user's input or settings are at fault, 75 and 130 interrupted, 1 anything else."""
     if not any(isinstance(handler, _TerminalHandler) for handler in logger.handlers):
         logger.addHandler(_TerminalHandler())
     logger.setLevel(logging.INFO)
@@ -53,6 +58,8 @@ def run(arguments: Sequence[str]) -> int:
         code, message = 2, str(error)
     except SegtrialError as error:
         code, message = 1, str(error)
+    except time_limit.TimeLimit:
+        code, message = os.EX_TEMPFAIL, "Stopped by SIGUSR1, with a checkpoint. The same command goes on from it."
     except KeyboardInterrupt:
         code, message = 130, "Interrupted. The same command goes on from where this one stopped."
     except Exception as error:
@@ -64,6 +71,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    time_limit.listen()
     sys.exit(run(sys.argv[1:]))
 
 

@@ -8,8 +8,11 @@ from cyclopts import Parameter
 
 Config = Annotated[Path | None, Parameter(name=["--config", "-c"], help="A YAML settings file.")]
 Pairs = Annotated[str, Parameter(name="KEY=VALUE", help="Any setting, such as learning_rate=0.002.")]
+Workers = Annotated[int | None, Parameter(help="Share the work among this many Dask workers.")]
 Data = Annotated[Path, Parameter(help="A data folder or a CSV case list.")]
-Model = Annotated[str, Parameter(help="An MLflow URI such as models:/NAME/1, or an exported model folder.")]
+Model = Annotated[
+    str, Parameter(help="An MLflow URI such as models:/NAME/1, an exported folder, or a .keras or .onnx file.")
+]
 
 
 @Parameter(name="*")
@@ -70,10 +73,14 @@ class Many(Shared):
     """Folds to hold out in turn, such as 0,1."""
     labelled: str | None = None
     """Label budgets, such as 2,8. Default: all labels."""
+    ceiling: bool | None = None
+    """Also train supervised on all labels."""
+    workers: Workers = None
 
     def flags(self) -> dict[str, Any]:
-        names = ("methods", "seeds", "folds", "labelled")
-        return super().flags() | {f"compare.{name}": getattr(self, name) for name in names}
+        names = ("methods", "seeds", "folds", "labelled", "ceiling")
+        crossed = {f"compare.{name}": getattr(self, name) for name in names}
+        return super().flags() | crossed | {"cluster.workers": self.workers}
 
 
 @Parameter(name="*")

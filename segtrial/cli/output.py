@@ -15,17 +15,26 @@ from rich.console import Console
 from rich.table import Table
 
 from segtrial.cli.options import Common
+from segtrial.config import Window
+from segtrial.text import by
 from segtrial.workspace import Workspace
 
 if TYPE_CHECKING:
     from segtrial.data.scans import Finding
     from segtrial.evaluation.results import CompareResult, ScoreResult, TrainResult
+    from segtrial.evaluation.sweep import TuneResult
 
 logger = logging.getLogger(__name__)
 Rows = Sequence[Mapping[str, str]]
 
 
-def show(result: Any, common: Common, tables: Sequence[Rows] = (), facts: Mapping[str, object] | None = None) -> None:
+def show(
+    result: Any,
+    common: Common,
+    tables: Sequence[Rows] = (),
+    facts: Mapping[str, object] | None = None,
+    notes: Sequence[str] = (),
+) -> None:
     """With `--json`, only the result is on stdout; what people read goes to stderr."""
     console = Console(stderr=common.json, highlight=False, markup=False, emoji=False)
     for rows in filter(None, tables):
@@ -35,6 +44,8 @@ def show(result: Any, common: Common, tables: Sequence[Rows] = (), facts: Mappin
         for row in rows:
             table.add_row(*row.values())
         console.print(table)
+    for note in notes:
+        console.print(note, soft_wrap=True)
     width = max(map(len, facts or {}), default=0)
     for name, value in (facts or {}).items():
         console.print(f"{name + ':':<{width + 2}}{value}", soft_wrap=True)
@@ -47,7 +58,7 @@ def print_json(result: Any) -> None:
 
 
 def scores(result: ScoreResult, common: Common, facts: Mapping[str, object] | None = None) -> None:
-    from segtrial.evaluation.report import label_rows
+    from segtrial.evaluation.tables import label_rows
 
     cases = len({row.case for row in result.cases})
     counts = "{missed:.0f} with one mask empty (Dice 0), {both_empty:.0f} left out with both empty"
@@ -61,14 +72,31 @@ def training(result: TrainResult, common: Common) -> None:
 
 
 def comparison(result: CompareResult, common: Common) -> None:
-    from segtrial.evaluation.report import method_rows
+    from segtrial.evaluation.report import MATCHED, by_heading
+    from segtrial.evaluation.tables import method_rows
 
-    show(
-        result,
-        common,
-        [method_rows(result.methods)],
-        {"Report": result.report, **_where(result.run_url, common)},
-    )
+    notes = [
+        "\n  ".join([f"{heading}:", *(contrast.text for contrast in contrasts)])
+        for heading, contrasts in by_heading(result.verdicts).items()
+    ]
+    facts = {"Report": result.report, **_where(result.run_url, common)}
+    show(result, common, [method_rows(result.methods)], facts, [*notes, MATCHED[result.matched_by] + "\n"])
+
+
+def tuning(result: TuneResult, common: Common) -> None:
+    own, best = result.candidates[0], result.recommended
+    gain = f"; {own.seconds / best.seconds:.1f}x the speed of the first" if own.seconds and best.seconds else ""
+    facts = {
+        "Measured on": f"{len(result.cases)} held-out cases; {result.left_out} left out that the model learned from",
+        "Recommended": best.name + gain,
+        "Use it": f"give validate or predict -c {shlex.quote(str(result.settings))}",
+    }
+    show(result, common, [[each.row() for each in result.candidates]], facts | _where(result.run_url, common))
+
+
+def windows(window: Window) -> str:
+    switches = [name for name, value in window if value is True]
+    return ", ".join([by(window.roi or ()), f"overlap {window.overlap:g}", *switches])
 
 
 def report_errors(errors: Sequence[Finding]) -> int:

@@ -1,5 +1,8 @@
-"""`demo`, `train` and `compare`."""
+"""`demo`, `train`, `compare` and `report`."""
 
+import logging
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,14 +11,17 @@ from cyclopts import Parameter
 from segtrial import api
 from segtrial.cli import output
 from segtrial.cli.options import Common, Data, Many, One, Pairs
+from segtrial.config import Experiment
 from segtrial.config_file import load_settings
 from segtrial.errors import InputError
 
+logger = logging.getLogger(__name__)
 
-def demo(*pairs: Pairs, flags: Many = Many(), common: Common = Common()) -> None:
+
+def demo(*pairs: Pairs, flags: Many = Many(), common: Common = Common()) -> int:
     """Compare the methods on generated phantoms, in a few minutes."""
     settings = load_settings(flags.config, pairs, flags.flags(), defaults=api.DEMO_SETTINGS)
-    output.comparison(api.demo(settings.training(), settings.compare, workspace=common.workspace), common)
+    return _comparing(api.demo, settings, common)
 
 
 def train(
@@ -39,7 +45,31 @@ def train(
     output.training(result, common)
 
 
-def compare(data: Data, /, *pairs: Pairs, flags: Many = Many(), common: Common = Common()) -> None:
+def compare(data: Data, /, *pairs: Pairs, flags: Many = Many(), common: Common = Common()) -> int:
     """Train several methods on the same splits, labels, network and budget."""
     settings = load_settings(flags.config, pairs, flags.flags())
-    output.comparison(api.compare(data, settings.training(), settings.compare, workspace=common.workspace), common)
+    return _comparing(partial(api.compare, data), settings, common)
+
+
+def report(
+    run_id: Annotated[str, Parameter(help="The MLflow run id of a comparison.")],
+    /,
+    *,
+    out: Annotated[Path | None, Parameter(help="The folder to write to. Default: one in the workspace.")] = None,
+    common: Common = Common(),
+) -> None:
+    """Rebuild a comparison's report from MLflow."""
+    output.comparison(api.report(run_id, out, workspace=common.workspace), common)
+
+
+def _comparing(function: Callable, settings: Experiment, common: Common) -> int:
+    from segtrial.evaluation.results import RunsFailed
+
+    try:
+        result = function(settings.training(), settings.compare, settings.cluster, workspace=common.workspace)
+    except RunsFailed as error:
+        output.comparison(error.result, common)
+        logger.error("%s", error)
+        return 1
+    output.comparison(result, common)
+    return 0

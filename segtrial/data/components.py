@@ -1,6 +1,6 @@
 """Clusters of a mask: its connected parts, joined across small gaps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from scipy import ndimage
@@ -8,20 +8,49 @@ from scipy import ndimage
 from segtrial.data.geometry import bounding_box
 
 GAP_MM = 20.0
-"""A thin organ is often predicted in pieces; pieces this close count as one."""
+"""A thin organ is often predicted in pieces; pieces about this close count as one."""
+_CELL_MM = 4.0
 
 
-def main_cluster(mask: np.ndarray, spacing: Sequence[float], weights: np.ndarray | None = None) -> np.ndarray:
-    """The cluster of a boolean (x, y, z) mask with the most voxels, or the largest sum of `weights`."""
+def main_cluster(mask: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
+    """The cluster of a boolean (x, y, z) mask with the most voxels."""
     kept = np.zeros_like(mask)
     if box := bounding_box(mask):
-        inside = mask[box]
-        bridged = ndimage.maximum_filter(inside, size=[1 + int(GAP_MM / size) for size in spacing])
-        clusters, _ = ndimage.label(bridged, structure=np.ones((3, 3, 3)))
-        totals = np.bincount(clusters[inside], weights=None if weights is None else weights[box][inside])
-        kept[box] = inside & (clusters == totals.argmax())
+        # On cells of a few millimetres, since two specks far apart make the box as large as the scan.
+        sides = np.maximum(1, _CELL_MM // np.asarray(spacing)).astype(int)
+        voxels = np.nonzero(mask[box].T)[::-1]
+        cells = tuple(along // side for along, side in zip(voxels, sides, strict=True))
+        taken = np.zeros([along.max() + 1 for along in cells], bool)
+        taken[cells] = True
+        bridged = ndimage.maximum_filter(taken, size=1 + (GAP_MM // (sides * spacing)).astype(int))
+        clusters = ndimage.label(bridged, structure=np.ones((3, 3, 3)))[0][cells]
+        kept[box][voxels] = clusters == np.bincount(clusters).argmax()
     return kept
 
 
 def main_cluster_share(mask: np.ndarray, spacing: Sequence[float]) -> float:
     return float(np.count_nonzero(main_cluster(mask, spacing)) / np.count_nonzero(mask))
+
+
+def drop_strays(classes: np.ndarray, indices: Iterable[int], spacing: Sequence[float]) -> None:
+    """Keep only the main cluster of each of these classes, in place. A stray takes the class around it."""
+    if (box := bounding_box(classes)) is None:
+        return
+    classes = classes[_widened(box)]
+    for index in indices:
+        mask = classes == index
+        stray = mask & ~main_cluster(mask, spacing)
+        if (own := bounding_box(stray)) is None:
+            continue
+        near, stray = classes[_widened(own)], stray[_widened(own)]
+        near[stray] = 0
+        if not ((near != 0) & (near != index)).any():
+            continue
+        pieces = ndimage.label(stray)[0]
+        for number, place in enumerate(map(_widened, ndimage.find_objects(pieces)), start=1):
+            piece = pieces[place] == number
+            near[place][piece] = np.bincount(near[place][ndimage.binary_dilation(piece) & ~piece], minlength=1).argmax()
+
+
+def _widened(box: Sequence[slice]) -> tuple[slice, ...]:
+    return tuple(slice(max(part.start - 1, 0), part.stop + 1) for part in box)

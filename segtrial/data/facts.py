@@ -45,8 +45,9 @@ class CaseFacts(Stored):
         return self.model_copy(update={"case": self.case.model_copy(update={"label": None}), "mask": None})
 
 
-def image_facts(scan: Scan) -> ImageFacts:
-    voxels = scan.voxel_hash()
+def image_facts(scan: Scan, hashed: bool = True) -> ImageFacts:
+    """Prediction stores nothing, so it can do without the hashes."""
+    voxels = scan.voxel_hash() if hashed else ""
     # Five digits hide the rounding of float32 affines, so that a scan saved again stays the same scan.
     spacing = tuple(float(f"{size:.5g}") for size in scan.grid.spacing)
     return ImageFacts(

@@ -12,7 +12,6 @@ from segtrial.data.scans import Finding
 from segtrial.errors import FileError
 from segtrial.text import read_text, some
 
-
 _PARTS = {"training": "train", "validation": "val", "test": "test"}
 
 
@@ -34,7 +33,9 @@ def read_index(path: Path) -> Index:
         content = {key.strip().lower(): value for key, value in content.items()}
         label_names = _label_names(content["labels"], path) if content.get("labels") else None
         modalities = _modalities(content.get("channel_names") or content.get("modality"))
-        listed = [(split, _image_and_label(entry)) for part, split in _PARTS.items() for entry in content.get(part) or ()]
+        listed = [
+            (split, _image_and_label(entry)) for part, split in _PARTS.items() for entry in content.get(part) or ()
+        ]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise FileError(
             path,

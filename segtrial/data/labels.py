@@ -51,4 +51,9 @@ def to_classes(mask: np.ndarray, labels: Labels) -> np.ndarray:
 
 def to_values(classes: np.ndarray, labels: Labels) -> np.ndarray:
     values = [0, *(label.value for label in labels)]
-    return np.array(values, np.min_scalar_type(max(values)))[classes]
+    if values == list(range(len(values))):
+        return classes
+    mask = np.zeros_like(classes, np.min_scalar_type(max(values)))
+    if box := bounding_box(classes):
+        mask[box] = np.array(values, mask.dtype)[classes[box]]
+    return mask

@@ -13,7 +13,6 @@ from segtrial.machine import Progress, map_scans
 from segtrial.text import by
 from segtrial.workspace import Stored, Workspace, digest
 
-
 _WRONG_UNIT = 50
 """No scanner's voxels differ by this factor within a data set, but metres read as millimetres do."""
 

@@ -47,9 +47,10 @@ def score_folders(
         message = f"{len(unscored)} reference(s) have no prediction and are not in the scores: {some(unscored)}."
         warnings.append(Finding(file=str(references), message=message))
     names = {value: f"label {value}" for value in sorted({row.label for row in rows})}
-    for warning in sorted(map(str, warnings)):
-        logger.warning("%s", warning)
-    return Scores(cases=tuple(rows), label_names=names, scored_cases=tuple(sorted(predicted)))
+    notes = tuple(sorted(map(str, warnings)))
+    for note in notes:
+        logger.warning("%s", note)
+    return Scores(cases=tuple(rows), label_names=names, scored_cases=tuple(sorted(predicted)), warnings=notes)
 
 
 def _masks(path: Path, errors: list[Finding]) -> dict[str, Path]:

@@ -16,6 +16,8 @@ class Metrics:
     hd95_mm: float
     assd_mm: float
     nsd: float
+    predicted_ml: float
+    reference_ml: float
     missed: bool = False
     """Exactly one of the two masks is empty."""
 
@@ -34,9 +36,10 @@ def measure(
         return None
     shape = np.array(reference.shape)
     predicted, reference = predicted[box], reference[box]
-    if not predicted.any() or not reference.any():
+    volumes = [float(np.count_nonzero(mask) * np.prod(spacing_mm) / 1000) for mask in (predicted, reference)]
+    if not all(volumes):
         diagonal = float(np.linalg.norm(shape * spacing_mm))
-        return Metrics(dice=0.0, hd95_mm=diagonal, assd_mm=diagonal, nsd=0.0, missed=True)
+        return Metrics(0.0, diagonal, diagonal, 0.0, volumes[0], volumes[1], missed=True)
     # In a single slice, only the outline is border.
     axes = shape > 1
     ours, theirs = (_border(mask, axes) * spacing_mm for mask in (predicted, reference))
@@ -48,6 +51,8 @@ def measure(
         assd_mm=float(pooled.mean()),
         # Headers hold spacings in float32, so a distance of exactly the tolerance may be a hair over it.
         nsd=float(np.mean(pooled <= tolerance_mm * (1 + 1e-6))),
+        predicted_ml=volumes[0],
+        reference_ml=volumes[1],
     )
 
 

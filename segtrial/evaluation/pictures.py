@@ -1,9 +1,11 @@
-"""A scan in three planes, with the reference and predicted outlines."""
+"""Slices of a scan, with the reference and predicted outlines."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.typing import LineStyleType
@@ -15,28 +17,70 @@ _STYLES: dict[str, tuple[str, LineStyleType]] = {"reference": ("#56B4E9", "solid
 _PLANES = {"sagittal": 0, "coronal": 1, "axial": 2}
 
 
-def draw_case(
-    title: str, image: np.ndarray, reference: np.ndarray, predicted: np.ndarray, spacing_mm: Sequence[float]
-) -> bytes:
-    """A PNG. The masks are (x, y, z) on one grid; `image` may sample the same extent on another."""
-    masks = {"reference": reference, "prediction": predicted}
-    shown = reference if reference.any() else predicted
-    extent_mm = np.array(reference.shape) * spacing_mm
+@dataclass(frozen=True)
+class Section:
+    """One slice. The masks share a grid; `grey` may sample the same extent on another."""
+
+    grey: np.ndarray
+    reference: np.ndarray
+    prediction: np.ndarray
+    spacing_mm: np.ndarray
+
+
+@dataclass(frozen=True)
+class Outlined:
+    """The same as (x, y, z) volumes."""
+
+    image: np.ndarray
+    reference: np.ndarray
+    prediction: np.ndarray
+    spacing_mm: Sequence[float]
+
+    def section(self, axis: int | None = None) -> Section:
+        """The slice with the most reference, along one axis or along whichever shows most."""
+        shown = self.reference if self.reference.any() else self.prediction
+        if axis is None:
+            axis = max(range(3), key=lambda axis: _fullest_slice(shown, axis)[1] / self.spacing_mm[axis])
+        index, _ = _fullest_slice(shown, axis)
+        grey = np.take(self.image, int((index + 0.5) * self.image.shape[axis] / shown.shape[axis]), axis)
+        masks = (np.take(mask, index, axis) for mask in (self.reference, self.prediction))
+        return Section(grey, *masks, spacing_mm=np.delete(self.spacing_mm, axis))
+
+
+def draw_case(title: str, case: Outlined) -> bytes:
+    """A PNG of three planes."""
     figure = Figure(figsize=(10, 4), layout="constrained")
     figure.suptitle(title, parse_math=False)
     for axes, (plane, axis) in zip(figure.subplots(1, 3), _PLANES.items(), strict=True):
-        across = [other for other in range(3) if other != axis]
-        index = _fullest_slice(shown, axis)
-        grey = np.take(image, int((index + 0.5) * image.shape[axis] / shown.shape[axis]), axis)
-        width, height = extent_mm[across]
-        axes.imshow(grey.T, "gray", origin="lower", extent=(0, width, 0, height), vmax=np.percentile(grey, 99.5))
-        for name, mask in masks.items():
-            colour, style = _STYLES[name]
-            section = np.pad(np.take(mask, index, axis), 1)
-            x, y = ((np.arange(shown.shape[other] + 2) - 0.5) * spacing_mm[other] for other in across)
-            for value in np.unique(section)[1:]:
-                axes.contour(x, y, (section == value).T, [0.5], colors=colour, linestyles=style, linewidths=1.4)
-        axes.set(title=plane, xlim=(0, width), ylim=(0, height), xticks=[], yticks=[])
+        _draw(axes, plane, case.section(axis))
+    return _png(figure)
+
+
+def draw_side_by_side(rows: Mapping[str, Mapping[str, Section]]) -> bytes:
+    """A PNG with a row for each case, of titled slices."""
+    columns = max(map(len, rows.values()))
+    figure = Figure(figsize=(2.7 * columns, 2.3 * len(rows) + 0.4), layout="constrained")
+    for row, (case, sections) in zip(figure.subplots(len(rows), columns, squeeze=False), rows.items(), strict=True):
+        for axes, (title, section) in zip(row, sections.items(), strict=False):
+            _draw(axes, title, section)
+        row[0].set_ylabel(case if len(case) <= 26 else f"...{case[-23:]}", parse_math=False, fontsize=9)
+    return _png(figure)
+
+
+def _draw(axes: Axes, title: str, section: Section) -> None:
+    width, height = section.reference.shape * section.spacing_mm
+    brightest = np.percentile(section.grey, 99.5)
+    axes.imshow(section.grey.T, "gray", origin="lower", extent=(0, width, 0, height), vmax=brightest)
+    for name, (colour, style) in _STYLES.items():
+        mask = np.pad(getattr(section, name), 1)
+        x, y = ((np.arange(side) - 0.5) * size for side, size in zip(mask.shape, section.spacing_mm, strict=True))
+        for value in np.unique(mask)[1:]:
+            axes.contour(x, y, (mask == value).T, [0.5], colors=colour, linestyles=style, linewidths=1.4)
+    axes.set(xlim=(0, width), ylim=(0, height), xticks=[], yticks=[])
+    axes.set_title(title, fontsize=10)
+
+
+def _png(figure: Figure) -> bytes:
     lines = [Line2D([], [], color=colour, linestyle=style) for colour, style in _STYLES.values()]
     figure.legend(lines, list(_STYLES), loc="outside lower center", ncols=2, frameon=False)
     png = io.BytesIO()
@@ -44,8 +88,9 @@ def draw_case(
     return png.getvalue()
 
 
-def _fullest_slice(mask: np.ndarray, axis: int) -> int:
+def _fullest_slice(mask: np.ndarray, axis: int) -> tuple[int, int]:
+    """Its index, and its voxels of foreground."""
     if (box := bounding_box(mask)) is None:
-        return mask.shape[axis] // 2
+        return mask.shape[axis] // 2, 0
     areas = np.count_nonzero(mask[box], axis=tuple(other for other in range(3) if other != axis))
-    return box[axis].start + int(areas.argmax())
+    return box[axis].start + int(areas.argmax()), int(areas.max())

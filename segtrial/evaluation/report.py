@@ -1,57 +1,64 @@
-"""A comparison as tables, and as one HTML file that needs nothing else."""
+"""A comparison as one HTML file that needs nothing else, with its tables beside it."""
 
+import base64
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from importlib import resources
+from pathlib import Path
 
 import jinja2
 
-from segtrial.evaluation.results import MethodResult, ScoreResult, TrainResult
+from segtrial.evaluation import plots
+from segtrial.evaluation.results import Contrast
+from segtrial.evaluation.study import Arm, Study
+from segtrial.evaluation.tables import study_tables, to_csv, to_latex
+from segtrial.workspace import atomic_write
 
-Row = dict[str, str]
-_COLUMNS = {"dice": ("Dice", 3), "hd95_mm": ("HD95 mm", 2), "assd_mm": ("ASSD mm", 2), "nsd": ("NSD", 3)}
-
-
-def label_rows(result: ScoreResult) -> list[Row]:
-    rows = [{"Label": label.name, **_metric_cells(label.metrics)} for label in result.labels]
-    return [*rows, {"Label": "mean", **_metric_cells(result.metrics)}] if len(rows) > 1 else rows
-
-
-def method_rows(methods: Sequence[MethodResult]) -> list[Row]:
-    return [
-        {
-            "Method": method.method,
-            "Labels": str(method.labelled or "all"),
-            "Runs": str(method.runs),
-            **_metric_cells(method.metrics),
-            "Steps": f"{method.steps:.0f}",
-            "Seconds": f"{method.train_seconds:.0f}",
-        }
-        for method in methods
-    ]
+STUDY_FILE = "study.json"
+MATCHED = {
+    "steps": "Methods were matched by steps; a semi-supervised step costs over twice the time.",
+    "wall time": "Methods were matched by wall time; the semi-supervised ones took fewer steps.",
+}
 
 
-def run_rows(runs: Sequence[TrainResult]) -> list[Row]:
-    return [
-        {
-            "Method": run.method,
-            "Labels": str(run.labelled),
-            "Fold": str(run.fold),
-            "Seed": str(run.seed),
-            **_metric_cells(run.metrics),
-            "Model": run.model_uri,
-        }
-        for run in runs
-    ]
+def report_files(study: Study) -> dict[str, str]:
+    """File contents by relative path."""
+    tables = study_tables(study)
+    files = {"settings.yaml": study.settings}
+    for name, rows in tables.items():
+        files |= {f"tables/{name}.csv": to_csv(rows), f"tables/{name}.tex": to_latex(rows)}
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["base64"] = _base64
+    page = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8")).render(
+        study=study,
+        matched=MATCHED[study.matched_by],
+        verdicts=by_heading(study.contrasts()),
+        tables=tables,
+        files=files,
+        budget_plots=list(plots.budget_plots(study)),
+        learning_plots=list(plots.learning_plots(study)),
+        case_plots=list(plots.case_plots(study)),
+    )
+    return files | {"report.html": page}
 
 
-def render_report(title: str, methods: Sequence[MethodResult], runs: Sequence[TrainResult], settings: str) -> str:
-    page = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    tables = {"Methods": method_rows(methods), "Runs": run_rows(runs)}
-    return jinja2.Template(page, autoescape=True).render(title=title, tables=tables, settings=settings)
+def write_report(files: Mapping[str, str], folder: Path) -> Path:
+    for name, text in files.items():
+        with atomic_write(folder / name) as file:
+            file.write(text.encode())
+    return folder / "report.html"
 
 
-def _metric_cells(metrics: Mapping[str, float | None]) -> Row:
-    return {
-        heading: "-" if metrics.get(name) is None else f"{metrics[name]:.{digits}f}"
-        for name, (heading, digits) in _COLUMNS.items()
-    }
+def by_heading(contrasts: Sequence[Contrast]) -> dict[str, list[Contrast]]:
+    grouped = defaultdict(list)
+    for each in contrasts:
+        if each.against == "supervised" and each.method != "supervised":
+            heading = f"Against supervised, {Arm(each.variant, each.labelled, each.method).setting()}"
+        else:
+            heading = f"Variants, {each.labelled or 'all'} labelled"
+        grouped[heading].append(each)
+    return grouped
+
+
+def _base64(content: str | bytes) -> str:
+    return base64.b64encode(content.encode() if isinstance(content, str) else content).decode()

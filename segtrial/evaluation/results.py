@@ -1,15 +1,13 @@
 """What the commands return. `--json` prints these as they are."""
 
-from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
 from segtrial.config import Fold, Frozen, Retraining, Window
 from segtrial.data.scans import Finding
+from segtrial.errors import SegtrialError
 from segtrial.evaluation.scores import METRICS, CaseScore, Scores
+from segtrial.evaluation.statistics import Difference
 
 
 class LabelResult(Frozen):
@@ -23,6 +21,7 @@ class ScoreResult(Frozen):
     """Means over labels of means over cases, with the counts `missed` and `both_empty`."""
     labels: tuple[LabelResult, ...]
     cases: tuple[CaseScore, ...]
+    warnings: tuple[str, ...]
 
 
 class ValidateResult(ScoreResult):
@@ -44,17 +43,38 @@ class TrainResult(ScoreResult):
     steps: int
     train_seconds: float
     validation_cases: tuple[str, ...]
+    seconds: dict[str, float] = {}  # noqa: RUF012 - pydantic copies defaults
+    """Where the time went."""
+    variant: str = ""
 
 
 class MethodResult(Frozen):
-    """Means over the seeds and folds of one method at one label budget."""
+    """Means over the seeds and folds of one method, at one label budget and in one variant."""
 
     method: str
     labelled: int | None
+    variant: str
     runs: int
     metrics: dict[str, float]
     steps: float
     train_seconds: float
+
+
+class Contrast(Frozen):
+    """A method against supervised training, or a variant against the first variant."""
+
+    method: str
+    labelled: int | None
+    variant: str
+    against: str
+    difference: Difference
+    verdict: str
+    text: str
+
+
+class Failure(Frozen):
+    run: str
+    error: str
 
 
 class CompareResult(Frozen):
@@ -62,7 +82,23 @@ class CompareResult(Frozen):
     run_url: str
     runs: tuple[TrainResult, ...]
     methods: tuple[MethodResult, ...]
+    matched_by: Literal["steps", "wall time"]
+    verdicts: tuple[Contrast, ...]
+    warnings: tuple[str, ...]
+    failures: tuple[Failure, ...]
     report: Path
+
+
+class RunsFailed(SegtrialError):
+    """Some runs of a comparison failed. `result` holds the others, and the report."""
+
+    def __init__(self, result: CompareResult) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        lines = [f"{failure.run}: {failure.error}" for failure in self.result.failures]
+        return "\n  ".join([f"{len(lines)} run(s) failed; the same command tries them again.", *lines])
 
 
 class Evidence(Frozen):
@@ -99,26 +135,5 @@ def score_fields(scores: Scores) -> dict:
         LabelResult(label=value, name=scores.label_names[value], metrics=means)
         for value, means in scores.by_label().items()
     ]
-    return {"metrics": dict.fromkeys(METRICS) | scores.summary(), "labels": labels, "cases": scores.cases}
-
-
-def summarise_methods(runs: Sequence[TrainResult], budgets: Sequence[int | None]) -> tuple[MethodResult, ...]:
-    """`budgets` holds each run's requested label budget."""
-    groups = defaultdict(list)
-    for run, budget in zip(runs, budgets, strict=True):
-        groups[budget, run.method].append(run)
-    return tuple(
-        MethodResult(
-            method=method,
-            labelled=budget,
-            runs=len(group),
-            metrics={
-                name: float(np.mean(values))
-                for name in METRICS
-                if (values := [value for run in group if (value := run.metrics[name]) is not None])
-            },
-            steps=float(np.mean([run.steps for run in group])),
-            train_seconds=float(np.mean([run.train_seconds for run in group])),
-        )
-        for (budget, method), group in groups.items()
-    )
+    metrics = dict.fromkeys(METRICS) | scores.summary()
+    return {"metrics": metrics, "labels": labels, "cases": scores.cases, "warnings": scores.warnings}

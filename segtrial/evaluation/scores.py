@@ -1,9 +1,7 @@
 """Metrics for each case and label, and their means."""
 
-import csv
-import io
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
 import numpy as np
@@ -22,6 +20,8 @@ class CaseScore(Frozen):
     hd95_mm: float
     assd_mm: float
     nsd: float
+    predicted_ml: float
+    reference_ml: float
     missed: bool
 
 
@@ -29,6 +29,7 @@ class Scores(Frozen):
     cases: tuple[CaseScore, ...]
     label_names: dict[int, str]
     scored_cases: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
 
     def by_label(self) -> dict[int, dict[str, float]]:
         """Each label's means over cases. A label that is in no mask has none."""
@@ -64,19 +65,6 @@ def score_case(
     """A row for each of `values` that is in either (x, y, z) mask."""
     found = {value: measure(predicted == value, reference == value, spacing_mm, tolerance_mm) for value in values}
     return [CaseScore(case=case, label=value, **asdict(metrics)) for value, metrics in found.items() if metrics]
-
-
-def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
-    """CSV in which no text can act as a spreadsheet formula."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(rows[0] if rows else ())
-    for row in rows:
-        writer.writerow(
-            f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-            for cell in row.values()
-        )
-    return text.getvalue()
 
 
 def _grouped(rows: Iterable[CaseScore], field: str) -> dict:

@@ -1,42 +1,45 @@
 """The `compare` flow."""
 
-import itertools
 import logging
+import shlex
 import time
+from collections import defaultdict
+from datetime import timedelta
 from pathlib import Path
 
 from prefect import flow
 
 from segtrial.config import Comparison, Experiment, Settings
-from segtrial.config_file import to_yaml, validated
+from segtrial.config_file import to_yaml
 from segtrial.data.survey import Survey
-from segtrial.errors import InputError
-from segtrial.evaluation.report import method_rows, render_report, run_rows
-from segtrial.evaluation.results import CompareResult, TrainResult, summarise_methods
-from segtrial.evaluation.scores import to_csv
+from segtrial.errors import SegtrialError
+from segtrial.evaluation.report import STUDY_FILE
+from segtrial.evaluation.results import CompareResult, Failure, RunsFailed
+from segtrial.evaluation.study import Entry, Picture, Study
+from segtrial.flows.fan_out import fan_out, gather, has_workers, shares
 from segtrial.flows.presence import flow_workspace
-from segtrial.flows.trial import run_trial, trial_name
-from segtrial.tasks.artifacts import link_runs, show_table
+from segtrial.flows.trial import child_trial
+from segtrial.tasks.artifacts import link_runs
 from segtrial.tasks.check import check
+from segtrial.tasks.illustrate import illustrate
+from segtrial.tasks.plan_all import plan_all
 from segtrial.tasks.prepare_all import prepare_all
-from segtrial.tasks.stage import uncached_task
+from segtrial.tasks.report import report
+from segtrial.text import without_passwords
 from segtrial.tracking.live import live_run
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.provenance import source_digest
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.scores import as_params
 from segtrial.tracking.store import Store
-from segtrial.workspace import Stored, Workspace, atomic_write, digest
+from segtrial.tracking.studies import parent_run
+from segtrial.training.design import Trial, expand
+from segtrial.training.run import Run
+from segtrial.workspace import digest
 
 logger = logging.getLogger(__name__)
 
-
-class ComparisonRecord(Stored):
-    """The parent run of a comparison, so that the same command finds it again."""
-
-    run_id: str
-    started: float
-    attempt: int = 0
+_MOST_PICTURES = 6
 
 
 @flow(name="compare", persist_result=False)
@@ -48,74 +51,76 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
         settings: What the trainings share.
         compare: What varies between them.
     """
-    trials = expand(settings, compare)
-    experiment = Experiment(**dict(settings), compare=compare)
+    trials, experiment = expand(settings, compare), Experiment(**dict(settings), compare=compare)
     with flow_workspace() as workspace, Meter() as meter:
-        store = Store.open(workspace)
-        survey_path = check(Path(data), workspace.root)
-        checked = time.time()
-        prepare_all(survey_path, trials, workspace.root)
-        seconds = {
-            "stage/check_seconds": checked - meter.started,
-            "stage/prepare_seconds": time.time() - checked,
-        }
-        survey = Survey.read(survey_path)
-        folder = workspace.root / "comparisons" / digest(experiment, survey.digest(), source_digest())
-        title = f"compare on {survey.dataset.source.name}"
-        parent = _parent_run(store, folder / "comparison.json", settings.experiment, title, meter.started)
+        store, root = Store.open(workspace), workspace.root
+        survey_path = check(Path(data), root)
+        survey, checked = Survey.read(survey_path), time.time()
+        # On a worker, whose devices the plan must suit.
+        [(trials, seconds)] = gather(plan_all, {"plan": (survey_path, trials, root)})
+        _announce(trials, seconds)
+        parts = shares("prepare", len(survey.cases))
+        gather(prepare_all, {name: (survey_path, trials, root, share) for name, share in parts.items()})
+        stages = {"stage/check_seconds": checked - meter.started, "stage/prepare_seconds": time.time() - checked}
+
+        folder = root / "comparisons" / digest(experiment, survey.digest(), source_digest())
+        title = f"Comparison on {survey.dataset.source.name}"
+        parent = parent_run(store, folder, settings.experiment, title, meter.started)
         log, url = RunLog(workspace, parent.run_id, parent.attempt), store.run_url(parent.run_id)
         with live_run(store, log, meter, parent.started):
             link_runs(log, url)
             log.params(as_params(experiment) | {"data.digest": survey.digest()})
-            log.metrics(seconds)
-            runs = []
-            for number, each in enumerate(trials, start=1):
-                logger.info("Run %d of %d: %s.", number, len(trials), trial_name(each))
-                named = trial.with_options(task_run_name=trial_name(each))
-                runs.append(named(survey_path, each, workspace.root, parent.run_id))
-            methods = summarise_methods(runs, [each.labelled for each in trials])
-            page = render_report(title, methods, runs, to_yaml(experiment))
-            with atomic_write(folder / "report.html") as file:
-                file.write(page.encode())
-            rows = [row | {"Run id": run.run_id} for row, run in zip(run_rows(runs), runs, strict=True)]
-            log.files({"report.html": page, "runs.csv": to_csv(rows), "settings.yaml": to_yaml(experiment)})
-            log.metrics(
-                {f"dice/{m.method} {m.labelled or 'all'} labelled": m.metrics["dice"] for m in methods if m.metrics}
+            log.metrics(stages)
+            entries, failures = _train_all(trials, survey_path, root, parent.run_id)
+            study = Study(
+                title=title,
+                command=shlex.join(["segtrial", "compare", str(survey.dataset.source), "-c", "settings.yaml"]),
+                settings=to_yaml(experiment.model_dump(mode="json", exclude={"cluster", "retrain", "tune", "method"})),
+                matched_by="steps" if trials[0].settings.steps else "wall time",
+                entries=tuple(entry for _, entry in entries),
+                failures=tuple(failures),
+                pictures=tuple(_pictures(entries)),
             )
-            show_table("methods", method_rows(methods))
-    return CompareResult(
-        run_id=parent.run_id, run_url=url, runs=tuple(runs), methods=methods, report=folder / "report.html"
+            study.write(folder / STUDY_FILE)
+            result = study.result(parent.run_id, url, report(folder, log))
+            if failures:
+                raise RunsFailed(result)
+    return result
+
+
+def _announce(trials: list[Trial], seconds: list[float]) -> None:
+    budget = "steps" if trials[0].settings.steps else "wall time"
+    left = f"About {timedelta(seconds=round(sum(seconds)))} of training" if seconds else "Nothing is left to train"
+    logger.info(
+        "%d runs, matched by %s; %d are finished already. %s%s.",
+        *(len(trials), budget, len(trials) - len(seconds), left, ", shared among the workers" * has_workers()),
     )
 
 
-@uncached_task
-def trial(survey: Path, settings: Settings, workspace: Path, parent_run_id: str) -> TrainResult:
-    with Meter() as meter:
-        store = Store.open(Workspace(workspace))
-        return run_trial(store, Survey.read(survey), settings, meter, parent_run_id=parent_run_id)
+def _train_all(
+    trials: list[Trial], survey: Path, workspace: Path, parent_run_id: str
+) -> tuple[list[tuple[Path, Entry]], list[Failure]]:
+    """Each finished run's folder and entry, in the order of the trials, and the failures."""
+    calls = {trial.name: (survey, trial, workspace, parent_run_id) for trial in trials}
+    folders, failures = {}, []
+    for number, (name, outcome) in enumerate(fan_out(child_trial, calls), start=1):
+        if isinstance(outcome, Exception):
+            error = str(outcome) if isinstance(outcome, SegtrialError) else f"{type(outcome).__name__}: {outcome}"
+            failures.append(Failure(run=name, error=without_passwords(error)))
+            logger.warning("Run %d of %d failed (%s). %s", number, len(trials), name, failures[-1].error)
+        else:
+            folders[name] = outcome
+            logger.info("Run %d of %d is done (%s).", number, len(trials), name)
+    done = [(folders[trial.name], trial.arm) for trial in trials if trial.name in folders]
+    return [(folder, Run(folder).read().entry(arm)) for folder, arm in done], failures
 
 
-def expand(settings: Settings, compare: Comparison) -> list[Settings]:
-    """Every training of a comparison. Methods vary fastest, so that an early stop leaves whole sets."""
-    if settings.fold == "all" and not compare.folds:
-        raise InputError("A comparison needs held-out cases, and --fold all leaves none. Give --folds.")
-    axes = {
-        "fold": compare.folds or [settings.fold],
-        "labelled": compare.labelled or [settings.labelled],
-        "seed": range(settings.seed, settings.seed + compare.seeds),
-        "method": compare.methods,
-    }
-    return [
-        validated(Settings, dict(settings) | dict(zip(axes, values, strict=True)), "the comparison")
-        for values in itertools.product(*map(dict.fromkeys, axes.values()))
-    ]
-
-
-def _parent_run(store: Store, path: Path, experiment: str, title: str, started: float) -> ComparisonRecord:
-    known = ComparisonRecord.read(path) if path.exists() else None
-    if known and store.has_run(known.run_id):
-        record = known.model_copy(update={"attempt": known.attempt + 1})
-    else:
-        record = ComparisonRecord(run_id=store.create_run(experiment, title, started), started=started)
-    record.write(path)
-    return record
+def _pictures(entries: list[tuple[Path, Entry]]) -> list[Picture]:
+    """One for each variant and label budget, from its first fold and seed."""
+    repeats, groups = {}, defaultdict(list)
+    for folder, entry in entries:
+        setting, repeat = entry.arm.setting(), (entry.result.fold, entry.result.seed)
+        if any(row.reference_ml for row in entry.result.cases) and repeats.setdefault(setting, repeat) == repeat:
+            groups[setting].append((folder, entry))
+    calls = {f"draw {name}": tuple(map(list, zip(*group, strict=True))) for name, group in groups.items()}
+    return gather(illustrate, dict(list(calls.items())[:_MOST_PICTURES]))

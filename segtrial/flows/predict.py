@@ -6,9 +6,12 @@ from prefect import flow
 from prefect.runtime import flow_run
 
 from segtrial.config import WindowChange
+from segtrial.data.cases import list_scans
 from segtrial.errors import InputError
+from segtrial.flows.fan_out import gather, shares
 from segtrial.flows.presence import flow_workspace
 from segtrial.inference.predict import Predictions
+from segtrial.tasks.artifacts import show_table
 from segtrial.tasks.predict import predict
 from segtrial.tracking.models import newest_model
 from segtrial.tracking.store import Store
@@ -16,7 +19,13 @@ from segtrial.tracking.store import Store
 
 @flow(name="predict", persist_result=False)
 def predict_flow(
-    data: str, model: str = "", out: str = "", window: WindowChange = WindowChange(), probabilities: bool = False
+    data: str,
+    model: str = "",
+    out: str = "",
+    window: WindowChange = WindowChange(),
+    probabilities: bool = False,
+    ensemble: tuple[str, ...] = (),
+    keep_going: bool = False,
 ) -> Predictions:
     """Write masks for a scan or a folder of scans.
 
@@ -26,12 +35,18 @@ def predict_flow(
         out: The folder for the masks. A new one under `predictions` in the workspace if empty.
         window: Changes to the model's own scan windows.
         probabilities: Also save class probabilities.
+        ensemble: More models to average with.
+        keep_going: Count the run as completed even if some scans were bad.
     """
     with flow_workspace() as workspace:
         folder = Path(out).expanduser().absolute() if out else workspace.root / "predictions" / str(flow_run.id)
-        model = model or newest_model(Store.open(workspace))
-        result = predict(model, Path(data).expanduser(), folder, window, probabilities, workspace.root)
-    if result.errors:
+        models, scans = [model or newest_model(Store.open(workspace)), *ensemble], Path(data).expanduser()
+        parts = shares("predict", len(list_scans(scans)[0]) if scans.is_dir() else 1)
+        arguments = (models, scans, folder, window, probabilities, workspace.root)
+        result = Predictions.joined(gather(predict, {name: (*arguments, share) for name, share in parts.items()}))
+        counts = {"Masks": len(result.outputs), "Warnings": len(result.warnings), "Failed": len(result.errors)}
+        show_table("masks", [{"Model": models[0], "Folder": str(folder)} | {k: str(n) for k, n in counts.items()}])
+    if result.errors and not keep_going:
         raise InputError(
             "\n  ".join([f"The other masks are in {folder}; these scans failed:", *map(str, result.errors)])
         )

@@ -11,7 +11,6 @@ from prefect.states import Crashed
 
 from segtrial.workspace import Workspace
 
-
 _UUID = "-".join("[0-9a-f]" * digits for digits in (8, 4, 4, 4, 12))
 
 

@@ -26,8 +26,8 @@ from segtrial.tracking.registry import model_folder
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
 from segtrial.training.budget import plan_run, with_budget
+from segtrial.training.design import Trial
 from segtrial.training.lineage import require_comparable, with_plan_of
-from segtrial.training.run import Run
 from segtrial.workspace import Stored, Workspace, digest
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def _retrain(workspace: Workspace, data: Path, name: str, settings: Settings, ru
     champion = find_champion(store, name)
     with Meter() as meter:
         survey_path, skipped = collect(data, rules.settle_seconds, workspace.root)
-        survey, checked = Survey.read(survey_path), {"stage/check_seconds": time.time() - meter.started}
+        survey, checked = Survey.read(survey_path), time.time() - meter.started
         # Without the defaults, a setting that a later version adds does not count as a change.
         chosen = rules.model_dump(exclude_defaults=True, exclude={"notify", "settle_seconds"})
         subjects = [case.case.subject for case in survey.cases]
@@ -91,10 +91,12 @@ def _retrain(workspace: Workspace, data: Path, name: str, settings: Settings, ru
             reigning = SavedModel.read(folder) if folder else None
             planned = _challenger_settings(reigning, survey, settings, workspace) if reigning else settings
             ancestor = reigning if rules.start == "champion" else None
-            trained = run_trial(store, survey, planned, meter, ancestor=ancestor, metrics=checked)
+            run, trained = run_trial(
+                store, survey, Trial(settings=planned), meter, ancestor=ancestor, check_seconds=checked
+            )
             if champion and champion.run_id == trained.run_id:
                 return _unchanged(store, name, "These data and settings give the champion itself.", skipped)
-            evidence = judge(Run.find(workspace, trained.run_id).folder, folder, name, rules)
+            evidence = judge(run.folder, folder, name, rules)
     Attempt(request=request, run_id=trained.run_id, decision=evidence.decision).write(path)
     return RetrainResult(
         decision=evidence.decision,

@@ -13,6 +13,7 @@ from segtrial.flows.trial import run_trial
 from segtrial.tasks.check import check
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
+from segtrial.training.design import Trial
 from segtrial.training.run import Run
 
 
@@ -28,11 +29,5 @@ def train_flow(data: str, settings: Settings = Settings(), resume: str = "") -> 
     with flow_workspace() as workspace, Meter() as meter:
         earlier = Run.find(workspace, resume) if resume else None
         survey = Survey.read(check(Path(data), workspace.root))
-        return run_trial(
-            Store.open(workspace),
-            survey,
-            earlier.read().requested if earlier else settings,
-            meter,
-            resume=earlier,
-            metrics={"stage/check_seconds": time.time() - meter.started},
-        )
+        trial, checked = Trial(settings=earlier.read().requested if earlier else settings), time.time() - meter.started
+        return run_trial(Store.open(workspace), survey, trial, meter, resume=earlier, check_seconds=checked)[1]

@@ -1,96 +1,114 @@
 """One training from split to registry, shared by the flows that train."""
 
 import logging
-from collections.abc import Iterator, Mapping
+import statistics
+from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from filelock import Timeout
 
-from segtrial.config import Settings
 from segtrial.data.labels import choose_labels
 from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.evaluation.results import TrainResult, score_fields
+from segtrial.evaluation.study import Cost
 from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import require_flips
 from segtrial.tasks.artifacts import link_runs
 from segtrial.tasks.prepare import prepare
 from segtrial.tasks.register import register
+from segtrial.tasks.stage import uncached_task
 from segtrial.tasks.train import train
 from segtrial.tasks.validate import validate
 from segtrial.tracking.live import live_run
 from segtrial.tracking.outbox import RunLog
-from segtrial.tracking.provenance import source_digest
+from segtrial.tracking.provenance import run_identity
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
+from segtrial.training.breakdown import bottleneck, breakdown
 from segtrial.training.budget import plan_run, with_budget
+from segtrial.training.design import Trial
 from segtrial.training.recipe import unlabelled_pool
 from segtrial.training.run import Run, RunRecord
-from segtrial.workspace import digest
+from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
+
+_PARENT = "mlflow.parentRunId"
 
 
 def run_trial(
     store: Store,
     survey: Survey,
-    settings: Settings,
+    trial: Trial,
     meter: Meter,
     *,
     resume: Run | None = None,
     ancestor: SavedModel | None = None,
     parent_run_id: str | None = None,
-    metrics: Mapping[str, float] | None = None,
-) -> TrainResult:
-    """Train, resume or reuse the run with these settings, data and code. `metrics` are of earlier stages."""
-    with _claimed(store, survey, settings, meter, resume, ancestor) as run:
+    check_seconds: float | None = None,
+) -> tuple[Run, TrainResult]:
+    """Train, resume or reuse the run with these settings, data and code."""
+    with _claimed(store, survey, trial, meter, resume, ancestor) as run:
         record = run.read()
-        log = RunLog(store.workspace, record.run_id, record.attempt)
-        if parent_run_id:
-            store.client.set_tag(record.run_id, "mlflow.parentRunId", parent_run_id)
+        # A reused run stays under the comparison that trained it; later ones list it in their reports.
+        if parent_run_id and _PARENT not in store.client.get_run(record.run_id).data.tags:
+            store.client.set_tag(record.run_id, _PARENT, parent_run_id)
         if record.result:
-            logger.info("Reusing the finished run %s (%s).", record.run_id, trial_name(settings))
-            return record.result.model_copy(update={"run_url": record.run_url})
+            logger.info("Reusing the finished run %s (%s).", record.run_id, trial.name)
+            for warning in () if parent_run_id else record.result.warnings:
+                logger.warning("%s", warning)
+            return run, record.result.model_copy(update={"run_url": record.run_url})
+        log = RunLog(store.workspace, record.run_id, record.attempt)
         with live_run(store, log, meter, record.started):
             link_runs(log, record.run_url)
-            log.tags({"data.path": record.data})
-            log.metrics(metrics or {})
+            log.tags({"data.path": record.data} | ({"segtrial.variant": trial.variant} if trial.variant else {}))
+            log.metrics({} if check_seconds is None else {"stage/check_seconds": check_seconds})
             prepare(run.folder)
             train(run.folder)
             validate(run.folder)
             model_uri = register(run.folder)
-        result = _result(run.read(), model_uri)
-        run.update(result=result)
-        return result
+            record = run.read()
+            seconds = breakdown(record.seconds | {"check": check_seconds or 0.0}, record.epochs)
+            log.metrics({f"time/{name}": value for name, value in seconds.items()})
+            log.tags({"segtrial.bottleneck": bottleneck(seconds)})
+            logger.info("%s", bottleneck(seconds))
+        epoch_seconds = statistics.median(epoch.metrics["epoch/seconds"] for epoch in record.epochs)
+        cost = Cost(epoch_seconds=epoch_seconds, cpu_percent=meter.cpu_percent(), memory_mb=meter.peak_mb)
+        result = _result(record, model_uri, seconds)
+        run.update(result=result, cost=cost)
+        return run, result
 
 
-def trial_name(settings: Settings) -> str:
-    labels = f", {settings.labelled} labelled" if settings.labelled else ""
-    return f"{settings.method}{labels}, fold {settings.fold}, seed {settings.seed}"
+@uncached_task
+def child_trial(survey: Path, trial: Trial, workspace: Path, parent_run_id: str) -> Path:
+    """One training of a comparison. Returns its folder."""
+    store = Store.open(Workspace(workspace))
+    store.wait_until_back()
+    with Meter() as meter:
+        return run_trial(store, Survey.read(survey), trial, meter, parent_run_id=parent_run_id)[0].folder
 
 
 @contextmanager
 def _claimed(
-    store: Store, survey: Survey, settings: Settings, meter: Meter, resume: Run | None, ancestor: SavedModel | None
+    store: Store, survey: Survey, trial: Trial, meter: Meter, resume: Run | None, ancestor: SavedModel | None
 ) -> Iterator[Run]:
     """The run's folder, locked, with a record whose MLflow run exists."""
-    workspace = store.workspace
+    workspace, settings = store.workspace, trial.settings
     split = split_cases(survey, settings, workspace)
-    labels = choose_labels(survey.label_names(), settings.labels)
     # Settings that cannot work are refused before they leave a failed run behind.
-    if not resume:
-        plan_run(split, with_budget(settings), workspace)
+    labels = choose_labels(survey.label_names(), settings.labels)
+    plan = resume.read().plan if resume else trial.plan or plan_run(split, with_budget(settings), workspace)
     if settings.window.flip_average:
         require_flips(settings.augment.flips)
-    identity = digest(settings, survey.digest(), split.digest(), source_digest(), ancestor and ancestor.digest())
-    run = resume or Run(workspace.runs / identity)
+    run = resume or Run(workspace.runs / run_identity(settings, survey.digest(), split, ancestor))
     try:
         held = workspace.lock(f"trial-{run.folder.name}").acquire(timeout=0)
     except Timeout:
         raise InputError(
-            f"This training ({trial_name(settings)}) is already running in {workspace.root}. "
-            "Wait for it, or change --seed."
+            f"This training ({trial.name}) is already running in {workspace.root}. Wait for it, or change --seed."
         ) from None
     with held:
         known = run.read() if run.record_path.exists() else None
@@ -106,7 +124,7 @@ def _claimed(
             # A run that this store lacks goes on from its checkpoint, whose epochs are logged again.
             if ancestor:
                 ancestor.write(run.ancestor)
-            run_id = store.create_run(settings.experiment, trial_name(settings), meter.started)
+            run_id = store.create_run(settings.experiment, trial.name, meter.started)
             RunRecord(
                 data=survey.dataset.source,
                 data_digest=survey.digest(),
@@ -114,6 +132,7 @@ def _claimed(
                 split=split,
                 labels=labels,
                 modalities=survey.dataset.modalities,
+                plan=known.plan if known else plan,
                 run_id=run_id,
                 run_url=store.run_url(run_id),
                 started=meter.started,
@@ -123,7 +142,7 @@ def _claimed(
         yield run
 
 
-def _result(record: RunRecord, model_uri: str) -> TrainResult:
+def _result(record: RunRecord, model_uri: str, seconds: dict[str, float]) -> TrainResult:
     assert record.scores is not None
     settings, split = record.requested, record.split
     return TrainResult(
@@ -139,4 +158,5 @@ def _result(record: RunRecord, model_uri: str) -> TrainResult:
         steps=record.steps,
         train_seconds=record.train_seconds,
         validation_cases=record.scores.scored_cases,
+        seconds=seconds,
     )

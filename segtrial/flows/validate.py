@@ -1,6 +1,5 @@
 """The `validate` flow."""
 
-import logging
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,10 +8,10 @@ from prefect import flow
 from segtrial.config import Name, Positive, WindowChange
 from segtrial.data.architecture import require_divisible
 from segtrial.data.survey import Survey
-from segtrial.errors import FileError
 from segtrial.evaluation.results import ValidateResult, score_fields
+from segtrial.flows.held_out import held_out
 from segtrial.flows.presence import flow_workspace
-from segtrial.inference.model import SavedModel
+from segtrial.inference.loading import read_model
 from segtrial.tasks.artifacts import link_runs
 from segtrial.tasks.check import check
 from segtrial.tasks.evaluate import evaluate
@@ -22,9 +21,6 @@ from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.registry import model_folder
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
-from segtrial.training.recipe import unseen_cases
-
-logger = logging.getLogger(__name__)
 
 
 @flow(name="validate", persist_result=False)
@@ -48,19 +44,12 @@ def validate_flow(
         store = Store.open(workspace)
         model = model or newest_model(store)
         folder = files.enter_context(model_folder(model, workspace))
-        card = SavedModel.read(folder).card
+        card = read_model(folder).card
         require_divisible("window", window.roi or card.plan.patch, card.plan.levels)
         survey_path = check(Path(data), workspace.root)
         survey = Survey.read(survey_path)
-        names = [case.name for case in unseen_cases(survey.labelled, [card])]
-        if left_out := len(survey.labelled) - len(names):
-            logger.info("Leaving out %d labelled cases that the model learned from.", left_out)
-        if not names:
-            raise FileError(
-                data,
-                f"holds only cases that the model learned from ({left_out}). Give unseen ones. If these are other "
-                "people under the same subject ids, give the ids a prefix.",
-            )
+        cases, left_out = held_out(survey, card)
+        names = [case.name for case in cases]
         run_id = store.create_run(experiment, f"validate on {survey.dataset.source.name}", meter.started)
         log, url = RunLog(workspace, run_id), store.run_url(run_id)
         with live_run(store, log, meter, meter.started):

@@ -30,7 +30,10 @@ class ModelCard(Stored):
     usual_spacing: tuple[float, ...]
     """The training scans' median in mm, which a bare array is taken to have."""
     spacing_range: tuple[Range, ...]
-    """Least and greatest voxel size in mm of the training scans: on their finest axis to their coarsest."""
+    """Least and greatest voxel size in mm of the training scans: on their finest axis to their coarsest.
+
+    Empty, like the next two, for a model that segtrial did not train.
+    """
     contrast_range: tuple[Range, ...]
     """For each channel, the least and greatest spread of intensities among the training scans."""
     trained_on: tuple[str, ...]
@@ -55,7 +58,9 @@ class SavedModel:
         """Read a model folder, or the MLflow model that wraps one."""
         folder = folder / "data" / "model" if (folder / "MLmodel").exists() else folder
         if not (folder / "model.json").is_file():
-            raise FileError(folder, "is not a segtrial model. Give an exported model folder or a model URI.")
+            raise FileError(
+                folder, "is not a segtrial model. Give an exported folder, a URI, or a .keras or .onnx file."
+            )
         card = ModelCard.read(folder / "model.json")
         try:
             with np.load(folder / "weights.npz") as stored:

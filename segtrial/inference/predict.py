@@ -2,21 +2,24 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
-from segtrial.config import Frozen
+from segtrial.config import Frozen, Window
+from segtrial.data.cache import resample_scan
 from segtrial.data.cases import case_name, group_channels, list_scans
-from segtrial.data.facts import image_facts
+from segtrial.data.facts import ImageFacts, image_facts
 from segtrial.data.labels import to_values
 from segtrial.data.nifti import voxel_file, write_nifti, written_by_segtrial
 from segtrial.data.scans import Finding, Scan, read_image
 from segtrial.errors import FileError, InputError
 from segtrial.inference.restore import restore_classes, restore_probabilities
 from segtrial.inference.segmenter import Segmenter
-from segtrial.machine import Progress
+from segtrial.machine import Progress, ahead
 
 logger = logging.getLogger(__name__)
 
@@ -36,54 +39,107 @@ class Predictions(Frozen):
     probabilities: tuple[Path, ...]
     errors: tuple[Finding, ...]
     warnings: tuple[Finding, ...]
+    windows: tuple[Window, ...]
+    """Each model's scan windows and shortcuts."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
+        lists = ("outputs", "probabilities", "errors", "warnings")
+        merged = {name: sorted((item for part in parts for item in getattr(part, name)), key=str) for name in lists}
+        return cls.model_validate(merged | {"windows": parts[0].windows})
 
 
-def predict_scan(models: Sequence[Segmenter], scan: Scan, probabilities: bool = False) -> Prediction:
-    facts = image_facts(scan)
-    scores = [model.scan_scores(scan, facts) for model in models]
+@dataclass(frozen=True)
+class Loaded:
+    """A scan without its own voxels, which are large, and with those on each model's grid."""
+
+    scan: Scan
+    facts: ImageFacts
+    voxels: list[np.ndarray]
+
+
+def load_scan(models: Sequence[Segmenter], scan: Scan) -> Loaded:
+    facts = image_facts(scan, hashed=False)
+    for model in models:
+        model.require_channels(facts, str(scan.source))
+    voxels = [resample_scan(scan, facts, model.card.plan.resampling) for model in models]
+    return Loaded(replace(scan, voxels=np.empty(0)), facts, voxels)
+
+
+def predict_scan(models: Sequence[Segmenter], loaded: Loaded, probabilities: bool = False) -> Prediction:
+    scan, facts, first = loaded.scan, loaded.facts, models[0]
     unfamiliar = dict.fromkeys(message for model in models for message in model.unfamiliar(facts))
     warnings = [*scan.warnings, *(Finding(file=str(scan.source), message=message) for message in unfamiliar)]
     for warning in warnings:
         logger.warning("%s", warning)
+    if probabilities or models[1:]:
+        scores = [model.scores(voxels, facts) for model, voxels in zip(models, loaded.voxels, strict=True)]
+        classes = first.cleaned(restore_classes(scores, facts.shape), facts)
+    else:
+        classes = first.classes(loaded.voxels[0], facts)
     return Prediction(
-        scan.as_stored(to_values(restore_classes(scores, facts.shape), models[0].card.labels)),
+        scan.as_stored(to_values(classes, first.card.labels)),
         scan.as_stored(restore_probabilities(scores, facts.shape)) if probabilities else None,
         warnings,
     )
 
 
+# NumPy's idle BLAS threads spin, which takes cores from TensorFlow.
+@threadpool_limits.wrap(limits=1, user_api="blas")
 def predict_files(
     models: Sequence[Segmenter],
     source: Path,
     out: Path,
     probabilities: bool = False,
     progress: Progress | None = None,
+    share: slice = slice(None),
 ) -> Predictions:
-    """Write a mask for a file, or for each scan of a folder. A bad scan becomes an error and the rest go on."""
+    """Write a mask for a file, or for each scan of a folder. A bad scan becomes an error and the rest go on.
+
+    One scan is read, and another written, while a third is computed. `share` picks a part of the folder.
+    """
     _require_alike(models)
-    scans, errors = _inputs(source, len(models[0].card.normalisation))
+    found, errors = _inputs(source, len(models[0].card.normalisation))
+    scans, errors = dict(list(found.items())[share]), [] if share.start else errors
     targets = [out] if source.is_file() and case_name(out) else [out / name for name in scans]
     extras = [path.parent / "probabilities" / f"{case_name(path)}.nii.gz" for path in targets]
-    _refuse_overwrite(targets + extras * probabilities, [path for files in scans.values() for path in files])
-    outputs, saved, warnings = [], [], []
-    for done, (files, target, extra) in enumerate(zip(scans.values(), targets, extras, strict=False), start=1):
+    _refuse_overwrite(targets + extras * probabilities, [path for files in found.values() for path in files])
+
+    def load(files: tuple[Path, ...]) -> Loaded | Finding:
         try:
-            scan = read_image(files)
-            prediction = predict_scan(models, scan, probabilities)
+            return load_scan(models, read_image(files))
         except FileError as error:
-            errors.append(Finding.of(error))
-        else:
-            write_nifti(target, prediction.mask, scan.header)
-            outputs.append(target)
-            warnings += prediction.warnings
-            if prediction.probabilities is not None:
-                write_nifti(extra, prediction.probabilities, scan.header)
-                saved.append(extra)
-        if progress:
-            progress(done / len(scans))
+            return Finding.of(error)
+
+    outputs, saved, warnings, writing = [], [], [], []
+    with ThreadPoolExecutor(1) as writer:
+        for index, loaded in enumerate(ahead(load, list(scans.values()))):
+            if isinstance(loaded, Finding):
+                errors.append(loaded)
+            else:
+                prediction, header = predict_scan(models, loaded, probabilities), loaded.scan.header
+                _finish(writing)
+                writing.append(writer.submit(write_nifti, targets[index], prediction.mask, header))
+                outputs.append(targets[index])
+                warnings += prediction.warnings
+                if prediction.probabilities is not None:
+                    writing.append(writer.submit(write_nifti, extras[index], prediction.probabilities, header))
+                    saved.append(extras[index])
+            if progress:
+                progress((index + 1) / len(scans))
+        _finish(writing)
     return Predictions(
-        outputs=tuple(outputs), probabilities=tuple(saved), errors=tuple(errors), warnings=tuple(warnings)
+        outputs=tuple(outputs),
+        probabilities=tuple(saved),
+        errors=tuple(errors),
+        warnings=tuple(warnings),
+        windows=tuple(model.window.model_copy(update={"roi": model.roi}) for model in models),
     )
+
+
+def _finish(writing: list[Future]) -> None:
+    while writing:
+        writing.pop().result()
 
 
 def _inputs(source: Path, channels: int) -> tuple[dict[str, tuple[Path, ...]], list[Finding]]:
@@ -103,7 +159,9 @@ def _refuse_overwrite(targets: Sequence[Path], inputs: Sequence[Path]) -> None:
         if target.resolve() in resolved:
             raise FileError(target, "is an input, which predict never overwrites. Give another output folder.")
         if target.exists() and not written_by_segtrial(target):
-            raise FileError(target, "exists and is not an untouched prediction of segtrial's. Give another output folder.")
+            raise FileError(
+                target, "exists and is not an untouched prediction of segtrial's. Give another output folder."
+            )
     for folder in {target.parent for target in targets}:
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -7,66 +7,70 @@ import numpy as np
 
 from segtrial.config import Window
 from segtrial.data.architecture import require_divisible
-from segtrial.data.cache import model_spacing, resample_scan
-from segtrial.data.components import main_cluster
+from segtrial.data.components import drop_strays
 from segtrial.data.facts import ImageFacts
 from segtrial.data.intensity import background, describe, normalise
-from segtrial.data.scans import Scan
 from segtrial.errors import FileError, InputError
+from segtrial.inference.foreign import ForeignModel
 from segtrial.inference.model import ModelCard, SavedModel
-from segtrial.inference.restore import restore_classes
-from segtrial.inference.windows import Predictor, flip_averaged, scan_windows
-from segtrial.networks.runtime import tf
-from segtrial.networks.unet import UNet
+from segtrial.inference.predictor import as_predictor, build_network
+from segtrial.inference.restore import restore_slabs
+from segtrial.inference.shortcuts import near_foreground, not_air
+from segtrial.inference.windows import Lattice, Predictor, blend, flip_averaged
+from segtrial.networks.precision import fastest_precision
 from segtrial.text import by
 
 _FAR_SPACING, _FAR_CONTRAST = 2.0, 10.0
 
 
-def build_network(card: ModelCard, sliced: bool = True, precision: str = "float32") -> UNet:
-    return UNet(card.plan.levels, len(card.normalisation), len(card.labels) + 1, card.plan.norm, sliced, precision)
-
-
 class Segmenter:
-    """A network with its preprocessing, scan windows and clean-up."""
+    """A predictor with its preprocessing, scan windows and clean-up.
 
-    def __init__(self, card: ModelCard, network: UNet, window: Window | None = None) -> None:
-        self.card, self.window = card, window or card.window
+    Its methods take raw (x, y, z, channels) voxels on the model's grid.
+    """
+
+    def __init__(self, card: ModelCard, predictor: Predictor, window: Window | None = None) -> None:
+        self.card, self.predictor, self.window = card, predictor, window or card.window
         self.roi = self.window.roi or card.plan.patch
         require_divisible("window", self.roi, card.plan.levels)
-        traced = tf.function(lambda windows: tf.nn.softmax(network(windows)), autograph=False)
-        self.predictor: Predictor = lambda windows: traced(windows).numpy()
         if self.window.flip_average:
             require_flips(card.flips)
-            self.predictor = flip_averaged(self.predictor, sorted({"xyz".index(axis) for axis in card.flips}))
+            self.predictor = flip_averaged(predictor, sorted({"xyz".index(axis) for axis in card.flips}))
 
     @classmethod
-    def load(cls, model: SavedModel, window: Window | None = None) -> Self:
-        network = build_network(model.card)
+    def load(cls, model: SavedModel | ForeignModel, window: Window | None = None) -> Self:
+        window = window or model.card.window
+        if isinstance(model, ForeignModel):
+            return cls(model.card, model.predictor(window), window)
+        network = build_network(model.card, precision=fastest_precision() if window.half_precision else "float32")
         network.set_weights(model.weights)
-        return cls(model.card, network, window)
+        return cls(model.card, as_predictor(network), window)
+
+    def slabs(self, voxels: np.ndarray) -> Iterator[np.ndarray]:
+        """(x, y, z, classes) probabilities on the model's grid, a few z at a time."""
+        own, normalisation, window = describe(voxels), self.card.normalisation, self.window
+        padding = normalise(background(own), own, normalisation)
+        lattice = Lattice(normalise(voxels, own, normalisation), self.roi, window.overlap, padding)
+        chosen = not_air(lattice) if window.skip_air else np.ones(lattice.shape, bool)
+        if window.coarse_pass:
+            chosen = near_foreground(lattice, self.predictor, window.batch, chosen)
+        return blend(lattice, self.predictor, window.batch, chosen)
 
     def scores(self, voxels: np.ndarray, facts: ImageFacts) -> np.ndarray:
-        """Cleaned (x, y, z, classes) probabilities, in RAS order, for raw voxels on the model's grid."""
+        """All the probabilities at once, in RAS order."""
         axes = self.card.plan.resampling.axes(facts.spacing)
-        return self.grid_scores(voxels, facts).transpose(*np.argsort(axes), 3)
-
-    def grid_scores(self, voxels: np.ndarray, facts: ImageFacts) -> np.ndarray:
-        """The same in the axis order of `voxels`."""
-        own, resampling = describe(voxels), self.card.plan.resampling
-        volume = normalise(voxels, own, self.card.normalisation)
-        padding = normalise(background(own), own, self.card.normalisation)
-        scores = scan_windows(volume, self.predictor, self.roi, self.window.overlap, self.window.batch, padding)
-        self._keep_largest(scores, model_spacing(facts, resampling))
-        return scores
-
-    def scan_scores(self, scan: Scan, facts: ImageFacts) -> np.ndarray:
-        self.require_channels(facts, str(scan.source))
-        return self.scores(resample_scan(scan, facts, self.card.plan.resampling), facts)
+        return np.concatenate(list(self.slabs(voxels)), axis=2).transpose(*np.argsort(axes), 3)
 
     def classes(self, voxels: np.ndarray, facts: ImageFacts) -> np.ndarray:
-        """The (x, y, z) class map on the scan's original grid, for raw voxels on the model's grid."""
-        return restore_classes([self.scores(voxels, facts)], facts.shape)
+        """The cleaned (x, y, z) class map on the scan's original grid."""
+        axes = self.card.plan.resampling.axes(facts.spacing)
+        classes = restore_slabs(self.slabs(voxels), voxels.shape[:3], [facts.shape[axis] for axis in axes])
+        return self.cleaned(classes.transpose(np.argsort(axes)), facts)
+
+    def cleaned(self, classes: np.ndarray, facts: ImageFacts) -> np.ndarray:
+        if chosen := [i for i, label in enumerate(self.card.labels, 1) if label.value in self.card.keep_largest]:
+            drop_strays(classes, chosen, facts.spacing)
+        return classes
 
     def require_channels(self, facts: ImageFacts, file: str) -> None:
         if len(facts.channels) != len(self.card.normalisation):
@@ -78,6 +82,8 @@ class Segmenter:
 
     def unfamiliar(self, facts: ImageFacts) -> Iterator[str]:
         """Warnings for a scan that is far from all that the model was trained on."""
+        if not self.card.spacing_range:
+            return
         advice = "Check the mask with care."
         least, most = np.transpose(self.card.spacing_range)
         sizes = np.sort(facts.spacing)
@@ -94,20 +100,6 @@ class Segmenter:
                 expected = "CT in Hounsfield units" if window else f"spreads of {least:.4g} to {most:.4g}"
                 found = f"has intensities from {channel.low:.4g} to {channel.high:.4g}"
                 yield f"{found}; the model was trained on {expected}. {advice}"
-
-    def _keep_largest(self, scores: np.ndarray, spacing: Sequence[float]) -> None:
-        """Share the scores of stray clusters among the other classes, in place."""
-        chosen = [i for i, label in enumerate(self.card.labels, 1) if label.value in self.card.keep_largest]
-        if not chosen:
-            return
-        classes = scores.argmax(axis=-1)
-        for index in chosen:
-            mask = classes == index
-            stray = mask & ~main_cluster(mask, spacing, weights=scores[..., index])
-            rest = scores[stray]
-            rest[:, index] = 0
-            rest[:, 0] += np.finfo(np.float32).eps
-            scores[stray] = rest / rest.sum(axis=1, keepdims=True)
 
 
 def require_flips(flips: Sequence[str]) -> None:

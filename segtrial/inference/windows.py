@@ -2,10 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from segtrial.data.geometry import Box
+
+Index = tuple[int, int, int]
+"""A window's number along each axis."""
 Predictor = Callable[[np.ndarray], np.ndarray]
 """From (batch, x, y, z, channels) windows, always of one shape, to (batch, x, y, z, classes) scores."""
 
@@ -26,10 +30,72 @@ def count_windows(shape: Sequence[int], roi: Sequence[int], overlap: float) -> i
     return math.prod(len(window_starts(size, side, overlap)) for size, side in zip(shape, roi, strict=True))
 
 
-def gaussian_weights(roi: Sequence[int]) -> np.ndarray:
-    """(x, y, z) float32 weights with sigma = roi / 8. The corners' 4e-11 would vanish in float16."""
-    x, y, z = (np.exp(-0.5 * ((np.arange(side) - (side - 1) / 2) / (side / 8)) ** 2) for side in roi)
-    return (x[:, None, None] * y[:, None] * z).astype(np.float32)
+def gaussian_weights(side: int) -> np.ndarray:
+    """Weights along one axis of a window, with sigma = side / 8."""
+    return np.exp(-0.5 * ((np.arange(side) - (side - 1) / 2) / (side / 8)) ** 2)
+
+
+class Lattice:
+    """The windows over an (x, y, z, channels) volume. One smaller than the window is centred in `padding`."""
+
+    def __init__(
+        self, volume: np.ndarray, roi: Sequence[int], overlap: float, padding: np.ndarray | float = 0.0
+    ) -> None:
+        shape = np.maximum(volume.shape[:3], roi)
+        self.roi, self.padding = tuple(roi), padding
+        self.inside = _box((shape - volume.shape[:3]) // 2, volume.shape[:3])
+        self.volume = volume
+        if tuple(shape) != volume.shape[:3]:
+            self.volume = np.full((*shape, volume.shape[3]), padding, np.float32)
+            self.volume[self.inside] = volume
+        self.starts = [window_starts(size, side, overlap) for size, side in zip(shape, roi, strict=True)]
+        self.shares = [_shares(starts, side) for starts, side in zip(self.starts, roi, strict=True)]
+        """For each axis, (windows, voxels of a window): each window's share in the blend."""
+        self.shape = tuple(map(len, self.starts))
+
+    def box(self, index: Index) -> Box:
+        return _box([starts[i] for starts, i in zip(self.starts, index, strict=True)], self.roi)
+
+    def predict(self, predictor: Predictor, chosen: np.ndarray, batch: int) -> Iterator[tuple[Index, np.ndarray]]:
+        """The scores of the windows that a boolean array of `shape` marks, from the least z to the greatest."""
+        indices = [(x, y, z) for z, y, x in np.argwhere(chosen.T).tolist()]
+        windows = np.zeros((batch, *self.roi, self.volume.shape[3]), np.float32)
+        for first in range(0, len(indices), batch):
+            group = indices[first : first + batch]
+            # A last, short group leaves old windows in the batch, so that the predictor sees one shape.
+            for row, index in enumerate(group):
+                windows[row] = self.volume[self.box(index)]
+            yield from zip(group, predictor(windows), strict=False)
+
+
+def blend(lattice: Lattice, predictor: Predictor, batch: int, chosen: np.ndarray | None = None) -> Iterator[np.ndarray]:
+    """Blended (x, y, z, classes) scores, as slabs that follow each other along z.
+
+    The one buffer is as deep as a window, however long the scan. Windows that are not `chosen` vote background.
+    """
+    chosen = np.ones(lattice.shape, bool) if chosen is None else chosen.copy()
+    chosen.flat[0] |= not chosen.any()  # Only a prediction tells how many classes there are.
+    predictions = lattice.predict(predictor, chosen, batch)
+    index, scores = next(predictions)
+    predictions = itertools.chain([(index, scores)], predictions)
+    buffer = np.zeros((*lattice.volume.shape[:2], lattice.roi[2], scores.shape[-1]), np.float32)
+    along_x, along_y, along_z = lattice.shares
+    x, y, z = lattice.inside
+    for layer, (start, end) in enumerate(itertools.pairwise([*lattice.starts[2], lattice.volume.shape[2]])):
+        # z and the classes as one axis, since NumPy is slow along a short one.
+        depth_shares, rows = np.repeat(along_z[layer], buffer.shape[3]), buffer.reshape(*buffer.shape[:2], -1)
+        for index, scores in itertools.islice(predictions, np.count_nonzero(chosen[..., layer])):
+            shares = np.outer(along_x[index[0]], along_y[index[1]])[..., None] * depth_shares
+            rows[lattice.box(index)[:2]] += np.multiply(shares, scores.reshape(shares.shape), out=shares)
+        if not chosen[..., layer].all():
+            skipped = np.zeros(buffer.shape[:2], np.float32)
+            for i, j in np.argwhere(~chosen[..., layer]).tolist():
+                skipped[lattice.box((i, j, layer))[:2]] += np.outer(along_x[i], along_y[j])
+            buffer[..., 0] += skipped[..., None] * along_z[layer]
+        done = end - start
+        yield buffer[x, y, max(z.start - start, 0) : min(z.stop - start, done)].copy()
+        buffer[:, :, :-done] = buffer[:, :, done:]
+        buffer[:, :, -done:] = 0
 
 
 def scan_windows(
@@ -40,34 +106,8 @@ def scan_windows(
     batch: int = 1,
     padding: np.ndarray | float = 0.0,
 ) -> np.ndarray:
-    """Blended (x, y, z, classes) scores for an (x, y, z, channels) volume.
-
-    A volume smaller than the window is centred in `padding`, which has a value for each channel.
-    """
-    shape = np.maximum(volume.shape[:3], roi)
-    inside = _box((shape - volume.shape[:3]) // 2, volume.shape[:3])
-    if tuple(shape) != volume.shape[:3]:
-        padded = np.full((*shape, volume.shape[3]), padding, np.float32)
-        padded[inside] = volume
-        volume = padded
-    starts = [window_starts(size, side, overlap) for size, side in zip(shape, roi, strict=True)]
-    boxes = [_box(start, roi) for start in itertools.product(*starts)]
-    weights = gaussian_weights(roi)[..., None]
-    windows = np.zeros((batch, *roi, volume.shape[3]), np.float32)
-    coverage = np.zeros((*shape, 1), np.float32)
-    blended = np.empty(0, np.float32)
-    for first in range(0, len(boxes), batch):
-        group = boxes[first : first + batch]
-        # A last, short group leaves old windows in the batch, so that the predictor sees one shape.
-        windows[: len(group)] = [volume[box] for box in group]
-        scores = predictor(windows)
-        if not first:
-            blended = np.zeros((*shape, scores.shape[-1]), np.float32)
-        for box, score in zip(group, scores, strict=False):
-            blended[box] += score * weights
-            coverage[box] += weights
-    blended /= coverage
-    return blended[inside]
+    """Blended (x, y, z, classes) scores for an (x, y, z, channels) volume, from all its windows."""
+    return np.concatenate(list(blend(Lattice(volume, roi, overlap, padding), predictor, batch)), axis=2)
 
 
 def flip_averaged(predictor: Predictor, axes: Sequence[int]) -> Predictor:
@@ -84,5 +124,13 @@ def flip_averaged(predictor: Predictor, axes: Sequence[int]) -> Predictor:
     return predict
 
 
-def _box(start: Sequence[int] | np.ndarray, size: Sequence[int]) -> tuple[slice, ...]:
+def _shares(starts: Sequence[int], side: int) -> np.ndarray:
+    """Gaussian weights are a product over the axes, and so is their sum, so each axis is normalised by itself."""
+    weights, total = gaussian_weights(side), np.zeros(starts[-1] + side)
+    for start in starts:
+        total[start : start + side] += weights
+    return np.array([weights / total[start : start + side] for start in starts], np.float32)
+
+
+def _box(start: Sequence[int] | np.ndarray, size: Sequence[int]) -> Box:
     return tuple(slice(first, first + side) for first, side in zip(start, size, strict=True))

@@ -1,4 +1,4 @@
-"""Whether this processor convolves faster in bfloat16."""
+"""The floating-point type in which this machine convolves fastest."""
 
 import functools
 import math
@@ -13,6 +13,9 @@ _TRIES = 12
 
 @functools.cache
 def fastest_precision() -> str:
+    if gpus := tf.config.get_visible_devices("GPU"):
+        details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+        return gpu_precision(min(each.get("compute_capability", (0, 0)) for each in details))
     # Without these instructions bfloat16 is emulated, which is not worth the time of a probe.
     if not _INSTRUCTIONS & processor_flags():
         return "float32"
@@ -26,3 +29,8 @@ def fastest_precision() -> str:
         tf.nn.conv3d(images, kernel, [1] * 5, "SAME").numpy()
         fastest[name] = min(fastest[name], time.perf_counter() - started)
     return min(fastest, key=fastest.__getitem__)
+
+
+def gpu_precision(capability: tuple[int, int]) -> str:
+    """Tensor cores came with NVIDIA's compute capability 7.0, and bfloat16 with 8.0."""
+    return "bfloat16" if capability >= (8, 0) else "float16" if capability >= (7, 0) else "float32"

@@ -6,11 +6,16 @@ import platform
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+from segtrial.machine import usable_cores
 
 # TensorFlow leaves oneDNN off on some processors, where convolutions are then several times slower.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Threads of their own launch the GPU's kernels, so that the input pipeline cannot hold them up.
+os.environ.setdefault("TF_GPU_THREAD_MODE", "gpu_private")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ["KERAS_BACKEND"] = "tensorflow"
 
 
@@ -51,4 +56,13 @@ def _keep_freed_memory() -> None:
         libc.mallopt(_M_TOP_PAD, 64 * 2**20)
 
 
+def _fit_threads() -> None:
+    """TensorFlow counts the cores of the affinity mask, and knows of no quota."""
+    # It is too late if a notebook has used TensorFlow already, and then its own choice stands.
+    with suppress(RuntimeError):
+        if "TF_NUM_INTRAOP_THREADS" not in os.environ:
+            tf.config.threading.set_intra_op_parallelism_threads(usable_cores())
+
+
 _keep_freed_memory()
+_fit_threads()

@@ -19,13 +19,14 @@ def make_deployments(service: Service) -> list[RunnerDeployment]:
     from segtrial.flows.predict import predict_flow
     from segtrial.flows.retrain import retrain_flow
     from segtrial.flows.train import train_flow
+    from segtrial.flows.tune import tune_flow
     from segtrial.flows.validate import validate_flow
 
     def deployment(flow: object, name: str, **options: object) -> RunnerDeployment:
         made = RunnerDeployment.from_flow(flow, name, entrypoint_type=EntrypointType.MODULE_PATH, **options)  # type: ignore[arg-type]
         return made.model_copy(update={"description": (made.description or "").split("\n")[0]})
 
-    flows = (train_flow, compare_flow, validate_flow, predict_flow, retrain_flow)
+    flows = (train_flow, compare_flow, validate_flow, tune_flow, predict_flow, retrain_flow)
     return [
         *(deployment(flow, flow.name) for flow in flows),
         *(deployment(retrain_flow, deployment_name(model), **_scheduled(model)) for model in service.models),

@@ -34,18 +34,21 @@ class Running(Stored):
     """The variables with which clients reach the servers of `segtrial up`. They may hold passwords."""
 
     variables: dict[str, str]
+    public: dict[str, str]
+    """Those that differ for a client on another machine."""
 
 
-def service_variables(workspace: Workspace) -> dict[str, str]:
+def service_variables(workspace: Workspace, public: bool = False) -> dict[str, str]:
     """Those of a live `segtrial up`, for each server that the environment does not name itself."""
     if not (workspace.running.exists() and workspace.is_locked("up")):
         return {}
     try:
-        found = Running.read(workspace.running).variables
+        running = Running.read(workspace.running)
     except PermissionError as error:
         raise FileError(
             workspace.running, "belongs to another user's `segtrial up`. Start the run in its Prefect UI."
         ) from error
+    found = running.variables | (running.public if public else {})
     named = [name.split("_")[0] for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI") if os.environ.get(name)]
     return {name: value for name, value in found.items() if not any(server in name for server in named)}
 

@@ -56,7 +56,10 @@ def run_service(
             stack.enter_context(variables(shared))
             store = open_store(workspace)
             require_prefect(os.environ["PREFECT_API_URL"])
-            Running(variables=shared).write(workspace.running, private=True)
+            public = {"PREFECT_API_URL": f"{prefect.public_url}/api", "MLFLOW_TRACKING_URI": mlflow.public_url}
+            Running(variables=shared, public={name: url for name, url in public.items() if name in shared}).write(
+                workspace.running, private=True
+            )
             stack.callback(workspace.running.unlink, missing_ok=True)
             servers.append(_start_runner(workspace, file, stack))
             prefect_ui = os.environ.get("SEGTRIAL_PREFECT_UI_URL") or os.environ["PREFECT_API_URL"].removesuffix("/api")

@@ -4,13 +4,13 @@ import base64
 import html
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
 from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
 
-from segtrial.evaluation.report import Row
+from segtrial.evaluation.tables import Row
 from segtrial.text import without_credentials
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.provenance import provenance
@@ -48,12 +48,21 @@ def show_table(key: str, rows: Sequence[Row]) -> None:
         )
 
 
-def show_picture(key: str, png: bytes) -> None:
-    create_image_artifact(
-        f"data:image/png;base64,{base64.b64encode(png).decode()}", key=key, description="Both outlines"
-    )
+def show_lists(key: str, lists: Mapping[str, Sequence[str]]) -> None:
+    """Lines under their headings."""
+    blocks = [
+        "\n".join([f"**{_as_text(heading)}**\n", *(f"- {_as_text(line)}" for line in lines)])
+        for heading, lines in lists.items()
+        if lines
+    ]
+    if blocks:
+        create_markdown_artifact("\n\n".join(blocks), key=key, description="Summary")
+
+
+def show_picture(key: str, png: bytes, description: str) -> None:
+    create_image_artifact(f"data:image/png;base64,{base64.b64encode(png).decode()}", key=key, description=description)
 
 
 def _as_text(cell: str) -> str:
     """Entities, so that no name can act as Markdown or HTML."""
-    return re.sub(r"[\\`*_\[\]|!~\n:]", lambda found: f"&#{ord(found[0])};", html.escape(cell))
+    return re.sub(r"[\\`*_\[\]|!~\n:]|^[-+]", lambda found: f"&#{ord(found[0])};", html.escape(cell))

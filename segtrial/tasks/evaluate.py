@@ -7,12 +7,12 @@ from segtrial.config import Window
 from segtrial.data.cache import Cache
 from segtrial.data.survey import Survey
 from segtrial.evaluation.scores import Scores
-from segtrial.inference.model import SavedModel
+from segtrial.inference.loading import read_model
 from segtrial.inference.segmenter import Segmenter
 from segtrial.tasks.stage import progress, timed, uncached_task
 from segtrial.tasks.validate import score_and_log
 from segtrial.tracking.outbox import RunLog
-from segtrial.tracking.scores import as_params
+from segtrial.tracking.scores import as_params, log_warnings
 from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def evaluate(
     run_id: str,
 ) -> Scores:
     log = RunLog(Workspace(workspace), run_id)
-    segmenter = Segmenter.load(SavedModel.read(model), window)
+    segmenter = Segmenter.load(read_model(model), window)
     card, chosen = segmenter.card, set(names)
     cases = [case for case in Survey.read(survey).labelled if case.name in chosen]
     for case in cases:
@@ -43,4 +43,6 @@ def evaluate(
     with timed(log, "prepare"), progress("Preparing") as update:
         prepared = Cache(log.workspace, card.plan.resampling, card.labels).prepare(cases, update)
     with timed(log, "validate"):
-        return score_and_log(segmenter, prepared, tolerance_mm, log)
+        scores = score_and_log(segmenter, prepared, tolerance_mm, log)
+    log_warnings(log, scores.warnings)
+    return scores

@@ -10,7 +10,7 @@ from segtrial.inference.model import SavedModel
 from segtrial.tasks.stage import progress, stage, uncached_task
 from segtrial.text import by
 from segtrial.tracking.scores import as_params
-from segtrial.training.budget import plan_run, with_budget
+from segtrial.training.budget import with_budget
 from segtrial.training.lineage import descended_from
 from segtrial.training.recipe import cases_to_prepare, make_card, resolve, unlabelled_pool
 from segtrial.training.run import Run
@@ -23,7 +23,7 @@ def prepare(folder: Path) -> None:
     run = Run(folder)
     with stage(run, "prepare") as (record, log):
         split, settings = record.split, record.settings or with_budget(record.requested)
-        plan = record.card.plan if record.card else plan_run(split, settings, run.workspace)
+        plan = record.plan
         cache = Cache(run.workspace, plan.resampling, record.labels)
         with progress("Preparing") as update:
             cache.prepare(cases_to_prepare(split, settings), update)

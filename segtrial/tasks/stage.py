@@ -29,8 +29,10 @@ def stage(run: Run, name: str) -> Iterator[tuple[RunRecord, RunLog]]:
     """A run's record and log, with the block's seconds logged at its end."""
     record = run.read()
     log = RunLog(run.workspace, record.run_id, record.attempt)
+    started = time.perf_counter()
     with timed(log, name):
         yield record, log
+    run.update(seconds=record.seconds | {name: time.perf_counter() - started})
 
 
 @contextmanager

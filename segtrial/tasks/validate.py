@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from segtrial.data.cache import Prepared
-from segtrial.evaluation.report import label_rows
 from segtrial.evaluation.results import ScoreResult, score_fields
 from segtrial.evaluation.scores import Scores
+from segtrial.evaluation.suspicions import doubt_guesses
+from segtrial.evaluation.tables import label_rows
 from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
 from segtrial.tasks.artifacts import show_picture, show_table
 from segtrial.tasks.stage import progress, stage, uncached_task
 from segtrial.tracking.outbox import RunLog
-from segtrial.tracking.scores import log_scores
+from segtrial.tracking.scores import log_scores, log_warnings
 from segtrial.training.run import Run
 from segtrial.training.validation import Validator
 
@@ -23,7 +24,10 @@ def validate(folder: Path) -> None:
     with stage(run, "validate") as (record, log):
         model = SavedModel.read(run.model)
         cases = run.prepared(model.card, record.split.validation)
-        run.update(scores=score_and_log(Segmenter.load(model), cases, record.requested.tolerance_mm, log))
+        scores = score_and_log(Segmenter.load(model), cases, record.requested.tolerance_mm, log)
+        warnings = (*scores.warnings, *doubt_guesses(record.epochs[-1].metrics))
+        log_warnings(log, warnings)
+        run.update(scores=scores.model_copy(update={"warnings": warnings}))
 
 
 def score_and_log(segmenter: Segmenter, cases: Sequence[Prepared], tolerance_mm: float, log: RunLog) -> Scores:
@@ -34,5 +38,5 @@ def score_and_log(segmenter: Segmenter, cases: Sequence[Prepared], tolerance_mm:
         pictures = validator.pictures(cases, scores)
         log_scores(log, scores, pictures)
         show_table("scores", label_rows(ScoreResult(**score_fields(scores))))
-        show_picture("median-case", pictures["median"])
+        show_picture("median-case", pictures["median"], "Both outlines")
     return scores

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from segtrial.config import WindowChange
 from segtrial.errors import FileError, InputError
+from segtrial.inference.loading import read_model
 from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
 from segtrial.tracking.champion import find_champion
@@ -23,7 +24,7 @@ def load_segmenters(models: Sequence[str], window: WindowChange, workspace: Work
     segmenters = []
     for model in models:
         with model_folder(model, workspace) as folder:
-            saved = SavedModel.read(folder)
+            saved = read_model(folder)
         segmenters.append(Segmenter.load(saved, window.on(saved.card.window)))
     return segmenters
 

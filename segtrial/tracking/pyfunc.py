@@ -19,14 +19,14 @@ from segtrial.data.nifti import encode_nifti, read_nifti
 from segtrial.data.scans import as_image
 from segtrial.errors import InputError
 from segtrial.inference.model import SavedModel
-from segtrial.inference.predict import predict_scan
+from segtrial.inference.predict import load_scan, predict_scan
 from segtrial.inference.segmenter import Segmenter
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # segtrial itself travels as code inside the model, since it may not be installable by name.
 _REQUIREMENTS = (
     *("mlflow", "tensorflow", "keras", "numpy", "scipy", "nibabel"),
-    *("isal", "pydantic", "filelock", "threadpoolctl"),
+    *("isal", "pydantic", "filelock", "threadpoolctl", "omegaconf", "pyyaml"),
 )
 _FORMS = 'a NIfTI file as bytes or base64 text under "nifti", an array, or {"image": array, "affine": 4x4}'
 
@@ -70,7 +70,7 @@ class SegmentationModel:
 
     def _mask(self, content: bytes) -> tuple[np.ndarray, nib.Nifti1Header]:
         scan = as_image([read_nifti(Path("the input"), content)])
-        return predict_scan([self.segmenter], scan).mask, scan.header
+        return predict_scan([self.segmenter], load_scan([self.segmenter], scan)).mask, scan.header
 
 
 def save_pyfunc(model_folder: Path, target: Path) -> None:

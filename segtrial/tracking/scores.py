@@ -1,13 +1,17 @@
 """Scores and settings in the form in which MLflow shows them."""
 
 import json
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from segtrial.config import Frozen
-from segtrial.evaluation.scores import Scores, to_csv
+from segtrial.evaluation.scores import Scores
+from segtrial.evaluation.tables import to_csv
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.store import safe_key
+
+logger = logging.getLogger(__name__)
 
 
 def log_scores(log: RunLog, scores: Scores, pictures: Mapping[str, bytes]) -> None:
@@ -23,6 +27,14 @@ def log_scores(log: RunLog, scores: Scores, pictures: Mapping[str, bytes]) -> No
             **{f"pictures/{rank}.png": png for rank, png in pictures.items()},
         }
     )
+
+
+def log_warnings(log: RunLog, warnings: Sequence[str]) -> None:
+    """In the terminal, and as a count that MLflow's table of runs can show beside the text in a tag."""
+    for warning in warnings:
+        logger.warning("%s", warning)
+    log.metrics({"warnings": len(warnings)})
+    log.tags({"segtrial.warnings": "\n".join(warnings) or "none"})
 
 
 def as_params(settings: Frozen, prefix: str = "") -> dict[str, str]:

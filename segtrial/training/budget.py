@@ -5,10 +5,12 @@ import math
 import time
 
 from segtrial.config import Settings
+from segtrial.data.architecture import training_flops
 from segtrial.data.facts import ImageFacts
 from segtrial.data.plan import Plan, make_plan
 from segtrial.data.splits import Split
 from segtrial.machine import processor_name, usable_cores
+from segtrial.networks.devices import warn_of_idle_gpu
 from segtrial.networks.runtime import has_gpu, tf
 from segtrial.workspace import Stored, Workspace, digest
 
@@ -20,6 +22,7 @@ _STEP_FLOPS = {"cpu": (14e9, 250e9), "gpu": (300e9, 4500e9)}
 _FLOPS_PER_STEP_SQUARED = {"cpu": 12e6, "gpu": 100e6}
 _EFFICIENCY = 0.6
 """The share of a plain matrix product's speed that a training step reaches."""
+_SEMI_SUPERVISED_COST = 2.4
 _PROBE_SECONDS = 0.7
 
 
@@ -29,6 +32,7 @@ class Speed(Stored):
 
 
 def device() -> str:
+    warn_of_idle_gpu()
     return "gpu" if has_gpu() else "cpu"
 
 
@@ -54,6 +58,18 @@ def step_flops(settings: Settings, kind: str, speed: float | None) -> float:
     steps = settings.steps or math.sqrt(_EFFICIENCY * (speed or 0) * 60 * (settings.minutes or 0) / slope)
     least, most = _STEP_FLOPS[kind]
     return min(max(slope * steps, least), most)
+
+
+def expected_seconds(plan: Plan, channels: int, settings: Settings, workspace: Workspace) -> float:
+    """Of training alone. For a budget of steps it is a rough guess."""
+    if not settings.steps:
+        return 60 * (with_budget(settings).minutes or 0)
+    flops = settings.steps * plan.batch * training_flops(plan.patch, plan.levels, channels)
+    return (
+        flops
+        * (1 if settings.method == "supervised" else _SEMI_SUPERVISED_COST)
+        / (_EFFICIENCY * measured_speed(workspace))
+    )
 
 
 def measured_speed(workspace: Workspace) -> float:

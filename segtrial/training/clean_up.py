@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from segtrial.data.cache import Prepared
 from segtrial.inference.model import ModelCard
+from segtrial.inference.predictor import as_predictor
 from segtrial.inference.segmenter import Segmenter
 from segtrial.networks.unet import UNet
 from segtrial.training.validation import Validator
@@ -13,8 +14,10 @@ from segtrial.workspace import Workspace
 def choose_clean_up(card: ModelCard, network: UNet, cases: Sequence[Prepared], workspace: Workspace) -> ModelCard:
     """Keep only a label's main cluster where that raises its Dice. A tie leaves the card's rule."""
 
+    predictor = as_predictor(network)
+
     def dice_with(values: tuple[int, ...]) -> dict[int, float]:
-        segmenter = Segmenter(card.model_copy(update={"keep_largest": values}), network)
+        segmenter = Segmenter(card.model_copy(update={"keep_largest": values}), predictor)
         return Validator(segmenter, workspace).dice_by_label(cases)
 
     values = tuple(label.value for label in card.labels)

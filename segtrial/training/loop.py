@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from segtrial.config import Settings
 from segtrial.errors import SegtrialError
+from segtrial.training import time_limit
 from segtrial.training.checkpoint import Checkpoint, Epoch, read_checkpoint, write_checkpoint
 from segtrial.training.guesses import guess_metrics
 from segtrial.training.learner import Learner
@@ -66,40 +67,42 @@ def fit(
         for epoch in done.epochs:
             listener.on_epoch(epoch)
     schedule, scout = Schedule(settings), Scout(patches, learner.teacher)
-    groups = iter(patches.dataset(done.step, done.sightings))
+    stream = iter(patches.dataset(done.step, done.sightings))
     step, progress = done.step, schedule.progress(done.step, done.train_seconds)
-    patches_a_step = patches.card.plan.batch * (2 if patches.unlabelled else 1)
+    patches_a_step = patches.card.plan.batch * (settings.groups or 1) * (2 if patches.unlabelled else 1)
     started = time.perf_counter()
     while progress < 1:
         totals: Counter[str] = Counter()
         guessed: Counter[str] = Counter()
-        waiting = 0.0
-        while progress < 1 and step - done.step < settings.epoch_steps:
+        waiting, saving = 0.0, time.perf_counter() - started
+        while True:
             asked = time.perf_counter()
-            group = next(groups)
+            groups = next(stream)
             waiting += time.perf_counter() - asked
             rate = schedule.learning_rate(step, progress)
-            losses, guesses = learner.step(group, progress, rate)
+            losses, guesses = learner.step(groups, progress, rate)
             step += 1
             _require_finite(losses, step, rate)
             totals.update({**losses, "total": sum(losses.values())})
             guessed.update(guesses)
-            seconds = time.perf_counter() - started
-            progress = schedule.progress(step, done.train_seconds + seconds)
+            progress = schedule.progress(step, done.train_seconds + time.perf_counter() - started)
             listener.on_step(min(progress, 1.0))
-        if (sightings := scout(done.sightings, progress)) is not done.sightings:
+            if (whole := step % settings.epoch_steps == 0) or progress >= 1 or time_limit.near.is_set():
+                break
+        if (sightings := scout(done.sightings, progress) if whole else done.sightings) is not done.sightings:
             # Groups that were drawn ahead knew only the old sightings, and a resumed run would not repeat them.
-            groups = iter(patches.dataset(step, sightings))
-            seconds = time.perf_counter() - started
-        metrics = {f"loss/{name}": total / (step - done.step) for name, total in totals.items()} | {
+            stream = iter(patches.dataset(step, sightings))
+        seconds, steps = time.perf_counter() - started, step - done.step
+        metrics = {f"loss/{name}": total / steps for name, total in totals.items()} | {
             "learning_rate": rate,
             "epoch/seconds": seconds,
-            "epoch/patches_per_second": (step - done.step) * patches_a_step / seconds,
+            "epoch/patches_per_second": steps * patches_a_step / seconds,
             "epoch/input_wait_seconds": waiting,
-            **guess_metrics(guessed, step - done.step),
+            "epoch/logging_seconds": saving,
+            **guess_metrics(guessed, steps),
         }
         paused = time.perf_counter()
-        if (dice := validate(len(done.epochs) + 1)) is not None:
+        if not time_limit.near.is_set() and (dice := validate(len(done.epochs) + 1)) is not None:
             metrics |= {"validation/dice": dice, "validation/seconds": time.perf_counter() - paused}
         started = time.perf_counter()
         epoch = Epoch(step=step, ended=time.time(), metrics=metrics)
@@ -107,6 +110,8 @@ def fit(
         write_checkpoint(checkpoint_path, done, learner.state())
         listener.on_epoch(epoch)
         progress = schedule.progress(step, done.train_seconds)
+        if time_limit.near.is_set():
+            raise time_limit.TimeLimit
     return done
 
 

@@ -1,6 +1,7 @@
 """Losses on (batch, x, y, z, classes) logits. Each is fused by XLA, as it works at full resolution."""
 
 from segtrial.networks.runtime import tf
+from segtrial.networks.softmax import classes_first, log_softmax, softmax
 
 _SMOOTHING_VOXELS = 1.0
 _LEAST_FOREGROUND = 0.002
@@ -14,9 +15,9 @@ def segmentation_losses(
 
     Targets are probabilities, hard or soft. `weights` are (batch, x, y, z), and 1 if not given.
     """
-    logits, targets = _classes_first(logits), _classes_first(targets)
+    logits, targets = classes_first(logits), classes_first(targets)
     weights = 1.0 if weights is None else tf.reshape(weights, [-1])
-    log_probabilities = logits - tf.reduce_logsumexp(logits, axis=0, keepdims=True)
+    log_probabilities = log_softmax(logits)
     probabilities = tf.exp(log_probabilities)
     # Dice over the whole batch, because a single patch often lacks a label altogether.
     overlap = tf.reduce_sum(weights * probabilities * targets, axis=1)[1:]
@@ -28,32 +29,29 @@ def segmentation_losses(
 
 
 @tf.function(jit_compile=True, autograph=False)
-def squared_error(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+def squared_error(logits: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
     """The squared difference between the softmax and target probabilities, for each voxel of foreground.
 
     A plain mean would fade as the organ's share of the patch shrinks, so that no one weight would suit both a
     tight crop and a whole CT scan.
     """
-    probabilities, targets = _softmax(_classes_first(logits)), _classes_first(targets)
+    probabilities, targets = tf.exp(log_softmax(classes_first(logits))), classes_first(targets)
     foreground = tf.stop_gradient(tf.reduce_mean(1 - (probabilities[0] + targets[0]) / 2))
-    return tf.reduce_mean(tf.reduce_sum(tf.square(probabilities - targets), 0)) / (foreground + _LEAST_FOREGROUND)
+    weights = 1.0 if weights is None else tf.reshape(weights, [-1])
+    errors = weights * tf.reduce_sum(tf.square(probabilities - targets), 0)
+    return tf.reduce_mean(errors) / (foreground + _LEAST_FOREGROUND)
 
 
-@tf.function(jit_compile=True, autograph=False)
 def guess_from(logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
     """Probabilities that pass no gradient back. A temperature below 1 sharpens them."""
-    probabilities = _softmax(_classes_first(logits) / temperature)
-    return tf.stop_gradient(tf.reshape(tf.transpose(probabilities), logits.shape))
+    return softmax(tf.stop_gradient(logits) / temperature)
+
+
+def on_augmented(guess: tf.Tensor, lookup: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """A guess for the plain views, moved to the augmented ones, and (batch, x, y, z) weights of 0 beyond its reach."""
+    voxels = tf.reshape(guess, [guess.shape[0], -1, guess.shape[-1]])
+    return tf.gather(voxels, tf.maximum(lookup, 0), batch_dims=1), tf.cast(lookup >= 0, tf.float32)
 
 
 def one_hot(classes: tf.Tensor, count: int) -> tf.Tensor:
     return tf.one_hot(classes, count, dtype=tf.float32)
-
-
-def _softmax(logits: tf.Tensor) -> tf.Tensor:
-    return tf.exp(logits - tf.reduce_logsumexp(logits, axis=0, keepdims=True))
-
-
-def _classes_first(scores: tf.Tensor) -> tf.Tensor:
-    """(classes, voxels): with a handful of classes last, the processor's vector units would sit idle."""
-    return tf.transpose(tf.reshape(scores, [-1, scores.shape[-1]]))

@@ -11,9 +11,9 @@ from segtrial.data.cache import Point, Prepared
 from segtrial.data.intensity import background, normalise
 from segtrial.inference.model import ModelCard
 from segtrial.machine import usable_cores
-from segtrial.networks.runtime import tf
+from segtrial.networks.runtime import has_gpu, tf
 from segtrial.training.augment import change_intensity, draw_offsets
-from segtrial.training.sampling import Warp, crop
+from segtrial.training.sampling import Warp, crop, nearest_voxels
 
 VIEWS = 2
 _LABELLED, _UNLABELLED, _METHOD = range(3)
@@ -32,16 +32,18 @@ class Group(NamedTuple):
     classes: tf.Tensor
     """(batch, x, y, z) uint8."""
     views: tf.Tensor
-    """(2, batch, x, y, z, channels): unlabelled patches of one geometry, with plain and perturbed intensities."""
-    seed: tf.Tensor
-    """(2,) int32, for stateless draws."""
+    """(2, batch, x, y, z, channels): unlabelled patches as they are, and augmented."""
+    lookup: tf.Tensor
+    """(batch, x, y, z) int32: for each voxel of the augmented view, its flat index in the plain one, or -1."""
+    draws: tf.Tensor
+    """(2 * batch, 3) uniform numbers from 0 to 1. They come from NumPy, so they are the same on every device."""
 
 
 class _Source:
     """A prepared case with the places at which patches are drawn."""
 
     def __init__(self, case: Prepared) -> None:
-        self.case = case
+        self.case, self.shape = case, np.array(case.image().shape[:3])
         entry = case.image_entry()
         self.intensities = entry.intensities
         self.body = np.array(entry.body)
@@ -62,45 +64,56 @@ class Patches:
         self.patch = np.array(card.plan.patch)
 
     def dataset(self, first_step: int, sightings: Sightings | None = None) -> tf.data.Dataset:
-        """An endless, ordered stream of groups, from `first_step` on."""
+        """An endless, ordered stream of each step's groups, from `first_step` on."""
         batch, channels = self.card.plan.batch, len(self.card.normalisation)
         specs = Group(
             tf.TensorSpec((batch, *self.patch, channels), tf.float32),
             tf.TensorSpec((batch, *self.patch), tf.uint8),
             tf.TensorSpec((VIEWS, batch * bool(self.unlabelled), *self.patch, channels), tf.float32),
-            tf.TensorSpec((2,), tf.int32),
+            tf.TensorSpec((batch * bool(self.unlabelled), *self.patch), tf.int32),
+            tf.TensorSpec((2 * batch, 3), tf.float32),
         )
 
         draw = functools.partial(self.group, sightings=sightings)
 
-        def read(step: tf.Tensor) -> Group:
-            arrays = tf.numpy_function(draw, [step], [spec.dtype for spec in specs], stateful=False)
+        count = self.settings.groups or 1
+
+        def read(index: tf.Tensor) -> Group:
+            arrays = tf.numpy_function(draw, [index], [spec.dtype for spec in specs], stateful=False)
             return Group(*(tf.ensure_shape(a, spec.shape) for a, spec in zip(arrays, specs, strict=True)))
 
-        steps = tf.data.Dataset.range(first_step, 2**62)
-        return steps.map(read, num_parallel_calls=max(2, usable_cores() // 2), deterministic=True).prefetch(2)
+        steps = tf.data.Dataset.range(first_step, 2**62).map(
+            lambda step: tuple(read(step * count + group) for group in range(count)),
+            num_parallel_calls=max(2, usable_cores() // 2),
+            deterministic=True,
+        )
+        if has_gpu() and count == 1:
+            return steps.apply(tf.data.experimental.prefetch_to_device("/GPU:0", 2))
+        return steps.prefetch(2)
 
-    def group(self, step: int, sightings: Sightings | None = None) -> Group:
-        """The NumPy arrays of one step. Its labelled patches are the same whatever the method."""
+    def group(self, index: int, sightings: Sightings | None = None) -> Group:
+        """The NumPy arrays of one group. Its labelled patches are the same whatever the method."""
         batch = self.card.plan.batch
-        samples = range(step * batch, (step + 1) * batch)
+        samples = range(index * batch, (index + 1) * batch)
         images, classes = (np.stack(part) for part in zip(*map(self._labelled, samples), strict=True))
         if self.unlabelled:
-            views = np.stack([self._unlabelled(sample, sightings or {}) for sample in samples], axis=1)
+            pairs, lookups = zip(*(self._unlabelled(sample, sightings or {}) for sample in samples), strict=True)
+            views, lookup = np.stack(pairs, axis=1), np.stack(lookups)
         else:
-            views = np.empty((VIEWS, 0, *images.shape[1:]), np.float32)
-        return Group(images, classes, views, self._rng(_METHOD, step).integers(2**31, size=2, dtype=np.int32))
+            views, lookup = np.empty((VIEWS, 0, *images.shape[1:]), np.float32), np.empty((0, *self.patch), np.int32)
+        return Group(images, classes, views, lookup, self._rng(_METHOD, index).random((2 * batch, 3), np.float32))
 
     def _labelled(self, sample: int) -> tuple[np.ndarray, np.ndarray]:
         rng = self._rng(_LABELLED, sample)
         source = self.labelled[rng.integers(len(self.labelled))]
         at_foreground = self._at_foreground(sample) and source.structures
         points = source.structures[rng.integers(len(source.structures))] if at_foreground else None
-        image, classes = self._cut(rng, source, points, source.case.classes())
-        assert classes is not None
-        return self._perturbed(rng, image), classes
+        start, offsets, mirrored = self._place(rng, source, points)
+        warp, classes = self._warp(start, offsets), source.case.classes()
+        classes = warp.nearest(classes, 0) if warp else crop(classes, start, self.patch, 0)
+        return self._perturbed(rng, np.flip(self._image(source, start, warp), mirrored)), np.flip(classes, mirrored)
 
-    def _unlabelled(self, sample: int, sightings: Sightings) -> np.ndarray:
+    def _unlabelled(self, sample: int, sightings: Sightings) -> tuple[np.ndarray, np.ndarray]:
         rng = self._rng(_UNLABELLED, sample)
         if self._at_foreground(sample) and (found := [index for index, points in sightings.items() if points]):
             index = found[rng.integers(len(found))]
@@ -108,35 +121,39 @@ class Patches:
         else:
             source = self.unlabelled[rng.integers(len(self.unlabelled))]
             points = source.body
-        image, _ = self._cut(rng, source, points, None)
-        strong = self._perturbed(rng, image)
+        start, offsets, mirrored = self._place(rng, source, points)
+        plain, warped = self._image(source, start, None), self._image(source, start, self._warp(start, offsets))
+        lookup = nearest_voxels(offsets, self.patch)
+        strong = self._perturbed(rng, np.flip(warped, mirrored))
         if STRONG > 1:
             strong = self._perturbed(rng, strong)
-        return np.stack([image, strong])
+        return np.stack([plain, strong]), np.flip(lookup, mirrored)
 
     def _at_foreground(self, sample: int) -> bool:
         # Counted, not drawn, so that even a batch of two has its share.
         share = self.settings.foreground_share
         return int((sample + 1) * share) > int(sample * share)
 
-    def _cut(
-        self, rng: np.random.Generator, source: _Source, points: np.ndarray | None, classes: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """A warped, mirrored and normalised patch near one of `points`, or anywhere."""
-        volume, augment = source.case.image(), self.settings.augment
-        start = self._start(rng, np.array(volume.shape[:3]), points)
+    def _place(
+        self, rng: np.random.Generator, source: _Source, points: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray | None, tuple[int, ...]]:
+        """A patch near one of `points`, or anywhere: its first voxel, its warp's offsets, and the axes to mirror."""
+        augment = self.settings.augment
+        start = self._start(rng, source.shape, points)
         offsets = draw_offsets(rng, self.card.plan.patch, self.card.plan.resampling, augment)
-        fills = list(enumerate(background(source.intensities)))
-        if offsets is None:
-            channels = [crop(volume[..., index], start, self.patch, fill) for index, fill in fills]
-            classes = None if classes is None else crop(classes, start, self.patch, 0)
-        else:
-            warp = Warp(offsets + (start + (self.patch - 1) / 2).astype(np.float32)[:, None, None, None])
-            channels = [warp.linear(volume[..., index], fill) for index, fill in fills]
-            classes = None if classes is None else warp.nearest(classes, 0)
-        image = normalise(np.stack(channels, axis=-1), source.intensities, self.card.normalisation)
-        mirrored = tuple(axis for axis, name in enumerate("xyz") if name in augment.flips and rng.random() < 0.5)
-        return np.flip(image, mirrored), None if classes is None else np.flip(classes, mirrored)
+        return start, offsets, tuple(i for i, name in enumerate("xyz") if name in augment.flips and rng.random() < 0.5)
+
+    def _warp(self, start: np.ndarray, offsets: np.ndarray | None) -> Warp | None:
+        centre = (start + (self.patch - 1) / 2).astype(np.float32)
+        return None if offsets is None else Warp(offsets + centre[:, None, None, None])
+
+    def _image(self, source: _Source, start: np.ndarray, warp: Warp | None) -> np.ndarray:
+        volume = source.case.image()
+        channels = [
+            warp.linear(volume[..., index], fill) if warp else crop(volume[..., index], start, self.patch, fill)
+            for index, fill in enumerate(background(source.intensities))
+        ]
+        return normalise(np.stack(channels, axis=-1), source.intensities, self.card.normalisation)
 
     def _start(self, rng: np.random.Generator, shape: np.ndarray, points: np.ndarray | None) -> np.ndarray:
         """The patch's first voxel. It may hang over the scan's edge a little, so that edges are seen too."""

@@ -14,6 +14,7 @@ from segtrial.data.plan import Plan
 from segtrial.data.splits import Split
 from segtrial.errors import InputError
 from segtrial.inference.model import ModelCard
+from segtrial.networks.devices import training_devices
 from segtrial.networks.precision import fastest_precision
 from segtrial.workspace import digest
 
@@ -83,6 +84,7 @@ def resolve(settings: Settings, card: ModelCard) -> Settings:
             "slices_last": plan.resampling.slices_last,
             "patch": plan.patch,
             "batch": plan.batch,
+            "groups": settings.groups or len(training_devices()),
             "network": Network.model_validate({"levels": plan.levels, "norm": plan.norm}),
             "normalisation": kinds.pop() if len(kinds) == 1 else None,
             "keep_largest": None if settings.tuning_cases and settings.keep_largest is None else card.keep_largest,

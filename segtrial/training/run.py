@@ -1,5 +1,6 @@
 """One training's folder in the workspace: what was asked, what was planned, and how far it has come."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,14 @@ from segtrial.config import Settings
 from segtrial.data.cache import Cache, Prepared
 from segtrial.data.facts import CaseFacts
 from segtrial.data.labels import Labels
+from segtrial.data.plan import Plan
 from segtrial.data.splits import Split
 from segtrial.errors import InputError
 from segtrial.evaluation.results import TrainResult
 from segtrial.evaluation.scores import Scores
+from segtrial.evaluation.study import Arm, Cost, Entry
 from segtrial.inference.model import ModelCard
+from segtrial.training.checkpoint import Epoch
 from segtrial.workspace import Stored, Workspace
 
 
@@ -23,6 +27,7 @@ class RunRecord(Stored):
     split: Split
     labels: Labels
     modalities: tuple[str, ...] | None
+    plan: Plan
     run_id: str
     run_url: str
     started: float
@@ -33,8 +38,22 @@ class RunRecord(Stored):
     card: ModelCard | None = None
     steps: int = 0
     train_seconds: float = 0.0
+    epochs: tuple[Epoch, ...] = ()
+    seconds: dict[str, float] = {}  # noqa: RUF012 - pydantic copies defaults
+    """Of each stage of the latest attempt."""
+    cost: Cost | None = None
     scores: Scores | None = None
     result: TrainResult | None = None
+
+    def entry(self, arm: Arm) -> Entry:
+        """The finished run as a comparison shows it."""
+        assert self.result and self.cost
+        elapsed = itertools.accumulate(epoch.metrics["epoch/seconds"] for epoch in self.epochs)
+        dice = [epoch.metrics.get("validation/dice") for epoch in self.epochs]
+        curve = tuple((seconds, value) for seconds, value in zip(elapsed, dice, strict=True) if value is not None)
+        return Entry(
+            arm=arm, result=self.result.model_copy(update={"variant": arm.variant}), cost=self.cost, curve=curve
+        )
 
 
 @dataclass(frozen=True)

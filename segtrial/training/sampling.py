@@ -12,6 +12,18 @@ def crop(volume: np.ndarray, start: np.ndarray, size: np.ndarray, fill: float) -
     return patch
 
 
+def nearest_voxels(offsets: np.ndarray | None, size: np.ndarray) -> np.ndarray:
+    """For (3, x, y, z) offsets from a patch's centre, flat indices into the unwarped patch; -1 outside it."""
+    if offsets is None:
+        return np.arange(size.prod(), dtype=np.int32).reshape(size)
+    flat, outside = np.zeros(size, np.int32), np.zeros(size, bool)
+    for along, side in zip(offsets, size.tolist(), strict=True):
+        index = np.floor(along + side / 2).astype(np.int32)
+        flat = flat * side + index
+        outside |= (index < 0) | (index >= side)
+    return np.where(outside, -1, flat)
+
+
 class Warp:
     """Positions as (3, x, y, z) voxel coordinates, indexed once for all channels and the classes.
 

@@ -5,6 +5,9 @@ import math
 import numpy as np
 
 from segtrial.config import Window
+from segtrial.data.cache import model_spacing
+from segtrial.data.components import main_cluster
+from segtrial.inference.predictor import as_predictor
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.windows import count_windows
 from segtrial.networks.unet import UNet
@@ -28,7 +31,7 @@ class Scout:
         shapes = [case.image().shape[:3] for case in self.cases]
         if not shapes or math.prod(card.plan.patch) > _WHOLE_SHARE * np.median(np.prod(shapes, axis=1)):
             return
-        self.segmenter = Segmenter(card, teacher, Window(overlap=_OVERLAP))
+        self.segmenter = Segmenter(card, as_predictor(teacher), Window(overlap=_OVERLAP, coarse_pass=False))
         windows = np.mean([count_windows(shape, card.plan.patch, _OVERLAP) for shape in shapes])
         # For each labelled patch, a step makes seven passes: two forward and backward, and one of the teacher.
         passes = 7 * card.plan.batch * patches.settings.epoch_steps
@@ -44,9 +47,11 @@ class Scout:
 
     def _look(self, index: int) -> tuple[tuple[int, int, int], ...]:
         case = self.cases[index]
-        scores = self.segmenter.grid_scores(case.image(), case.facts.image)
+        foreground = np.concatenate([1 - slab[..., 0] for slab in self.segmenter.slabs(case.image())], axis=2)
         # Below a half too: a young teacher is unsure, and its best hunch beats a random place.
-        foreground = 1 - scores[..., 0]
-        where = np.argwhere(foreground > foreground.max() / 2)
+        found = foreground > foreground.max() / 2
+        if len(self.segmenter.card.labels) == 1 and self.segmenter.card.keep_largest:
+            found = main_cluster(found, model_spacing(case.facts.image, self.segmenter.card.plan.resampling))
+        where = np.argwhere(found)
         chosen = np.random.default_rng(index).choice(len(where), min(_POINTS, len(where)), replace=False)
         return tuple(map(tuple, where[chosen].tolist()))

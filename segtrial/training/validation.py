@@ -1,17 +1,20 @@
 """Whole-volume scores of a model on prepared cases, on their original grids."""
 
 import math
+import time
 from collections.abc import Sequence
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from segtrial.config import Settings
 from segtrial.data.cache import Prepared
 from segtrial.data.facts import load_mask
 from segtrial.data.labels import to_classes, to_values
 from segtrial.evaluation.metrics import dice
-from segtrial.evaluation.pictures import draw_case
+from segtrial.evaluation.pictures import Outlined, draw_case
 from segtrial.evaluation.scores import Scores, score_case
+from segtrial.evaluation.suspicions import doubt_scores
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.windows import count_windows
 from segtrial.machine import Progress
@@ -24,7 +27,10 @@ _MOST_WATCHED = 8
 class Validator:
     def __init__(self, segmenter: Segmenter, workspace: Workspace) -> None:
         self.segmenter, self.workspace, self.labels = segmenter, workspace, segmenter.card.labels
+        self.seconds = 0.0
+        """Spent on predicting so far."""
 
+    @threadpool_limits.wrap(limits=1, user_api="blas")
     def score(self, cases: Sequence[Prepared], tolerance_mm: float, progress: Progress | None = None) -> Scores:
         names = {label.value: label.name for label in self.labels}
         rows = []
@@ -33,7 +39,8 @@ class Validator:
             rows += score_case(case.facts.name, predicted, reference, names, case.facts.image.spacing, tolerance_mm)
             if progress:
                 progress(done / len(cases))
-        return Scores(cases=tuple(rows), label_names=names, scored_cases=tuple(c.facts.name for c in cases))
+        scores = Scores(cases=tuple(rows), label_names=names, scored_cases=tuple(c.facts.name for c in cases))
+        return scores.model_copy(update={"warnings": tuple(doubt_scores(scores))})
 
     def dice_by_label(self, cases: Sequence[Prepared]) -> dict[int, float]:
         """Each label's mean Dice, without the cost of the distances."""
@@ -51,18 +58,21 @@ class Validator:
         pictures = {}
         for rank, position in ({"worst": 0, "median": len(ranked) // 2, "best": -1} if ranked else {}).items():
             name, overlap = ranked[position]
-            case, card = by_name[name], self.segmenter.card
-            predicted, reference = self._class_maps(case)
-            spacing = case.facts.image.spacing
-            image = case.image()[..., 0].transpose(np.argsort(card.plan.resampling.axes(spacing)))
-            if window := card.normalisation[0]:
-                image = image.clip(window.low, window.high)
-            title = f"{name}: Dice {overlap:.3f} ({rank} case)"
-            pictures[rank] = draw_case(title, image, reference, predicted, spacing)
+            pictures[rank] = draw_case(f"{name}: Dice {overlap:.3f} ({rank} case)", self.outlined(by_name[name]))
         return pictures
 
+    def outlined(self, case: Prepared) -> Outlined:
+        card, spacing = self.segmenter.card, case.facts.image.spacing
+        predicted, reference = self._class_maps(case)
+        image = case.image()[..., 0].transpose(np.argsort(card.plan.resampling.axes(spacing)))
+        if window := card.normalisation[0]:
+            image = image.clip(window.low, window.high)
+        return Outlined(image, reference, predicted, spacing)
+
     def _class_maps(self, case: Prepared) -> tuple[np.ndarray, np.ndarray]:
+        started = time.perf_counter()
         predicted = self.segmenter.classes(case.image(), case.facts.image)
+        self.seconds += time.perf_counter() - started
         return predicted, to_classes(load_mask(case.facts, self.workspace), self.labels)
 
 

@@ -1,17 +1,14 @@
 import json
-import shutil
 import sqlite3
 import subprocess
 import sys
 from pathlib import Path
-from typing import get_args
 
 import httpx
 import numpy as np
 import pytest
 
 from segtrial import api
-from segtrial.config import MethodName
 from segtrial.config_file import load_settings, to_yaml
 from segtrial.errors import InputError
 from segtrial.inference.model import SavedModel
@@ -73,22 +70,6 @@ def test_a_fresh_workspace_needs_no_server_and_repeats_the_weights(trained, phan
         tasks = database.execute("select name, state_type from task_run order by start_time").fetchall()
     expected = [(name, "COMPLETED") for name in ("check", "prepare", "train", "validate", "register")]
     assert [(name.split("-")[0], state) for name, state in tasks] == expected
-
-
-def test_compare_is_a_parent_with_a_fair_child_for_each_method(trained, phantoms, cli, tmp_path):
-    data = shutil.copytree(phantoms, tmp_path / "<b>=1+1 'x'")
-    done = cli("compare", data, "--labelled", "2", "--steps", "3", *TINY_PAIRS, *trained.at)
-    assert done.code == 0, done.err
-    runs = [trained.store.client.get_run(run["run_id"]).data for run in done.json["runs"]]
-    assert [run.params["method"] for run in runs] == list(get_args(MethodName))
-    assert {run.tags["mlflow.parentRunId"] for run in runs} == {done.json["run_id"]}
-    assert {key for run in runs for key in run.params if run.params[key] != runs[0].params[key]} == {
-        "method",
-        "cases.unlabelled",
-    }
-    assert ["loss/consistency" in run.metrics for run in runs] == [False, True, True]
-    page = Path(done.json["report"]).read_text()
-    assert ("<b>" not in page, "&lt;b&gt;=1+1" in page, "mixmatch" in page) == (True, True, True)
 
 
 def test_fold_all_trains_on_every_case_and_reports_no_dice(trained, phantoms, cli):

@@ -74,4 +74,6 @@ def test_a_copy_keeps_its_folds_but_a_part_does_not_decide_those_of_the_whole(da
 def test_a_held_out_scan_that_loses_its_mask_stays_out_of_training(data, workspace):
     name = min(folds(write_cases(data, 10), workspace)[0])
     (data / "labels" / f"{name}.nii.gz").unlink()
-    assert not any(name in part for part in split_cases(survey(data, workspace), Settings(), workspace).names().values())
+    assert not any(
+        name in part for part in split_cases(survey(data, workspace), Settings(), workspace).names().values()
+    )

@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 
 from segtrial.evaluation.metrics import Metrics, measure
-from segtrial.evaluation.scores import Scores, score_case, to_csv
+from segtrial.evaluation.scores import Scores, score_case
+from segtrial.evaluation.tables import to_csv
 from tests.support import blob, save
 
 
 def test_two_parallel_plates_have_known_distances():
     first, second = np.zeros((2, 8, 5, 5), bool)
     first[1], second[3] = True, True
-    assert measure(first, second, (1.5, 1, 1), tolerance_mm=2) == Metrics(0, 3, 3, 0)
+    assert measure(first, second, (1.5, 1, 1), tolerance_mm=2) == Metrics(0, 3, 3, 0, *[first.sum() * 1.5 / 1000] * 2)
     assert measure(first, second, (1.5, 1, 1), tolerance_mm=3).nsd == 1
     assert measure(first, first | second, (1.5, 1, 1), 2) == Metrics(2 / 3, 3, 1, 2 / 3)
     assert measure(first, first, (1.5, 1, 1), 2) == Metrics(1, 0, 0, 1)

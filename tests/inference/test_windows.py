@@ -1,9 +1,15 @@
+import itertools
+import tracemalloc
+
 import numpy as np
 import pytest
 
 from segtrial.config import Level
-from segtrial.inference.restore import restore_classes, restore_probabilities
-from segtrial.inference.windows import flip_averaged, gaussian_weights, scan_windows, window_starts
+from segtrial.data.components import drop_strays
+from segtrial.inference.predictor import within_memory
+from segtrial.inference.restore import restore_classes, restore_probabilities, restore_slabs
+from segtrial.inference.shortcuts import near_foreground, not_air
+from segtrial.inference.windows import Lattice, blend, flip_averaged, gaussian_weights, scan_windows, window_starts
 from segtrial.networks.unet import UNet
 
 
@@ -11,7 +17,7 @@ def test_placement_and_weights_have_known_values():
     assert window_starts(110, 64, 0.5) == [0, 23, 46]
     assert window_starts(64, 64, 0.5) == window_starts(3, 64, 0.5) == [0]
     assert window_starts(4, 1, 0.5) == [0, 1, 2, 3]
-    assert gaussian_weights((17, 1, 1))[[8, 10], 0, 0] == pytest.approx([1, np.exp(-0.5 * (2 / 2.125) ** 2)])
+    assert gaussian_weights(17)[[8, 10]] == pytest.approx([1, np.exp(-0.5 * (2 / 2.125) ** 2)])
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -55,3 +61,80 @@ def test_restoring_only_a_box_equals_restoring_everything(seed):
         models.append(scores)
     shape = tuple(rng.integers(5, 30, 3))
     np.testing.assert_array_equal(restore_classes(models, shape), restore_probabilities(models, shape).argmax(-1))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_restoring_slab_by_slab_equals_restoring_at_once(seed):
+    rng = np.random.default_rng(seed)
+    scores, shape = rng.random((*rng.integers(1, 20, 3), 4)).astype(np.float32), tuple(rng.integers(1, 40, 3))
+    scores[..., 0] += rng.choice([0, 0.9])
+    slabs = np.split(scores, np.sort(rng.integers(0, scores.shape[2] + 1, 4)), axis=2)
+    np.testing.assert_array_equal(restore_slabs(slabs, scores.shape[:3], shape), restore_classes([scores], shape))
+
+
+def test_blending_matches_a_direct_implementation():
+    network, roi = UNet([Level(channels=8), Level(channels=8)], channels=1, classes=3, norm="instance"), (8, 12, 8)
+    network.initialise(0)
+    volume = np.random.default_rng(0).normal(size=(21, 13, 27, 1)).astype(np.float32)
+    weights = np.exp(-0.5 * (((np.indices(roi).T - (np.array(roi) - 1) / 2) / (np.array(roi) / 8)) ** 2).sum(-1)).T
+    total, coverage = np.zeros((21, 13, 27, 3)), np.zeros((21, 13, 27))
+    for start in itertools.product(*(window_starts(n, side, 0.5) for n, side in zip(volume.shape, roi, strict=False))):
+        box = tuple(slice(first, first + side) for first, side in zip(start, roi, strict=True))
+        total[box] += network(volume[box][None]).numpy()[0] * weights[..., None]
+        coverage[box] += weights
+    blended = scan_windows(volume, lambda windows: network(windows).numpy(), roi, batch=3)
+    np.testing.assert_allclose(blended, total / coverage[..., None], atol=1e-5)
+
+
+def bright(windows):
+    """Background, and foreground where the intensity is over 2."""
+    return np.concatenate([windows <= 2, windows > 2], axis=-1).astype(np.float32)
+
+
+def test_the_blending_buffers_do_not_grow_with_the_scan():
+    peaks = []
+    for slices in (40, 400):
+        lattice = Lattice(np.zeros((48, 48, slices, 1), np.float32), (16, 16, 16), 0.5)
+        tracemalloc.start()
+        assert sum(slab.shape[2] for slab in blend(lattice, lambda w: np.repeat(w, 20, -1), batch=2)) == slices
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.1 * peaks[0]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_shortcuts_skip_most_windows_and_keep_what_is_there(seed):
+    rng = np.random.default_rng(seed)
+    volume = np.zeros((70, 64, 81, 1), np.float32)
+    volume[17:] = 1
+    volume[tuple(slice(first, first + 5) for first in rng.integers((17, 0, 0), (66, 60, 77)))] = 3
+    lattice = Lattice(volume, (16, 16, 16), 0.5)
+    tissue = not_air(lattice)
+    chosen = near_foreground(lattice, bright, 4, tissue)
+    assert (tissue[0].any(), tissue[1:].all(), 0 < chosen.sum() <= 27) == (False, True, True)
+    scores = np.concatenate(list(blend(lattice, bright, 4, chosen)), axis=2)
+    np.testing.assert_allclose(scores, bright(volume), atol=0.12)
+    np.testing.assert_allclose(scores.sum(-1), 1, atol=1e-5)
+    nothing = np.concatenate(list(blend(lattice, bright, 4, np.zeros_like(chosen))), axis=2)
+    np.testing.assert_allclose(nothing[..., 0], 1, atol=1e-5)
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved(warnings_logged):
+    def small(windows):
+        if len(windows) > 2:
+            raise MemoryError
+        return windows
+
+    windows = np.arange(9.0).reshape(9, 1, 1, 1, 1)
+    np.testing.assert_array_equal(within_memory(small)(windows), windows)
+    assert "so it is 2 from here on" in warnings_logged[-1]
+
+
+def test_a_stray_takes_the_class_around_it():
+    classes = np.zeros((90, 9, 9), np.uint8)
+    classes[:60, 1:8, 1:8] = 1
+    classes[2:8, 3:6, 3:6] = 2
+    expected = classes.copy()
+    classes[50, 4, 4] = classes[88, 4, 4] = 2
+    drop_strays(classes, [2], (1, 1, 1))
+    np.testing.assert_array_equal(classes, expected)

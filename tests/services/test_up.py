@@ -34,7 +34,7 @@ def service(tmp_path_factory, phantoms, prefect_api, clean_environment):
 class TestRunningService:
     def test_every_form_needs_only_the_data(self, service):
         deployments = service.prefect.deployments()
-        assert set(deployments) == {"train", "compare", "validate", "predict", "retrain"}
+        assert set(deployments) == {"train", "compare", "validate", "tune", "predict", "retrain"}
         for deployment in deployments.values():
             schema = deployment["parameter_openapi_schema"]
             assert schema["required"] == ["data"]

@@ -3,7 +3,10 @@ import pytest
 
 from segtrial.config import Settings
 from segtrial.errors import SegtrialError
+from segtrial.inference.predictor import as_predictor
 from segtrial.inference.segmenter import Segmenter
+from segtrial.training import time_limit
+from segtrial.training.checkpoint import read_checkpoint
 from segtrial.training.clean_up import choose_clean_up
 from segtrial.training.learner import Learner
 from segtrial.training.loop import Schedule, fit
@@ -24,6 +27,28 @@ def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(phantoms, w
         fit(resumed, patches, tmp_path / "b.npz", Interrupter())
     fit(resumed, patches, tmp_path / "b.npz", recorder)
     assert [epoch.step for epoch in recorder.epochs] == [2, 4, 6, 7]
+    for ours, theirs in zip(resumed.state(), unbroken.state(), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_scouting_and_a_time_limit_in_mid_epoch_keep_a_run_repeatable(data, workspace, tmp_path):
+    class Clock(Recorder):
+        def on_step(self, progress):
+            if progress == 7 / 12:
+                time_limit.near.set()
+
+    write_cases(data, 4, shape=(60, 40, 12))
+    settings = tiny(method="copy-paste", fold="all", labelled=1, steps=12, epoch_steps=3, spacing=[1, 1, 1], batch=2)
+    *_, card, patches = set_up(data, workspace, settings)
+    unbroken, resumed = Learner(card, settings), Learner(card, settings)
+    done = fit(unbroken, patches, tmp_path / "a.npz", Recorder())
+    assert sorted(done.sightings) == [0, 1, 2]
+    assert "guess/foreground_share" in done.epochs[-1].metrics
+    with pytest.raises(time_limit.TimeLimit):
+        fit(resumed, patches, tmp_path / "b.npz", Clock())
+    time_limit.near.clear()
+    assert read_checkpoint(tmp_path / "b.npz")[0].step == 7
+    fit(resumed, patches, tmp_path / "b.npz", Recorder())
     for ours, theirs in zip(resumed.state(), unbroken.state(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
 
@@ -58,7 +83,9 @@ def test_planned_models_learn_and_are_scored_on_whole_volumes(data, workspace, t
     settings = Settings(steps=120, batch=2, epoch_steps=200, **changes)
     split, cache, card, patches = set_up(data, workspace, settings)
     fit(learner := Learner(card, settings), patches, tmp_path / "a.npz", Recorder())
-    scores = Validator(Segmenter(card, learner.teacher), workspace).score(cache.prepare(split.validation), 2)
+    scores = Validator(Segmenter(card, as_predictor(learner.teacher)), workspace).score(
+        cache.prepare(split.validation), 2
+    )
     assert scores.by_label()[4]["dice"] > 0.8
 
 

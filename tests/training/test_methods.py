@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from segtrial.networks.runtime import tf
+from segtrial.training.guesses import guess_metrics, tally
 from segtrial.training.learner import Learner
-from segtrial.training.losses import segmentation_losses
-from segtrial.training.methods import Context, load_method, mixmatch
+from segtrial.training.losses import on_augmented, segmentation_losses
+from segtrial.training.methods import Context, copy_paste, load_method, mixmatch
 from segtrial.training.patches import Group
 from tests.support import set_up, tiny
 
@@ -48,7 +49,7 @@ def test_the_teacher_is_the_running_average(phantoms, workspace):
     *_, card, patches = set_up(phantoms, workspace, settings := tiny())
     learner, students = Learner(card, settings), []
     for step in range(3):
-        learner.step(patches.group(step), 0.0, 0.01)
+        learner.step([patches.group(step)], 0.0, 0.01)
         students.append(learner.student.get_weights()[0])
     assert np.abs(students[0] - students[2]).max() > 1e-3
     np.testing.assert_allclose(learner.teacher.get_weights()[0], np.mean(students, axis=0), atol=1e-6)
@@ -64,8 +65,39 @@ def test_losses_have_known_values_for_soft_targets():
 def test_mixmatch_sharpens_and_mixes_images_and_targets_alike():
     np.testing.assert_allclose(mixmatch.sharpen(tf.constant([0.75, 0.25])), [0.9, 0.1], atol=1e-6)
     identity = tf.reshape(tf.eye(8), [8, 1, 1, 1, 8])
-    images, targets = mixmatch.mix(identity, 2 * identity, tf.constant(1.0), tf.constant([1, 2]))
+    images, targets = mixmatch.mix(
+        identity, 2 * identity, tf.constant(1.0), np.random.default_rng(0).random((8, 3), np.float32)
+    )
     own_share = np.diag(tf.squeeze(images))
     np.testing.assert_allclose(targets, 2 * images)
     np.testing.assert_allclose(np.sum(images, axis=-1), 1, atol=1e-6)
     assert 0.5 <= own_share.min() < 0.95
+
+
+def test_a_guess_moves_with_the_augmented_view(phantoms, workspace):
+    augment = {"spatial_share": 1, "intensity": 0, "flips": ["x", "y"], "rotation_degrees": 40}
+    *_, patches = set_up(phantoms, workspace, tiny(method="mean-teacher", augment=augment))
+    group = patches.group(0)
+    moved, known = (np.array(part) for part in on_augmented(tf.constant(group.views[0]), group.lookup))
+    inside = known > 0
+    assert 0.4 < inside.mean() < 1
+    assert np.corrcoef(moved[inside, 0], group.views[1][inside, 0])[0, 1] > 0.9
+    assert np.corrcoef(group.views[0][inside, 0], group.views[1][inside, 0])[0, 1] < 0.6
+
+
+def test_the_pasted_box_is_two_thirds_of_each_side():
+    for draw, first in ((0.0, 0), (0.999, 3)):
+        box = np.array(copy_paste.draw_box((9, 6, 1), tf.fill([3], draw)))[..., 0]
+        assert (box.sum(), np.argwhere(box)[0, 0]) == (6 * 4, first)
+
+
+def test_guesses_are_logged_as_share_confidence_and_agreement():
+    def volume(values):
+        return tf.constant(np.repeat(values, 2, axis=0).reshape(1, 8, 1, 1, -1), tf.float32)
+
+    guess = volume([[0.2, 0.8], [0.4, 0.6], [1, 0], [1, 0]])
+    logits = volume([[0, 1], [1, 0], [0, 1], [1, 0]])
+    totals = tally(guess, logits, guess, tf.constant(np.ones((1, 8, 1, 1), np.uint8)))
+    expected = {"foreground_share": 0.5, "labelled_foreground_share": 1, "confidence": 0.7, "agreement": 1 / 3}
+    found = guess_metrics({name: float(value) for name, value in totals.items()}, steps=1)
+    assert found == pytest.approx({f"guess/{name}": value for name, value in expected.items()})

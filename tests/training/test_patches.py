@@ -17,7 +17,7 @@ def same(first, second):
 def test_a_batch_is_a_pure_function_of_seed_and_step(phantoms, workspace):
     *_, patches = set_up(phantoms, workspace, tiny(method="mixmatch"))
     stream = patches.dataset(first_step=5).take(3).as_numpy_iterator()
-    assert [same(group, patches.group(step)) for step, group in enumerate(stream, start=5)] == [True] * 3
+    assert [same(group, patches.group(step)) for step, (group,) in enumerate(stream, start=5)] == [True] * 3
     assert not same(patches.group(5), patches.group(6))
     assert not same(patches.group(5), set_up(phantoms, workspace, tiny(method="mixmatch", seed=1))[3].group(5))
     assert same(patches.group(5)[:2], set_up(phantoms, workspace, tiny())[3].group(5)[:2])
@@ -70,3 +70,15 @@ def test_warping_agrees_with_scipy(dtype):
     for order, read in enumerate([warp.nearest, warp.linear]):
         expected = ndimage.map_coordinates(volume, positions, np.float32, order, "grid-constant", -5)
         np.testing.assert_allclose(read(volume, -5), expected, atol=0.01)
+
+
+def test_unlabelled_patches_are_drawn_where_the_teacher_found_something(data, workspace):
+    write_cases(data, 2, shape=(90, 80, 12))
+    *_, patches = set_up(data, workspace, tiny(method="mixmatch", fold="all", labelled=1, spacing=[1, 1, 1]))
+
+    def share_with_the_organ(sightings):
+        views = np.concatenate([patches.group(step, sightings).views[0] for step in range(10)])
+        return (views > 5).any(axis=(1, 2, 3, 4)).mean()
+
+    assert share_with_the_organ({}) < 0.2
+    assert share_with_the_organ({0: ((3, 4, 5),)}) > 0.6

@@ -1,26 +1,31 @@
 """MixMatch (Berthelot et al. 2019): guess sharpened labels, then mix labelled and unlabelled patches."""
 
+import numpy as np
+from scipy import stats
+
 from segtrial.networks.runtime import tf
-from segtrial.training.losses import guess_from, one_hot, segmentation_losses, squared_error
+from segtrial.training.losses import guess_from, on_augmented, one_hot, segmentation_losses, squared_error
 from segtrial.training.methods import Context, Losses
 from segtrial.training.patches import Group
 
 WEIGHT = 1.0
-TEACHER = 0
+TEACHER = 1
 RAMP = (0.1, 0.4)
 TEMPERATURE = 0.5
 ALPHA = 0.75
+_QUANTILES = 256
 
 
 def losses(context: Context, group: Group) -> Losses:
-    # The views share one geometry, so their guesses describe the same voxels.
-    guesses = guess_from((context.teacher if TEACHER else context.student)(tf.concat(tf.unstack(group.views), 0)))
-    guess = sharpen(tf.add_n(tf.split(guesses, 2)) / 2)
+    guesser = context.teacher if TEACHER else context.student
+    plain, augmented = tf.split(guess_from(guesser(tf.concat(tf.unstack(group.views), 0))), 2)
+    moved, known = on_augmented(plain, group.lookup)
+    guess = sharpen(augmented + known[..., None] * (moved - augmented) / 2)
     images = tf.concat([group.images, group.views[1]], 0)
     targets = tf.concat([one_hot(group.classes, context.classes), guess], 0)
     # Mixing is ramped in with the loss, since early guesses are noise that would spoil the true labels.
     ramp = context.ramp(*RAMP)
-    images, targets = mix(images, targets, ramp, group.seed)
+    images, targets = mix(images, targets, ramp, group.draws)
     labelled, unlabelled = tf.split(context.student(images), 2)
     labelled_targets, unlabelled_targets = tf.split(targets, 2)
     context.note(guess, unlabelled, unlabelled_targets)
@@ -35,11 +40,9 @@ def sharpen(probabilities: tf.Tensor) -> tf.Tensor:
     return powered / tf.reduce_sum(powered, axis=-1, keepdims=True)
 
 
-def mix(images: tf.Tensor, targets: tf.Tensor, strength: tf.Tensor, seed: tf.Tensor) -> list[tf.Tensor]:
+def mix(images: tf.Tensor, targets: tf.Tensor, strength: tf.Tensor, draws: tf.Tensor) -> list[tf.Tensor]:
     """Blend each sample, image and target alike, with a shuffled partner that gets the lesser share."""
-    count = images.shape[0]
-    seeds = tf.random.split(seed, 2)
-    gammas = tf.random.stateless_gamma([2, count, 1, 1, 1, 1], seeds[0], ALPHA)
-    partner_share = strength * tf.reduce_min(gammas, 0) / tf.reduce_sum(gammas, 0)
-    partners = tf.argsort(tf.random.stateless_uniform([count], seeds[1]))
+    quantiles = stats.beta.ppf(np.linspace(0, 0.5, _QUANTILES), ALPHA, ALPHA).astype(np.float32)
+    partner_share = strength * tf.gather(quantiles, tf.cast(draws[:, 0] * _QUANTILES, tf.int32))
+    partner_share, partners = tf.reshape(partner_share, [-1, 1, 1, 1, 1]), tf.argsort(draws[:, 1])
     return [part + partner_share * (tf.gather(part, partners) - part) for part in (images, targets)]

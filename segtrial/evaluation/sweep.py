@@ -1,0 +1,83 @@
+"""The candidates of `tune`, the choice among them, and their plot."""
+
+import io
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from segtrial.config import Frozen, Size
+from segtrial.evaluation.plots import new_axes
+from segtrial.evaluation.tables import Row
+from segtrial.text import by
+
+_GROWTH = (1.5, 2.0, 3.0)
+
+
+class Candidate(Frozen):
+    roi: Size
+    overlap: float
+    batch: int
+    dice: float | None = None
+    seconds: float | None = None
+    """For a prepared scan's windows, blending and return to its own grid: the mean over cases."""
+    peak_memory_mb: float | None = None
+    error: str | None = None
+    """Why it has no figures."""
+
+    @property
+    def name(self) -> str:
+        return f"{by(self.roi)}, overlap {self.overlap:g}, batch {self.batch}"
+
+    def row(self) -> Row:
+        figures = {"Dice": (self.dice, 4), "Seconds": (self.seconds, 2), "Peak MB": (self.peak_memory_mb, 0)}
+        cells = {
+            name: "failed" if value is None else f"{value:.{digits}f}" for name, (value, digits) in figures.items()
+        }
+        return {"Window": by(self.roi), "Overlap": f"{self.overlap:g}", "Batch": str(self.batch)} | cells
+
+
+class TuneResult(Frozen):
+    run_id: str
+    run_url: str
+    cases: tuple[str, ...]
+    left_out: int
+    candidates: tuple[Candidate, ...]
+    """The first is the model's own."""
+    recommended: Candidate
+    settings: Path
+    """The recommendation as a file that `-c` accepts."""
+
+
+def growing_rois(roi: Sequence[int], stride: Sequence[int], scan: Sequence[int]) -> list[tuple[int, ...]]:
+    """From the model's own window up to the largest scan. An axis of 1, as in 2D, stays."""
+    rois = [tuple(roi)]
+    for factor in (*_GROWTH, math.inf):
+        sides = np.where(np.array(roi) > 1, np.minimum(np.multiply(roi, factor), np.clip(scan, roi, 1024)), 1)
+        rois.append(tuple((np.ceil(sides / stride) * stride).astype(int).tolist()))
+    return list(dict.fromkeys(rois))
+
+
+def recommend(candidates: Sequence[Candidate], tolerance: float) -> Candidate | None:
+    """The fastest whose Dice is within `tolerance` of the best."""
+    measured = {each: (each.dice, each.seconds) for each in candidates if each.dice is not None and each.seconds}
+    least = max((dice for dice, _ in measured.values()), default=0.0) - tolerance
+    good = {each: seconds for each, (dice, seconds) in measured.items() if dice >= least}
+    return min(good, key=good.__getitem__, default=None)
+
+
+def plot_sweep(candidates: Sequence[Candidate], recommended: Candidate) -> bytes:
+    """A PNG of Dice against time."""
+    axes = new_axes("Seconds a scan", "Dice")
+    measured = [each for each in candidates if not each.error]
+    for index, roi in enumerate(dict.fromkeys(each.roi for each in measured)):
+        points = [(each.seconds, each.dice) for each in measured if each.roi == roi]
+        axes.plot(*zip(*points, strict=True), "os^DvP"[index % 6], label=by(roi))
+    chosen = np.array([recommended.seconds, recommended.dice])
+    axes.plot(*chosen, "o", markersize=15, fillstyle="none", color="black", label="recommended")
+    axes.set_xlim(left=0)
+    axes.legend(frameon=False, fontsize=8, labelspacing=1.0)
+    png = io.BytesIO()
+    axes.figure.figure.savefig(png, format="png", dpi=150)
+    return png.getvalue()

@@ -1,0 +1,135 @@
+"""Other people's models: a `.keras` or `.onnx` file, with a YAML file of the same name that says how to feed it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+from omegaconf import OmegaConf
+from pydantic import field_validator
+from scipy import special
+
+from segtrial.config import Frozen, LabelValues, Level, Name, Size, Spacing, Window
+from segtrial.config_file import read_yaml, validated
+from segtrial.data.intensity import CtWindow
+from segtrial.data.labels import Label
+from segtrial.data.plan import Plan
+from segtrial.data.resampling import Resampling
+from segtrial.errors import FileError
+from segtrial.inference.model import ModelCard
+from segtrial.inference.predictor import within_memory
+from segtrial.inference.runtimes import Network, open_network
+from segtrial.inference.windows import Predictor
+from segtrial.text import by
+
+_DIRECTIONS = ("RL", "AP", "SI")
+_EXAMPLE = "spacing: [1.5, 1.5, 2]\n  normalisation: zscore\n  axes: RAS\n  outputs: logits\n  roi: [96, 96, 96]"
+
+
+class Description(Frozen):
+    """Sizes and spacings are in segtrial's order of right, front, head, whatever `axes` says."""
+
+    spacing: Spacing
+    """Voxel size in mm that the model was trained at; null leaves an axis as it is."""
+    normalisation: Literal["zscore"] | CtWindow
+    """`zscore` by scan, or clip to `low` and `high`, subtract `mean` and divide by `deviation`."""
+    axes: str
+    """Where the model's three axes point: one each of R or L, A or P, and S or I, such as RAS or SPL."""
+    outputs: Literal["logits", "probabilities"]
+    """Background first. A single channel is foreground."""
+    channels_first: bool = False
+    """Tensors are (batch, channels, ...), as in PyTorch."""
+    roi: Size | None = None
+    """The window. Needed unless the model's input has a fixed size."""
+    multiple: Size = (16, 16, 16)
+    """What the sides of a window must be multiples of, if the size is not fixed."""
+    labels: dict[Name, LabelValues] | None = None
+    """Names and mask values, in the order of the outputs. 1, 2 and so on if empty."""
+
+    @field_validator("axes")
+    @classmethod
+    def _three_directions(cls, axes: str) -> str:
+        if len(axes) != 3 or not all(set(pair) & set(axes.upper()) for pair in _DIRECTIONS):
+            raise ValueError("expected one each of R or L, A or P, and S or I")
+        return axes.upper()
+
+    def order(self) -> list[int]:
+        """For each of the model's axes, segtrial's."""
+        return [next(axis for axis, pair in enumerate(_DIRECTIONS) if code in pair) for code in self.axes]
+
+    def run(self, network: Network, windows: np.ndarray) -> np.ndarray:
+        """From segtrial's (batch, x, y, z, channels) to its probabilities, through the model's own layout."""
+        mirrored = [1 + axis for axis, code in zip(self.order(), self.axes, strict=True) if code in "LPI"]
+        spatial = [1 + axis for axis in self.order()]
+        layout = [0, 4, *spatial] if self.channels_first else [0, *spatial, 4]
+        scores = network.run(np.ascontiguousarray(np.flip(windows, mirrored).transpose(layout)))
+        scores = np.flip(scores.transpose(np.argsort(layout)), mirrored).astype(np.float32, copy=False)
+        if self.outputs == "logits":
+            scores = special.softmax(scores, axis=-1) if scores.shape[-1] > 1 else special.expit(scores)
+        return scores if scores.shape[-1] > 1 else np.concatenate([1 - scores, scores], axis=-1)
+
+
+@dataclass(frozen=True)
+class ForeignModel:
+    path: Path
+    card: ModelCard
+    description: Description
+    network: Network
+    fixed_roi: tuple[int, ...] | None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        network, beside = open_network(path), path.with_suffix(".yaml")
+        if not beside.is_file():
+            raise FileError(path, f"needs {beside.name} beside it, to say how it is fed. Such as:\n  {_EXAMPLE}")
+        told = validated(Description, OmegaConf.to_container(read_yaml(beside)), str(beside))
+        channels, sides = (
+            (network.shape[1], network.shape[2:]) if told.channels_first else (network.shape[4], network.shape[1:4])
+        )
+        fixed = tuple(sides[axis] or 0 for axis in np.argsort(told.order())) if all(sides) else None
+        if not (roi := told.roi or fixed) or not channels:
+            found = f"takes tensors of {by(network.shape).replace('native', 'any')}"
+            raise FileError(path, f"{found}. In {beside.name}, give the window as roi, and check channels_first.")
+        classes = _tried(path, told, network, (1, *roi, channels)).shape[-1]
+        values = told.labels or {f"label {value}": (value,) for value in range(1, classes)}
+        if len(values) != classes - 1:
+            raise FileError(beside, f"names {len(values)} label(s), but the model predicts {classes - 1}. Match them.")
+        level = Level.model_validate({"channels": 1, "stride": fixed or np.gcd(told.multiple, roi).tolist()})
+        plan = {"resampling": Resampling(spacing=told.spacing), "patch": roi, "batch": 1, "levels": [level]}
+        card = ModelCard(
+            plan=Plan.model_validate(plan | {"norm": "instance"}),
+            labels=tuple(Label(name=name, values=merged) for name, merged in values.items()),
+            normalisation=(None if told.normalisation == "zscore" else told.normalisation,) * channels,
+            # What these shortcuts cost was measured only for segtrial's own networks.
+            window=Window(skip_air=False, coarse_pass=False),
+            **dict.fromkeys(("flips", "keep_largest", "usual_spacing", "trained_on"), ()),
+            **dict.fromkeys(("spacing_range", "contrast_range"), ()),
+        )
+        return cls(path, card, told, network, fixed)
+
+    def predictor(self, window: Window) -> Predictor:
+        if window.roi and self.fixed_roi and window.roi != self.fixed_roi:
+            raise FileError(self.path, f"takes only windows of {by(self.fixed_roi)}. Leave --roi out.")
+        if window.half_precision:
+            raise FileError(self.path, "runs in the precision that it was saved in. Leave window.half_precision off.")
+        _tried(
+            self.path,
+            self.description,
+            self.network,
+            (1, *(window.roi or self.card.plan.patch), len(self.card.normalisation)),
+        )
+        return within_memory(lambda windows: self.description.run(self.network, windows))
+
+
+def _tried(path: Path, told: Description, network: Network, shape: tuple[int, ...]) -> np.ndarray:
+    """The scores for a window of noise, which shows a wrong description before any scan is read."""
+    remedy = f"Check roi, multiple, channels_first and outputs in {path.with_suffix('.yaml').name}."
+    try:
+        scores = told.run(network, np.random.default_rng(0).standard_normal(shape, np.float32))
+    except Exception as error:  # Each runtime has exceptions of its own.
+        raise FileError(path, f"cannot take a window of {by(shape[1:4])} ({str(error)[:200]}). {remedy}") from error
+    if scores.shape[:4] != shape[:4]:
+        raise FileError(path, f"gives {by(scores.shape[1:4])} scores for a window of {by(shape[1:4])}. {remedy}")
+    if not (scores.min() > -1e-3 and np.allclose(scores.sum(axis=-1), 1, atol=0.01)):
+        raise FileError(path, f"gives scores that are not probabilities of classes. {remedy}")
+    return scores

@@ -1,0 +1,128 @@
+"""Dask workers for a flow: on this machine, as SLURM jobs, or those of a running scheduler."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from segtrial.config import Cluster, Slurm
+from segtrial.errors import InputError, SegtrialError
+from segtrial.machine import usable_cores
+from segtrial.services.environment import service_variables, variables
+from segtrial.services.process import LOOPBACK
+from segtrial.services.session import flow_session
+from segtrial.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+_SHARED = ("PREFECT_", "MLFLOW_", "SEGTRIAL_", "DO_NOT_TRACK")
+_DASK_SETTINGS = {
+    # A long training may outlive several jobs.
+    "distributed.scheduler.allowed-failures": 20,
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.limit": "1h",
+}
+
+
+@contextmanager
+def cluster_session(workspace: Workspace, cluster: Cluster, paths: Sequence[Path | str]) -> Iterator[Callable]:
+    """A flow session, and a function that puts a flow on the workers. They must be able to read `paths`."""
+    if not cluster.remote and cluster.workers == 1:
+        with flow_session(workspace):
+            yield lambda flow: flow
+        return
+    with ExitStack() as stack:
+        if cluster.remote:
+            stack.enter_context(variables(service_variables(workspace, public=True)))
+            _require_servers(workspace)
+        stack.enter_context(flow_session(workspace))
+        try:
+            import dask.config
+            from distributed import Client
+            from prefect_dask import DaskTaskRunner
+        except ImportError:
+            raise InputError("Workers need Dask. Install segtrial with its `cluster` extra.") from None
+        from prefect.settings import get_current_settings
+
+        from segtrial.services.workers import Setup, require_reach
+
+        stack.enter_context(dask.config.set(_DASK_SETTINGS))
+        own = None if cluster.scheduler else stack.enter_context(_start(cluster, workspace))
+        try:
+            client = stack.enter_context(Client(own or cluster.scheduler, set_as_default=False, timeout=20))
+        except (OSError, ValueError) as error:
+            raise InputError(f"No Dask scheduler answers at {cluster.scheduler}. Check cluster.scheduler.") from error
+        shared = {name: value for name, value in os.environ.items() if name.startswith(_SHARED)}
+        shared["PREFECT_API_URL"] = str(get_current_settings().api.url)
+        if cluster.remote:
+            shared.pop("SEGTRIAL_THREADS", None)
+        client.register_plugin(Setup(shared, None if cluster.remote else cluster.workers, usable_cores()))
+        logger.info("Waiting for a worker.")
+        try:
+            client.wait_for_workers(1, timeout=60 * cluster.wait_minutes)
+        except TimeoutError:
+            raise SegtrialError(
+                f"No worker came within {cluster.wait_minutes:g} minutes. Look at the queue and at "
+                f"{workspace.logs}, or raise cluster.wait_minutes."
+            ) from None
+        require_reach(client, workspace, [Path(path).expanduser().resolve() for path in paths])
+        runner = DaskTaskRunner(cluster=own, address=cluster.scheduler, client_kwargs={"security": client.security})
+        yield lambda flow: flow.with_options(task_runner=runner)
+
+
+def _require_servers(workspace: Workspace) -> None:
+    if not os.environ.get("PREFECT_API_URL") or not os.environ.get("MLFLOW_TRACKING_URI", "").startswith("http"):
+        raise InputError(
+            "Workers on other nodes need a Prefect and an MLflow server, since SQLite must not be opened from "
+            f"several. Start `segtrial up --host 0.0.0.0` on {workspace.root}, or set PREFECT_API_URL and an "
+            "http(s) MLFLOW_TRACKING_URI."
+        )
+
+
+def _start(cluster: Cluster, workspace: Workspace) -> Any:
+    if cluster.slurm:
+        return _slurm_jobs(cluster.slurm, cluster.workers, workspace)
+    from distributed import LocalCluster
+
+    # With TLS, since whoever reaches a scheduler may run code on its workers.
+    return LocalCluster(
+        n_workers=cluster.workers,
+        threads_per_worker=1,
+        memory_limit=0,
+        host=LOOPBACK,
+        security=True,
+        dashboard_address=None,
+        silence_logs=logging.CRITICAL,
+    )
+
+
+def _slurm_jobs(slurm: Slurm, count: int, workspace: Workspace) -> Any:
+    from dask_jobqueue import SLURMCluster
+
+    if not shutil.which("sbatch"):
+        raise InputError("cluster.slurm needs `sbatch`, which is not on the PATH. Run this on a login node.")
+    jobs = SLURMCluster(
+        queue=slurm.partition,
+        account=slurm.account,
+        # One training at a time in a job, with all its cores.
+        cores=1,
+        job_cpu=slurm.cores,
+        memory=f"{slurm.memory_gb}GB",
+        walltime=str(slurm.minutes),
+        job_name="segtrial",
+        job_extra_directives=[f"--gres=gpu:{slurm.gpus}"] if slurm.gpus else [],
+        job_script_prologue=["export PYTHONSAFEPATH=1", *slurm.setup],
+        worker_extra_args=["--memory-limit", "0"],
+        interface=slurm.interface,
+        log_directory=str(workspace.logs),
+        security=True,
+        shared_temp_directory=str(workspace.logs),
+        scheduler_options={"dashboard_address": None},
+        silence_logs="critical",
+    )
+    # Adaptive with equal bounds, so that a job that ends is replaced.
+    jobs.adapt(minimum_jobs=count, maximum_jobs=count)
+    return jobs

@@ -1,0 +1,83 @@
+"""What runs on each Dask worker before its first task."""
+
+import os
+import socket
+import subprocess
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from distributed import Client, Worker, WorkerPlugin
+
+from segtrial.errors import InputError
+from segtrial.services.session import open_store, require_prefect
+from segtrial.workspace import Workspace
+
+
+@dataclass
+class Setup(WorkerPlugin):
+    """Hands over the command's variables. Local workers also share out the cores and GPUs."""
+
+    variables: dict[str, str]
+    local_workers: int | None
+    cores: int
+    name = "segtrial"
+
+    def setup(self, worker: Worker) -> None:
+        # Several progress bars would overwrite each other.
+        os.environ.update(self.variables, TTY_COMPATIBLE="0")
+        if self.local_workers:
+            os.environ.update(local_share(int(str(worker.name)), self.local_workers, self.cores, _visible_gpus()))
+
+
+def local_share(index: int, workers: int, cores: int, gpus: Sequence[str]) -> dict[str, str]:
+    """All workers get as many cores and GPUs, so that a budget of minutes means the same on each."""
+    share = {"SEGTRIAL_THREADS": str(max(1, cores // workers))}
+    if gpus:
+        each = max(1, len(gpus) // workers)
+        share["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[index * each % len(gpus) :][:each])
+    return share
+
+
+def require_reach(client: Client, workspace: Workspace, paths: Sequence[Path]) -> None:
+    """Ask the workers that have come so far what they cannot reach."""
+    from segtrial.tracking.provenance import source_digest
+
+    name = f"reach-{uuid.uuid4().hex}"
+    try:
+        with workspace.lock(name):
+            found = client.run(_obstacle, workspace, name, paths, source_digest(), on_error="return")
+    finally:
+        (workspace.root / "locks" / f"{name}.lock").unlink(missing_ok=True)
+    if problems := sorted({str(problem) for problem in found.values() if problem}):
+        raise InputError("\n  ".join(["The workers cannot start:", *problems]))
+
+
+def _obstacle(workspace: Workspace, lock: str, paths: Sequence[Path], source: str) -> str | None:
+    from segtrial.tracking.provenance import source_digest
+
+    host = socket.gethostname()
+    if unseen := [path for path in (workspace.marker, *paths) if not path.exists()]:
+        return f"{host} does not see {unseen[0]}. Put the data and the workspace on a shared file system."
+    if not workspace.is_locked(lock):
+        return f"File locks in {workspace.root} do not reach {host}. Use a file system mounted with flock."
+    if source != source_digest():
+        return f"{host} has another version of segtrial. Start the workers from the same environment."
+    try:
+        require_prefect(os.environ["PREFECT_API_URL"])
+        open_store(workspace)
+    except InputError as error:
+        return f"From {host}: {error} A server must listen on an address that the nodes reach, as with `up --host`."
+    return None
+
+
+def _visible_gpus() -> list[str]:
+    """Without TensorFlow, which would claim them all."""
+    if (stated := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in stated.split(",") if name]
+    with suppress(OSError, subprocess.CalledProcessError):
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()
+    return []

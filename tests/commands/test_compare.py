@@ -1,0 +1,126 @@
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+from typing import get_args
+
+import httpx
+import pytest
+from playwright.sync_api import sync_playwright
+
+from segtrial import api
+from segtrial.config import Comparison, MethodName
+from segtrial.config_file import load_settings
+from segtrial.errors import InputError
+from segtrial.tracking.store import Store, database_uri
+from segtrial.training.design import expand
+from segtrial.workspace import Workspace
+from tests.processes import program
+from tests.support import TINY_PAIRS, tiny
+
+HOSTILE = "<script>alert(1)<{x}$"
+
+
+@pytest.fixture(scope="module")
+def compared(prefect_api, phantoms, tmp_path_factory):
+    """Four methods on data whose folder, cases and label have hostile names."""
+    root = tmp_path_factory.mktemp("compared")
+    data = shutil.copytree(phantoms, root / "<b>=1+1 'x'")
+    for index, path in enumerate(sorted(data.glob("*/*.nii.gz"), key=lambda path: path.name)):
+        path.rename(path.with_name(("=1+1" if index < 10 else HOSTILE) + path.name))
+    settings = tiny(labelled=2, steps=3, batch=2, labels={"=1+1": [1], HOSTILE: [2]})
+    result = api.compare(data, settings, workspace=root / "workspace")
+    return SimpleNamespace(result=result, data=data, settings=settings, store=Store.open(Workspace(root / "workspace")))
+
+
+def test_compare_is_a_parent_with_a_fair_child_for_each_method(compared, prefect_api):
+    result, client = compared.result, compared.store.client
+    runs = [client.get_run(run.run_id).data for run in result.runs]
+    assert [run.params["method"] for run in runs] == list(get_args(MethodName))
+    assert {run.tags["mlflow.parentRunId"] for run in runs} == {result.run_id}
+    differing = {key for run in runs for key in run.params if run.params[key] != runs[0].params[key]}
+    assert differing == {"method", "cases.unlabelled"}
+    assert ["guess/foreground_share" in run.metrics for run in runs] == [False, True, True, True]
+    assert (result.matched_by, [each.verdict for each in result.verdicts]) == ("steps", ["no verdict"] * 3)
+    parent = client.get_run(result.run_id).data
+    assert "Only 2 case(s)" in runs[0].tags["segtrial.warnings"]
+    assert "All runs: Only 2 case(s)" in parent.tags["segtrial.warnings"]
+    flow_run = {"any_": [parent.tags["prefect.flow_run_id"]]}
+    found = httpx.post(f"{prefect_api}/artifacts/filter", json={"artifacts": {"flow_run_id": flow_run}}).json()
+    summary = next(artifact["data"] for artifact in found if artifact["key"] == "verdict")
+    assert ("no verdict is possible" in summary, "<script>" in summary) == (True, False)
+
+
+def test_the_report_opens_alone_and_names_stay_text(compared):
+    errors, requests = [], []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=program("chromium")).new_page()
+        for event in ("pageerror", "console", "dialog"):
+            page.on(event, errors.append)
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(compared.result.report.as_uri())
+        text = page.inner_text("body")
+        assert page.locator("h2").first.inner_text() == "Verdict"
+        assert page.locator("script, b").count() == 0
+        assert page.evaluate("document.images.length > 2 && [...document.images].every(image => image.naturalWidth)")
+        page.set_viewport_size({"width": 360, "height": 740})
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert (errors, [url for url in requests if not url.startswith("data:")]) == ([], [compared.result.report.as_uri()])
+    assert all(part in text for part in (HOSTILE, "<b>=1+1 'x'", "matched by steps", "Only 2 case(s)"))
+    assert ",'=1+1," in (compared.result.report.parent / "tables" / "labels.csv").read_text()
+    cases = Path(compared.store.client.download_artifacts(compared.result.runs[0].run_id, "cases.csv")).read_text()
+    assert not any(cell.startswith("=") for line in cases.splitlines() for cell in line.split(","))
+
+
+def test_the_report_is_rebuilt_from_mlflow_alone(compared, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", database_uri(compared.store.workspace))
+    done = cli("report", compared.result.run_id, "--workspace", tmp_path / "empty")
+    rebuilt = Path(done.json["report"])
+    assert (rebuilt.is_relative_to(tmp_path), rebuilt.read_text()) == (True, compared.result.report.read_text())
+    assert load_settings(rebuilt.with_name("settings.yaml")).training() == compared.settings
+    for run_id, message in ((compared.result.runs[0].run_id, compared.result.run_id), ("../x", "holds no run")):
+        refused = cli("report", run_id, "--workspace", tmp_path / "empty")
+        assert (refused.code, message in refused.err) == (2, True)
+
+
+def test_a_failed_run_loses_no_other_and_an_added_seed_trains_only_itself(prefect_api, phantoms, workspace, cli):
+    variants = "compare.variants={usual: null, 'wild{}': {learning_rate: 1e30}}"
+    command = [
+        "compare",
+        phantoms,
+        "--methods",
+        "supervised",
+        "--steps",
+        "6",
+        *TINY_PAIRS,
+        "--workspace",
+        workspace.root,
+    ]
+    first = cli(*command, variants)
+    assert (first.code, [run["variant"] for run in first.json["runs"]]) == (1, ["usual"]), first.err
+    assert "supervised, wild{}, fold 0, seed 0: The" in Path(first.json["report"]).read_text()
+    second = cli(*command, "--seeds", "2")
+    assert (second.code, second.json["runs"][0]["run_id"]) == (0, first.json["runs"][0]["run_id"])
+    assert "2 runs, matched by steps; 1 are finished already. About 0:00:" in second.err
+
+
+def test_everything_is_crossed_and_the_ceiling_is_added():
+    variants = {"3d": None, "2d": {"dimensions": 2, "window": {"overlap": 0.25}}}
+    compare = Comparison(seeds=3, folds=[0, 1], labelled=[2, 8], ceiling=True, variants=variants)
+    trials = expand(tiny(window={"batch": 7}), compare)
+    assert len({trial.name for trial in trials}) == len(trials) == 3 * 2 * 2 * (2 * 4 + 1)
+    assert {trial.settings.method for trial in trials if trial.settings.labelled is None} == {"supervised"}
+    assert {(t.variant, t.settings.window.overlap, t.settings.window.batch) for t in trials} == {
+        ("3d", 0.5, 7),
+        ("2d", 0.25, 7),
+    }
+    for changes, message in (({"seed": 1}, "sets seed"), ({"minutes": 1}, "same kind"), ({"stepz": 1}, "'steps'")):
+        with pytest.raises(InputError, match=message):
+            expand(tiny(), Comparison(variants={"a": None, "b": changes}))
+    with pytest.raises(InputError, match="the limit is 10,000"):
+        expand(tiny(), Comparison(seeds=1000, folds=[0, 1, 2]))
+
+
+def test_a_flag_beats_the_files_list(tmp_path):
+    (tmp_path / "s.yaml").write_text("compare: {folds: [0, 1], labelled: [2, 8]}")
+    merged = load_settings(tmp_path / "s.yaml", ["labelled=4"], {"fold": "3"})
+    assert {(t.settings.fold, t.settings.labelled) for t in expand(merged.training(), merged.compare)} == {(3, 4)}
