@@ -3,7 +3,11 @@ PYTHON ?= python3
 UV := $(shell command -v uv >/dev/null 2>&1 && uv --version >/dev/null 2>&1 && echo uv || echo .tools/bin/uv)
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+# The public scans of docs/benchmarks.md, and the stages to run; all if empty.
+DATA ?= $(SEGTRIAL_TEST_DATA)
+STAGES ?=
+
+.PHONY: install demo test lint bench
 
 install: $(filter .tools/%,$(UV))
 	$(UV) sync --locked
@@ -23,3 +27,16 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+.bench/installed: benchmarks/versus/requirements.txt
+	$(PYTHON) -m venv .bench/venv
+	.bench/venv/bin/python -m pip install --quiet -r $<
+	touch $@
+
+bench: install .bench/installed
+	@test -d "$(DATA)" || { echo "Give DATA=FOLDER, with the scans that docs/benchmarks.md lists."; exit 2; }
+	$(BIN)/python -m benchmarks.versus .bench/venv/bin/python "$(DATA)" .bench/scratch $(STAGES)
+ifeq ($(STAGES),)
+	$(BIN)/python -m benchmarks.overhead "$(DATA)/Task04_Hippocampus"
+	$(BIN)/python -m benchmarks.ablation .bench/scratch/abdomens/cases.csv .bench/scratch/models/abdomens
+endif

@@ -31,7 +31,7 @@ def tuned(data: Path) -> dict[str, float]:
     levels = [{"channels": count} for count in CHANNELS]
     settings = Settings(steps=300, epoch_steps=50, patch=PATCH, batch=BATCH, network={"levels": levels})
     with tempfile.TemporaryDirectory() as folder:
-        epochs = [epoch.metrics for epoch in train_directly(data, settings, Path(folder)).epochs[1:]]
+        epochs = [epoch.metrics for epoch in train_directly(data, settings, Path(folder)).checkpoint.epochs[1:]]
     seconds = [epoch["epoch/seconds"] for epoch in epochs]
     waiting = sum(epoch["epoch/input_wait_seconds"] for epoch in epochs) / sum(seconds)
     return {"seconds": statistics.median(seconds) / settings.epoch_steps, "waiting": waiting}
@@ -39,25 +39,11 @@ def tuned(data: Path) -> dict[str, float]:
 
 def stock(data: Path) -> dict[str, float]:
     """`train_on_batch` on one batch that is already in memory, so input costs it nothing."""
-    import keras
     import numpy as np
-    from keras import layers
 
-    def block(x: keras.KerasTensor, channels: int, size: int = 3, stride: int = 1) -> keras.KerasTensor:
-        x = layers.Conv3D(channels, size, stride, padding="same", use_bias=False)(x)
-        return layers.LeakyReLU(0.01)(layers.GroupNormalization(groups=-1)(x))
+    from benchmarks.stock import stock_unet
 
-    inputs, skips = keras.Input((*PATCH, 1)), []
-    x = inputs
-    for level, channels in enumerate(CHANNELS):
-        # Folding 2x2x2 voxels into channels and convolving by 3 is a convolution by 6 with stride 2.
-        x = block(layers.Conv3D(channels, 2, 2)(x), channels) if level else block(x, channels, 6, 2)
-        x = x + block(x, channels)
-        skips.append(x)
-    for skip, channels in reversed(list(zip(skips, CHANNELS, strict=True))[:-1]):
-        x = block(layers.Conv3DTranspose(channels, 2, 2)(x) + skip, channels)
-    model = keras.Model(inputs, layers.Conv3DTranspose(CLASSES, 2, 2)(x))
-    model.compile(keras.optimizers.AdamW(), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model = stock_unet(PATCH, CHANNELS, CLASSES)
     rng, seconds = np.random.default_rng(0), []
     batch = rng.normal(size=(BATCH, *PATCH, 1)).astype(np.float32), rng.integers(CLASSES, size=(BATCH, *PATCH))
     for _ in range(12):

@@ -25,7 +25,10 @@ def show_progress(title: str) -> Iterator[Progress]:
         rich.progress.TimeRemainingColumn(),
         rich.progress.TextColumn("left"),
     )
-    bar = rich.progress.Progress(*columns, console=console, transient=True, refresh_per_second=2)
+    # Rich's default period of 30 seconds gives no estimate at all when one scan takes longer.
+    bar = rich.progress.Progress(
+        *columns, console=console, transient=True, refresh_per_second=2, speed_estimate_period=3600
+    )
     task = bar.add_task(title, total=1.0)
     due = time.monotonic() + _LINE_SECONDS
 

@@ -18,7 +18,6 @@ from segtrial.training.sampling import Warp, crop, nearest_voxels
 VIEWS = 2
 _LABELLED, _UNLABELLED, _METHOD = range(3)
 _JITTER, _OVERHANG = 1 / 4, 1 / 8
-STRONG = 1.0
 
 Sightings = dict[int, tuple[Point, ...]]
 """For unlabelled scans by their index, voxels at which the teacher found foreground."""
@@ -125,8 +124,6 @@ class Patches:
         plain, warped = self._image(source, start, None), self._image(source, start, self._warp(start, offsets))
         lookup = nearest_voxels(offsets, self.patch)
         strong = self._perturbed(rng, np.flip(warped, mirrored))
-        if STRONG > 1:
-            strong = self._perturbed(rng, strong)
         return np.stack([plain, strong]), np.flip(lookup, mirrored)
 
     def _at_foreground(self, sample: int) -> bool:

@@ -8,40 +8,21 @@ from segtrial.training.patches import Group
 WEIGHT = 1.0
 RAMP = (0.1, 0.4)
 BOX_SIDE = 2 / 3
-MODE = "uu"
-CONFIDENCE = 0.0
 
 
 def losses(context: Context, group: Group) -> Losses:
     plain, perturbed = tf.unstack(group.views)
     guess, known = on_augmented(guess_from(context.teacher(plain)), group.lookup)
-    hard, true = one_hot(tf.argmax(guess, -1), context.classes), one_hot(group.classes, context.classes)
     box = draw_box(plain.shape[1:4], group.draws[0])
-    weight = context.weight(WEIGHT) * context.ramp(*RAMP)
-    known = known[..., None]
-    if MODE == "bcp":
-        box = box & (context.progress > RAMP[0])
-        images = tf.concat([tf.where(box, perturbed, group.images), tf.where(box, group.images, perturbed)], 0)
-        targets = tf.concat([tf.where(box, hard, true), tf.where(box, true, hard)], 0)
-        weights = tf.concat([tf.where(box, weight * known, 1.0), tf.where(box, 1.0, weight * known)], 0)
-        logits = context.student(images)
-        context.note(guess, logits, targets)
-        return segmentation_losses(logits, targets, weights)
-    if MODE == "uu":
-        images, targets, known = (tf.where(box, tf.roll(part, 1, 0), part) for part in (perturbed, hard, known))
-    elif MODE == "none":
-        images, targets = perturbed, hard
-    else:
-        images, targets, known = (
-            tf.where(box, group.images, perturbed),
-            tf.where(box, true, hard),
-            tf.where(box, 1.0, known),
-        )
+    # Both patches are unlabelled. Pasting between labelled and unlabelled ones, as BCP does, measured worse.
+    parts = (perturbed, one_hot(tf.argmax(guess, -1), context.classes), known[..., None])
+    images, targets, weights = (tf.where(box, tf.roll(part, 1, 0), part) for part in parts)
     labelled, unlabelled = tf.split(context.student(tf.concat([group.images, images], 0)), 2)
     context.note(guess, unlabelled, targets)
+    mismatch = tf.add_n(list(segmentation_losses(unlabelled, targets, weights).values()))
     return {
-        **segmentation_losses(labelled, true),
-        "consistency": weight * tf.add_n(list(segmentation_losses(unlabelled, targets, known).values())),
+        **segmentation_losses(labelled, one_hot(group.classes, context.classes)),
+        "consistency": context.weight(WEIGHT) * context.ramp(*RAMP) * mismatch,
     }
 
 

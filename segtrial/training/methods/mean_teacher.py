@@ -5,9 +5,9 @@ from segtrial.training.losses import guess_from, on_augmented, one_hot, segmenta
 from segtrial.training.methods import Context, Losses
 from segtrial.training.patches import Group
 
-WEIGHT = 1.0
+WEIGHT = 0.25
 RAMP = (0.1, 0.4)
-TEMPERATURE = 1.0
+TEMPERATURE = 0.5
 
 
 def losses(context: Context, group: Group) -> Losses:

@@ -8,8 +8,7 @@ from segtrial.training.losses import guess_from, on_augmented, one_hot, segmenta
 from segtrial.training.methods import Context, Losses
 from segtrial.training.patches import Group
 
-WEIGHT = 1.0
-TEACHER = 1
+WEIGHT = 0.25
 RAMP = (0.1, 0.4)
 TEMPERATURE = 0.5
 ALPHA = 0.75
@@ -17,8 +16,7 @@ _QUANTILES = 256
 
 
 def losses(context: Context, group: Group) -> Losses:
-    guesser = context.teacher if TEACHER else context.student
-    plain, augmented = tf.split(guess_from(guesser(tf.concat(tf.unstack(group.views), 0))), 2)
+    plain, augmented = tf.split(guess_from(context.teacher(tf.concat(tf.unstack(group.views), 0))), 2)
     moved, known = on_augmented(plain, group.lookup)
     guess = sharpen(augmented + known[..., None] * (moved - augmented) / 2)
     images = tf.concat([group.images, group.views[1]], 0)

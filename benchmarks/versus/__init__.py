@@ -1,0 +1,1 @@
+"""segtrial beside MONAI, stage by stage. `make bench` runs it."""

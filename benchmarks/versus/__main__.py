@@ -1,0 +1,141 @@
+"""Run both sides in turns, each time in a new process, and print medians, ranges and ratios. Linux only.
+
+python -m benchmarks.versus MONAI_PYTHON PUBLIC_DATA SCRATCH [STAGE ...]
+"""
+
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+
+from benchmarks.accuracy import build
+
+ROUNDS = 3
+TARGET_DICE = 0.86
+DYNUNETS = ([8, 16, 32, 64], [16, 32, 64], [16, 32, 64, 128])
+THREE_CLASSES = {"liver": [5], "pancreas": [7]}
+# What segtrial sets for itself with `mallopt`.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHOLD_": 2**30, "MALLOC_TOP_PAD_": 64 * 2**20}
+
+
+def call(python: str, module: str, function: str, **arguments: object) -> dict:
+    command = [python, "-m", f"benchmarks.versus.{module}", function, json.dumps(arguments, default=str)]
+    done = subprocess.run(command, capture_output=True, env=os.environ | {k: str(v) for k, v in ALLOCATOR.items()})
+    if done.returncode:
+        sys.exit(done.stderr.decode())
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def in_turns(*sides: Callable[[], dict], rounds: int = ROUNDS) -> list[tuple[dict, ...]]:
+    return list(zip(*([run() for run in sides] for _ in range(rounds)), strict=True))
+
+
+def show(stage: str, ours: tuple[dict, ...], theirs: tuple[dict, ...], key: str = "seconds") -> None:
+    values = [[result[key] for result in results] for results in (ours, theirs)]
+    medians = [statistics.median(each) for each in values]
+    cells = [f"{median:.4g} ({min(v):.4g} to {max(v):.4g})" for median, v in zip(medians, values, strict=True)]
+    print(f"{stage}, {key}: segtrial {cells[0]}, MONAI {cells[1]}, ratio {medians[1] / medians[0]:.2f}", flush=True)
+
+
+class Stages:
+    def __init__(self, monai: str, public: Path, scratch: Path) -> None:
+        self.ours, self.theirs = partial(call, sys.executable, "ours"), partial(call, monai, "theirs")
+        self.public, self.scratch, self.ct = public, scratch, public / "abdominal_ct" / "chest_ct.nii.gz"
+        self.machine = self.ours("machine")
+        self.precisions = list(dict.fromkeys(["float32", self.machine["precision"]]))
+        print("{name}, {cores} cores; a float32 matrix product runs at {gflops:.0f} GFLOP/s".format(**self.machine))
+
+    def step(self) -> None:
+        for precision in self.precisions:
+            ours, theirs = in_turns(*(partial(run, "step", precision=precision) for run in (self.ours, self.theirs)))
+            show(f"A step in {precision}", ours, theirs)
+            print(f"  segtrial's convolutions reach {statistics.median(run['gflops'] for run in ours):.0f} GFLOP/s")
+
+    def prepare(self) -> None:
+        show("Preparing a CT", *in_turns(*(partial(run, "prepare", scan=self.ct) for run in (self.ours, self.theirs))))
+
+    def predict(self) -> None:
+        _, model, _ = self._model("patient-example")
+        masks = [self.scratch / f"{name}.nii.gz" for name in ("all", "shortcuts", "monai")]
+        every, short, theirs = in_turns(
+            partial(self.ours, "predict", model=model, scan=self.ct, out=masks[0], shortcuts=False),
+            partial(self.ours, "predict", model=model, scan=self.ct, out=masks[1], shortcuts=True),
+            partial(self.theirs, "predict", model=model, scan=self.ct, out=masks[2]),
+        )
+        show("File to mask, all windows", every, theirs)
+        show("File to mask, shortcuts", short, theirs)
+        show("File to mask, shortcuts", short, theirs, "peak_mb")
+        first, last = (np.asarray(nib.load(path).dataobj) > 0 for path in masks[::2])
+        print(f"  The two sides' masks overlap with Dice {2 * (first & last).sum() / (first.sum() + last.sum()):.3f}")
+
+    def shortcuts(self) -> None:
+        for bed in ("abdomens", "patient-example", "patient-chest"):
+            data, model, labels = self._model(bed)
+            score = partial(
+                self.ours, "dice", data=data, scratch=self.scratch / "workspace", model=model, labels=labels
+            )
+            print(
+                f"Dice on {bed}: {score(shortcuts=False)['dice']:.4f}, {score(shortcuts=True)['dice']:.4f} with shortcuts"
+            )
+
+    def metrics(self) -> None:
+        masks = self.public / "pancreas_masks"
+        folders = {"predictions": masks / "predictions", "references": masks / "labels"}
+        ours, theirs = in_turns(*(partial(run, "metrics", **folders) for run in (self.ours, self.theirs)), rounds=2)
+        show("Four metrics", ours, theirs)
+        print(f"  The values differ by at most {np.abs(np.subtract(ours[0]['values'], theirs[0]['values'])).max():.1g}")
+
+    def training(self) -> None:
+        data, folds = self.public / "Task04_Hippocampus", self.public / "reference" / "hippocampus_folds.json"
+        theirs = partial(self.theirs, "train", data=data, folds=folds)
+        steps = {each: theirs(filters=DYNUNETS[0], precision=each, minutes=0.1)["steps"] for each in self.precisions}
+        theirs = partial(theirs, precision=max(steps, key=steps.get))
+        best = max(DYNUNETS, key=lambda filters: theirs(filters=filters, minutes=1)["dice"])
+        print(f"MONAI's best after a minute: DynUNet {best} in {max(steps, key=steps.get)}")
+        ours = partial(self.ours, "train", data=data, scratch=self.scratch / "workspace")
+        times = [
+            _seconds_to_target("segtrial", ours, 0.25),
+            _seconds_to_target("MONAI", partial(theirs, filters=best), 1),
+        ]
+        show(f"Training to {TARGET_DICE} Dice", *(({"seconds": seconds},) for seconds in times))
+
+    def _model(self, bed: str) -> tuple[Path, Path, dict | None]:
+        """A bed's data, a model trained on it once and kept, and its labels."""
+        data, model = build(bed, self.public, self.scratch / bed)[0], self.scratch / "models" / bed
+        labels = THREE_CLASSES if bed.startswith("patient") else None
+        if not (model / "model.json").exists():
+            self.ours("train", data=data, scratch=self.scratch / "workspace", model=model, labels=labels, steps=1500)
+        return data, model, labels
+
+
+def _seconds_to_target(name: str, train: Callable, minutes: float) -> float:
+    """Each budget is a run with its own schedule. Between the two round the target, time is read on a log scale."""
+    below = above = None
+    while not (below and above):
+        run = train(minutes=minutes)
+        print(f"  {name}: Dice {run['dice']:.4f} after {run['seconds']:.0f} s", flush=True)
+        below, above = (below, run) if run["dice"] >= TARGET_DICE else (run, above)
+        minutes *= 0.5 if above else 2
+        if minutes > 32:
+            return math.inf
+    share = (TARGET_DICE - below["dice"]) / (above["dice"] - below["dice"])
+    return below["seconds"] * (above["seconds"] / below["seconds"]) ** share
+
+
+def main(monai: str, public: str, scratch: str, *chosen: str) -> None:
+    Path(scratch).mkdir(parents=True, exist_ok=True)
+    stages = Stages(monai, Path(public).resolve(), Path(scratch).resolve())
+    for name in chosen or ("step", "prepare", "predict", "shortcuts", "metrics", "training"):
+        getattr(stages, name)()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
