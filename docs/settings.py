@@ -40,7 +40,9 @@ def section(kind: type[BaseModel], prefix: str = "") -> Iterator[str]:
     nested = {}
     for name, field in kind.model_fields.items():
         found = list(parts(field.annotation))
-        nested |= {name: part for part in found if isinstance(part, type) and issubclass(part, BaseModel)}
+        for part in found:
+            if isinstance(part, type) and issubclass(part, BaseModel):
+                nested[name] = part
         if field.description:
             choices = [value for part in found if get_origin(part) is Literal for value in get_args(part)]
             listed = f" Choices: {', '.join(map(str, dict.fromkeys(choices)))}." if choices[1:] else ""

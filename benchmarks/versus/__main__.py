@@ -82,9 +82,8 @@ class Stages:
             score = partial(
                 self.ours, "dice", data=data, scratch=self.scratch / "workspace", model=model, labels=labels
             )
-            print(
-                f"Dice on {bed}: {score(shortcuts=False)['dice']:.4f}, {score(shortcuts=True)['dice']:.4f} with shortcuts"
-            )
+            every, short = (score(shortcuts=on)["dice"] for on in (False, True))
+            print(f"Dice on {bed}: {every:.4f}, and {short:.4f} with shortcuts", flush=True)
 
     def metrics(self) -> None:
         masks = self.public / "pancreas_masks"

@@ -43,8 +43,8 @@ class Outlined:
             axis = max(range(3), key=lambda axis: _fullest_slice(shown, axis)[1] / self.spacing_mm[axis])
         index, _ = _fullest_slice(shown, axis)
         grey = np.take(self.image, int((index + 0.5) * self.image.shape[axis] / shown.shape[axis]), axis)
-        masks = (np.take(mask, index, axis) for mask in (self.reference, self.prediction))
-        return Section(grey, *masks, spacing_mm=np.delete(self.spacing_mm, axis))
+        reference, prediction = (np.take(mask, index, axis) for mask in (self.reference, self.prediction))
+        return Section(grey, reference, prediction, np.delete(self.spacing_mm, axis))
 
 
 def draw_case(title: str, case: Outlined) -> bytes:

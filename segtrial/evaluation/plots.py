@@ -47,7 +47,7 @@ def learning_plots(study: Study) -> Iterator[Plot]:
         axes = new_axes("Training seconds", "Dice on the watched cases")
         for arm, entries in arms.items():
             for index, entry in enumerate(entry for entry in entries if entry.curve):
-                style = _style(arm.method) | {"markersize": 3, "linewidth": 1.1} | ({"label": None} if index else {})
+                style = _style(arm.method, markersize=3, linewidth=1.1, **({"label": None} if index else {}))
                 axes.plot(*np.transpose(entry.curve), **style)
         if axes.lines:
             axes.set_xlim(left=0)
@@ -66,7 +66,7 @@ def case_plots(study: Study) -> Iterator[Plot]:
         axes.axhline(0, color="black", linewidth=0.8)
         for x, (method, values) in enumerate(gains.items()):
             spread = np.random.default_rng(0).uniform(-0.22, 0.22, len(values))
-            axes.plot(x + spread, values, **_style(method) | {"linestyle": "none", "markersize": 3.5, "alpha": 0.7})
+            axes.plot(x + spread, values, **_style(method, linestyle="none", markersize=3.5, alpha=0.7))
             axes.plot([x - 0.32, x + 0.32], [np.median(values)] * 2, color="black")
         names = [f"{method_title(m)}\n{np.count_nonzero(np.array(v) > 0)} of {len(v)} up" for m, v in gains.items()]
         axes.set_xticks(range(len(names)), names)
@@ -118,7 +118,8 @@ def _dice(entries: Sequence[Entry]) -> list[float]:
     return [dice for entry in entries if (dice := entry.result.metrics["dice"]) is not None]
 
 
-def _style(method: str) -> dict[str, Any]:
+def _style(method: str, **changes: Any) -> dict[str, Any]:
     index = [*get_args(MethodName), method].index(method)
     choices = {"color": _COLOURS, "marker": _MARKERS, "linestyle": _LINES}
-    return {name: values[index % len(values)] for name, values in choices.items()} | {"label": method_title(method)}
+    style = {name: values[index % len(values)] for name, values in choices.items()}
+    return {**style, "label": method_title(method), **changes}

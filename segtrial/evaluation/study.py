@@ -119,7 +119,7 @@ def method_title(method: str) -> str:
 
 
 def run_name(arm: Arm, fold: int | str, seed: int) -> str:
-    labelled = arm.labelled and f"{arm.labelled} labelled"
+    labelled = f"{arm.labelled} labelled" if arm.labelled else ""
     return ", ".join(filter(None, [arm.method, arm.variant, labelled, f"fold {fold}", f"seed {seed}"]))
 
 

@@ -117,7 +117,8 @@ def _train_all(
 
 def _pictures(entries: list[tuple[Path, Entry]]) -> list[Picture]:
     """One for each variant and label budget, from its first fold and seed."""
-    repeats, groups = {}, defaultdict(list)
+    repeats: dict[str, tuple] = {}
+    groups = defaultdict(list)
     for folder, entry in entries:
         setting, repeat = entry.arm.setting(), (entry.result.fold, entry.result.seed)
         if any(row.reference_ml for row in entry.result.cases) and repeats.setdefault(setting, repeat) == repeat:

@@ -136,8 +136,8 @@ def _claimed(
                 run_id=run_id,
                 run_url=store.run_url(run_id),
                 started=meter.started,
-                settings=known and known.settings,
-                card=known and known.card,
+                settings=known.settings if known else None,
+                card=known.card if known else None,
             ).write(run.record_path)
         yield run
 

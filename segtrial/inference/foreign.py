@@ -59,7 +59,7 @@ class Description(Frozen):
 
     def run(self, network: Network, windows: np.ndarray) -> np.ndarray:
         """From segtrial's (batch, x, y, z, channels) to its probabilities, through the model's own layout."""
-        mirrored = [1 + axis for axis, code in zip(self.order(), self.axes, strict=True) if code in "LPI"]
+        mirrored = tuple(1 + axis for axis, code in zip(self.order(), self.axes, strict=True) if code in "LPI")
         spatial = [1 + axis for axis in self.order()]
         layout = [0, 4, *spatial] if self.channels_first else [0, *spatial, 4]
         scores = network.run(np.ascontiguousarray(np.flip(windows, mirrored).transpose(layout)))

@@ -111,7 +111,8 @@ def predict_files(
         except FileError as error:
             return Finding.of(error)
 
-    outputs, saved, warnings, writing = [], [], [], []
+    outputs, saved, warnings = [], [], []
+    writing: list[Future] = []
     with ThreadPoolExecutor(1) as writer:
         for index, loaded in enumerate(ahead(load, list(scans.values()))):
             if isinstance(loaded, Finding):

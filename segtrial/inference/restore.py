@@ -18,7 +18,8 @@ def restore_slabs(slabs: Iterable[np.ndarray], source: Sequence[int], shape: Seq
     along_x, along_y, along_z = map(axis_weights, source, shape)
     drawn_on = along_z > 0
     firsts, ends = drawn_on.argmax(axis=1), source[2] - drawn_on[:, ::-1].argmax(axis=1)
-    held, first, done = [], 0, 0
+    held: list[np.ndarray] = []
+    first = done = 0
     for slab in slabs:
         scores = np.concatenate([*held, slab], axis=2)
         end = first + scores.shape[2]
@@ -71,7 +72,7 @@ def _mean_score(parts: Sequence[Part], index: int, box: Box) -> np.ndarray:
     for scores, weights in parts:
         source = reached([matrix.T for matrix in weights], box)
         matrices = [matrix[rows, columns] for matrix, rows, columns in zip(weights, box, source, strict=True)]
-        restored.append(apply_weights(scores[(*source, index)], matrices))
+        restored.append(apply_weights(scores[source][..., index], matrices))
     return functools.reduce(np.add, restored) / len(parts)
 
 

@@ -17,7 +17,7 @@ _COARSE_COST = 0.4
 
 
 def not_air(lattice: Lattice) -> np.ndarray:
-    tissue = (lattice.volume > lattice.padding + _AIR_MARGIN).any(axis=3)
+    tissue = np.asarray((lattice.volume > lattice.padding + _AIR_MARGIN).any(axis=3))
     indices = itertools.product(*map(range, lattice.shape))
     return np.reshape([tissue[lattice.box((x, y, z))].any() for x, y, z in indices], lattice.shape)
 
@@ -28,10 +28,10 @@ def near_foreground(lattice: Lattice, predictor: Predictor, batch: int, chosen: 
     covering[np.ix_(*map(_covering, lattice.starts, lattice.roi))] = True
     if np.count_nonzero(covering & chosen) > _COARSE_COST * np.count_nonzero(chosen):
         return chosen
-    found = np.zeros(lattice.volume.shape[:3], np.float32)
+    found: np.ndarray = np.zeros(lattice.volume.shape[:3], np.float32)
     for index, scores in lattice.predict(predictor, covering & chosen, batch):
         found[lattice.box(index)] += scores[..., 0] < 1 - _HUNCH
-    for starts, shares, size in zip(lattice.starts, lattice.shares, found.shape, strict=True):
+    for starts, shares, size in zip(lattice.starts, lattice.shares, map(int, found.shape), strict=True):
         say = np.zeros((len(starts), size), np.float32)
         for row, start, share in zip(say, starts, shares, strict=True):
             row[start : start + len(share)] = share >= _LEAST_SHARE

@@ -84,7 +84,7 @@ def blend(lattice: Lattice, predictor: Predictor, batch: int, chosen: np.ndarray
     for layer, (start, end) in enumerate(itertools.pairwise([*lattice.starts[2], lattice.volume.shape[2]])):
         # z and the classes as one axis, since NumPy is slow along a short one.
         depth_shares, rows = np.repeat(along_z[layer], buffer.shape[3]), buffer.reshape(*buffer.shape[:2], -1)
-        for index, scores in itertools.islice(predictions, np.count_nonzero(chosen[..., layer])):
+        for index, scores in itertools.islice(predictions, int(chosen[..., layer].sum())):
             shares = np.outer(along_x[index[0]], along_y[index[1]])[..., None] * depth_shares
             rows[lattice.box(index)[:2]] += np.multiply(shares, scores.reshape(shares.shape), out=shares)
         if not chosen[..., layer].all():

@@ -69,7 +69,9 @@ def cluster_session(workspace: Workspace, cluster: Cluster, paths: Sequence[Path
                 f"{workspace.logs}, or raise cluster.wait_minutes."
             ) from None
         require_reach(client, workspace, [Path(path).expanduser().resolve() for path in paths])
-        runner = DaskTaskRunner(cluster=own, address=cluster.scheduler, client_kwargs={"security": client.security})
+        # By address: a flow copies its runner, and the copy forgets `cluster=` and starts a local one instead.
+        address = own.scheduler_address if own else cluster.scheduler
+        runner = DaskTaskRunner(address=address, client_kwargs={"security": client.security})
         yield lambda flow: flow.with_options(task_runner=runner)
 
 

@@ -33,8 +33,8 @@ def expand(settings: Settings, compare: Comparison) -> list[Trial]:
     if settings.fold == "all" and not compare.folds:
         raise InputError("A comparison needs held-out cases, and --fold all leaves none. Give --folds.")
     variants = {name: _varied(settings, name, changes or {}) for name, changes in (compare.variants or {}).items()}
-    arms = [*itertools.product(compare.labelled or [settings.labelled], compare.methods)]
-    arms = [*dict.fromkeys(arms + [(None, BASELINE)] * compare.ceiling)]
+    crossed = itertools.product(compare.labelled or [settings.labelled], compare.methods)
+    arms = list(dict.fromkeys([*crossed, *[(None, BASELINE)] * compare.ceiling]))
     seeds, folds = range(settings.seed, settings.seed + compare.seeds), dict.fromkeys(compare.folds or [settings.fold])
     if (count := len(seeds) * len(folds) * max(1, len(variants)) * len(arms)) > MAX_RUNS:
         raise InputError(f"This comparison has {count:,} runs; the limit is {MAX_RUNS:,}. Cross fewer things.")

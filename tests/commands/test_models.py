@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from mlflow.artifacts import download_artifacts
 
+from segtrial.services.environment import variables
 from tests.support import load
 
 
@@ -22,7 +23,10 @@ def test_predict_then_score_repeats_the_validation(trained, phantoms, held_out, 
     (held_out / "bad.nii").touch()
     done = cli("predict", trained.result.model_uri, held_out, tmp_path / "out", "--window-batch", "3", *trained.at)
     assert (done.code, len(done.json["outputs"]), "bad.nii: is empty" in done.err) == (2, 2, True)
-    assert cli("score", tmp_path / "out", phantoms / "labels").json["metrics"] == pytest.approx(trained.result.metrics)
+    scored = cli("score", tmp_path / "out", phantoms / "labels").json["metrics"]
+    assert scored["dice"] == trained.result.metrics["dice"]
+    # A prepared case keeps five digits of its spacing.
+    assert scored == pytest.approx(trained.result.metrics, rel=1e-4)
 
 
 def test_validate_leaves_out_training_cases_and_takes_other_windows(trained, phantoms, cli):
@@ -43,8 +47,8 @@ def test_an_unknown_model_exits_2(trained, held_out, cli, tmp_path, model):
 
 
 def test_the_logged_model_works_without_a_workspace(trained, held_out, cli, tmp_path, clean_environment):
-    uri = trained.store.uri
-    folder = download_artifacts(trained.result.model_uri, dst_path=tmp_path / "m", tracking_uri=uri, registry_uri=uri)
+    with variables({"MLFLOW_TRACKING_URI": trained.store.uri}):
+        folder = download_artifacts(trained.result.model_uri, dst_path=tmp_path / "m")
     scan = next(held_out.iterdir())
     expected = load(cli("predict", folder, scan, tmp_path / "out").json["outputs"][0])
     script = """

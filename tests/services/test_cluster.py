@@ -22,21 +22,13 @@ def holder_of(lock, command):
 def test_two_workers_give_the_sequential_scores_though_one_is_killed(
     prefect_api, phantoms, tmp_path, clean_environment
 ):
-    flags = [
-        "--methods",
-        "supervised,mean-teacher",
-        "--steps",
-        "300",
-        "batch=2",
-        *TINY_PAIRS,
-        "epoch_steps=50",
-        "--json",
-    ]
-    command = [SEGTRIAL, "compare", phantoms, *flags, "learning_rate=0.02", "--workspace"]
+    flags = ["--methods", "supervised,mean-teacher", "--steps", "300", "batch=2", *TINY_PAIRS, "epoch_steps=50"]
+    command = [SEGTRIAL, "compare", phantoms, *flags, "learning_rate=0.02", "--json", "--workspace"]
     environment = clean_environment | {"PREFECT_API_URL": prefect_api, "SEGTRIAL_THREADS": "1"}
     workspace = tmp_path / "workers"
     with started([*command, workspace, "--workers", 2], env=environment, stdout=subprocess.PIPE) as process:
-        checkpoint = eventually(lambda: next(workspace.glob("runs/*/checkpoint.npz"), None))
+        eventually(lambda: any(workspace.glob("runs/*/checkpoint.npz")) or process.poll() is not None)
+        checkpoint = next(workspace.glob("runs/*/checkpoint.npz"))
         holder_of(workspace / "locks" / f"trial-{checkpoint.parent.name}.lock", process).kill()
         reached = read_checkpoint(checkpoint)[0]
         family = process.children(recursive=True)

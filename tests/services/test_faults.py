@@ -97,7 +97,7 @@ def test_a_full_disk_is_explained_and_a_later_version_resumes_the_run(trained, p
     assert done.returncode == 1
     assert f"no room to write {run.checkpoint}" in done.stderr
     assert read_checkpoint(run.checkpoint)[0].step == 20
-    monkeypatch.setattr("segtrial.flows.trial.source_digest", lambda: "a later version")
+    monkeypatch.setattr("segtrial.tracking.provenance.source_digest", lambda: "a later version")
     assert_as_if_unbroken(trained, workspace, api.resume(run.read().run_id, workspace=workspace.root))
 
 

@@ -1,6 +1,9 @@
+from typing import get_args
+
 import numpy as np
 import pytest
 
+from segtrial.config import MethodName
 from segtrial.networks.runtime import tf
 from segtrial.training.guesses import guess_metrics, tally
 from segtrial.training.learner import Learner
@@ -9,7 +12,7 @@ from segtrial.training.methods import Context, copy_paste, load_method, mixmatch
 from segtrial.training.patches import Group
 from tests.support import set_up, tiny
 
-SEMI_SUPERVISED = ["mean-teacher", "mixmatch", "copy-paste"]
+SEMI_SUPERVISED = [method for method in get_args(MethodName) if method != "supervised"]
 
 
 def tensors(group):
