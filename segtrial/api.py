@@ -4,13 +4,13 @@
     result = api.train("Task04_Hippocampus", api.Settings(minutes=2))
     api.predict(result.model_uri, "new_scans", "masks")
 
-`workspace` defaults as on the command line. Bad files or settings raise `InputError`. Heavy libraries are
-imported inside each function, once the workspace that they must know about is set.
+`workspace` defaults as on the command line. Bad input raises `InputError`; building `Settings` from bad values raises
+pydantic's `ValidationError`. Heavy libraries are imported inside each function, once their workspace is set.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -159,6 +159,8 @@ def report(run_id: str, out: Place | None = None, *, workspace: Place | None = N
 
         study = fetch_study(store := open_store(space), run_id)
         folder = Path(_absolute(out)) if out else space.root / "reports" / run_id
+        if (own := folder / "settings.yaml").exists() and own.read_bytes() != study.settings.encode():
+            raise FileError(own, "would be overwritten by the report's own. Give another --out.")
         return study.result(run_id, store.run_url(run_id), write_report(report_files(study), folder))
 
 
@@ -212,14 +214,18 @@ def predict(
     from segtrial.progress import show_progress
     from segtrial.services.session import tracking_session
 
-    if not Path(scans).exists():
+    scans, out = Path(scans).expanduser(), Path(out).expanduser().absolute()
+    if not scans.exists():
         raise FileError(scans, "does not exist. Give a scan or a folder of scans.")
     models = [str(each) for each in ([model] if isinstance(model, Place) else model)]
     if cluster.remote or cluster.workers > 1:
+        from segtrial.data.cases import case_name
         from segtrial.services.cluster import cluster_session
 
         first, *others = [each if each.startswith(("models:/", "runs:/")) else _absolute(each) for each in models]
-        with cluster_session(Workspace.open(workspace), cluster, [scans]) as on_workers:
+        # Made here, so that a worker with a folder of its own at that path is found out.
+        (folder := out.parent if case_name(out) else out).mkdir(parents=True, exist_ok=True)
+        with cluster_session(Workspace.open(workspace), cluster, [scans, folder]) as on_workers:
             from segtrial.flows.predict import predict_flow
 
             flow = on_workers(predict_flow)
@@ -230,17 +236,20 @@ def predict(
 
         segmenters = load_segmenters(models, window, space)
     with show_progress("Predicting") as update:
-        return predict_files(segmenters, Path(scans), Path(out).absolute(), probabilities, update)
+        return predict_files(segmenters, scans, out, probabilities, update)
 
 
-def score(predictions: Place, references: Place, tolerance_mm: float = 2.0) -> ScoreResult:
-    """Dice, HD95, ASSD and NSD of each mask against the reference of the same name."""
+def score(
+    predictions: Place, references: Place, tolerance_mm: float = 2.0, labels: Mapping[str, Sequence[int]] | None = None
+) -> ScoreResult:
+    """Dice, HD95, ASSD and NSD of each mask against the reference of the same name. `labels` are as in `Settings`."""
     from segtrial.evaluation.folders import score_folders
     from segtrial.evaluation.results import ScoreResult, score_fields
     from segtrial.progress import show_progress
 
     with show_progress("Scoring") as update:
-        return ScoreResult(**score_fields(score_folders(Path(predictions), Path(references), tolerance_mm, update)))
+        folders = Path(predictions).expanduser(), Path(references).expanduser()
+        return ScoreResult(**score_fields(score_folders(*folders, tolerance_mm, labels, update)))
 
 
 def retrain(

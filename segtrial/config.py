@@ -188,7 +188,7 @@ class Settings(Frozen):
     normalisation: Literal["ct", "zscore"] | None = None
     """`ct` uses one window for all scans, `zscore` each scan's own statistics. Planned if empty."""
     spacing: Spacing | None = None
-    """Voxel size in mm to resample to; null leaves an axis as it is. Planned if empty."""
+    """Voxel size in mm to resample to; null leaves an axis as it is, and unwarped too. Planned if empty."""
     slices_last: bool | None = None
     """Make each scan's thickest axis z, for oblique stacks whose nearest world axis varies. Planned if empty."""
     patch: Size | None = None
@@ -283,7 +283,7 @@ class Cluster(Section):
     slurm: Slurm | None = None
     """Start the workers as SLURM jobs."""
     wait_minutes: Positive = 60
-    """How long to wait for the first worker."""
+    """How long to wait while there is no worker."""
 
     @property
     def remote(self) -> bool:

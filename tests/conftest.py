@@ -1,10 +1,12 @@
 import json
 import logging
 import os
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import absl.logging
 import pytest
 
 from segtrial import api
@@ -21,6 +23,8 @@ for name in [name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW
 CLEAN_ENVIRONMENT = dict(os.environ)
 _HOME = tempfile.TemporaryDirectory()
 os.environ.update(workspace_variables(Workspace(Path(_HOME.name))))
+# Importing MLflow or Prefect closes every log handler, and under `capsys` TensorFlow's would close pytest's stderr.
+absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 
 
 @pytest.fixture(scope="session")
@@ -57,10 +61,6 @@ def prefect_api():
     address = Address(LOOPBACK, free_port())
     url = f"{address.url}/api"
     with prefect_server(Workspace.open(_HOME.name), address) as server:
-        # Imported now: under `capsys`, setting up their logging would close pytest's own stderr.
-        import mlflow  # noqa: F401
-        import prefect  # noqa: F401
-
         server.wait_until(lambda: answers(f"{url}/health"))
         with variables({"PREFECT_API_URL": url}):
             yield url

@@ -1,7 +1,5 @@
 """`validate`, `tune`, `predict` and `score`."""
 
-import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -9,10 +7,9 @@ from cyclopts import Parameter
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common, Config, Data, Model, Pairs, Windows, Workers
+from segtrial.cli.options import Common, Config, Data, Model, Pairs, Windows, Workers, only
 from segtrial.config import Experiment, WindowChange
 from segtrial.config_file import load_settings
-from segtrial.errors import InputError
 
 Tolerance = Annotated[float | None, Parameter(help="Distance within which borders agree, for NSD. Default: 2.")]
 
@@ -29,7 +26,7 @@ def validate(
 ) -> None:
     """Score a model on the labelled cases that it never learned from."""
     given = flags.flags() | {"tolerance_mm": tolerance_mm, "experiment": experiment}
-    settings = load_settings(flags.config, _only(pairs, "window", "tolerance_mm", "experiment"), given)
+    settings = load_settings(flags.config, only(pairs, "window", "tolerance_mm", "experiment"), given)
     result = api.validate(
         model,
         data,
@@ -57,7 +54,7 @@ def tune(
     """Find the fastest scan windows that keep a model's Dice."""
     sweep = {"rois": roi, "overlaps": overlap, "batches": window_batch, "dice_tolerance": dice_tolerance}
     given = {f"tune.{name}": value for name, value in sweep.items()} | {"experiment": experiment}
-    settings = load_settings(config, _only(pairs, "tune", "window", "experiment"), given)
+    settings = load_settings(config, only(pairs, "tune", "window", "experiment"), given)
     window = _window_change(settings)
     result = api.tune(model, data, settings.tune, window, experiment=settings.experiment, workspace=common.workspace)
     output.tuning(result, common)
@@ -77,7 +74,7 @@ def predict(
 ) -> int:
     """Write masks for a file or a folder, on each scan's own grid."""
     given = flags.flags() | {"cluster.workers": workers}
-    settings = load_settings(flags.config, _only(pairs, "window", "cluster"), given)
+    settings = load_settings(flags.config, only(pairs, "window", "cluster"), given)
     models = [model, *(ensemble or [])]
     result = api.predict(
         models,
@@ -97,19 +94,16 @@ def score(
     predictions: Annotated[Path, Parameter(help="A folder of masks.")],
     references: Annotated[Path, Parameter(help="A folder of reference masks of the same names.")],
     /,
-    *,
+    *pairs: Pairs,
     tolerance_mm: Tolerance = None,
+    config: Config = None,
     common: Common = Common(),
 ) -> None:
     """Dice, HD95, ASSD and NSD for two folders of masks."""
-    output.scores(api.score(predictions, references, 2.0 if tolerance_mm is None else tolerance_mm), common)
-
-
-def _only(pairs: Sequence[str], *keys: str) -> Sequence[str]:
-    for pair in pairs:
-        if "=" in pair and re.split("[.=]", pair)[0] not in keys:
-            raise InputError(f"'{pair}' has no effect on a trained model. This command takes {', '.join(keys)}.")
-    return pairs
+    settings = load_settings(config, only(pairs, "labels", "tolerance_mm"), {})
+    # Not through the settings, which refuse a tolerance of 0.
+    tolerance_mm = settings.tolerance_mm if tolerance_mm is None else tolerance_mm
+    output.scores(api.score(predictions, references, tolerance_mm, settings.labels), common)
 
 
 def _window_change(settings: Experiment) -> WindowChange:

@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -72,6 +73,10 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     time_limit.listen()
+    # Like Ctrl-C, so that queued jobs are cancelled and servers stopped. What nohup ignores stays ignored.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     sys.exit(run(sys.argv[1:]))
 
 

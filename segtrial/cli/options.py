@@ -1,10 +1,14 @@
 """Flags that several commands share."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
+
+from segtrial.errors import InputError
 
 Config = Annotated[Path | None, Parameter(name=["--config", "-c"], help="A YAML settings file.")]
 Pairs = Annotated[str, Parameter(name="KEY=VALUE", help="Any setting, such as learning_rate=0.002.")]
@@ -13,6 +17,25 @@ Data = Annotated[Path, Parameter(help="A data folder or a CSV case list.")]
 Model = Annotated[
     str, Parameter(help="An MLflow URI such as models:/NAME/1, an exported folder, or a .keras or .onnx file.")
 ]
+
+
+def only(pairs: Sequence[str], *keys: str) -> Sequence[str]:
+    """A settings file may serve several commands, but a pair that this one would ignore is a mistake."""
+    for pair in pairs:
+        if "=" in pair and _key(pair) not in keys:
+            raise InputError(f"'{pair}' has no effect here. This command takes {', '.join(keys)}.")
+    return pairs
+
+
+def without(pairs: Sequence[str], *keys: str) -> Sequence[str]:
+    for pair in pairs:
+        if _key(pair) in keys:
+            raise InputError(f"'{pair}' has no effect here. Leave it out, or see this command's --help.")
+    return pairs
+
+
+def _key(pair: str) -> str:
+    return re.split("[.=]", pair)[0]
 
 
 @Parameter(name="*")

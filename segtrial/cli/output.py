@@ -87,7 +87,7 @@ def tuning(result: TuneResult, common: Common) -> None:
     own, best = result.candidates[0], result.recommended
     gain = f"; {own.seconds / best.seconds:.1f}x the speed of the first" if own.seconds and best.seconds else ""
     facts = {
-        "Measured on": f"{len(result.cases)} held-out cases; {result.left_out} left out that the model learned from",
+        "Measured on": f"{len(result.validation_cases)} cases; {result.left_out} left out that the model learned from",
         "Recommended": best.name + gain,
         "Use it": f"give validate or predict -c {shlex.quote(str(result.settings))}",
     }

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common, Data, Model, One, Pairs
+from segtrial.cli.options import Common, Data, Model, One, Pairs, without
 from segtrial.config_file import load_settings
 from segtrial.workspace import Workspace
 
@@ -40,7 +40,7 @@ def up(
 
 def retrain(data: Data, /, *pairs: Pairs, flags: One = One(), common: Common = Common()) -> None:
     """Train a challenger, and make it the champion only if it is better."""
-    settings = load_settings(flags.config, pairs, flags.flags())
+    settings = load_settings(flags.config, without(pairs, "compare", "cluster", "tune"), flags.flags())
     result = api.retrain(data, settings.training(), settings.retrain, workspace=common.workspace)
     champion = f"{result.champion_uri}, version {result.champion_version}" if result.champion_uri else "none yet"
     output.show(result, common, facts={"Decision": result.decision, "Champion": champion})

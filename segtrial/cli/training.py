@@ -10,17 +10,18 @@ from cyclopts import Parameter
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common, Data, Many, One, Pairs
+from segtrial.cli.options import Common, Data, Many, One, Pairs, without
 from segtrial.config import Experiment
 from segtrial.config_file import load_settings
 from segtrial.errors import InputError
 
 logger = logging.getLogger(__name__)
+_NOT_COMPARED = ("method", "tune", "retrain")
 
 
 def demo(*pairs: Pairs, flags: Many = Many(), common: Common = Common()) -> int:
     """Compare the methods on generated phantoms, in a few minutes."""
-    settings = load_settings(flags.config, pairs, flags.flags(), defaults=api.DEMO_SETTINGS)
+    settings = load_settings(flags.config, without(pairs, *_NOT_COMPARED), flags.flags(), defaults=api.DEMO_SETTINGS)
     return _comparing(api.demo, settings, common)
 
 
@@ -38,6 +39,7 @@ def train(
     if resume:
         result = api.resume(resume, data, workspace=common.workspace)
     elif data:
+        pairs = tuple(without(pairs, "compare", "cluster", "tune", "retrain"))
         settings = load_settings(flags.config, pairs, flags.flags()).training()
         result = api.train(data, settings, workspace=common.workspace)
     else:
@@ -47,7 +49,7 @@ def train(
 
 def compare(data: Data, /, *pairs: Pairs, flags: Many = Many(), common: Common = Common()) -> int:
     """Train several methods on the same splits, labels, network and budget."""
-    settings = load_settings(flags.config, pairs, flags.flags())
+    settings = load_settings(flags.config, without(pairs, *_NOT_COMPARED), flags.flags())
     return _comparing(partial(api.compare, data), settings, common)
 
 

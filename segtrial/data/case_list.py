@@ -49,10 +49,14 @@ def read_case_list(path: Path) -> Dataset:
             message = f"puts subject {case.subject} in both {sides[case.subject]} and {split}. Choose one."
             errors.append(Finding(file=str(path), message=message))
     folds, reserved = listed_folds({case.name: split for case, split in placed.items() if case.label})
+    folds = folds or {}
+    for number, fold in folds.items():
+        maskless = tuple(case.name for case, split in placed.items() if not case.label and split == str(number))
+        folds[number] = fold.model_copy(update={"val": fold.val + maskless})
     return Dataset(
         source=path,
         cases=tuple(sorted(placed, key=lambda case: case.name)),
-        folds=folds,
+        folds=folds or None,
         reserved=reserved + tuple(c.name for c, split in placed.items() if not c.label and split in ("val", "test")),
         errors=tuple(errors + clashes),
         warnings=(Finding(file=str(path), message=unused),) if unused else (),

@@ -75,7 +75,15 @@ def _read_folder(root: Path) -> Dataset:
     if index.cases and (added := sorted(grouped.keys() | labels.keys())):
         message = f"does not list the files of {some(added)}; they are in the folders and were used."
         warnings.append(Finding(file=str(children["dataset.json"]), message=message))
-    folds, reserved = listed_folds({name: index.splits.get(name, "train") for name in cases if cases[name].label})
+    splits = {
+        name: index.splits.get(name, "test" if case.images[0].parent == children.get("imagests") else "train")
+        for name, case in cases.items()
+        if case.label
+    }
+    if tests := sorted(name for name, split in splits.items() if split == "test" and name not in index.splits):
+        message = f"holds scans with masks ({some(tests)}), which are held out. To train on them, move them."
+        warnings.append(Finding(file=str(children["imagests"]), message=message))
+    folds, reserved = listed_folds(splits)
     return Dataset(
         source=root,
         cases=tuple(cases[name] for name in sorted(cases)),

@@ -19,6 +19,8 @@ class Resampling(Frozen):
     spacing: Spacing
     slices_last: bool = False
     """Make each scan's coarsest axis z, for oblique stacks whose nearest world axis varies."""
+    thick_as_thin: bool = False
+    """Interpolate across thick slices like along any axis, as other tools do."""
 
     def axes(self, spacing: Sequence[float]) -> tuple[int, ...]:
         """The scan's RAS axes in the model's order."""
@@ -26,7 +28,7 @@ class Resampling(Frozen):
 
     def thick_axes(self) -> tuple[bool, ...]:
         finest = min((size for size in self.spacing if size), default=np.inf)
-        return tuple(size is None or size > THICK * finest for size in self.spacing)
+        return tuple(size is None or (size > THICK * finest and not self.thick_as_thin) for size in self.spacing)
 
     def shape(self, shape: Sequence[int], spacing: Sequence[float]) -> tuple[int, ...]:
         """A scan's shape on the model's grid."""

@@ -1,9 +1,11 @@
 """Score a folder of masks against a folder of references."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from segtrial.data.cases import case_name, list_scans
+from segtrial.data.labels import Label, to_classes, to_values
 from segtrial.data.scans import Finding, read_mask, value_counts
 from segtrial.errors import FileError, InputError
 from segtrial.evaluation.scores import CaseScore, Scores, score_case
@@ -14,7 +16,11 @@ logger = logging.getLogger(__name__)
 
 
 def score_folders(
-    predictions: Path, references: Path, tolerance_mm: float = 2.0, progress: Progress | None = None
+    predictions: Path,
+    references: Path,
+    tolerance_mm: float = 2.0,
+    labels: Mapping[str, Sequence[int]] | None = None,
+    progress: Progress | None = None,
 ) -> Scores:
     """Scores for every prediction. All unreadable or unmatched files are named in one error."""
     if not 0 <= tolerance_mm < float("inf"):
@@ -27,6 +33,8 @@ def score_folders(
     # nnU-Net's images end in a channel number, which their labels lack.
     predicted = {name if name in expected else name.removesuffix("_0000"): p for name, p in predicted.items()}
 
+    chosen = tuple(Label(name=name, values=tuple(values)) for name, values in (labels or {}).items())
+
     def score(name: str) -> list[CaseScore]:
         try:
             if name not in expected:
@@ -37,8 +45,11 @@ def score_folders(
             errors.append(Finding.of(error))
             return []
         warnings.extend(reference.warnings + mask.warnings)
-        values = sorted(value_counts(mask.voxels) | value_counts(reference.voxels))
-        return score_case(name, mask.voxels, reference.voxels, values, reference.grid.spacing, tolerance_mm)
+        ours, theirs = (
+            to_values(to_classes(s.voxels, chosen), chosen) if chosen else s.voxels for s in (mask, reference)
+        )
+        values = sorted(value_counts(ours) | value_counts(theirs))
+        return score_case(name, ours, theirs, values, reference.grid.spacing, tolerance_mm)
 
     rows = [row for found in map_scans(score, sorted(predicted), progress) for row in found]
     if errors:
@@ -47,6 +58,10 @@ def score_folders(
         message = f"{len(unscored)} reference(s) have no prediction and are not in the scores: {some(unscored)}."
         warnings.append(Finding(file=str(references), message=message))
     names = {value: f"label {value}" for value in sorted({row.label for row in rows})}
+    if unpredicted := sorted(names.keys() - {row.label for row in rows if row.predicted_ml}):
+        message = f"holds no {unpredicted} at all. If the model merges or leaves out labels, give its `labels` setting."
+        warnings.append(Finding(file=str(predictions), message=message))
+    names |= {label.value: label.name for label in chosen}
     notes = tuple(sorted(map(str, warnings)))
     for note in notes:
         logger.warning("%s", note)

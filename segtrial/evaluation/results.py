@@ -17,7 +17,7 @@ class LabelResult(Frozen):
 
 
 class ScoreResult(Frozen):
-    metrics: dict[str, float | None]
+    metrics: dict[str, float | int | None]
     """Means over labels of means over cases, with the counts `missed` and `both_empty`."""
     labels: tuple[LabelResult, ...]
     cases: tuple[CaseScore, ...]

@@ -35,6 +35,7 @@ class Cost(Frozen):
     """The mean; 100 is one core."""
     memory_mb: float
     """The peak of the process, which may hold what its earlier runs left."""
+    hardware: str
 
 
 class Entry(Frozen):
@@ -56,6 +57,9 @@ class Study(Stored):
     settings: str
     """YAML that `-c` accepts."""
     matched_by: Literal["steps", "wall time"]
+    variants: tuple[str, ...]
+    """In the user's order, failed ones too. The first is what the others are measured by."""
+    caveats: tuple[str, ...]
     entries: tuple[Entry, ...]
     failures: tuple[Failure, ...] = ()
     pictures: tuple[Picture, ...] = ()
@@ -77,8 +81,7 @@ class Study(Stored):
         grouped = defaultdict(list)
         for entry in self.entries:
             grouped[entry.arm].append(entry)
-        variants = list(dict.fromkeys(arm.variant for arm in grouped))
-        order = sorted(grouped, key=lambda arm: (variants.index(arm.variant), arm.labelled or np.inf))
+        order = sorted(grouped, key=lambda arm: (self.variants.index(arm.variant), arm.labelled or np.inf))
         return {arm: grouped[arm] for arm in order}
 
     def methods(self) -> list[MethodResult]:
@@ -96,10 +99,9 @@ class Study(Stored):
     def contrasts(self) -> list[Contrast]:
         """Methods against supervised, then variants against the first. Holm's families share a baseline."""
         dice = {arm: _dice_by_repeat(entries) for arm, entries in self.arms().items()}
-        first = next((arm.variant for arm in dice), "")
         return [
             *(found for arm in dice if arm.method == BASELINE for found in _against(arm, "method", dice)),
-            *(found for arm in dice if arm.variant == first for found in _against(arm, "variant", dice)),
+            *(found for arm in dice if arm.variant == self.variants[0] for found in _against(arm, "variant", dice)),
         ]
 
     def warnings(self) -> list[str]:
@@ -108,10 +110,14 @@ class Study(Stored):
         for entry in self.entries:
             for warning in entry.result.warnings:
                 runs[warning].append(run_name(entry.arm, entry.result.fold, entry.result.seed))
-        return [
-            f"{'All runs' if len(names) == len(self.entries) else '; '.join(names)}: {warning}"
-            for warning, names in runs.items()
-        ]
+        named = {
+            text: "All runs" if len(names) == len(self.entries) else "; ".join(names) for text, names in runs.items()
+        }
+        machines = sorted({entry.cost.hardware for entry in self.entries}) if self.matched_by == "wall time" else []
+        unequal = (
+            f"The runs had equal minutes, but unequal hardware: {'; '.join(machines)}. Use a new workspace, or --steps."
+        )
+        return [*self.caveats, *[unequal] * (len(machines) > 1), *(f"{who}: {text}" for text, who in named.items())]
 
 
 def method_title(method: str) -> str:

@@ -41,7 +41,7 @@ class Candidate(Frozen):
 class TuneResult(Frozen):
     run_id: str
     run_url: str
-    cases: tuple[str, ...]
+    validation_cases: tuple[str, ...]
     left_out: int
     candidates: tuple[Candidate, ...]
     """The first is the model's own."""

@@ -6,13 +6,14 @@ import time
 from collections import defaultdict
 from datetime import timedelta
 from pathlib import Path
+from typing import Literal
 
 from prefect import flow
 
 from segtrial.config import Comparison, Experiment, Settings
 from segtrial.config_file import to_yaml
 from segtrial.data.survey import Survey
-from segtrial.errors import SegtrialError
+from segtrial.errors import InputError, SegtrialError
 from segtrial.evaluation.report import STUDY_FILE
 from segtrial.evaluation.results import CompareResult, Failure, RunsFailed
 from segtrial.evaluation.study import Entry, Picture, Study
@@ -33,7 +34,7 @@ from segtrial.tracking.resources import Meter
 from segtrial.tracking.scores import as_params
 from segtrial.tracking.store import Store
 from segtrial.tracking.studies import parent_run
-from segtrial.training.design import Trial, expand
+from segtrial.training.design import Trial, caveats, expand
 from segtrial.training.run import Run
 from segtrial.workspace import digest
 
@@ -66,6 +67,8 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
         folder = root / "comparisons" / digest(experiment, survey.digest(), source_digest())
         title = f"Comparison on {survey.dataset.source.name}"
         parent = parent_run(store, folder, settings.experiment, title, meter.started)
+        if workspace.is_locked(f"run-{parent.run_id}"):
+            raise InputError(f"This comparison is already running in {root}. Wait for it, or change --seed.")
         log, url = RunLog(workspace, parent.run_id, parent.attempt), store.run_url(parent.run_id)
         with live_run(store, log, meter, parent.started):
             link_runs(log, url)
@@ -76,7 +79,9 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
                 title=title,
                 command=shlex.join(["segtrial", "compare", str(survey.dataset.source), "-c", "settings.yaml"]),
                 settings=to_yaml(experiment.model_dump(mode="json", exclude={"cluster", "retrain", "tune", "method"})),
-                matched_by="steps" if trials[0].settings.steps else "wall time",
+                matched_by=_matched_by(trials),
+                variants=tuple(dict.fromkeys(trial.variant for trial in trials)),
+                caveats=tuple(caveats(trials)),
                 entries=tuple(entry for _, entry in entries),
                 failures=tuple(failures),
                 pictures=tuple(_pictures(entries)),
@@ -88,12 +93,21 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
     return result
 
 
+def _matched_by(trials: list[Trial]) -> Literal["steps", "wall time"]:
+    return "steps" if trials[0].settings.steps else "wall time"
+
+
 def _announce(trials: list[Trial], seconds: list[float]) -> None:
-    budget = "steps" if trials[0].settings.steps else "wall time"
     left = f"About {timedelta(seconds=round(sum(seconds)))} of training" if seconds else "Nothing is left to train"
     logger.info(
         "%d runs, matched by %s; %d are finished already. %s%s.",
-        *(len(trials), budget, len(trials) - len(seconds), left, ", shared among the workers" * has_workers()),
+        *(
+            len(trials),
+            _matched_by(trials),
+            len(trials) - len(seconds),
+            left,
+            ", shared among the workers" * has_workers(),
+        ),
     )
 
 

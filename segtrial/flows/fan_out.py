@@ -23,7 +23,10 @@ def fan_out(task: Task, calls: Mapping[str, tuple]) -> Iterator[tuple[str, Any]]
     if has_workers():
         futures = {named[name].submit(*arguments): name for name, arguments in calls.items()}
         for future in as_completed(list(futures)):
-            yield futures[future], _outcome(future.result)
+            outcome = _outcome(future.result)
+            # Dask would run the task again if the worker that holds its result were lost.
+            future.wrapped_future.release()  # type: ignore[attr-defined]
+            yield futures[future], outcome
     else:
         # Called directly, since a task on a thread would train on after its flow was cancelled.
         for name, arguments in calls.items():

@@ -11,17 +11,24 @@ from segtrial.training.recipe import unseen_cases
 logger = logging.getLogger(__name__)
 
 
-def held_out(survey: Survey, card: ModelCard) -> tuple[list[CaseFacts], int]:
-    """The labelled cases that the model never learned from, and how many others there are."""
-    cases = unseen_cases(survey.labelled, [card])
-    if not card.trained_on:
-        logger.warning("This model does not say what it learned from. Make sure that these cases were not among it.")
-    if left_out := len(survey.labelled) - len(cases):
+def held_out(survey: Survey, card: ModelCard, testing: bool) -> tuple[list[CaseFacts], int]:
+    """The labelled cases that the model never learned from, and how many it did.
+
+    If the data sets test cases apart, these are the only ones when `testing`, and otherwise none of them is.
+    """
+    reserved = set(survey.dataset.reserved)
+    candidates = survey.labelled
+    if tests := sum(case.name in reserved for case in candidates):
+        candidates = [case for case in candidates if (case.name in reserved) == testing]
+        logger.info("%s the %d test cases.", "Scoring only" if testing else "Leaving out", tests)
+    cases = unseen_cases(candidates, [card])
+    if left_out := len(candidates) - len(cases):
         logger.info("Leaving out %d labelled cases that the model learned from.", left_out)
     if not cases:
+        others = "test cases and " if tests and not testing else ""
         raise FileError(
             survey.dataset.source,
-            f"holds only cases that the model learned from ({left_out}). Give unseen ones. If these are other "
+            f"holds only {others}cases that the model learned from ({left_out}). Give unseen ones. If these are other "
             "people under the same subject ids, give the ids a prefix.",
         )
     return cases, left_out

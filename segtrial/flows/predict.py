@@ -14,6 +14,7 @@ from segtrial.inference.predict import Predictions
 from segtrial.tasks.artifacts import show_table
 from segtrial.tasks.predict import predict
 from segtrial.tracking.models import newest_model
+from segtrial.tracking.registry import pinned
 from segtrial.tracking.store import Store
 
 
@@ -40,7 +41,8 @@ def predict_flow(
     """
     with flow_workspace() as workspace:
         folder = Path(out).expanduser().absolute() if out else workspace.root / "predictions" / str(flow_run.id)
-        models, scans = [model or newest_model(Store.open(workspace)), *ensemble], Path(data).expanduser()
+        store, scans = Store.open(workspace), Path(data).expanduser()
+        models = [pinned(store, each) for each in (model or newest_model(store), *ensemble)]
         parts = shares("predict", len(list_scans(scans)[0]) if scans.is_dir() else 1)
         arguments = (models, scans, folder, window, probabilities, workspace.root)
         result = Predictions.joined(gather(predict, {name: (*arguments, share) for name, share in parts.items()}))

@@ -8,7 +8,6 @@ from pathlib import Path
 from prefect import flow
 
 from segtrial.config import Retraining, Settings
-from segtrial.data.labels import choose_labels
 from segtrial.data.scans import Finding
 from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
@@ -28,6 +27,7 @@ from segtrial.tracking.store import Store
 from segtrial.training.budget import plan_run, with_budget
 from segtrial.training.design import Trial
 from segtrial.training.lineage import require_comparable, with_plan_of
+from segtrial.training.recipe import checked_labels
 from segtrial.workspace import Stored, Workspace, digest
 
 logger = logging.getLogger(__name__)
@@ -109,9 +109,9 @@ def _retrain(workspace: Workspace, data: Path, name: str, settings: Settings, ru
 
 
 def _challenger_settings(champion: SavedModel, survey: Survey, settings: Settings, workspace: Workspace) -> Settings:
-    settings = with_plan_of(champion.card, settings)
+    settings = with_plan_of(champion.card, settings, all(1 in case.image.shape for case in survey.cases))
     plan = plan_run(split_cases(survey, settings, workspace), with_budget(settings), workspace)
-    labels = choose_labels(survey.label_names(), settings.labels)
+    labels = checked_labels(survey, settings)
     require_comparable(champion.card, plan, labels, len(survey.cases[0].image.channels), settings.window)
     return settings
 

@@ -8,14 +8,12 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from segtrial.data.labels import choose_labels
 from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.evaluation.results import TrainResult, score_fields
 from segtrial.evaluation.study import Cost
 from segtrial.inference.model import SavedModel
-from segtrial.inference.segmenter import require_flips
 from segtrial.tasks.artifacts import link_runs
 from segtrial.tasks.prepare import prepare
 from segtrial.tasks.register import register
@@ -24,19 +22,21 @@ from segtrial.tasks.train import train
 from segtrial.tasks.validate import validate
 from segtrial.tracking.live import live_run
 from segtrial.tracking.outbox import RunLog
-from segtrial.tracking.provenance import run_identity
+from segtrial.tracking.provenance import hardware, run_identity
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
 from segtrial.training.breakdown import bottleneck, breakdown
 from segtrial.training.budget import plan_run, with_budget
 from segtrial.training.design import Trial
-from segtrial.training.recipe import unlabelled_pool
+from segtrial.training.recipe import checked_labels, unlabelled_pool
 from segtrial.training.run import Run, RunRecord
 from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
 _PARENT = "mlflow.parentRunId"
+_HANDOVER_SECONDS = 120
+"""Dask hands a closing worker's task to another while the first still holds the lock."""
 
 
 def run_trial(
@@ -51,7 +51,7 @@ def run_trial(
     check_seconds: float | None = None,
 ) -> tuple[Run, TrainResult]:
     """Train, resume or reuse the run with these settings, data and code."""
-    with _claimed(store, survey, trial, meter, resume, ancestor) as run:
+    with _claimed(store, survey, trial, meter, resume, ancestor, _HANDOVER_SECONDS if parent_run_id else 0) as run:
         record = run.read()
         # A reused run stays under the comparison that trained it; later ones list it in their reports.
         if parent_run_id and _PARENT not in store.client.get_run(record.run_id).data.tags:
@@ -76,7 +76,9 @@ def run_trial(
             log.tags({"segtrial.bottleneck": bottleneck(seconds)})
             logger.info("%s", bottleneck(seconds))
         epoch_seconds = statistics.median(epoch.metrics["epoch/seconds"] for epoch in record.epochs)
-        cost = Cost(epoch_seconds=epoch_seconds, cpu_percent=meter.cpu_percent(), memory_mb=meter.peak_mb)
+        cost = Cost(
+            epoch_seconds=epoch_seconds, cpu_percent=meter.cpu_percent(), memory_mb=meter.peak_mb, hardware=hardware()
+        )
         result = _result(record, model_uri, seconds)
         run.update(result=result, cost=cost)
         return run, result
@@ -93,19 +95,22 @@ def child_trial(survey: Path, trial: Trial, workspace: Path, parent_run_id: str)
 
 @contextmanager
 def _claimed(
-    store: Store, survey: Survey, trial: Trial, meter: Meter, resume: Run | None, ancestor: SavedModel | None
+    store: Store,
+    survey: Survey,
+    trial: Trial,
+    meter: Meter,
+    resume: Run | None,
+    ancestor: SavedModel | None,
+    wait: float,
 ) -> Iterator[Run]:
     """The run's folder, locked, with a record whose MLflow run exists."""
     workspace, settings = store.workspace, trial.settings
     split = split_cases(survey, settings, workspace)
-    # Settings that cannot work are refused before they leave a failed run behind.
-    labels = choose_labels(survey.label_names(), settings.labels)
+    labels = checked_labels(survey, settings)
     plan = resume.read().plan if resume else trial.plan or plan_run(split, with_budget(settings), workspace)
-    if settings.window.flip_average:
-        require_flips(settings.augment.flips)
     run = resume or Run(workspace.runs / run_identity(settings, survey.digest(), split, ancestor))
     try:
-        held = workspace.lock(f"trial-{run.folder.name}").acquire(timeout=0)
+        held = workspace.lock(f"trial-{run.folder.name}").acquire(timeout=wait)
     except Timeout:
         raise InputError(
             f"This training ({trial.name}) is already running in {workspace.root}. Wait for it, or change --seed."

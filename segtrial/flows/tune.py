@@ -56,7 +56,7 @@ def tune_flow(
             require_divisible("window", roi, loaded.card.plan.levels)
         survey_path = check(Path(data), workspace.root)
         survey = Survey.read(survey_path)
-        cases, left_out = held_out(survey, loaded.card)
+        cases, left_out = held_out(survey, loaded.card, testing=False)
         cases = sorted((c for c in cases if c.mask and c.mask.counts), key=lambda c: digest(c.name))[: tune.cases]
         if not cases:
             raise FileError(data, "has no unseen case with foreground to measure Dice on. Add one.")
@@ -84,7 +84,7 @@ def tune_flow(
     return TuneResult(
         run_id=run_id,
         run_url=url,
-        cases=tuple(names),
+        validation_cases=tuple(names),
         left_out=left_out,
         candidates=tuple(candidates),
         recommended=best,

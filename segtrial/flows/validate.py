@@ -48,7 +48,7 @@ def validate_flow(
         require_divisible("window", window.roi or card.plan.patch, card.plan.levels)
         survey_path = check(Path(data), workspace.root)
         survey = Survey.read(survey_path)
-        cases, left_out = held_out(survey, card)
+        cases, left_out = held_out(survey, card, testing=True)
         names = [case.name for case in cases]
         run_id = store.create_run(experiment, f"validate on {survey.dataset.source.name}", meter.started)
         log, url = RunLog(workspace, run_id), store.run_url(run_id)

@@ -95,7 +95,8 @@ class ForeignModel:
         if len(values) != classes - 1:
             raise FileError(beside, f"names {len(values)} label(s), but the model predicts {classes - 1}. Match them.")
         level = Level.model_validate({"channels": 1, "stride": fixed or np.gcd(told.multiple, roi).tolist()})
-        plan = {"resampling": Resampling(spacing=told.spacing), "patch": roi, "batch": 1, "levels": [level]}
+        grid = Resampling(spacing=told.spacing, thick_as_thin=True)
+        plan = {"resampling": grid, "patch": roi, "batch": 1, "levels": [level]}
         card = ModelCard(
             plan=Plan.model_validate(plan | {"norm": "instance"}),
             labels=tuple(Label(name=name, values=merged) for name, merged in values.items()),

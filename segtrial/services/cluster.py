@@ -2,7 +2,9 @@
 
 import logging
 import os
+import shlex
 import shutil
+import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -49,7 +51,8 @@ def cluster_session(workspace: Workspace, cluster: Cluster, paths: Sequence[Path
 
         from segtrial.services.workers import Setup, require_reach
 
-        stack.enter_context(dask.config.set(_DASK_SETTINGS))
+        patience = {"distributed.scheduler.no-workers-timeout": f"{cluster.wait_minutes} minutes"}
+        stack.enter_context(dask.config.set(_DASK_SETTINGS | patience))
         own = None if cluster.scheduler else stack.enter_context(_start(cluster, workspace))
         try:
             client = stack.enter_context(Client(own or cluster.scheduler, set_as_default=False, timeout=20))
@@ -60,6 +63,11 @@ def cluster_session(workspace: Workspace, cluster: Cluster, paths: Sequence[Path
         if cluster.remote:
             shared.pop("SEGTRIAL_THREADS", None)
         client.register_plugin(Setup(shared, None if cluster.remote else cluster.workers, usable_cores()))
+        client.forward_logging("segtrial", logging.WARNING)
+        if cluster.scheduler:
+            # It outlives this command, and must not keep its passwords.
+            stack.callback(client.unregister_worker_plugin, Setup.name)
+            stack.callback(client.unforward_logging, "segtrial")
         logger.info("Waiting for a worker.")
         try:
             client.wait_for_workers(1, timeout=60 * cluster.wait_minutes)
@@ -106,6 +114,9 @@ def _slurm_jobs(slurm: Slurm, count: int, workspace: Workspace) -> Any:
 
     if not shutil.which("sbatch"):
         raise InputError("cluster.slurm needs `sbatch`, which is not on the PATH. Run this on a login node.")
+    if str(workspace.logs) != shlex.quote(str(workspace.logs)):
+        raise InputError(f"{workspace.root}: SLURM's job scripts cannot hold this path. Use only A-Z, 0-9 and _-./")
+    workspace.logs.mkdir(exist_ok=True)
     jobs = SLURMCluster(
         queue=slurm.partition,
         account=slurm.account,
@@ -125,6 +136,11 @@ def _slurm_jobs(slurm: Slurm, count: int, workspace: Workspace) -> Any:
         scheduler_options={"dashboard_address": None},
         silence_logs="critical",
     )
+    # Dask submits in the background, where a refusal would go unseen.
+    trial = subprocess.run(["sbatch", "--test-only"], input=jobs.job_script(), capture_output=True, text=True)
+    if trial.returncode:
+        jobs.close()
+        raise InputError(f"SLURM refuses the workers' job ({trial.stderr.strip()}). Check cluster.slurm.")
     # Adaptive with equal bounds, so that a job that ends is replaced.
     jobs.adapt(minimum_jobs=count, maximum_jobs=count)
     return jobs

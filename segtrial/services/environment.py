@@ -1,10 +1,12 @@
 """Variables that Prefect and MLflow read when they are imported."""
 
 import os
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from segtrial.errors import FileError
+from segtrial.errors import FileError, InputError
+from segtrial.services.process import LOOPBACK
 from segtrial.workspace import Stored, Workspace
 
 NO_TELEMETRY = {
@@ -36,6 +38,7 @@ class Running(Stored):
     variables: dict[str, str]
     public: dict[str, str]
     """Those that differ for a client on another machine."""
+    host: str
 
 
 def service_variables(workspace: Workspace, public: bool = False) -> dict[str, str]:
@@ -48,7 +51,13 @@ def service_variables(workspace: Workspace, public: bool = False) -> dict[str, s
         raise FileError(
             workspace.running, "belongs to another user's `segtrial up`. Start the run in its Prefect UI."
         ) from error
-    found = running.variables | (running.public if public else {})
+    elsewhere = running.host != socket.gethostname()
+    if elsewhere and any(f"//{LOOPBACK}:" in url for url in running.public.values()):
+        raise InputError(
+            f"`segtrial up` serves {workspace.root} on {running.host}, and to that machine only. "
+            "Start it with --host 0.0.0.0 and passwords, or give another --workspace."
+        )
+    found = running.variables | (running.public if public or elsewhere else {})
     named = [name.split("_")[0] for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI") if os.environ.get(name)]
     return {name: value for name, value in found.items() if not any(server in name for server in named)}
 
@@ -58,7 +67,14 @@ def workspace_variables(workspace: Workspace) -> dict[str, str]:
     chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
     if not os.environ.get("PREFECT_API_URL"):
         chosen["PREFECT_HOME"] = str(workspace.prefect_home)
-    return chosen | NO_TELEMETRY | {"SEGTRIAL_WORKSPACE": str(workspace.root)}
+    return chosen | NO_TELEMETRY | _loopback_unproxied() | {"SEGTRIAL_WORKSPACE": str(workspace.root)}
+
+
+def _loopback_unproxied() -> dict[str, str]:
+    """Both clients obey a hospital's `http_proxy` even for this machine's own servers."""
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    hosts = dict.fromkeys(filter(None, [*exempt.split(","), LOOPBACK, "localhost"]))
+    return {} if exempt == "*" else dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(hosts))
 
 
 @contextmanager

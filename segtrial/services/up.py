@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -50,16 +51,17 @@ def run_service(
         stack.enter_context(variables(workspace_variables(workspace)))
         service = load_service(file)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            stack.callback(signal.signal, number, signal.signal(number, _interrupt))
+            # Under nohup, a hang-up stays ignored.
+            if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):
+                stack.callback(signal.signal, number, signal.signal(number, _interrupt))
         try:
             servers, shared = _start_servers(workspace, prefect, mlflow, stack)
             stack.enter_context(variables(shared))
             store = open_store(workspace)
             require_prefect(os.environ["PREFECT_API_URL"])
             public = {"PREFECT_API_URL": f"{prefect.public_url}/api", "MLFLOW_TRACKING_URI": mlflow.public_url}
-            Running(variables=shared, public={name: url for name, url in public.items() if name in shared}).write(
-                workspace.running, private=True
-            )
+            public = {name: url for name, url in public.items() if name in shared}
+            Running(variables=shared, public=public, host=socket.gethostname()).write(workspace.running, private=True)
             stack.callback(workspace.running.unlink, missing_ok=True)
             servers.append(_start_runner(workspace, file, stack))
             prefect_ui = os.environ.get("SEGTRIAL_PREFECT_UI_URL") or os.environ["PREFECT_API_URL"].removesuffix("/api")

@@ -26,10 +26,16 @@ class Setup(WorkerPlugin):
     name = "segtrial"
 
     def setup(self, worker: Worker) -> None:
+        self.before = dict(os.environ)
         # Several progress bars would overwrite each other.
         os.environ.update(self.variables, TTY_COMPATIBLE="0")
         if self.local_workers:
             os.environ.update(local_share(int(str(worker.name)), self.local_workers, self.cores, _visible_gpus()))
+
+    def teardown(self, worker: Worker) -> None:
+        for name in self.variables:
+            del os.environ[name]
+        os.environ.update(self.before)
 
 
 def local_share(index: int, workers: int, cores: int, gpus: Sequence[str]) -> dict[str, str]:

@@ -2,10 +2,12 @@
 
 import base64
 import html
+import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+import httpx
 from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
 from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
@@ -14,6 +16,8 @@ from segtrial.evaluation.tables import Row
 from segtrial.text import without_credentials
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.provenance import provenance
+
+logger = logging.getLogger(__name__)
 
 
 def link_runs(log: RunLog, run_url: str) -> None:
@@ -28,12 +32,8 @@ def link_runs(log: RunLog, run_url: str) -> None:
         "mlflow.note.content": f"[Open this run in Prefect]({flow_url})",
     }
     log.tags(provenance() | links)
-    create_link_artifact(
-        run_url,
-        link_text="Open this run in MLflow",
-        key="mlflow-run",
-        description="Metrics, resource use and the model",
-    )
+    link = {"link_text": "Open this run in MLflow", "description": "Metrics, resource use and the model"}
+    _show(create_link_artifact, run_url, "mlflow-run", **link)
 
 
 def show_table(key: str, rows: Sequence[Row]) -> None:
@@ -43,9 +43,8 @@ def show_table(key: str, rows: Sequence[Row]) -> None:
             ["---"] * len(rows[0]),
             *([_as_text(cell) for cell in row.values()] for row in rows),
         ]
-        create_markdown_artifact(
-            "\n".join(f"| {' | '.join(cells)} |" for cells in lines), key=key, description="Results"
-        )
+        table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+        _show(create_markdown_artifact, table, key, description="Results")
 
 
 def show_lists(key: str, lists: Mapping[str, Sequence[str]]) -> None:
@@ -56,11 +55,21 @@ def show_lists(key: str, lists: Mapping[str, Sequence[str]]) -> None:
         if lines
     ]
     if blocks:
-        create_markdown_artifact("\n\n".join(blocks), key=key, description="Summary")
+        _show(create_markdown_artifact, "\n\n".join(blocks), key, description="Summary")
 
 
 def show_picture(key: str, png: bytes, description: str) -> None:
-    create_image_artifact(f"data:image/png;base64,{base64.b64encode(png).decode()}", key=key, description=description)
+    _show(
+        create_image_artifact, f"data:image/png;base64,{base64.b64encode(png).decode()}", key, description=description
+    )
+
+
+def _show(create: Callable[..., object], content: str, key: str, **texts: str) -> None:
+    """A finished training must not fail for want of a picture."""
+    try:
+        create(content, key=key, **texts)
+    except httpx.HTTPError as error:
+        logger.warning("Prefect did not take the artifact '%s' (%s), so its UI lacks it.", key, type(error).__name__)
 
 
 def _as_text(cell: str) -> str:

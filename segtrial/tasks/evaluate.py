@@ -1,6 +1,5 @@
 """Score any model on chosen cases of a surveyed data set."""
 
-import logging
 from pathlib import Path
 
 from segtrial.config import Window
@@ -14,8 +13,6 @@ from segtrial.tasks.validate import score_and_log
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.scores import as_params, log_warnings
 from segtrial.workspace import Workspace
-
-logger = logging.getLogger(__name__)
 
 
 @uncached_task
@@ -32,17 +29,17 @@ def evaluate(
     segmenter = Segmenter.load(read_model(model), window)
     card, chosen = segmenter.card, set(names)
     cases = [case for case in Survey.read(survey).labelled if case.name in chosen]
+    notes = [] if card.trained_on else ["This model does not say what it learned from. It may have seen these cases."]
     for case in cases:
         segmenter.require_channels(case.image, str(case.case.images[0]))
-        for message in segmenter.unfamiliar(case.image):
-            logger.warning("%s: %s", case.case.images[0], message)
+        notes += [f"{case.case.images[0]}: {message}" for message in segmenter.unfamiliar(case.image)]
     known = {value for label in card.labels for value in label.values}
     if unknown := sorted({value for case in cases if case.mask for value in case.mask.counts} - known):
-        logger.warning("The masks hold values that the model does not predict, scored as background: %s.", unknown)
+        notes.append(f"The masks hold values that the model does not predict, scored as background: {unknown}.")
     log.params(as_params(window.model_copy(update={"roi": segmenter.roi}), "window.") | {"tolerance_mm": tolerance_mm})
     with timed(log, "prepare"), progress("Preparing") as update:
         prepared = Cache(log.workspace, card.plan.resampling, card.labels).prepare(cases, update)
     with timed(log, "validate"):
         scores = score_and_log(segmenter, prepared, tolerance_mm, log)
-    log_warnings(log, scores.warnings)
-    return scores
+    log_warnings(log, warnings := (*notes, *scores.warnings))
+    return scores.model_copy(update={"warnings": warnings})

@@ -25,7 +25,15 @@ def validate(folder: Path) -> None:
         model = SavedModel.read(run.model)
         cases = run.prepared(model.card, record.split.validation)
         scores = score_and_log(Segmenter.load(model), cases, record.requested.tolerance_mm, log)
-        warnings = (*scores.warnings, *doubt_guesses(record.epochs[-1].metrics))
+        taught = {value for case in record.split.labelled if case.mask for value in case.mask.counts}
+        untaught = [label.name for label in model.card.labels if taught.isdisjoint(label.values)]
+        # A timed run's last epoch may be a single step.
+        whole = [epoch for epoch in record.epochs if epoch.step % record.requested.epoch_steps == 0] or record.epochs
+        warnings = (
+            *(f"No labelled training case holds '{name}', so the model could not learn it." for name in untaught),
+            *scores.warnings,
+            *doubt_guesses(whole[-1].metrics),
+        )
         log_warnings(log, warnings)
         run.update(scores=scores.model_copy(update={"warnings": warnings}))
 

@@ -33,9 +33,18 @@ def run_identity(settings: Settings, data_digest: str, split: Split, ancestor: S
     return digest(settings, data_digest, split.digest(), source_digest(), ancestor and ancestor.digest())
 
 
+def hardware() -> str:
+    """What a minute of training runs on."""
+    return ", ".join([f"{usable_cores()} core(s) of {processor_name()}", *_gpu_names()])
+
+
+def _gpu_names() -> list[str]:
+    gpus = tf.config.get_visible_devices("GPU")
+    return [tf.config.experimental.get_device_details(gpu).get("device_name", "GPU") for gpu in gpus]
+
+
 def provenance() -> dict[str, object]:
     """Tags for the code's version and the hardware."""
-    gpus = [tf.config.experimental.get_device_details(gpu) for gpu in tf.config.get_visible_devices("GPU")]
     versions = {name: metadata.version(name) for name in ("segtrial", "keras", "mlflow")}
     return {
         **{f"version.{name}": version for name, version in versions.items()},
@@ -46,7 +55,7 @@ def provenance() -> dict[str, object]:
         "hardware.processor": processor_name(),
         "hardware.cores": usable_cores(),
         "hardware.memory_gb": round(psutil.virtual_memory().total / 1e9, 1),
-        "hardware.gpus": ", ".join(gpu.get("device_name", "GPU") for gpu in gpus) or "none",
+        "hardware.gpus": ", ".join(_gpu_names()) or "none",
         "hardware.system": platform.platform(),
     }
 

@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mlflow.artifacts import download_artifacts
@@ -13,6 +13,8 @@ from segtrial.errors import InputError
 from segtrial.text import without_passwords
 from segtrial.tracking.store import Store, is_missing, is_taken, unusable
 from segtrial.workspace import Workspace
+
+_REGISTERED = r"models:/([^/@]+)(?:@([^/]+)|/(\d+|latest))/?"
 
 
 def register_model(store: Store, name: str, run_id: str) -> None:
@@ -37,15 +39,26 @@ def locate_model(store: Store, uri: str) -> str:
     """Where the files of a model URI lie. MLflow's own look-up would ask its global store, not this one."""
     if run := re.fullmatch(r"runs:/(\w+)/(.+)", uri):
         return f"{store.client.get_run(run[1]).info.artifact_uri}/{run[2]}"
-    if not (registered := re.fullmatch(r"models:/([^/@]+)(?:@([^/]+)|/(\d+|latest))/?", uri)):
+    if not (registered := re.fullmatch(_REGISTERED, uri)):
         raise MlflowException.invalid_parameter_value("it has no version or alias")
-    name, alias, version = registered.groups()
+    return store.client.get_model_version_download_uri(registered[1], _version(store, *registered.groups()))
+
+
+def pinned(store: Store, model: str) -> str:
+    """An alias as the version that it names now, so that a promotion cannot change the model in mid-run."""
+    with suppress(MlflowException):  # Loading the model explains what is wrong with it.
+        if registered := re.fullmatch(_REGISTERED, model):
+            return f"models:/{registered[1]}/{_version(store, *registered.groups())}"
+    return model
+
+
+def _version(store: Store, name: str, alias: str | None, version: object) -> str:
     if alias:
         version = store.client.get_model_version_by_alias(name, alias).version
     elif version == "latest":
         versions = store.client.get_registered_model(name).latest_versions
         version = max((int(found.version) for found in versions), default=1)
-    return store.client.get_model_version_download_uri(name, str(version))
+    return str(version)
 
 
 @contextmanager

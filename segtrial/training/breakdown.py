@@ -6,7 +6,7 @@ from segtrial.training.checkpoint import Epoch
 
 _REMEDIES = {
     "reading": "It is cached, so the next run skips it; a coarser spacing shortens it.",
-    "waiting for input": "Give the run more cores, lower augment.spatial_share, or put the workspace on a local disk.",
+    "waiting": "Input is late. Add cores, lower augment.spatial_share, or put the workspace on a local disk.",
     "computing": "That is as it should be; steps or minutes set it.",
     "validating": "Lower window.overlap, or let `segtrial tune` find faster windows.",
     "logging": "Raise epoch_steps, or put the workspace on a faster disk.",
@@ -25,7 +25,7 @@ def breakdown(stages: Mapping[str, float], epochs: Sequence[Epoch]) -> dict[str,
     return {
         "reading": stages.get("check", 0.0) + stages.get("prepare", 0.0),
         "starting": max(0.0, stages.get("train", 0.0) - trained - watched),
-        "waiting for input": waited,
+        "waiting": waited,
         "computing": trained - waited - saved,
         "validating": watched + stages.get("validate", 0.0),
         "logging": saved + stages.get("register", 0.0),

@@ -1,6 +1,7 @@
 """The trainings that a comparison is made of."""
 
 import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from segtrial.config import Comparison, Frozen, Settings
@@ -10,7 +11,7 @@ from segtrial.errors import InputError
 from segtrial.evaluation.study import BASELINE, Arm, run_name
 
 MAX_RUNS = 10_000
-_CROSSED = ("method", "fold", "seed", "labelled", "experiment")
+_CROSSED = ("method", "fold", "seed", "labelled", "labels", "experiment")
 
 
 class Trial(Frozen):
@@ -47,6 +48,16 @@ def expand(settings: Settings, compare: Comparison) -> list[Trial]:
         values = dict(base) | {"seed": seed, "fold": fold, "labelled": labelled, "method": method}
         trials.append(Trial(settings=validated(Settings, values, "the comparison"), variant=name))
     return trials
+
+
+def caveats(trials: Sequence[Trial]) -> Iterator[str]:
+    """What makes a variant's verdict mean less than it seems to."""
+    first = trials[0].settings
+    for name, own in {trial.variant: trial.settings for trial in trials}.items():
+        if (own.steps, own.minutes) != (first.steps, first.minutes):
+            yield f"The variant '{name}' has a budget of its own, so only the methods within it are matched."
+        if own.window != first.window:
+            yield f"The variant '{name}' has scan windows of its own, which change the score and not the model."
 
 
 def _varied(settings: Settings, name: str, changes: dict[str, Any]) -> Settings:

@@ -38,7 +38,9 @@ class Learner:
         # As many devices as get an equal number of groups each.
         self._replicas = max(count for count in range(1, len(devices) + 1) if self._groups % count == 0)
         mirrored = self._replicas > 1
-        self._strategy = tf.distribute.MirroredStrategy(devices[: self._replicas]) if mirrored else None
+        # The default, collective operations, refuses a second network of another size in one process.
+        exchange = tf.distribute.ReductionToOneDevice()
+        self._strategy = tf.distribute.MirroredStrategy(devices[: self._replicas], exchange) if mirrored else None
         with (self._strategy or tf.distribute.get_strategy()).scope():
             self._build(weights)
         # XLA cannot compile the exchange of gradients between devices.
@@ -90,7 +92,7 @@ class Learner:
             self.student.set_weights(weights)
         self.teacher.set_weights(self.student.get_weights())
         self._adam = keras.optimizers.AdamW(
-            weight_decay=settings.weight_decay, beta_2=0.99, global_clipnorm=_MAX_GRADIENT_NORM
+            weight_decay=settings.weight_decay, beta_2=0.99, global_clipnorm=_MAX_GRADIENT_NORM / self._replicas
         )
         self._adam.exclude_from_weight_decay(var_names=["scale", "offset", "bias"])
         # In float16 small gradients would vanish, unless the loss is scaled up first.
@@ -121,6 +123,9 @@ class Learner:
         if self._groups > 1:
             found = [tf.nest.map_structure(lambda *values: tf.add_n(values) / self._groups, *found)]
         gradients, *parts = found[0]
+        if self._strategy:
+            # Keras clips, and looks for overflow, on each device before it adds them up. So all must hold the same.
+            gradients = tf.distribute.get_replica_context().all_reduce("mean", gradients)
         self._update(gradients, learning_rate)
         return parts
 

@@ -10,10 +10,10 @@ from segtrial.inference.segmenter import require_flips
 from segtrial.text import some
 
 
-def with_plan_of(card: ModelCard, settings: Settings) -> Settings:
+def with_plan_of(card: ModelCard, settings: Settings, single_slices: bool) -> Settings:
     """The champion's plan, for all that the settings leave open. A change between 2D and 3D plans anew."""
     plan = card.plan
-    if (None in plan.resampling.spacing and 1 in plan.patch) != (settings.dimensions == 2):
+    if (None in plan.resampling.spacing and 1 in plan.patch) != (settings.dimensions == 2 or single_slices):
         return settings
     planned = {
         "spacing": plan.resampling.spacing,

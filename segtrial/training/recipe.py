@@ -9,11 +9,13 @@ from segtrial.config import Network, Settings
 from segtrial.data.cache import Cache, Prepared
 from segtrial.data.facts import CaseFacts
 from segtrial.data.intensity import Normalisation, fit_window
-from segtrial.data.labels import Labels
+from segtrial.data.labels import Labels, choose_labels
 from segtrial.data.plan import Plan
 from segtrial.data.splits import Split
+from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.inference.model import ModelCard
+from segtrial.inference.segmenter import require_flips
 from segtrial.networks.devices import training_devices
 from segtrial.networks.precision import fastest_precision
 from segtrial.workspace import digest
@@ -21,6 +23,19 @@ from segtrial.workspace import digest
 logger = logging.getLogger(__name__)
 _ONE_PIECE_SHARE, _ONE_PIECE_CASES = 0.95, 5
 """A label is in one piece if its main cluster holds this share in nine cases of ten, of at least this many."""
+_LEAST_CT_SPREAD = 50.0
+"""A scan whose intensities span less is not in Hounsfield units."""
+
+
+def checked_labels(survey: Survey, settings: Settings) -> Labels:
+    """The labels to learn. Settings that cannot work are refused here, before they leave a failed run behind."""
+    labels = choose_labels(survey.label_names(), settings.labels)
+    values = [label.value for label in labels]
+    if unknown := sorted(set(settings.keep_largest or ()) - set(values)):
+        raise InputError(f"keep_largest names {unknown}, but the labels' values are {values}.")
+    if settings.window.flip_average:
+        require_flips(settings.augment.flips)
+    return labels
 
 
 def cases_to_prepare(split: Split, settings: Settings) -> tuple[CaseFacts, ...]:
@@ -68,10 +83,19 @@ def make_card(
 def ct_channels(cases: Sequence[CaseFacts], settings: Settings, modalities: Sequence[str] | None) -> list[bool]:
     """Which channels are CT: by the setting, else by `dataset.json`, else by most scans' intensities."""
     by_look = np.mean([[channel.ct for channel in case.image.channels] for case in cases], axis=0) > 0.5
+    spreads = np.median([[channel.high - channel.low for channel in case.image.channels] for case in cases], axis=0)
+    rescaled = spreads < _LEAST_CT_SPREAD
+    if settings.normalisation == "ct" and rescaled.any():
+        raise InputError(
+            f"normalisation=ct needs Hounsfield units, but the scans span {spreads.min():.3g}. Use zscore."
+        )
     if settings.normalisation:
         return [settings.normalisation == "ct"] * len(by_look)
     names = [name.upper() for name in modalities or [""] * len(by_look)]
-    return [name == "CT" or (bool(look) and "MR" not in name) for name, look in zip(names, by_look, strict=True)]
+    ct = np.array([name == "CT" or (look and "MR" not in name) for name, look in zip(names, by_look, strict=True)])
+    if (ct & rescaled).any():
+        logger.warning("dataset.json says CT, but the scans are not in Hounsfield units, so they are z-scored.")
+    return (ct & ~rescaled).tolist()
 
 
 def resolve(settings: Settings, card: ModelCard) -> Settings:
@@ -125,6 +149,4 @@ def _keep_largest(shares: dict[int, list[float]], settings: Settings) -> tuple[i
             for value, found in shares.items()
             if len(found) >= _ONE_PIECE_CASES and np.quantile(found, 0.1) >= _ONE_PIECE_SHARE
         )
-    if unknown := sorted(set(settings.keep_largest) - shares.keys()):
-        raise InputError(f"keep_largest names {unknown}, but the labels' values are {sorted(shares)}.")
     return settings.keep_largest

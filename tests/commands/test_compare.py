@@ -11,8 +11,9 @@ from segtrial import api
 from segtrial.config import Comparison, MethodName
 from segtrial.config_file import load_settings
 from segtrial.errors import InputError
+from segtrial.evaluation.study import Study
 from segtrial.tracking.store import Store, database_uri
-from segtrial.training.design import expand
+from segtrial.training.design import caveats, expand
 from segtrial.workspace import Workspace
 from tests.processes import program
 from tests.support import TINY_PAIRS, tiny
@@ -77,9 +78,27 @@ def test_the_report_is_rebuilt_from_mlflow_alone(compared, cli, tmp_path, monkey
     rebuilt = Path(done.json["report"])
     assert (rebuilt.is_relative_to(tmp_path), rebuilt.read_text()) == (True, compared.result.report.read_text())
     assert load_settings(rebuilt.with_name("settings.yaml")).training() == compared.settings
+    (own := tmp_path / "settings.yaml").write_text("seed: 1")
+    assert cli("report", compared.result.run_id, "--out", tmp_path, "--workspace", tmp_path / "empty").code == 2
+    assert own.read_text() == "seed: 1"
     for run_id, message in ((compared.result.runs[0].run_id, compared.result.run_id), ("../x", "holds no run")):
         refused = cli("report", run_id, "--workspace", tmp_path / "empty")
         assert (refused.code, message in refused.err) == (2, True)
+
+
+def test_the_first_variant_stays_the_measure_and_unequal_hardware_is_flagged(compared):
+    study = Study.read(compared.result.report.with_name("study.json"))
+    first = study.entries[0]
+    entries = [
+        first.model_copy(
+            update={"arm": first.arm._replace(variant=name), "cost": first.cost.model_copy(update={"hardware": name})}
+        )
+        for name in "ba"
+    ]
+    varied = study.model_copy(update={"entries": entries, "variants": ("a", "b")})
+    assert [(each.variant, each.against) for each in varied.contrasts()] == [("b", "a")]
+    assert not any("unequal hardware" in text for text in varied.warnings())
+    assert "unequal hardware: a; b" in varied.model_copy(update={"matched_by": "wall time"}).warnings()[0]
 
 
 def test_a_failed_run_loses_no_other_and_an_added_seed_trains_only_itself(prefect_api, phantoms, workspace, cli):
@@ -113,6 +132,7 @@ def test_everything_is_crossed_and_the_ceiling_is_added():
         ("3d", 0.5, 7),
         ("2d", 0.25, 7),
     }
+    assert ["'2d' has scan windows of its own" in text for text in caveats(trials)] == [True]
     for changes, message in (({"seed": 1}, "sets seed"), ({"minutes": 1}, "same kind"), ({"stepz": 1}, "'steps'")):
         with pytest.raises(InputError, match=message):
             expand(tiny(), Comparison(variants={"a": None, "b": changes}))

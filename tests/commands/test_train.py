@@ -87,6 +87,8 @@ def test_bad_input_exits_2_before_any_run(trained, data, phantoms, cli):
         ([data / "missing"], ["missing: does not exist"]),
         ([data], ["case0.nii.gz: is not a NIfTI file", "case1.nii.gz: is on a different grid"]),
         ([phantoms, "stepz=3"], ["Did you mean 'steps'"]),
+        ([phantoms, "compare.seeds=3"], ["has no effect here"]),
+        ([phantoms, "keep_largest=[7]"], ["keep_largest names [7]"]),
         ([phantoms, "--stepz", "3"], ["--stepz"]),
         ([phantoms, "--steps", "3", "--roi", "30,32,32"], ["Use 24,32,32 or 32,32,32"]),
         ([phantoms, "--labelled", "9"], ["more than the 8"]),

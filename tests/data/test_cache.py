@@ -4,11 +4,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from segtrial.config import Settings
 from segtrial.data import scans
 from segtrial.data.cache import Cache
 from segtrial.data.labels import choose_labels
 from segtrial.data.resampling import Resampling, apply_weights, axis_weights
-from segtrial.errors import FileError
+from segtrial.errors import FileError, InputError
+from segtrial.training.recipe import ct_channels
 from tests.support import blob, save, survey, write_cases
 
 
@@ -91,3 +93,13 @@ def test_resampled_classes_are_those_with_the_largest_share(seed):
     shares = resampling.image(np.eye(4)[classes], spacing)
     chosen = np.take_along_axis(shares, resampling.classes(classes, spacing)[..., None], axis=-1)
     np.testing.assert_allclose(chosen[..., 0], shares.max(axis=-1), atol=1e-5)
+
+
+def test_declared_ct_that_is_not_in_hounsfield_units_is_z_scored(data, workspace, warnings_logged):
+    image, mask = blob()
+    save(data / "images" / "a.nii", np.float32(image / 150))
+    save(data / "labels" / "a.nii", mask)
+    cases = survey(data, workspace).labelled
+    assert (ct_channels(cases, Settings(), ["CT"]), "z-scored" in warnings_logged[-1]) == ([False], True)
+    with pytest.raises(InputError, match="needs Hounsfield units"):
+        ct_channels(cases, Settings(normalisation="ct"), None)

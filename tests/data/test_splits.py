@@ -77,3 +77,17 @@ def test_a_held_out_scan_that_loses_its_mask_stays_out_of_training(data, workspa
     assert not any(
         name in part for part in split_cases(survey(data, workspace), Settings(), workspace).names().values()
     )
+
+
+def test_a_test_scan_whose_mask_lies_with_the_others_is_never_trained_on(data, workspace):
+    write_cases(write_cases(data), 2, images="imagesTs", first=5)
+    found = survey(data, workspace)
+    assert "holds scans with masks (case5, case6)" in messages(found.dataset.warnings)
+    assert len(split_cases(found, Settings(fold="all"), workspace).labelled) == 5
+
+
+def test_a_scan_without_a_mask_is_held_out_with_its_listed_fold(data, workspace):
+    rows = [f"images/case{i}.nii.gz,{f'labels/case{i}.nii.gz' * (i < 2)},{i % 2}" for i in range(4)]
+    (write_cases(data, 4) / "cases.csv").write_text("\n".join(["image,label,split", *rows]))
+    names = split_cases(survey(data / "cases.csv", workspace), Settings(), workspace).names()
+    assert names == {"labelled": ["case1"], "unlabelled": ["case3"], "tuning": [], "validation": ["case0"]}

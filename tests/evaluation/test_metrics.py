@@ -13,10 +13,10 @@ from tests.support import blob, save
 def test_two_parallel_plates_have_known_distances():
     first, second = np.zeros((2, 8, 5, 5), bool)
     first[1], second[3] = True, True
-    assert measure(first, second, (1.5, 1, 1), tolerance_mm=2) == Metrics(0, 3, 3, 0, *[first.sum() * 1.5 / 1000] * 2)
+    assert measure(first, second, (1.5, 1, 1), tolerance_mm=2) == Metrics(0, 3, 3, 0, 0.0375, 0.0375)
     assert measure(first, second, (1.5, 1, 1), tolerance_mm=3).nsd == 1
-    assert measure(first, first | second, (1.5, 1, 1), 2) == Metrics(2 / 3, 3, 1, 2 / 3)
-    assert measure(first, first, (1.5, 1, 1), 2) == Metrics(1, 0, 0, 1)
+    assert measure(first, first | second, (1.5, 1, 1), 2) == Metrics(2 / 3, 3, 1, 2 / 3, 0.0375, 0.075)
+    assert measure(first, first, (1.5, 1, 1), 2) == Metrics(1, 0, 0, 1, 0.0375, 0.0375)
 
 
 def test_a_missed_label_is_a_failure_and_an_absent_one_is_counted():
@@ -56,3 +56,11 @@ def test_score_names_unmatched_files(tmp_path, cli):
     save(tmp_path / "predictions/c.nii", blob()[1])
     done = cli("score", tmp_path / "predictions", tmp_path / "references")
     assert (done.code, "b.nii: is on a different grid" in done.err, "c.nii: has no reference" in done.err) == (2, 1, 1)
+
+
+def test_score_merges_labels_as_the_model_did(tmp_path, cli):
+    mask = blob(values=(1, 2))[1]
+    folders = save(tmp_path / "predictions/a.nii", mask.clip(max=1)), save(tmp_path / "references/a.nii", mask)
+    assert "holds no [2] at all" in cli("score", *folders).json["warnings"][0]
+    merged = cli("score", *folders, "labels={gland: [1, 2]}").json
+    assert (merged["metrics"]["dice"], merged["labels"][0]["name"], merged["warnings"]) == (1, "gland", [])

@@ -44,8 +44,16 @@ def test_the_axes_reach_the_model_as_it_expects_them(make, tmp_path):
 
 
 def test_validate_takes_a_model_file(prefect_api, data, workspace, tmp_path, cli):
-    done = cli("validate", keras_model(tmp_path), write_cases(data), "--workspace", workspace.root)
-    assert (done.json["metrics"]["dice"], "does not say what it learned from" in done.err) == (0.5, True)
+    write_cases(write_cases(data), 2, images="imagesTs", first=5)
+    done = cli("validate", keras_model(tmp_path), data, "--workspace", workspace.root).json
+    assert (done["metrics"]["dice"], [row["case"] for row in done["cases"]]) == (0.5, ["case5", "case6"])
+    assert "does not say what it learned from" in done["warnings"][0]
+
+
+def test_thick_slices_are_resampled_to_the_stated_spacing(tmp_path):
+    beside = keras_model(tmp_path).with_suffix(".yaml")
+    beside.write_text(beside.read_text().replace("1, 1, 1", "1, 1, 4"))
+    assert read_model(tmp_path / "net.keras").card.plan.resampling.shape((8, 8, 8), (1, 1, 8)) == (8, 8, 16)
 
 
 def test_no_code_is_loaded_from_a_model_file(tmp_path):

@@ -137,8 +137,10 @@ if __name__ == "__main__":
     tf.config.set_visible_devices([], "GPU")
     processor = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(processor, [tf.config.LogicalDeviceConfiguration()] * 2)
-    for method, precision in [*((method, "float32") for method in METHODS), ("supervised", "float16")]:
-        settings = tiny(method=method, batch=2, groups=2, precision=precision)
+    for method, precision, channels in [*((method, "float32", 8) for method in METHODS), ("supervised", "float16", 6)]:
+        settings = tiny(
+            method=method, batch=2, groups=2, precision=precision, network={"levels": [{"channels": channels}]}
+        )
         *_, card, patches = set_up(Path(sys.argv[1]), Workspace(Path(sys.argv[2])), settings)
         one, two = (update(card, settings, patches, 2, devices=names) for names in (["CPU:0"], ["CPU:0", "CPU:1"]))
         assert_alike(one, two, 0.002)
