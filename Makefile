@@ -20,7 +20,7 @@ demo: install
 	$(BIN)/segtrial demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

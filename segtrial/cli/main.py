@@ -1,6 +1,7 @@
 """The `segtrial` command: parsing, messages and exit codes."""
 
 import errno
+import io
 import logging
 import os
 import signal
@@ -73,6 +74,9 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     time_limit.listen()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal's encoding lacks must not cost the result.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Like Ctrl-C, so that queued jobs are cancelled and servers stopped. What nohup ignores stays ignored.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from pathlib import Path
 
 from segtrial.data.cases import Dataset
@@ -114,6 +115,7 @@ def _column(heading: str) -> str | None:
 
 def _subject(cell: str) -> str | None:
     # Spreadsheets drop zeros and add decimals. Joining two subjects by mistake is safe; parting one is not.
+    cell = " ".join(unicodedata.normalize("NFKC", cell).split())
     number = re.fullmatch(r"'?(\d+)([.,]0+)?", cell)
     return str(int(number[1])) if number else cell.casefold() or None
 

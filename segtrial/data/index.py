@@ -114,7 +114,7 @@ def _label_names(labels: Any, path: Path) -> dict[int, str]:
 
 def _modalities(channels: Any) -> tuple[str, ...] | None:
     if isinstance(channels, dict):
-        channels = [channels[key] for key in sorted(channels, key=int)]
+        channels = [channels[key] for key in sorted(filter(str.isdecimal, channels), key=int)]
     if isinstance(channels, str):
         channels = [channels]
-    return tuple(name.strip() for name in channels) if channels else None
+    return tuple((name or "").strip() for name in channels) if channels else None

@@ -67,20 +67,24 @@ def fingerprint(images: Sequence[ImageFacts], settings: Settings) -> Fingerprint
     )
 
 
-def make_plan(images: Sequence[ImageFacts], settings: Settings, step_flops: float) -> Plan:
-    """Spend a step's operations on context first, then on resolution, then on the network, patch and batch."""
+def make_plan(images: Sequence[ImageFacts], settings: Settings, step_flops: float, needed_flops: float = 0) -> Plan:
+    """Spend a step's operations on context first, then on resolution, then on the network, patch and batch.
+
+    Context and resolution alone may take up to `needed_flops`, if that is more.
+    """
     found = fingerprint(images, settings)
     if settings.dimensions == 2 and settings.patch and settings.patch[found.slice_axis or 0] != 1:
         axis = "xyz"[found.slice_axis or 0]
         raise InputError(f"dimensions=2 needs a patch of 1 on {axis}; received {list(settings.patch)}.")
     least_batch, most_batch = _BATCH[3 if found.slice_axis is None else 2]
-    patch_flops = step_flops / (settings.batch or least_batch)
 
     def design(spacing: np.ndarray, tier: Tier) -> tuple[tuple[Level, ...], np.ndarray, float]:
         """The levels, the wanted patch, and how many voxels a patch may have."""
         wanted = np.array(settings.patch) if settings.patch else _wanted_patch(found, spacing)
         levels = settings.network.levels or design_levels(wanted.tolist(), spacing.tolist(), tier, bool(settings.patch))
-        return levels, wanted, patch_flops / training_flops((1, 1, 1), levels, found.channels)
+        voxel_flops = (settings.batch or least_batch) * training_flops((1, 1, 1), levels, found.channels)
+        needed = min(wanted.prod(), needed_flops / voxel_flops) if tier is TIERS[0] else 0
+        return levels, wanted, max(step_flops / voxel_flops, needed)
 
     def fits(spacing: np.ndarray, tier: Tier) -> bool:
         _, wanted, voxels = design(spacing, tier)

@@ -45,7 +45,7 @@ def with_budget(settings: Settings) -> Settings:
 def plan_run(split: Split, settings: Settings, workspace: Workspace) -> Plan:
     """The same for every method, seed and label budget of a fold."""
     speed = measured_speed(workspace) if settings.minutes else None
-    return make_plan(plan_images(split), settings, step_flops(settings, device(), speed))
+    return make_plan(plan_images(split), settings, step_flops(settings, device(), speed), _STEP_FLOPS[device()][0])
 
 
 def plan_images(split: Split) -> list[ImageFacts]:
@@ -57,7 +57,8 @@ def step_flops(settings: Settings, kind: str, speed: float | None) -> float:
     slope = _FLOPS_PER_STEP_SQUARED[kind]
     steps = settings.steps or math.sqrt(_EFFICIENCY * (speed or 0) * 60 * (settings.minutes or 0) / slope)
     least, most = _STEP_FLOPS[kind]
-    return min(max(slope * steps, least), most)
+    # A short time is better spent on more steps. A count of steps loses nothing to larger ones.
+    return min(max(slope * steps, least if settings.steps else 0), most)
 
 
 def expected_seconds(plan: Plan, channels: int, settings: Settings, workspace: Workspace) -> float:

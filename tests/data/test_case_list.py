@@ -21,6 +21,7 @@ FORMS = {
     "letter case": lambda text: text.replace("images/", "Images/").encode(),
     "quoted": lambda text: "\n".join('"' + row.replace(",", '", "') + '"' for row in text.split()).encode(),
     "index column": lambda text: "\n".join(f"{i or ''},{row}," for i, row in enumerate(text.split())).encode(),
+    "decomposed accents": lambda text: text.replace("ë", "e\u0308", 1).encode(),
     "not available": lambda text: text.replace(",,", ",N/A,").encode(),
 }
 

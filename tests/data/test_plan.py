@@ -58,6 +58,11 @@ def test_any_data_gets_a_usable_plan_near_its_budget(seed):
     assert plan.batch * training_flops(plan.patch, plan.levels, 1) <= 1.2 * budget
 
 
+def test_a_short_time_keeps_the_resolution_but_not_a_wide_network():
+    plan = make_plan([image((35, 50, 9), (1, 1, 4))], Settings(), 4e9, needed_flops=14e9)
+    assert (plan.resampling.spacing, plan.batch, plan.levels[0].channels) == ((1, 1, 4), 2, 32)
+
+
 def test_only_a_timed_run_depends_on_measured_speed():
     assert step_flops(Settings(steps=3000), "cpu", 1e11) == step_flops(Settings(steps=3000), "cpu", 1e12)
     assert step_flops(Settings(minutes=15), "cpu", 1e11) < step_flops(Settings(minutes=15), "cpu", 1e12)

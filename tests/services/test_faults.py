@@ -150,7 +150,7 @@ def test_a_copied_and_cleaned_workspace_keeps_its_own_models(trained, phantoms, 
     at = ["--workspace", copy.root]
     counted = cli("clean", "--dry-run", *at).json["freed_bytes"]
     assert cli("clean", *at).json["freed_bytes"] == counted > 0
-    assert (list(copy.cache.iterdir()), list(copy.runs.glob("*/checkpoint.npz"))) == ([], [])
+    assert (list(copy.cache.glob("*/*")), list(copy.runs.glob("*/checkpoint.npz"))) == ([], [])
     hidden = trained.workspace.artifacts.rename(tmp_path / "hidden")
     try:
         found = cli("predict", trained.result.model_uri, scan, tmp_path / "b", *at).json["outputs"][0]

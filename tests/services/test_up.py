@@ -103,7 +103,7 @@ class TestRunningService:
         eventually(lambda: service.prefect.post("artifacts/filter", artifacts=artifacts))
         assert service.prefect.state(queued)["type"] == "SCHEDULED"
         api.clean(unfinished=True, workspace=service.workspace.root)
-        assert (checkpoint.exists(), any(service.workspace.cache.iterdir())) == (True, True)
+        assert (checkpoint.exists(), any(service.workspace.cache.glob("*/*"))) == (True, True)
         service.prefect.post(f"flow_runs/{training}/set_state", state={"type": "CANCELLING", "name": "Cancelling"})
         assert service.prefect.ended(training)["type"] == "CANCELLED"
         run_id = json.loads(checkpoint.with_name("run.json").read_text())["run_id"]
