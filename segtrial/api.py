@@ -41,7 +41,9 @@ __all__ = [
 Place = Path | str
 DEMO_SETTINGS = {
     "labelled": 4,
-    "steps": 400,
+    "steps": 250,
+    "batch": 2,
+    "learning_rate": 0.008,
     "spacing": [2, 2, 2],
     "patch": [32, 32, 32],
     "network": {"levels": [{"channels": 16}, {"channels": 32}, {"channels": 48}]},

@@ -1,6 +1,8 @@
 """What every task shares: its declaration, its timing, and its progress in Prefect."""
 
+import contextvars
 import logging
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,28 +47,30 @@ def timed(log: RunLog, name: str) -> Iterator[None]:
 @contextmanager
 def progress(title: str) -> Iterator[Progress]:
     """Show progress in the terminal and, once the work proves long, in Prefect."""
-    artifact: UUID | None = None
-    due = time.monotonic() + _UPDATE_SECONDS
+    done, stop = 0.0, threading.Event()
 
-    def publish(share: float) -> None:
-        nonlocal artifact, due
-        due = time.monotonic() + _UPDATE_SECONDS
+    def publish() -> None:
+        if stop.wait(_UPDATE_SECONDS):
+            return
         try:
-            if artifact is None:
-                artifact = cast(UUID, create_progress_artifact(100 * share, description=title))
-            else:
-                update_progress_artifact(artifact, 100 * share)
+            artifact = cast(UUID, create_progress_artifact(100 * done, description=title))
+            while not stop.wait(_UPDATE_SECONDS):
+                update_progress_artifact(artifact, 100 * done)
+            update_progress_artifact(artifact, 100 * done)
         except httpx.HTTPError as error:
             logger.warning("Prefect did not take the progress (%s); the work goes on without it.", error)
-            due = float("inf")
 
+    # On a thread, since a busy Prefect server has kept one call waiting for half a minute.
+    publisher = threading.Thread(target=contextvars.copy_context().run, args=[publish], daemon=True)
+    publisher.start()
     with show_progress(title) as show:
 
         def update(share: float) -> None:
-            show(share)
-            if time.monotonic() > due:
-                publish(share)
+            nonlocal done
+            show(done := share)
 
-        yield update
-    if artifact:
-        publish(1.0)
+        try:
+            yield update
+        finally:
+            stop.set()
+    publisher.join(_UPDATE_SECONDS)

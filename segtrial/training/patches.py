@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from segtrial.config import Settings
+from segtrial.config import Augment, Settings
 from segtrial.data.cache import Point, Prepared
 from segtrial.data.intensity import background, normalise
 from segtrial.inference.model import ModelCard
@@ -18,6 +18,7 @@ from segtrial.training.sampling import Warp, crop, nearest_voxels
 VIEWS = 2
 _LABELLED, _UNLABELLED, _METHOD = range(3)
 _JITTER, _OVERHANG = 1 / 4, 1 / 8
+_PATCHES_TO_MEMORISE, _HEAD_START = 50, 1000
 
 Sightings = dict[int, tuple[Point, ...]]
 """For unlabelled scans by their index, voxels at which the teacher found foreground."""
@@ -107,10 +108,20 @@ class Patches:
         source = self.labelled[rng.integers(len(self.labelled))]
         at_foreground = self._at_foreground(sample) and source.structures
         points = source.structures[rng.integers(len(source.structures))] if at_foreground else None
-        start, offsets, mirrored = self._place(rng, source, points)
+        augment = self._augment_for(sample)
+        start, offsets, mirrored = self._place(rng, source, points, augment)
         warp, classes = self._warp(start, offsets), source.case.classes()
         classes = warp.nearest(classes, 0) if warp else crop(classes, start, self.patch, 0)
-        return self._perturbed(rng, np.flip(self._image(source, start, warp), mirrored)), np.flip(classes, mirrored)
+        image = np.flip(self._image(source, start, warp), mirrored)
+        return change_intensity(rng, image, self.card.plan.resampling, augment.intensity), np.flip(classes, mirrored)
+
+    def _augment_for(self, sample: int) -> Augment:
+        """Until cases come round often enough to be memorised, changing them only slows learning."""
+        full = self.settings.augment
+        share = min(1.0, (sample + _HEAD_START) / (_PATCHES_TO_MEMORISE * len(self.labelled)))
+        return full.model_copy(
+            update={"spatial_share": share * full.spatial_share, "intensity": share * full.intensity}
+        )
 
     def _unlabelled(self, sample: int, sightings: Sightings) -> tuple[np.ndarray, np.ndarray]:
         rng = self._rng(_UNLABELLED, sample)
@@ -120,10 +131,11 @@ class Patches:
         else:
             source = self.unlabelled[rng.integers(len(self.unlabelled))]
             points = source.body
-        start, offsets, mirrored = self._place(rng, source, points)
+        augment = self.settings.augment
+        start, offsets, mirrored = self._place(rng, source, points, augment)
         plain, warped = self._image(source, start, None), self._image(source, start, self._warp(start, offsets))
         lookup = nearest_voxels(offsets, self.patch)
-        strong = self._perturbed(rng, np.flip(warped, mirrored))
+        strong = change_intensity(rng, np.flip(warped, mirrored), self.card.plan.resampling, augment.intensity)
         return np.stack([plain, strong]), np.flip(lookup, mirrored)
 
     def _at_foreground(self, sample: int) -> bool:
@@ -132,10 +144,9 @@ class Patches:
         return int((sample + 1) * share) > int(sample * share)
 
     def _place(
-        self, rng: np.random.Generator, source: _Source, points: np.ndarray | None
+        self, rng: np.random.Generator, source: _Source, points: np.ndarray | None, augment: Augment
     ) -> tuple[np.ndarray, np.ndarray | None, tuple[int, ...]]:
         """A patch near one of `points`, or anywhere: its first voxel, its warp's offsets, and the axes to mirror."""
-        augment = self.settings.augment
         start = self._start(rng, source.shape, points)
         offsets = draw_offsets(rng, self.card.plan.patch, self.card.plan.resampling, augment)
         return start, offsets, tuple(i for i, name in enumerate("xyz") if name in augment.flips and rng.random() < 0.5)
@@ -165,9 +176,6 @@ class Patches:
         jitter = (self.patch * _JITTER).astype(int)
         low, high = np.clip(centred - jitter, least, most), np.clip(centred + jitter, least, most)
         return rng.integers(low, high, endpoint=True)
-
-    def _perturbed(self, rng: np.random.Generator, image: np.ndarray) -> np.ndarray:
-        return change_intensity(rng, image, self.card.plan.resampling, self.settings.augment.intensity)
 
     def _rng(self, stream: int, index: int) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, stream, index])

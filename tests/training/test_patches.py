@@ -82,3 +82,9 @@ def test_unlabelled_patches_are_drawn_where_the_teacher_found_something(data, wo
 
     assert share_with_the_organ({}) < 0.2
     assert share_with_the_organ({0: ((3, 4, 5),)}) > 0.6
+
+
+def test_with_many_cases_augmentation_starts_gently(data, workspace):
+    *_, patches = set_up(write_cases(data, 100), workspace, tiny(fold="all", spacing=None))
+    shares = [patches._augment_for(sample).spatial_share for sample in (0, 1500, 4000, 10**6)]
+    assert shares == pytest.approx([0.18, 0.45, 0.9, 0.9])
