@@ -44,7 +44,7 @@ def main(public: str, scratch: str) -> None:
     for count in COUNTS:
         data = write_abdomens(Path(scratch, "scale"), shapes, first_seed=5000, train=count, test=0)
         with tempfile.TemporaryDirectory(dir=scratch) as workspace:
-            results.append(measure(data, Path(workspace), "--steps", "200"))
+            results.append(measure(data, Path(workspace), "--steps", "50"))
             # With one step, the first checkpoint marks the end of the first step.
             again = measure(data, Path(workspace), "--steps", "1")[2]
         peak, seconds, _ = results[-1]

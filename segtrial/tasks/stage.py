@@ -60,7 +60,7 @@ def progress(title: str) -> Iterator[Progress]:
         except httpx.HTTPError as error:
             logger.warning("Prefect did not take the progress (%s); the work goes on without it.", error)
 
-    # On a thread, since a busy Prefect server has kept one call waiting for half a minute.
+    # On a thread, since Prefect's retries would hold up the work, and count towards its minutes.
     publisher = threading.Thread(target=contextvars.copy_context().run, args=[publish], daemon=True)
     publisher.start()
     with show_progress(title) as show:

@@ -87,6 +87,10 @@ class Patches:
             num_parallel_calls=max(2, usable_cores() // 2),
             deterministic=True,
         )
+        # Nothing here is tuned, and closing an iterator may wait a minute for the tuner's thread to wake.
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        steps = steps.with_options(options)
         if has_gpu() and count == 1:
             return steps.apply(tf.data.experimental.prefetch_to_device("/GPU:0", 2))
         return steps.prefetch(2)
