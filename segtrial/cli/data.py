@@ -8,8 +8,7 @@ from cyclopts import Parameter
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common, Data, One, Pairs
-from segtrial.config_file import load_settings
+from segtrial.cli.options import Common, Data, One, Pairs, load_settings
 
 logger = logging.getLogger(__name__)
 

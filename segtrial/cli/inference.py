@@ -7,9 +7,8 @@ from cyclopts import Parameter
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common, Config, Data, Model, Pairs, Windows, Workers, only
+from segtrial.cli.options import Common, Config, Data, Model, Pairs, Windows, Workers, load_settings, only
 from segtrial.config import Experiment, WindowChange
-from segtrial.config_file import load_settings
 
 Tolerance = Annotated[float | None, Parameter(help="Distance within which borders agree, for NSD. Default: 2.")]
 

@@ -1,13 +1,14 @@
 """Flags that several commands share."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from segtrial.config import Experiment
 from segtrial.errors import InputError
 
 Config = Annotated[Path | None, Parameter(name=["--config", "-c"], help="A YAML settings file.")]
@@ -17,6 +18,13 @@ Data = Annotated[Path, Parameter(help="A data folder or a CSV case list.")]
 Model = Annotated[
     str, Parameter(help="An MLflow URI such as models:/NAME/1, an exported folder, or a .keras or .onnx file.")
 ]
+
+
+def load_settings(file: Path | None, pairs: Sequence[str], flags: Mapping[str, Any], **options: Any) -> Experiment:
+    # Imported late, since OmegaConf would add a fifth to the time of --help.
+    from segtrial import config_file
+
+    return config_file.load_settings(file, pairs, flags, **options)
 
 
 def only(pairs: Sequence[str], *keys: str) -> Sequence[str]:

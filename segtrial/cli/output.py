@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import shlex
+import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -54,7 +55,11 @@ def show(
 
 
 def print_json(result: Any) -> None:
-    print(json.dumps(to_jsonable_python(result), allow_nan=False, indent=1), flush=True)
+    try:
+        print(json.dumps(to_jsonable_python(result), allow_nan=False, indent=1), flush=True)
+    except BrokenPipeError:
+        # The reader, such as `head`, has all that it wants. Python would try the pipe again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def scores(result: ScoreResult, common: Common, facts: Mapping[str, object] | None = None) -> None:

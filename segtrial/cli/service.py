@@ -7,8 +7,7 @@ from cyclopts import Parameter
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common, Data, Model, One, Pairs, without
-from segtrial.config_file import load_settings
+from segtrial.cli.options import Common, Data, Model, One, Pairs, load_settings, without
 from segtrial.workspace import Workspace
 
 

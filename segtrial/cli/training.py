@@ -10,9 +10,8 @@ from cyclopts import Parameter
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common, Data, Many, One, Pairs, without
+from segtrial.cli.options import Common, Data, Many, One, Pairs, load_settings, without
 from segtrial.config import Experiment
-from segtrial.config_file import load_settings
 from segtrial.errors import InputError
 
 logger = logging.getLogger(__name__)
