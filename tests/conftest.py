@@ -27,6 +27,11 @@ os.environ.update(workspace_variables(Workspace(Path(_HOME.name))))
 absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 
 
+def pytest_collection_modifyitems(items):
+    """The slow files first, so that parallel workers end together."""
+    items.sort(key=lambda item: item.path.parent.name != "services")
+
+
 @pytest.fixture(scope="session")
 def clean_environment():
     """The environment of a user who has configured nothing."""
