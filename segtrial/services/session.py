@@ -1,5 +1,6 @@
 """Prefect and MLflow for one command. Neither is imported before the workspace is known."""
 
+import importlib
 import os
 import time
 from collections.abc import Iterator
@@ -91,8 +92,9 @@ def _start_embedded(workspace: Workspace, stack: ExitStack) -> str:
     with workspace.lock("prefect"):
         address = Address(LOOPBACK, free_port())
         server = stack.enter_context(prefect_server(workspace, address, embedded=True))
-        # This imports MLflow and may migrate its database, while the server starts on another core.
+        # While the server starts on another core, import MLflow, migrate its database and import TensorFlow.
         open_store(workspace)
+        importlib.import_module("segtrial.networks.runtime")
         server.wait_until(lambda: answers(f"{address.url}/api/health"))
     return f"{address.url}/api"
 
