@@ -56,7 +56,9 @@ class PrefectApi:
         self.http = httpx.Client(base_url=url, auth=auth, timeout=60)
 
     def post(self, path, **body):
-        return self.http.post(path, json=body).raise_for_status().json()
+        # 503 means that its SQLite is busy, and Prefect's own client tries again too.
+        reply = eventually(lambda: (reply := self.http.post(path, json=body)).status_code != 503 and reply)
+        return reply.raise_for_status().json()
 
     def deployments(self):
         return {found["name"]: found for found in self.post("deployments/filter")}
