@@ -2,7 +2,7 @@
 
     python -m benchmarks.service
 
-Memory is the proportional set size summed over its processes, so shared libraries count once.
+Memory is the resident set less mapped file pages, which other programs share and the system can take back.
 """
 
 import os
@@ -20,19 +20,21 @@ from tests.support import TINY
 RUNS = 20
 
 
-def idle_mb(process: psutil.Process) -> float:
+def idle_memory(process: psutil.Process) -> str:
     time.sleep(10)
-    return sum(each.memory_full_info().pss for each in (process, *process.children(recursive=True))) / 1e6
+    family = {each: each.memory_info() for each in (process, *process.children(recursive=True))}
+    sizes = {f"{p.pid} {' '.join(p.cmdline()[1:5])}": (used.rss - used.shared) / 1e6 for p, used in family.items()}
+    return "\n  ".join([f"{sum(sizes.values()):.0f} MB", *(f"{size:4.0f} {name}" for name, size in sizes.items())])
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, up(Workspace.open(folder), dict(os.environ)) as service:
         data = write_phantoms(service.workspace.root / "phantoms", labelled=10)
-        print(f"idle at the start: {idle_mb(service.process):.0f} MB")
+        print(f"idle at the start: {idle_memory(service.process)}")
         for seeds in (range(1), range(1, RUNS + 1)):
             runs = [service.prefect.start("train", data=str(data), settings=TINY | {"seed": seed}) for seed in seeds]
             states = Counter(service.prefect.ended(run)["type"] for run in runs)
-            print(f"after {len(runs)} more run(s), {dict(states)}: {idle_mb(service.process):.0f} MB")
+            print(f"after {len(runs)} more run(s), {dict(states)}: {idle_memory(service.process)}")
 
 
 if __name__ == "__main__":
