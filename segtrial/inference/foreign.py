@@ -101,7 +101,7 @@ class ForeignModel:
             plan=Plan.model_validate(plan | {"norm": "instance"}),
             labels=tuple(Label(name=name, values=merged) for name, merged in values.items()),
             normalisation=(None if told.normalisation == "zscore" else told.normalisation,) * channels,
-            # What these shortcuts cost was measured only for segtrial's own networks.
+            # These shortcuts' thresholds are meant for segtrial's own networks.
             window=Window(skip_air=False, coarse_pass=False),
             **dict.fromkeys(("flips", "keep_largest", "usual_spacing", "trained_on"), ()),
             **dict.fromkeys(("spacing_range", "contrast_range"), ()),
