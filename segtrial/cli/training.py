@@ -15,6 +15,7 @@ from segtrial.config import Experiment
 from segtrial.errors import InputError
 
 logger = logging.getLogger(__name__)
+_NOT_TRAINED = ("compare", "cluster", "tune", "retrain")
 _NOT_COMPARED = ("method", "tune", "retrain")
 
 
@@ -38,8 +39,7 @@ def train(
     if resume:
         result = api.resume(resume, data, workspace=common.workspace)
     elif data:
-        pairs = tuple(without(pairs, "compare", "cluster", "tune", "retrain"))
-        settings = load_settings(flags.config, pairs, flags.flags()).training()
+        settings = load_settings(flags.config, without(pairs, *_NOT_TRAINED), flags.flags()).training()
         result = api.train(data, settings, workspace=common.workspace)
     else:
         raise InputError("Give a data folder: segtrial train DATA")

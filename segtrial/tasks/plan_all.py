@@ -27,7 +27,8 @@ def plan_all(survey: Path, trials: list[Trial], workspace: Path) -> tuple[list[T
         if run.record_path.exists():
             # New runs follow those that they are added to, even on a faster machine.
             plans.setdefault((trial.variant, trial.settings.fold), (known := run.read()).plan)
-            finished |= {trial.name} if known.result else set()
+            if known.result:
+                finished.add(trial.name)
     planned, seconds = [], []
     for trial in trials:
         settings = trial.settings
