@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from segtrial.config import Cluster, Comparison, Retraining, Settings, Sweep, WindowChange
 from segtrial.errors import FileError, InputError, SegtrialError
+from segtrial.text import is_model_uri
 from segtrial.workspace import Workspace, atomic_write
 
 if TYPE_CHECKING:
@@ -224,7 +225,7 @@ def predict(
         from segtrial.data.cases import case_name
         from segtrial.services.cluster import cluster_session
 
-        first, *others = [each if each.startswith(("models:/", "runs:/")) else _absolute(each) for each in models]
+        first, *others = [each if is_model_uri(each) else _absolute(each) for each in models]
         # Made here, so that a worker with a folder of its own at that path is found out.
         (folder := out.parent if case_name(out) else out).mkdir(parents=True, exist_ok=True)
         with cluster_session(Workspace.open(workspace), cluster, [scans, folder]) as on_workers:

@@ -201,10 +201,12 @@ class Settings(Frozen):
     """Share of patches drawn at a labelled structure, or at one that the teacher found."""
     keep_largest: Annotated[tuple[Count, ...], Listed] | None = None
     """Mask values of which only the main cluster is kept. Chosen from the training labels if empty."""
+    optimiser: Literal["muon", "adamw"] = "muon"
+    """Of the hidden layers' kernels. All other weights use AdamW."""
     learning_rate: Positive = 4e-3
-    """AdamW's peak rate, between a warm-up and a cosine decay."""
+    """The peak rate, between a warm-up and a cosine decay."""
     weight_decay: float = Field(default=0.01, ge=0)
-    """AdamW's weight decay."""
+    """Each step shrinks the kernels by this, times the learning rate."""
     unlabelled_weight: Annotated[float, Field(ge=0)] | None = None
     """Weight of the unlabelled loss. The method's own if empty."""
     epoch_steps: Count = 100

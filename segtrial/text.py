@@ -10,6 +10,11 @@ from segtrial.errors import FileError
 MAX_TEXT_BYTES = 16 * 2**20
 
 
+def is_model_uri(model: str) -> bool:
+    """Whether MLflow resolves it. Anything else is a path."""
+    return model.startswith(("models:/", "runs:/"))
+
+
 def read_text(path: Path) -> str:
     """Decode UTF-8, UTF-16 or Windows-1252, with plain newlines and no byte-order mark."""
     try:

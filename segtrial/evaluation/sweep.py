@@ -48,6 +48,7 @@ class TuneResult(Frozen):
     recommended: Candidate
     settings: Path
     """The recommendation as a file that `-c` accepts."""
+    warnings: tuple[str, ...]
 
 
 def growing_rois(roi: Sequence[int], stride: Sequence[int], scan: Sequence[int]) -> list[tuple[int, ...]]:

@@ -24,7 +24,7 @@ from segtrial.tracking.models import newest_model
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.registry import model_folder
 from segtrial.tracking.resources import Meter
-from segtrial.tracking.scores import as_params
+from segtrial.tracking.scores import as_params, log_warnings
 from segtrial.tracking.store import Store
 from segtrial.workspace import atomic_write, digest
 
@@ -69,6 +69,7 @@ def tune_flow(
             link_runs(log, url)
             log.params({"model": model, "data.digest": survey.digest(), "cases.left_out": left_out})
             log.params(as_params(tune, "tune.") | as_params(segmenter.window, "window."))
+            log_warnings(log, warnings := loaded.card.caveats())
             candidates = sweep(folder, survey_path, names, segmenter.window, tune, workspace.root)
             log.files({"candidates.csv": to_csv([each.model_dump() for each in candidates])})
             if (best := recommend(candidates, tune.dice_tolerance)) is None:
@@ -89,4 +90,5 @@ def tune_flow(
         candidates=tuple(candidates),
         recommended=best,
         settings=path,
+        warnings=tuple(warnings),
     )

@@ -39,6 +39,12 @@ class ModelCard(Stored):
     trained_on: tuple[str, ...]
     """Voxel hashes of the scans that this model and its ancestors learned from, and hashes of their subjects."""
 
+    def caveats(self) -> list[str]:
+        """What a reader of this model's scores should know."""
+        return (
+            [] if self.trained_on else ["This model does not say what it learned from. It may have seen these cases."]
+        )
+
 
 @dataclass(frozen=True)
 class SavedModel:

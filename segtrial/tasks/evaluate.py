@@ -29,7 +29,7 @@ def evaluate(
     segmenter = Segmenter.load(read_model(model), window)
     card, chosen = segmenter.card, set(names)
     cases = [case for case in Survey.read(survey).labelled if case.name in chosen]
-    notes = [] if card.trained_on else ["This model does not say what it learned from. It may have seen these cases."]
+    notes = card.caveats()
     for case in cases:
         segmenter.require_channels(case.image, str(case.case.images[0]))
         notes += [f"{case.case.images[0]}: {message}" for message in segmenter.unfamiliar(case.image)]

@@ -10,7 +10,7 @@ from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
 
 from segtrial.errors import InputError
-from segtrial.text import without_passwords
+from segtrial.text import is_model_uri, without_passwords
 from segtrial.tracking.store import Store, is_missing, is_taken, unusable
 from segtrial.workspace import Workspace
 
@@ -64,7 +64,7 @@ def _version(store: Store, name: str, alias: str | None, version: object) -> str
 @contextmanager
 def model_folder(model: str, workspace: Workspace) -> Iterator[Path]:
     """MODEL as a folder: itself, or a temporary copy of what an MLflow URI names."""
-    if not model.startswith(("models:/", "runs:/")):
+    if not is_model_uri(model):
         yield Path(model).expanduser()
         return
     store = Store.open(workspace)

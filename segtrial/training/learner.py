@@ -15,6 +15,7 @@ from segtrial.networks.runtime import has_gpu, keras, tf
 from segtrial.text import by
 from segtrial.training.guesses import tally
 from segtrial.training.methods import Context, Losses, load_method
+from segtrial.training.optimiser import Optimiser
 from segtrial.training.patches import Group
 
 logger = logging.getLogger(__name__)
@@ -91,12 +92,13 @@ class Learner:
         else:
             self.student.set_weights(weights)
         self.teacher.set_weights(self.student.get_weights())
-        self._adam = keras.optimizers.AdamW(
-            weight_decay=settings.weight_decay, beta_2=0.99, global_clipnorm=_MAX_GRADIENT_NORM / self._replicas
-        )
-        self._adam.exclude_from_weight_decay(var_names=["scale", "offset", "bias"])
+        hidden = [
+            weight for weight in self.student.weights if weight.ndim > 1 and weight is not self.student.head.kernel
+        ]
+        kernels = hidden if settings.optimiser == "muon" else []
+        self._inner = Optimiser(kernels, settings.weight_decay, _MAX_GRADIENT_NORM / self._replicas)
         # In float16 small gradients would vanish, unless the loss is scaled up first.
-        self.optimiser = keras.optimizers.LossScaleOptimizer(self._adam) if precision == "float16" else self._adam
+        self.optimiser = keras.optimizers.LossScaleOptimizer(self._inner) if precision == "float16" else self._inner
         self.optimiser.build(self.student.weights)
 
     def _variables(self) -> list[keras.Variable]:
@@ -136,8 +138,8 @@ class Learner:
         return tape.gradient(total, list(self.student.weights)), losses, guesses
 
     def _apply(self, gradients: list[tf.Tensor], learning_rate: tf.Tensor) -> None:
-        decay = tf.minimum(AVERAGE_DECAY, 1 - 1 / (tf.cast(self._adam.iterations, tf.float32) + 1))
-        self._adam.learning_rate.assign(learning_rate)
+        decay = tf.minimum(AVERAGE_DECAY, 1 - 1 / (tf.cast(self._inner.iterations, tf.float32) + 1))
+        self._inner.learning_rate.assign(learning_rate)
         self.optimiser.apply(gradients)
         for average, current in zip(self.teacher.weights, self.student.weights, strict=True):
             average.assign(decay * average + (1 - decay) * current)

@@ -43,11 +43,14 @@ def test_the_axes_reach_the_model_as_it_expects_them(make, tmp_path):
     np.testing.assert_array_equal(load(output), np.roll(mask, 1, axis=0))
 
 
-def test_validate_takes_a_model_file(prefect_api, data, workspace, tmp_path, cli):
+def test_validate_and_tune_take_a_model_file(prefect_api, data, workspace, tmp_path, cli):
     write_cases(write_cases(data), 2, images="imagesTs", first=5)
     done = cli("validate", keras_model(tmp_path), data, "--workspace", workspace.root).json
     assert (done["metrics"]["dice"], [row["case"] for row in done["cases"]]) == (0.5, ["case5", "case6"])
     assert "does not say what it learned from" in done["warnings"][0]
+    one = ["--overlap", "0.5", "--window-batch", "4", "--roi", "8,8,8", "tune.cases=1"]
+    tuned = cli("tune", keras_model(tmp_path), data, *one, "--workspace", workspace.root).json
+    assert (tuned["recommended"]["dice"], tuned["warnings"]) == (0.5, done["warnings"][:1])
 
 
 def test_thick_slices_are_resampled_to_the_stated_spacing(tmp_path):

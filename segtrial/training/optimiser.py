@@ -1,0 +1,51 @@
+"""Muon (Jordan et al. 2024): each kernel moves equally far in all the directions of its gradient.
+
+Keras's own Muon leaves convolution kernels to Adam, and iterates on the whole matrix, which costs a tenth of a step.
+"""
+
+import math
+from collections.abc import Sequence
+
+from segtrial.networks.runtime import keras, tf
+
+_MOMENTUM = 0.85
+_UPDATE_SIZE = 0.8
+"""The root mean square of a kernel's update, in learning rates."""
+_ROUNDS, _POLYNOMIAL = 4, (3.4445, -4.7750, 2.0315)
+
+
+class Optimiser(keras.optimizers.AdamW):
+    """Muon for `kernels`, and AdamW for all other weights."""
+
+    def __init__(self, kernels: Sequence[keras.Variable], weight_decay: float, max_gradient_norm: float) -> None:
+        super().__init__(weight_decay=weight_decay, beta_2=0.99, global_clipnorm=max_gradient_norm)
+        self.exclude_from_weight_decay(var_names=["scale", "offset", "bias"])
+        self._kernel_keys = frozenset(map(self._var_key, kernels))
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
+        if self._var_key(variable) not in self._kernel_keys:
+            super().update_step(gradient, variable, learning_rate)
+            return
+        stored = self._momentums[self._get_variable_index(variable)]
+        momentum = _MOMENTUM * stored + gradient
+        self.assign(stored, momentum)
+        matrix = tf.reshape(gradient + _MOMENTUM * momentum, [-1, variable.shape[-1]])
+        size = learning_rate * _UPDATE_SIZE * math.sqrt(max(matrix.shape))
+        self.assign_sub(variable, size * tf.reshape(orthogonalised(matrix), variable.shape))
+
+
+def orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
+    """The same singular vectors, with all singular values but the faintest near 1.
+
+    The Newton-Schulz rounds run on the small Gram matrix, so that the large one takes part in two products only.
+    """
+    if matrix.shape[0] < matrix.shape[1]:
+        return tf.transpose(orthogonalised(tf.transpose(matrix)))
+    gram, identity = tf.matmul(matrix, matrix, transpose_a=True), tf.eye(matrix.shape[1])
+    bound = tf.norm(gram) + 1e-16
+    gram, whitening = gram / bound, identity * tf.math.rsqrt(bound)
+    a, b, c = _POLYNOMIAL
+    for _ in range(_ROUNDS):
+        factor = a * identity + b * gram + c * gram @ gram
+        gram, whitening = factor @ gram @ factor, whitening @ factor
+    return matrix @ whitening
