@@ -17,8 +17,9 @@ from segtrial.workspace import Stored, Workspace, digest
 logger = logging.getLogger(__name__)
 
 _DEFAULT_MINUTES = {"cpu": 10.0, "gpu": 120.0}
-_STEP_FLOPS = {"cpu": (14e9, 250e9), "gpu": (300e9, 4500e9)}
-"""The least and the greatest cost of a supervised step."""
+_CONTEXT_FLOPS = {"cpu": 14e9, "gpu": 300e9}
+"""What a supervised step may cost on any budget, if context and resolution need it."""
+_MOST_FLOPS = {"cpu": 250e9, "gpu": 4500e9}
 _FLOPS_PER_STEP_SQUARED = {"cpu": 12e6, "gpu": 100e6}
 _EFFICIENCY = 0.6
 """The share of a plain matrix product's speed that a training step reaches."""
@@ -45,7 +46,7 @@ def with_budget(settings: Settings) -> Settings:
 def plan_run(split: Split, settings: Settings, workspace: Workspace) -> Plan:
     """The same for every method, seed and label budget of a fold."""
     speed = measured_speed(workspace) if settings.minutes else None
-    return make_plan(plan_images(split), settings, step_flops(settings, device(), speed), _STEP_FLOPS[device()][0])
+    return make_plan(plan_images(split), settings, step_flops(settings, device(), speed), _CONTEXT_FLOPS[device()])
 
 
 def plan_images(split: Split) -> list[ImageFacts]:
@@ -56,9 +57,7 @@ def step_flops(settings: Settings, kind: str, speed: float | None) -> float:
     """More budget is shared evenly: four times as much buys twice the steps, each twice as large."""
     slope = _FLOPS_PER_STEP_SQUARED[kind]
     steps = settings.steps or math.sqrt(_EFFICIENCY * (speed or 0) * 60 * (settings.minutes or 0) / slope)
-    least, most = _STEP_FLOPS[kind]
-    # A short time is better spent on more steps. A count of steps loses nothing to larger ones.
-    return min(max(slope * steps, least if settings.steps else 0), most)
+    return min(slope * steps, _MOST_FLOPS[kind])
 
 
 def expected_seconds(plan: Plan, channels: int, settings: Settings, workspace: Workspace) -> float:
