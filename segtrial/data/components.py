@@ -9,6 +9,8 @@ from segtrial.data.geometry import bounding_box
 
 GAP_MM = 20.0
 """A thin organ is often predicted in pieces; pieces about this close count as one."""
+ONE_PIECE_SHARE = 0.95
+"""A mask with this much of itself in one cluster is in one piece."""
 _CELL_MM = 4.0
 
 

@@ -2,28 +2,23 @@
 
 from segtrial.networks.runtime import tf
 from segtrial.networks.softmax import classes_first, log_softmax, softmax
+from segtrial.training.sampling import UNKNOWN
 
 _SMOOTHING_VOXELS = 1.0
 _LEAST_FOREGROUND = 0.002
 
 
 @tf.function(jit_compile=True, autograph=False)
-def segmentation_losses(
-    logits: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor | None = None
-) -> dict[str, tf.Tensor]:
-    """Cross-entropy, and soft Dice without background.
-
-    Targets are probabilities, hard or soft. `weights` are (batch, x, y, z), and 1 if not given.
-    """
+def segmentation_losses(logits: tf.Tensor, targets: tf.Tensor) -> dict[str, tf.Tensor]:
+    """Cross-entropy, and soft Dice without background. Targets are probabilities, hard or soft."""
     logits, targets = classes_first(logits), classes_first(targets)
-    weights = 1.0 if weights is None else tf.reshape(weights, [-1])
     log_probabilities = log_softmax(logits)
     probabilities = tf.exp(log_probabilities)
     # Dice over the whole batch, because a single patch often lacks a label altogether.
-    overlap = tf.reduce_sum(weights * probabilities * targets, axis=1)[1:]
-    total = tf.reduce_sum(weights * (probabilities + targets), axis=1)[1:]
+    overlap = tf.reduce_sum(probabilities * targets, axis=1)[1:]
+    total = tf.reduce_sum(probabilities + targets, axis=1)[1:]
     return {
-        "cross_entropy": -tf.reduce_mean(weights * tf.reduce_sum(targets * log_probabilities, axis=0)),
+        "cross_entropy": -tf.reduce_mean(tf.reduce_sum(targets * log_probabilities, axis=0)),
         "dice": 1 - tf.reduce_mean((2 * overlap + _SMOOTHING_VOXELS) / (total + _SMOOTHING_VOXELS)),
     }
 
@@ -33,7 +28,7 @@ def squared_error(logits: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor | No
     """The squared difference between the softmax and target probabilities, for each voxel of foreground.
 
     A plain mean would fade as the organ's share of the patch shrinks, so that no one weight would suit both a
-    tight crop and a whole CT scan.
+    tight crop and a whole CT scan. `weights` are (batch, x, y, z), and 1 if not given.
     """
     probabilities, targets = tf.exp(log_softmax(classes_first(logits))), classes_first(targets)
     foreground = tf.stop_gradient(tf.reduce_mean(1 - (probabilities[0] + targets[0]) / 2))
@@ -50,7 +45,9 @@ def guess_from(logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
 def on_augmented(guess: tf.Tensor, lookup: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """A guess for the plain views, moved to the augmented ones, and (batch, x, y, z) weights of 0 beyond its reach."""
     voxels = tf.reshape(guess, [guess.shape[0], -1, guess.shape[-1]])
-    return tf.gather(voxels, tf.maximum(lookup, 0), batch_dims=1), tf.cast(lookup >= 0, tf.float32)
+    # An extra voxel of plain background, in front.
+    voxels = tf.concat([one_hot(tf.zeros([guess.shape[0], 1], tf.int32), guess.shape[-1]), voxels], 1)
+    return tf.gather(voxels, tf.maximum(lookup + 1, 0), batch_dims=1), tf.cast(lookup != UNKNOWN, tf.float32)
 
 
 def one_hot(classes: tf.Tensor, count: int) -> tf.Tensor:

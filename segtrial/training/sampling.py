@@ -2,6 +2,9 @@
 
 import numpy as np
 
+UNKNOWN, BACKGROUND = -1, -2
+"""In place of a voxel's index: it lies outside the unwarped patch, or it is known to hold no foreground."""
+
 
 def crop(volume: np.ndarray, start: np.ndarray, size: np.ndarray, fill: float) -> np.ndarray:
     """A box of an (x, y, z) volume."""
@@ -13,7 +16,7 @@ def crop(volume: np.ndarray, start: np.ndarray, size: np.ndarray, fill: float) -
 
 
 def nearest_voxels(offsets: np.ndarray | None, size: np.ndarray) -> np.ndarray:
-    """For (3, x, y, z) offsets from a patch's centre, flat indices into the unwarped patch; -1 outside it."""
+    """For (3, x, y, z) offsets from a patch's centre, flat indices into the unwarped patch, or `UNKNOWN`."""
     if offsets is None:
         return np.arange(size.prod(), dtype=np.int32).reshape(size)
     flat, outside = np.zeros(size, np.int32), np.zeros(size, bool)
@@ -21,7 +24,7 @@ def nearest_voxels(offsets: np.ndarray | None, size: np.ndarray) -> np.ndarray:
         index = np.floor(along + side / 2).astype(np.int32)
         flat = flat * side + index
         outside |= (index < 0) | (index >= side)
-    return np.where(outside, -1, flat)
+    return np.where(outside, UNKNOWN, flat)
 
 
 class Warp:

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from segtrial.config import Window
-from segtrial.data.cache import model_spacing
 from segtrial.data.components import main_cluster
 from segtrial.inference.predictor import as_predictor
 from segtrial.inference.segmenter import Segmenter
@@ -27,7 +26,7 @@ class Scout:
 
     def __init__(self, patches: Patches, teacher: UNet) -> None:
         self.cases = [source.case for source in patches.unlabelled]
-        card, self.count = patches.card, 0
+        self.patches, card, self.count = patches, patches.card, 0
         shapes = [case.image().shape[:3] for case in self.cases]
         if not shapes or math.prod(card.plan.patch) > _WHOLE_SHARE * np.median(np.prod(shapes, axis=1)):
             return
@@ -50,8 +49,10 @@ class Scout:
         foreground = np.concatenate([1 - slab[..., 0] for slab in self.segmenter.slabs(case.image())], axis=2)
         # Below a half too: a young teacher is unsure, and its best hunch beats a random place.
         found = foreground > foreground.max() / 2
-        if len(self.segmenter.card.labels) == 1 and self.segmenter.card.keep_largest:
-            found = main_cluster(found, model_spacing(case.facts.image, self.segmenter.card.plan.resampling))
-        where = np.argwhere(found)
-        chosen = np.random.default_rng(index).choice(len(where), min(_POINTS, len(where)), replace=False)
-        return tuple(map(tuple, where[chosen].tolist()))
+        if self.patches.one_piece:
+            found = main_cluster(found, self.patches.spacing(case))
+        if not len(where := np.argwhere(found)):
+            return ()
+        drawn = np.random.default_rng(index).choice(len(where), min(_POINTS, len(where)), replace=False)
+        # With the outermost voxels, so that the points span the whole find.
+        return tuple(map(tuple, where[[*drawn, *where.argmin(axis=0), *where.argmax(axis=0)]].tolist()))

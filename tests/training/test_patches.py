@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
+from segtrial.networks.runtime import tf
+from segtrial.training.losses import on_augmented
 from segtrial.training.sampling import Warp
 from segtrial.workspace import Workspace
 from tests.support import blob, load, save, set_up, tiny, write_cases
@@ -88,3 +90,22 @@ def test_with_many_cases_augmentation_starts_gently(data, workspace):
     *_, patches = set_up(write_cases(data, 100), workspace, tiny(fold="all", spacing=None))
     shares = [patches._augment_for(sample).spatial_share for sample in (0, 1500, 4000, 10**6)]
     assert shares == pytest.approx([0.18, 0.45, 0.9, 0.9])
+
+
+@pytest.mark.parametrize(("second_piece", "keep_largest"), [(False, None), (True, None), (False, [])])
+def test_far_from_the_one_organ_that_was_found_a_guess_is_background(data, workspace, second_piece, keep_largest):
+    image, mask = blob(shape=(64, 16, 16))
+    mask[58:62, 2:7, 4:8] = second_piece
+    save(data / "labels" / "a.nii.gz", mask)
+    save(data / "images" / "a.nii.gz", image)
+    save(data / "images" / "b.nii.gz", np.indices(image.shape, np.int16)[0])
+    plain = {"patch": [64, 16, 16], "spacing": [1, 1, 1], "augment": {"spatial_share": 0}}
+    *_, patches = set_up(data, workspace, tiny(method="mixmatch", fold="all", keep_largest=keep_largest, **plain))
+    group = patches.group(0, {0: ((5, 8, 8), (10, 8, 8))})
+    guess = tf.broadcast_to([0.0, 1.0], (*group.lookup.shape, 2))
+    moved, known = (np.array(part) for part in on_augmented(guess, tf.constant(group.lookup)))
+    # The unlabelled scan's intensity is its x, here z-scored.
+    x = np.rint(group.views[0][..., 0] * np.arange(64).std() + 31.5)
+    far = (x > 30) & (not second_piece and keep_largest is None)
+    assert known.all()
+    np.testing.assert_array_equal(moved[x > 1], np.stack([far, ~far], -1)[x > 1])

@@ -1,12 +1,12 @@
 """Copy-paste (after BCP, Bai et al. 2023, and UniMatch, Yang et al. 2023): swap a box between two patches."""
 
 from segtrial.networks.runtime import tf
-from segtrial.training.losses import guess_from, on_augmented, one_hot, segmentation_losses
+from segtrial.training.losses import guess_from, on_augmented, one_hot, segmentation_losses, squared_error
 from segtrial.training.methods import Context, Losses
 from segtrial.training.patches import Group
 
-WEIGHT = 1.0
-RAMP = (0.1, 0.4)
+WEIGHT = 0.5
+RAMP = (0.2, 0.5)
 BOX_SIDE = 2 / 3
 
 
@@ -19,7 +19,8 @@ def losses(context: Context, group: Group) -> Losses:
     images, targets, weights = (tf.where(box, tf.roll(part, 1, 0), part) for part in parts)
     labelled, unlabelled = tf.split(context.student(tf.concat([group.images, images], 0)), 2)
     context.note(guess, unlabelled, targets)
-    mismatch = tf.add_n(list(segmentation_losses(unlabelled, targets, weights).values()))
+    # Not soft Dice: it rewards foreground wherever the student is unsure, so the guesses would grow and grow.
+    mismatch = squared_error(unlabelled, targets, weights)
     return {
         **segmentation_losses(labelled, one_hot(group.classes, context.classes)),
         "consistency": context.weight(WEIGHT) * context.ramp(*RAMP) * mismatch,
