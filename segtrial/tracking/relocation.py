@@ -1,4 +1,4 @@
-"""Mend MLflow's database after its workspace was moved or copied: it stores artifact paths as absolute ones."""
+"""Keep MLflow's artifacts in the workspace, even one that was moved or copied. Its database holds absolute paths."""
 
 import sqlite3
 from contextlib import closing
@@ -27,3 +27,10 @@ def relocate(workspace: Workspace) -> None:
                 {"old": old.artifacts.as_uri(), "new": workspace.artifacts.as_uri()},
             )
     WorkspaceMarker(root=workspace.root).write(workspace.marker)
+
+
+def adopt_default_experiment(workspace: Workspace) -> None:
+    """A new database would keep the artifacts of its experiment `Default` under the current folder."""
+    with closing(sqlite3.connect(workspace.database, timeout=30)) as database, database:
+        location = workspace.artifacts.as_uri()
+        database.execute("UPDATE experiments SET artifact_location = ? WHERE experiment_id = 0", [location])

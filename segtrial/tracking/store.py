@@ -15,7 +15,7 @@ from mlflow.exceptions import MlflowException
 
 from segtrial.errors import FileError, InputError, SegtrialError
 from segtrial.text import without_credentials, without_passwords
-from segtrial.tracking.relocation import relocate
+from segtrial.tracking.relocation import adopt_default_experiment, relocate
 from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,10 @@ class Store:
         uri = database_uri(workspace)
         # Two first runs would race on the migrations.
         with workspace.lock("mlflow"):
+            new = not workspace.database.exists()
             client = MlflowClient(uri, uri)
+            if new:
+                adopt_default_experiment(workspace)
             relocate(workspace)
         return cls(workspace, uri, client)
 

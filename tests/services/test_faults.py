@@ -141,6 +141,10 @@ def test_two_first_commands_share_a_workspace(phantoms, tmp_path, clean_environm
     assert {result.get("model_uri") for result in results} == {"models:/phantoms/1", "models:/phantoms/2"}, results
 
 
+def test_mlflows_default_experiment_keeps_its_artifacts_in_the_workspace(trained):
+    assert trained.store.client.get_experiment("0").artifact_location == trained.workspace.artifacts.as_uri()
+
+
 def test_a_copied_and_cleaned_workspace_keeps_its_own_models(trained, phantoms, tmp_path, cli):
     copy, scan = (
         Workspace(shutil.copytree(trained.workspace.root, tmp_path / "copy")),

@@ -1,0 +1,61 @@
+"""Write a small workspace with this version, which every later one must open.
+
+    python -m tests.stored.write tests/stored/workspace-N.tar.xz
+
+Add an archive whenever a stored format changes. Never replace one.
+"""
+
+import json
+import sys
+import tarfile
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from segtrial import api
+from segtrial.config_file import to_yaml
+from segtrial.data.phantoms import make_phantom
+from tests.support import save, tiny
+
+
+def fill(root):
+    data, at = root / "phantoms", {"workspace": root / "workspace"}
+    for index in range(8):
+        image, mask, affine = make_phantom(index)
+        for folder, voxels in {"images": image.astype(np.int16), "labels": mask}.items():
+            save(data / folder / f"phantom_{index}.nii.gz", voxels[::2, ::2, ::2], affine * [2, 2, 2, 1])
+    settings = tiny(steps=100, epoch_steps=50, batch=2, name="kept")
+    (root / "settings.yaml").write_text(to_yaml(settings))
+    api.retrain(data, settings, api.Retraining(minimum_dice=0, settle_seconds=0), **at)
+    validated = api.validate("models:/kept@champion", data, **at)
+    api.predict("models:/kept@champion", data / "images" / "phantom_0.nii.gz", root / "mask.nii.gz", **at)
+    compared = api.compare(data, tiny(labelled=2), api.Comparison(methods=["supervised", "copy-paste"]), **at)
+
+    from segtrial.training import time_limit
+    from segtrial.training.run import Run
+
+    time_limit.near.set()
+    with suppress(time_limit.TimeLimit):
+        api.train(data, tiny(steps=6, seed=1), **at)
+    records = [Run(folder).read() for folder in (root / "workspace" / "runs").iterdir()]
+    (stopped,) = (record.run_id for record in records if not record.result)
+    expected = {
+        "validated": validated.model_dump(mode="json"),
+        "compared": compared.model_dump(mode="json"),
+        "stopped": stopped,
+    }
+    (root / "expected.json").write_text(json.dumps(expected))
+
+
+def anonymous(member):
+    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+    return None if member.name.endswith((".log", ".pyc")) else member
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        fill(Path(folder))
+        with tarfile.open(sys.argv[1], "x:xz", preset=9) as archive:
+            archive.add(folder, ".", filter=anonymous)
