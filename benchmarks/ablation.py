@@ -33,12 +33,11 @@ from segtrial.workspace import Workspace
 STEPS = 100
 
 
-def read_plainly(case: Prepared) -> np.ndarray:
-    """With nibabel and SciPy, the image and its mask."""
-    shape, files = case.image().shape[:3], (case.facts.case.images[0], case.facts.case.label)
-    image, mask = (nib.as_closest_canonical(nib.load(path)).get_fdata(dtype=np.float32) for path in files)
-    ndimage.zoom(mask, np.divide(shape, mask.shape), order=0)
-    return ndimage.zoom(image, np.divide(shape, image.shape), order=1)[..., None]
+def read_plainly(case: Prepared, mask: bool = False) -> np.ndarray:
+    """The image or the mask on the model's grid, with nibabel and SciPy."""
+    path = case.facts.case.label if mask else case.facts.case.images[0]
+    voxels = nib.as_closest_canonical(nib.load(path)).get_fdata(dtype=np.float32)
+    return ndimage.zoom(voxels, np.divide(case.image().shape[:3], voxels.shape), order=0 if mask else 1)[..., None]
 
 
 def rows(model: SavedModel, cases: list[Prepared], held_out: Prepared) -> Iterator[tuple[str, float, float]]:
@@ -48,11 +47,12 @@ def rows(model: SavedModel, cases: list[Prepared], held_out: Prepared) -> Iterat
 
     card, plan, facts = model.card, model.card.plan, held_out.facts.image
     patches = Patches(cases, [], card, Settings(steps=STEPS))
-    stock = stock_unet(plan.patch, [level.channels for level in plan.levels], len(card.labels) + 1)
+    stock = stock_unet(plan.patch, plan.levels, len(card.labels) + 1)
 
     def stock_step(groups: Callable, reading: bool = False) -> None:
         for case in cases[: plan.batch * reading]:
             read_plainly(case)
+            read_plainly(case, mask=True)
         stock.train_on_batch(*groups()[:2])
 
     def stock_validation(volume: Callable) -> None:
@@ -61,7 +61,7 @@ def rows(model: SavedModel, cases: list[Prepared], held_out: Prepared) -> Iterat
         np.argmax([ndimage.zoom(scores[..., index], zoom, order=1) for index in range(scores.shape[3])], axis=0)
 
     def tuned_step(precision: str) -> float:
-        learner = Learner(card, Settings(precision=precision))
+        learner = Learner(card, Settings(precision=precision, optimiser="adamw"))
         return median_seconds(lambda: learner.step(next(stream), 0.5, 1e-3), 30)
 
     def tuned_validation(**changes: object) -> float:

@@ -43,7 +43,7 @@ def stock(data: Path) -> dict[str, float]:
 
     from benchmarks.stock import stock_unet
 
-    model = stock_unet(PATCH, CHANNELS, CLASSES)
+    model = stock_unet(PATCH, [Level(channels=count) for count in CHANNELS], CLASSES)
     rng, seconds = np.random.default_rng(0), []
     batch = rng.normal(size=(BATCH, *PATCH, 1)).astype(np.float32), rng.integers(CLASSES, size=(BATCH, *PATCH))
     for _ in range(12):

@@ -39,7 +39,12 @@ def step(precision: str) -> dict:
 
     levels = [{"channels": count} for count in side.STEP_CHANNELS]
     settings = Settings(
-        steps=1, patch=side.STEP_PATCH, batch=side.STEP_BATCH, network={"levels": levels}, precision=precision
+        steps=1,
+        patch=side.STEP_PATCH,
+        batch=side.STEP_BATCH,
+        network={"levels": levels},
+        precision=precision,
+        optimiser="adamw",
     )
     with tempfile.TemporaryDirectory() as folder:
         workspace = Workspace.open(folder)
@@ -71,7 +76,7 @@ def prepare(scan: str) -> dict:
 
     def work() -> np.ndarray:
         image = read_image([Path(scan)])
-        return resample_scan(image, image_facts(image), Resampling(spacing=side.SPACING_MM))
+        return resample_scan(image, image_facts(image, hashed=False), Resampling(spacing=side.SPACING_MM))
 
     return {"seconds": side.median_seconds(work, 2)}
 
@@ -84,7 +89,12 @@ def predict(model: str, scan: str, out: str, shortcuts: bool) -> dict:
     saved = SavedModel.read(Path(model))
     window = saved.card.window.model_copy(update={"skip_air": shortcuts, "coarse_pass": shortcuts})
     segmenter = Segmenter.load(saved, window)
-    return {"seconds": side.median_seconds(lambda: predict_files([segmenter], Path(scan), Path(out)), 2)}
+
+    def work() -> None:
+        Path(out).unlink(missing_ok=True)
+        predict_files([segmenter], Path(scan), Path(out))
+
+    return {"seconds": side.median_seconds(work, 2)}
 
 
 def metrics(predictions: str, references: str) -> dict:

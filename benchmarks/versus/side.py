@@ -1,11 +1,12 @@
 """What both sides share. It imports neither library, since each side has an environment of its own."""
 
 import json
-import resource
+import re
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 SPACING_MM = (1.5, 1.5, 2.0)
@@ -26,4 +27,6 @@ def median_seconds(work: Callable[[], Any], repeats: int) -> float:
 def serve(functions: dict[str, Any]) -> None:
     """Call the function that the command line names with its JSON arguments, and print the result as JSON."""
     result = functions[sys.argv[1]](**json.loads(sys.argv[2]))
-    print(json.dumps(result | {"peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000}))
+    # Not `getrusage`, whose peak starts at the parent's.
+    (peak_kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    print(json.dumps(result | {"peak_mb": int(peak_kib) * 1024 / 1e6}))

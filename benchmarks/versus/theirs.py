@@ -23,7 +23,7 @@ BOTH = ("image", "label")
 
 
 def stepper(network: torch.nn.Module, precision: str) -> tuple[Callable, AveragedModel]:
-    """A training step with segtrial's loss, optimiser and averaged weights."""
+    """A training step with AdamW, and segtrial's loss and averaged weights."""
     network.to(memory_format=torch.channels_last_3d)
     optimiser = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.99), fused=True)
     loss = DiceCELoss(include_background=False, to_onehot_y=True, softmax=True, batch=True)
@@ -106,7 +106,7 @@ def predict(model: str, scan: str, out: str) -> dict:
     def work() -> None:
         image = read(scan)
         volume = (image.as_tensor().clamp(window["low"], window["high"]) - window["mean"]) / window["deviation"]
-        with torch.inference_mode():
+        with torch.no_grad():
             scores = sliding_window_inference(
                 volume[None], card["plan"]["patch"], 4, lambda x: network(x).softmax(1), 0.5, "gaussian"
             )
