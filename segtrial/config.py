@@ -199,6 +199,8 @@ class Settings(Frozen):
     """Batches a step, which are shared among the GPUs. One for each GPU if empty."""
     foreground_share: Share = 0.67
     """Share of patches drawn at a labelled structure, or at one that the teacher found."""
+    one_organ: bool = True
+    """If labelled scans have all foreground in one place, teach that what is far from it in unlabelled ones is not."""
     keep_largest: Annotated[tuple[Count, ...], Listed] | None = None
     """Mask values of which only the main cluster is kept. Chosen from the training labels if empty."""
     optimiser: Literal["muon", "adamw"] = "muon"

@@ -63,7 +63,7 @@ def set_up(data, workspace, settings):
     """The split, cache, card and patches of a run, as its tasks would make them."""
     from segtrial.training.budget import plan_run
     from segtrial.training.patches import Patches
-    from segtrial.training.recipe import cases_to_prepare, make_card, unlabelled_pool
+    from segtrial.training.recipe import cases_to_prepare, make_card, resolve, unlabelled_pool
 
     found = survey(data, workspace)
     found.raise_errors()
@@ -72,7 +72,8 @@ def set_up(data, workspace, settings):
     cache = Cache(workspace, plan.resampling, choose_labels(found.label_names(), settings.labels))
     cache.prepare(cases_to_prepare(split, settings))
     card = make_card(split, plan, cache, settings, found.dataset.modalities)
-    patches = Patches(cache.prepare(split.labelled), cache.prepare(unlabelled_pool(split, settings)), card, settings)
+    pools = cache.prepare(split.labelled), cache.prepare(unlabelled_pool(split, settings))
+    patches = Patches(*pools, card, resolve(settings, card))
     return split, cache, card, patches
 
 

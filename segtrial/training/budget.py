@@ -57,7 +57,9 @@ def step_flops(settings: Settings, kind: str, speed: float | None) -> float:
     """More budget is shared evenly: four times as much buys twice the steps, each twice as large."""
     slope = _FLOPS_PER_STEP_SQUARED[kind]
     steps = settings.steps or math.sqrt(_EFFICIENCY * (speed or 0) * 60 * (settings.minutes or 0) / slope)
-    return min(slope * steps, _MOST_FLOPS[kind])
+    # A GPU takes as long over a tiny step as over a small one.
+    least = _CONTEXT_FLOPS[kind] if settings.steps and kind == "gpu" else 0
+    return min(max(slope * steps, least), _MOST_FLOPS[kind])
 
 
 def expected_seconds(plan: Plan, channels: int, settings: Settings, workspace: Workspace) -> float:

@@ -7,23 +7,23 @@ from typing import NamedTuple
 import numpy as np
 
 from segtrial.config import Augment, Settings
-from segtrial.data.cache import Point, Prepared, model_spacing
-from segtrial.data.components import GAP_MM, ONE_PIECE_SHARE, main_cluster_share
+from segtrial.data.cache import Point, Prepared
 from segtrial.data.intensity import background, normalise
 from segtrial.inference.model import ModelCard
 from segtrial.machine import usable_cores
 from segtrial.networks.runtime import has_gpu, tf
 from segtrial.training.augment import change_intensity, draw_offsets
+from segtrial.training.organ import Organ
 from segtrial.training.sampling import BACKGROUND, Warp, crop, nearest_voxels
 
 VIEWS = 2
 _LABELLED, _UNLABELLED, _METHOD = range(3)
 _JITTER, _OVERHANG = 1 / 4, 1 / 8
 _PATCHES_TO_MEMORISE, _HEAD_START = 50, 1000
-_MOST_INSPECTED = 20
+_RECENT_LOOKS = 16
 
 Sightings = dict[int, tuple[Point, ...]]
-"""For unlabelled scans by their index, voxels at which the teacher found foreground."""
+"""For unlabelled scans by their index, voxels at which the teacher found foreground, from the oldest look on."""
 
 
 class Group(NamedTuple):
@@ -64,16 +64,7 @@ class Patches:
         self.labelled, self.unlabelled = [*map(_Source, labelled)], [*map(_Source, unlabelled)]
         self.card, self.settings = card, settings
         self.patch = np.array(card.plan.patch)
-
-    @functools.cached_property
-    def one_piece(self) -> bool:
-        """Whether the labelled scans say that a scan has all its foreground in one place."""
-        cases = [source.case for source in self.labelled if source.structures][:_MOST_INSPECTED]
-        shares = (main_cluster_share(case.classes() > 0, self.spacing(case)) for case in cases)
-        return self.settings.keep_largest != () and all(share >= ONE_PIECE_SHARE for share in shares)
-
-    def spacing(self, case: Prepared) -> Sequence[float]:
-        return model_spacing(case.facts.image, self.card.plan.resampling)
+        self.organ = Organ.learned_from(labelled, card.plan.resampling) if unlabelled and settings.one_organ else None
 
     def dataset(self, first_step: int, sightings: Sightings | None = None) -> tf.data.Dataset:
         """An endless, ordered stream of each step's groups, from `first_step` on."""
@@ -151,20 +142,12 @@ class Patches:
         start, offsets, mirrored = self._place(rng, source, points, augment)
         plain, warped = self._image(source, start, None), self._image(source, start, self._warp(start, offsets))
         lookup = nearest_voxels(offsets, self.patch)
-        if sightings.get(index) and self.one_piece:
+        if self.organ and sightings.get(index) and _is_recent(index, sightings):
             # A teacher that sees one patch takes look-alikes for the organ, and a student would learn them.
-            far = self._far_from(np.array(sightings[index]) - start, source)
+            far = self.organ.out_of_reach(np.array(sightings[index]) - start, self.patch, source.case)
             lookup = np.where((lookup >= 0) & far.ravel()[lookup], BACKGROUND, lookup)
         strong = change_intensity(rng, np.flip(warped, mirrored), self.card.plan.resampling, augment.intensity)
         return np.stack([plain, strong]), np.flip(lookup, mirrored)
-
-    def _far_from(self, points: np.ndarray, source: _Source) -> np.ndarray:
-        """The patch's voxels that lie well outside the box round (n, 3) points."""
-        margin = GAP_MM / np.array(self.spacing(source.case))
-        ends = np.clip([points.min(axis=0) - margin, points.max(axis=0) + margin + 1], 0, self.patch).astype(int)
-        far = np.ones(self.patch, bool)
-        far[tuple(map(slice, *ends))] = False
-        return far
 
     def _at_foreground(self, sample: int) -> bool:
         # Counted, not drawn, so that even a batch of two has its share.
@@ -207,3 +190,8 @@ class Patches:
 
     def _rng(self, stream: int, index: int) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, stream, index])
+
+
+def _is_recent(index: int, sightings: Sightings) -> bool:
+    """In a large pool, the looks of a young teacher are never repeated."""
+    return index in list(sightings)[-max(_RECENT_LOOKS, len(sightings) // 2) :]

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from segtrial.config import Window
-from segtrial.data.components import main_cluster
 from segtrial.inference.predictor import as_predictor
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.windows import count_windows
@@ -26,7 +25,7 @@ class Scout:
 
     def __init__(self, patches: Patches, teacher: UNet) -> None:
         self.cases = [source.case for source in patches.unlabelled]
-        self.patches, card, self.count = patches, patches.card, 0
+        self.organ, card, self.count = patches.organ, patches.card, 0
         shapes = [case.image().shape[:3] for case in self.cases]
         if not shapes or math.prod(card.plan.patch) > _WHOLE_SHARE * np.median(np.prod(shapes, axis=1)):
             return
@@ -49,8 +48,8 @@ class Scout:
         foreground = np.concatenate([1 - slab[..., 0] for slab in self.segmenter.slabs(case.image())], axis=2)
         # Below a half too: a young teacher is unsure, and its best hunch beats a random place.
         found = foreground > foreground.max() / 2
-        if self.patches.one_piece:
-            found = main_cluster(found, self.patches.spacing(case))
+        if self.organ:
+            found = self.organ.among(found, case)
         if not len(where := np.argwhere(found)):
             return ()
         drawn = np.random.default_rng(index).choice(len(where), min(_POINTS, len(where)), replace=False)

@@ -10,6 +10,7 @@ from segtrial.training.learner import Learner
 from segtrial.training.losses import on_augmented, segmentation_losses
 from segtrial.training.methods import Context, copy_paste, load_method, mixmatch
 from segtrial.training.patches import Group
+from segtrial.training.sampling import BACKGROUND
 from tests.support import set_up, tiny
 
 SEMI_SUPERVISED = [method for method in get_args(MethodName) if method != "supervised"]
@@ -46,6 +47,15 @@ def test_the_unlabelled_loss_has_a_gradient_of_its_own(phantoms, workspace, meth
     with tf.GradientTape() as tape:
         loss = load_method(method).losses(context, tensors(patches.group(0)))["consistency"]
     assert np.abs(tape.gradient(loss, gain)).max() > 1e-3
+
+
+@pytest.mark.parametrize("method", SEMI_SUPERVISED)
+def test_known_background_overrules_the_teacher(phantoms, workspace, method):
+    *_, patches = set_up(phantoms, workspace, tiny(method=method))
+    group = patches.group(0)
+    context = Context(lambda x: x * [1, 1, 1], lambda x: 0 * x + [0, 9, 0], tf.constant(0.0), 3, None)
+    load_method(method).losses(context, tensors(group._replace(lookup=np.full_like(group.lookup, BACKGROUND))))
+    np.testing.assert_allclose(context.guessed[0][2][..., 0], 1, atol=1e-6)
 
 
 def test_the_teacher_is_the_running_average(phantoms, workspace):

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
+from segtrial.data.geometry import bounding_box
 from segtrial.networks.runtime import tf
 from segtrial.training.losses import on_augmented
+from segtrial.training.organ import Organ
 from segtrial.training.sampling import Warp
 from segtrial.workspace import Workspace
 from tests.support import blob, load, save, set_up, tiny, write_cases
@@ -58,7 +60,7 @@ def test_2d_patches_come_from_all_slices(data, workspace):
     image, mask = blob(shape=(16, 16, 9))
     save(data / "images" / "a.nii", image + 1000 * np.arange(9, dtype=np.int16))
     save(data / "labels" / "a.nii", mask)
-    settings = tiny(fold="all", dimensions=2, spacing=None, patch=None, network={}, augment={"intensity": 0})
+    settings = tiny(fold="all", dimensions=2, batch=64, spacing=None, patch=None, network={}, augment={"intensity": 0})
     *_, patches = set_up(data, workspace, settings)
     centres = np.concatenate([patches.group(step).images[:, 8, 8, 0, 0] for step in range(5)])
     assert set(np.rint(centres * np.arange(9).std() + 4).astype(int)) == set(range(9))
@@ -92,20 +94,27 @@ def test_with_many_cases_augmentation_starts_gently(data, workspace):
     assert shares == pytest.approx([0.18, 0.45, 0.9, 0.9])
 
 
-@pytest.mark.parametrize(("second_piece", "keep_largest"), [(False, None), (True, None), (False, [])])
-def test_far_from_the_one_organ_that_was_found_a_guess_is_background(data, workspace, second_piece, keep_largest):
+@pytest.mark.parametrize(("far_label", "one_organ"), [(0, True), (1, True), (2, True), (0, False)])
+def test_far_from_the_one_organ_that_was_found_a_guess_is_background(data, workspace, far_label, one_organ):
     image, mask = blob(shape=(64, 16, 16))
-    mask[58:62, 2:7, 4:8] = second_piece
+    mask[60, 4, 4 : 4 + (9 if far_label == 1 else 1)] = far_label
     save(data / "labels" / "a.nii.gz", mask)
     save(data / "images" / "a.nii.gz", image)
     save(data / "images" / "b.nii.gz", np.indices(image.shape, np.int16)[0])
     plain = {"patch": [64, 16, 16], "spacing": [1, 1, 1], "augment": {"spatial_share": 0}}
-    *_, patches = set_up(data, workspace, tiny(method="mixmatch", fold="all", keep_largest=keep_largest, **plain))
+    *_, patches = set_up(data, workspace, tiny(method="mixmatch", fold="all", one_organ=one_organ, **plain))
     group = patches.group(0, {0: ((5, 8, 8), (10, 8, 8))})
     guess = tf.broadcast_to([0.0, 1.0], (*group.lookup.shape, 2))
     moved, known = (np.array(part) for part in on_augmented(guess, tf.constant(group.lookup)))
     # The unlabelled scan's intensity is its x, here z-scored.
     x = np.rint(group.views[0][..., 0] * np.arange(64).std() + 31.5)
-    far = (x > 30) & (not second_piece and keep_largest is None)
+    far = (x > 30) & (one_organ and not far_label)
     assert known.all()
     np.testing.assert_array_equal(moved[x > 1], np.stack([far, ~far], -1)[x > 1])
+
+
+def test_an_organ_that_was_seen_in_part_may_extend_to_its_usual_size(data, workspace):
+    split, cache, card, _ = set_up(write_cases(data), workspace, tiny(spacing=[1, 1, 1]))
+    organ, case = Organ(np.array([50, 1, 1]), card.plan.resampling), cache.locate(split.labelled[0])
+    far = organ.out_of_reach(np.array([[60, 30, 0], [69, 30, 0]]), np.array([120, 60, 1]), case)
+    assert bounding_box(~far) == (slice(20, 110), slice(10, 51), slice(0, 1))

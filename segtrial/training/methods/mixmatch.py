@@ -7,6 +7,7 @@ from segtrial.networks.runtime import tf
 from segtrial.training.losses import guess_from, on_augmented, one_hot, segmentation_losses, squared_error
 from segtrial.training.methods import Context, Losses
 from segtrial.training.patches import Group
+from segtrial.training.sampling import BACKGROUND
 
 WEIGHT = 0.25
 RAMP = (0.1, 0.4)
@@ -18,7 +19,8 @@ _QUANTILES = 256
 def losses(context: Context, group: Group) -> Losses:
     plain, augmented = tf.split(guess_from(context.teacher(tf.concat(tf.unstack(group.views), 0))), 2)
     moved, known = on_augmented(plain, group.lookup)
-    guess = sharpen(augmented + known[..., None] * (moved - augmented) / 2)
+    say = tf.where(group.lookup == BACKGROUND, 1.0, known / 2)
+    guess = sharpen(augmented + say[..., None] * (moved - augmented))
     images = tf.concat([group.images, group.views[1]], 0)
     targets = tf.concat([one_hot(group.classes, context.classes), guess], 0)
     # Mixing is ramped in with the loss, since early guesses are noise that would spoil the true labels.
