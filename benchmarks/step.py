@@ -42,6 +42,7 @@ def stock(data: Path) -> dict[str, float]:
     import numpy as np
 
     from benchmarks.stock import stock_unet
+    from segtrial.config import Level
 
     model = stock_unet(PATCH, [Level(channels=count) for count in CHANNELS], CLASSES)
     rng, seconds = np.random.default_rng(0), []
