@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from segtrial.data.arrays import map_array
 from segtrial.data.components import main_cluster_share
 from segtrial.data.facts import CaseFacts, ImageFacts, image_facts, load_mask
 from segtrial.data.intensity import AIR_HU, Intensity, describe
@@ -50,12 +51,12 @@ class Prepared:
 
     def image(self) -> np.ndarray:
         """Raw (x, y, z, channels) voxels on the model's grid, memory-mapped."""
-        return np.load(self.image_path, mmap_mode="r")
+        return map_array(self.image_path)
 
     def classes(self) -> np.ndarray:
         """The (x, y, z) class map on the model's grid, memory-mapped."""
         assert self.classes_path is not None
-        return np.load(self.classes_path, mmap_mode="r")
+        return map_array(self.classes_path)
 
     def image_entry(self) -> ImageEntry:
         return ImageEntry.read(self.image_path.with_suffix(".json"))

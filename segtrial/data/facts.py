@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from segtrial.config import Frozen
+from segtrial.data.arrays import read_arrays
 from segtrial.data.cases import Case
 from segtrial.data.geometry import bounding_box
 from segtrial.data.intensity import Intensity, describe
@@ -101,8 +102,8 @@ def file_states(case: Case) -> list[tuple[int, int]]:
 def load_mask(facts: CaseFacts, workspace: Workspace) -> np.ndarray:
     """A labelled case's mask values as (x, y, z) on its original grid, from the cache."""
     assert facts.mask is not None
-    with np.load(_mask_path(facts.mask, workspace)) as stored:
-        values, start = stored["values"], stored["start"]
+    stored = read_arrays(_mask_path(facts.mask, workspace))
+    values, start = stored["values"], stored["start"]
     mask = np.zeros(facts.image.shape, values.dtype, order="F")
     mask[tuple(slice(first, first + size) for first, size in zip(start, values.shape, strict=True))] = values
     return mask

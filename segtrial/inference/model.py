@@ -9,6 +9,7 @@ from typing import Literal, Self
 import numpy as np
 
 from segtrial.config import Window
+from segtrial.data.arrays import read_arrays
 from segtrial.data.intensity import Normalisation
 from segtrial.data.labels import Labels
 from segtrial.data.plan import Plan
@@ -69,7 +70,7 @@ class SavedModel:
             )
         card = ModelCard.read(folder / "model.json")
         try:
-            with np.load(folder / "weights.npz") as stored:
-                return cls(card, [stored[f"arr_{index}"] for index in range(len(stored.files))])
+            stored = read_arrays(folder / "weights.npz")
+            return cls(card, [stored[f"arr_{index}"] for index in range(len(stored))])
         except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
             raise FileError(folder / "weights.npz", f"cannot be read ({error}). Copy the model again.") from error

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from segtrial.config import Frozen
+from segtrial.data.arrays import read_arrays
 from segtrial.errors import FileError
 from segtrial.training.patches import Sightings
 from segtrial.workspace import Stored, atomic_write
@@ -40,8 +41,8 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, state: list[np.ndarray]
 
 def read_checkpoint(path: Path) -> tuple[Checkpoint, list[np.ndarray]]:
     try:
-        with np.load(path) as stored:
-            checkpoint = Checkpoint.loads(stored["record"].tobytes(), path)
-            return checkpoint, [stored[f"arr_{index}"] for index in range(len(stored.files) - 1)]
+        stored = read_arrays(path)
+        checkpoint = Checkpoint.loads(stored.pop("record").tobytes(), path)
+        return checkpoint, [stored[f"arr_{index}"] for index in range(len(stored))]
     except (EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
         raise FileError(path, f"is damaged ({error}). Delete it to train this run from the start.") from error
