@@ -40,6 +40,9 @@ with _without_start_up_notices():
 
 __all__ = ["has_gpu", "keras", "tf"]
 
+# Each run traces its own network once, which TensorFlow takes for one function that is traced again and again.
+tf.get_logger().addFilter(lambda record: "triggered tf.function retracing" not in record.getMessage())
+
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 

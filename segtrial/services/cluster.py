@@ -21,6 +21,8 @@ from segtrial.workspace import Workspace
 logger = logging.getLogger(__name__)
 
 _SHARED = ("PREFECT_", "MLFLOW_", "SEGTRIAL_", "DO_NOT_TRACK")
+# Even without a dashboard a scheduler serves HTTP, by default on port 8787.
+_NO_DASHBOARD = {"dashboard": False, "dashboard_address": f"{LOOPBACK}:0"}
 _DASK_SETTINGS = {
     # A long training may outlive several jobs.
     "distributed.scheduler.allowed-failures": 20,
@@ -104,7 +106,7 @@ def _start(cluster: Cluster, workspace: Workspace) -> Any:
         memory_limit=0,
         host=LOOPBACK,
         security=True,
-        dashboard_address=None,
+        scheduler_kwargs=_NO_DASHBOARD,
         silence_logs=logging.CRITICAL,
     )
 
@@ -133,7 +135,7 @@ def _slurm_jobs(slurm: Slurm, count: int, workspace: Workspace) -> Any:
         log_directory=str(workspace.logs),
         security=True,
         shared_temp_directory=str(workspace.logs),
-        scheduler_options={"dashboard_address": None},
+        scheduler_options=_NO_DASHBOARD,
         silence_logs="critical",
     )
     # Dask submits in the background, where a refusal would go unseen.

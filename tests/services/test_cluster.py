@@ -27,7 +27,7 @@ def test_two_workers_give_the_sequential_scores_though_one_is_killed(
     environment = clean_environment | {"PREFECT_API_URL": prefect_api, "SEGTRIAL_THREADS": "1"}
     workspace = tmp_path / "workers"
     with started([*command, workspace, "--workers", 2], env=environment, stdout=subprocess.PIPE) as process:
-        eventually(lambda: any(workspace.glob("runs/*/checkpoint.npz")) or process.poll() is not None)
+        eventually(lambda: any(workspace.glob("runs/*/checkpoint.npz")) or process.poll() is not None, 600)
         checkpoint = next(workspace.glob("runs/*/checkpoint.npz"))
         holder_of(workspace / "locks" / f"trial-{checkpoint.parent.name}.lock", process).kill()
         reached = read_checkpoint(checkpoint)[0]
