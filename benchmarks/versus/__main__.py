@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import nibabel as nib
@@ -19,8 +19,9 @@ import numpy as np
 from benchmarks.accuracy import build
 
 ROUNDS = 3
+FINER = {"spacing": [2, 2, 3], "patch": [64, 48, 32]}
 TARGET_DICE = 0.86
-DYNUNETS = ([8, 16, 32, 64], [16, 32, 64], [16, 32, 64, 128])
+DYNUNETS = ((8, 16, 32, 64), (16, 32, 64), (16, 32, 64, 128))
 THREE_CLASSES = {"liver": [5], "pancreas": [7]}
 # What segtrial sets for itself with `mallopt`.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHOLD_": 2**30, "MALLOC_TOP_PAD_": 64 * 2**20}
@@ -41,7 +42,8 @@ def in_turns(*sides: Callable[[], dict], rounds: int = ROUNDS) -> list[tuple[dic
 def show(stage: str, ours: tuple[dict, ...], theirs: tuple[dict, ...], key: str = "seconds") -> None:
     values = [[result[key] for result in results] for results in (ours, theirs)]
     medians = [statistics.median(each) for each in values]
-    cells = [f"{median:.4g} ({min(v):.4g} to {max(v):.4g})" for median, v in zip(medians, values, strict=True)]
+    ranges = [f"{min(each):.4g} to {max(each):.4g}" if each[1:] else "one run" for each in values]
+    cells = [f"{median:.4g} ({spread})" for median, spread in zip(medians, ranges, strict=True)]
     print(f"{stage}, {key}: segtrial {cells[0]}, MONAI {cells[1]}, ratio {medians[1] / medians[0]:.2f}", flush=True)
 
 
@@ -55,7 +57,8 @@ class Stages:
 
     def step(self) -> None:
         for precision in self.precisions:
-            ours, theirs = in_turns(*(partial(run, "step", precision=precision) for run in (self.ours, self.theirs)))
+            sides = [partial(run, "step", precision=precision) for run in (self.ours, self.theirs)]
+            ours, theirs = in_turns(*sides, rounds=7)
             show(f"A step in {precision}", ours, theirs)
             print(f"  segtrial's convolutions reach {statistics.median(run['gflops'] for run in ours):.0f} GFLOP/s")
 
@@ -63,7 +66,12 @@ class Stages:
         show("Preparing a CT", *in_turns(*(partial(run, "prepare", scan=self.ct) for run in (self.ours, self.theirs))))
 
     def predict(self) -> None:
-        _, model, _ = self._model("patient-example")
+        for bed in ("patient-example", "patient-chest"):
+            self._predict(self._model(bed)[1])
+
+    def _predict(self, model: Path) -> None:
+        plan = json.loads((model / "model.json").read_text())["plan"]
+        print(f"With a model at {plan['resampling']['spacing']} mm and windows of {plan['patch']}")
         masks = [self.scratch / f"{name}.nii.gz" for name in ("all", "shortcuts", "monai")]
         every, short, theirs = in_turns(
             partial(self.ours, "predict", model=model, scan=self.ct, out=masks[0], shortcuts=False),
@@ -72,7 +80,8 @@ class Stages:
         )
         show("File to mask, all windows", every, theirs)
         show("File to mask, shortcuts", short, theirs)
-        show("File to mask, shortcuts", short, theirs, "peak_mb")
+        for key in ("peak_mb", "peak_above_imports_mb"):
+            show("File to mask, shortcuts", short, theirs, key)
         first, last = (np.asarray(nib.load(path).dataobj) > 0 for path in masks[::2])
         print(f"  The two sides' masks overlap with Dice {2 * (first & last).sum() / (first.sum() + last.sum()):.3f}")
 
@@ -88,21 +97,25 @@ class Stages:
     def metrics(self) -> None:
         masks = self.public / "pancreas_masks"
         folders = {"predictions": masks / "predictions", "references": masks / "labels"}
-        ours, theirs = in_turns(*(partial(run, "metrics", **folders) for run in (self.ours, self.theirs)), rounds=2)
+        ours, theirs = in_turns(*(partial(run, "metrics", **folders) for run in (self.ours, self.theirs)), rounds=1)
         show("Four metrics", ours, theirs)
         print(f"  The values differ by at most {np.abs(np.subtract(ours[0]['values'], theirs[0]['values'])).max():.1g}")
 
     def training(self) -> None:
         data, folds = self.public / "Task04_Hippocampus", self.public / "reference" / "hippocampus_folds.json"
         theirs = partial(self.theirs, "train", data=data, folds=folds)
-        steps = {each: theirs(filters=DYNUNETS[0], precision=each, minutes=0.1)["steps"] for each in self.precisions}
-        theirs = partial(theirs, precision=max(steps, key=steps.get))
-        best = max(DYNUNETS, key=lambda filters: theirs(filters=filters, minutes=1)["dice"])
-        print(f"MONAI's best after a minute: DynUNet {best} in {max(steps, key=steps.get)}")
+        precision = self.precisions[0]
+        if self.precisions[1:]:
+            precision = max(
+                self.precisions, key=lambda p: theirs(filters=DYNUNETS[0], precision=p, minutes=0.1)["steps"]
+            )
+        theirs = cache(partial(theirs, precision=precision))
+        dices = {filters: theirs(filters=filters, minutes=2)["dice"] for filters in DYNUNETS}
+        print(f"DynUNets after two minutes in {precision}: {', '.join(f'{k} {v:.4f}' for k, v in dices.items())}")
         ours = partial(self.ours, "train", data=data, scratch=self.scratch / "workspace")
         times = [
             _seconds_to_target("segtrial", ours, 0.25),
-            _seconds_to_target("MONAI", partial(theirs, filters=best), 1),
+            _seconds_to_target("MONAI", partial(theirs, filters=max(dices, key=dices.get)), 2),
         ]
         show(f"Training to {TARGET_DICE} Dice", *(({"seconds": seconds},) for seconds in times))
 
@@ -111,7 +124,8 @@ class Stages:
         data, model = build(bed, self.public, self.scratch / bed)[0], self.scratch / "models" / bed
         labels = THREE_CLASSES if bed.startswith("patient") else None
         if not (model / "model.json").exists():
-            self.ours("train", data=data, scratch=self.scratch / "workspace", model=model, labels=labels, steps=1500)
+            settings = {"labels": labels, "steps": 800} | (FINER if bed == "patient-chest" else {})
+            self.ours("train", data=data, scratch=self.scratch / "workspace", model=model, **settings)
         return data, model, labels
 
 

@@ -86,7 +86,7 @@ def predict(model: str, scan: str, out: str, shortcuts: bool) -> dict:
     from segtrial.inference.predict import predict_files
     from segtrial.inference.segmenter import Segmenter
 
-    saved = SavedModel.read(Path(model))
+    imports_mb, saved = side.peak_mb(), SavedModel.read(Path(model))
     window = saved.card.window.model_copy(update={"skip_air": shortcuts, "coarse_pass": shortcuts})
     segmenter = Segmenter.load(saved, window)
 
@@ -94,7 +94,7 @@ def predict(model: str, scan: str, out: str, shortcuts: bool) -> dict:
         Path(out).unlink(missing_ok=True)
         predict_files([segmenter], Path(scan), Path(out))
 
-    return {"seconds": side.median_seconds(work, 2)}
+    return side.time_and_memory(work, imports_mb)
 
 
 def metrics(predictions: str, references: str) -> dict:

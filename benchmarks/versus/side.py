@@ -24,9 +24,17 @@ def median_seconds(work: Callable[[], Any], repeats: int) -> float:
     return statistics.median(seconds)
 
 
+def peak_mb() -> float:
+    # Not `getrusage`, whose peak starts at the parent's.
+    (peak_kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(peak_kib) * 1024 / 1e6
+
+
+def time_and_memory(work: Callable[[], Any], imports_mb: float) -> dict:
+    return {"seconds": median_seconds(work, 2), "peak_mb": peak_mb(), "peak_above_imports_mb": peak_mb() - imports_mb}
+
+
 def serve(functions: dict[str, Any]) -> None:
     """Call the function that the command line names with its JSON arguments, and print the result as JSON."""
     result = functions[sys.argv[1]](**json.loads(sys.argv[2]))
-    # Not `getrusage`, whose peak starts at the parent's.
-    (peak_kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    print(json.dumps(result | {"peak_mb": int(peak_kib) * 1024 / 1e6}))
+    print(json.dumps(result))

@@ -96,6 +96,7 @@ def prepare(scan: str) -> dict:
 
 def predict(model: str, scan: str, out: str) -> dict:
     """Like segtrial, it takes the scores back to the original grid, and only then picks the class."""
+    imports_mb = side.peak_mb()
     card, stored = json.loads(Path(model, "model.json").read_text()), np.load(Path(model, "weights.npz"))
     network = Twin(card["plan"]["levels"], len(card["labels"]) + 1)
     network.load([stored[f"arr_{index}"] for index in range(len(stored.files))])
@@ -114,7 +115,7 @@ def predict(model: str, scan: str, out: str) -> dict:
         restored = read.inverse(image)
         nib.save(nib.Nifti1Image(values[restored.as_tensor().max(0).indices.numpy()], restored.affine.numpy()), out)
 
-    return {"seconds": side.median_seconds(work, 2)}
+    return side.time_and_memory(work, imports_mb)
 
 
 def metrics(predictions: str, references: str) -> dict:

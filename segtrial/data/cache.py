@@ -131,8 +131,7 @@ def resample_scan(scan: Scan, facts: ImageFacts, resampling: Resampling) -> np.n
     if not _is_ct(facts):
         return resampling.image(scan.voxels, facts.spacing)
     # Scanners pad outside their field of view with -2048 or -3024, which is only more air.
-    padded = scan.voxels.min() < AIR_HU
-    voxels = resampling.image(np.maximum(scan.voxels, AIR_HU) if padded else scan.voxels, facts.spacing)
+    voxels = resampling.image(scan.voxels, facts.spacing, least=AIR_HU)
     return np.rint(voxels.clip(max=np.iinfo(np.int16).max)).astype(np.int16)
 
 

@@ -4,7 +4,7 @@ import bz2
 import io
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -85,21 +85,23 @@ def voxel_file(path: Path) -> Path:
 def encode_nifti(voxels: np.ndarray, like: nib.Nifti1Header, compress: bool = True) -> bytes:
     """A single file with `like`'s qform, sform, codes and units. `voxels` is (i, j, k) or (i, j, k, n)."""
     kind = nib.Nifti2Image if isinstance(like, nib.Nifti2Header) else nib.Nifti1Image
-    image = kind(*_content(voxels, like, kind.header_class()))
-    return igzip.compress(image.to_bytes(), mtime=0) if compress else image.to_bytes()
+    content = io.BytesIO()
+    with igzip.IGzipFile(fileobj=content, mode="wb", mtime=0) if compress else nullcontext(content) as stream:
+        kind(*_content(voxels, like, kind.header_class())).to_stream(stream)
+    return content.getvalue()
 
 
 def write_nifti(path: Path, voxels: np.ndarray, like: nib.Nifti1Header) -> None:
     """Write in the form that the name asks for: `.nii`, `.nii.gz` or a `.hdr`/`.img` pair."""
     if voxel_file(path) == path:
-        contents = {path: encode_nifti(voxels, like, compress=False)}
-    else:
-        kind = nib.Nifti2Pair if isinstance(like, nib.Nifti2Header) else nib.Nifti1Pair
-        header, image = io.BytesIO(), io.BytesIO()
-        pair = kind(*_content(voxels, like, kind.header_class()))
-        pair.to_file_map(kind.make_file_map({"header": header, "image": image}))
-        contents = {voxel_file(path): image.getvalue(), path: header.getvalue()}
-    for target, content in contents.items():
+        with atomic_write(path) as file:
+            file.write(encode_nifti(voxels, like, compress=path.suffix.lower() == ".gz"))
+        return
+    kind = nib.Nifti2Pair if isinstance(like, nib.Nifti2Header) else nib.Nifti1Pair
+    header, image = io.BytesIO(), io.BytesIO()
+    pair = kind(*_content(voxels, like, kind.header_class()))
+    pair.to_file_map(kind.make_file_map({"header": header, "image": image}))
+    for target, content in ((voxel_file(path), image.getvalue()), (path, header.getvalue())):
         with atomic_write(target) as file:
             file.write(igzip.compress(content, mtime=0) if target.suffix.lower() == ".gz" else content)
 

@@ -11,6 +11,7 @@ THICK = 3.0
 """An axis is thick when its spacing is over this many times the finest."""
 _TOLERANCE = 1.05
 _THICK_TOLERANCE = 2.05
+_SLAB_VOXELS, _BAND_ROWS = 2**20, 32
 
 
 class Resampling(Frozen):
@@ -40,13 +41,13 @@ class Resampling(Frozen):
             sizes.append(shape[axis] if near else max(1, round(shape[axis] * zoom)))
         return tuple(sizes)
 
-    def image(self, voxels: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
-        """(x, y, z, channels) on the scan's grid to float32 on the model's."""
+    def image(self, voxels: np.ndarray, spacing: Sequence[float], least: float = -np.inf) -> np.ndarray:
+        """(x, y, z, channels) on the scan's grid to float32 on the model's. Values below `least` are raised first."""
         turned = voxels.transpose(*self.axes(spacing), 3)
         weights = self._weights(voxels.shape, spacing)
         resampled = np.empty((*(len(matrix) for matrix in weights), voxels.shape[3]), np.float32)
         for channel in range(voxels.shape[3]):
-            resampled[..., channel] = apply_weights(turned[..., channel], weights)
+            resampled[..., channel] = _in_slabs(turned[..., channel], weights, least)
         return resampled
 
     def classes(self, classes: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
@@ -101,13 +102,35 @@ def apply_weights(volume: np.ndarray, weights: Sequence[np.ndarray]) -> np.ndarr
     """An (x, y, z) volume through one matrix an axis, as float32."""
     along_x, along_y, along_z = weights
     slices = np.ascontiguousarray(volume.T, np.float32)
+    # Most uses enlarge the slices, so the step across them is cheapest first.
+    if not _is_identity(along_z):
+        slices = np.tensordot(along_z, slices, axes=1)
     if not _is_identity(along_x):
         slices = slices @ along_x.T
     if not _is_identity(along_y):
         slices = along_y @ slices
-    if not _is_identity(along_z):
-        slices = np.tensordot(along_z, slices, axes=1)
     return slices.T
+
+
+def _in_slabs(volume: np.ndarray, weights: Sequence[np.ndarray], least: float) -> np.ndarray:
+    """`apply_weights` for a whole scan, which is never copied whole, and whose matrices are mostly zeros."""
+    along_x, along_y, along_z = map(_bands, weights)
+    width, height, depth = map(len, weights)
+    planes = np.empty((volume.shape[2], height, width), np.float32)
+    count = max(1, _SLAB_VOXELS // (volume.shape[0] * volume.shape[1]))
+    for first in range(0, len(planes), count):
+        slab = np.array(volume.T[first : first + count], np.float32, order="C")
+        np.maximum(slab, least, out=slab)
+        slab = np.concatenate([band @ slab[:, columns] for band, columns in along_y], axis=1)
+        planes[first : first + count] = np.concatenate([slab[..., columns] @ band.T for band, columns in along_x], 2)
+    rows = planes.reshape(len(planes), -1)
+    return np.concatenate([band @ rows[columns] for band, columns in along_z]).reshape(depth, height, width).T
+
+
+def _bands(matrix: np.ndarray) -> list[tuple[np.ndarray, slice]]:
+    """A few rows at a time, cut down to the columns that they use."""
+    blocks = [matrix[first : first + _BAND_ROWS] for first in range(0, len(matrix), _BAND_ROWS)]
+    return [(block[:, columns], columns) for block in blocks for columns in [span(block.any(axis=0))]]
 
 
 def reached(weights: Iterable[np.ndarray], box: Box) -> Box:

@@ -33,7 +33,10 @@ class Finding(Frozen):
 
 @dataclass(frozen=True)
 class Scan:
-    """Voxels in RAS order: (x, y, z, channels) float32 for an image, (x, y, z) integers for a mask."""
+    """Voxels in RAS order: (x, y, z, channels) for an image, (x, y, z) integers for a mask.
+
+    An image is float32, or a view of the 8 or 16 bit integers that its one file holds.
+    """
 
     source: Path
     voxels: np.ndarray
@@ -49,7 +52,9 @@ class Scan:
     def voxel_hash(self) -> str:
         """The same for any file format, numeric type and axis order."""
         content = hashlib.sha256(repr(self.voxels.shape).encode())
-        content.update(np.ascontiguousarray(self.voxels.T).data)
+        dtype = np.float32 if self.voxels.ndim == 4 else self.voxels.dtype
+        for index in np.ndindex(self.voxels.T.shape[:-2]):
+            content.update(np.ascontiguousarray(self.voxels.T[index], dtype).data)
         return content.hexdigest()[:20]
 
 
@@ -67,16 +72,19 @@ def as_image(files: Sequence[Nifti]) -> Scan:
         for file in files
         for channel in np.moveaxis(turn(file.voxels, _aligned(file, grid, first.source)), -1, 0)
     ]
+    stored = first.voxels.dtype
+    as_stored = len(files) == 1 and stored.kind in "iu" and stored.itemsize <= 2 and stored.isnative
     # Fortran order is NIfTI's own, so that the usual axial file is copied without a transpose.
-    voxels = np.empty((*grid.shape, len(channels)), np.float32, order="F")
+    voxels = turn(first.voxels, orientation) if as_stored else np.empty((*grid.shape, len(channels)), np.float32, "F")
     warnings = [Finding(file=str(file.source), message=text) for file in files for text in file.warnings]
     varied = False
     for index, (source, channel) in enumerate(channels):
-        with np.errstate(over="ignore"):
-            voxels[..., index] = channel
+        if not as_stored:
+            with np.errstate(over="ignore"):
+                voxels[..., index] = channel
         if channel.dtype.kind == "f":
             warnings += _fill_not_finite(voxels[..., index], source)
-        if np.ptp(voxels[..., index]) > 0:
+        if any((plane != voxels[0, 0, 0, index]).any() for plane in voxels[..., index].T):
             varied = True
         else:
             warnings.append(Finding(file=str(source), message=f"channel {index} is constant. Check the export."))

@@ -54,10 +54,11 @@ def _fill(classes: np.ndarray, parts: Sequence[Part]) -> None:
             boxes[index] = box
     if not (whole := _joined(list(boxes.values()))):
         return
-    best = _mean_score(parts, 0, whole)
+    leads = [(scores - scores[..., :1], weights) for scores, weights in parts]
+    best = np.zeros([part.stop - part.start for part in whole], np.float32, order="F")
     for index, box in boxes.items():
         within = tuple(slice(own.start - out.start, own.stop - out.start) for own, out in zip(box, whole, strict=True))
-        score = _mean_score(parts, index, box)
+        score = _mean_score(leads, index, box)
         np.copyto(classes[box], index, where=score > best[within])
         np.maximum(best[within], score, out=best[within])
 
@@ -73,7 +74,7 @@ def _mean_score(parts: Sequence[Part], index: int, box: Box) -> np.ndarray:
         source = reached([matrix.T for matrix in weights], box)
         matrices = [matrix[rows, columns] for matrix, rows, columns in zip(weights, box, source, strict=True)]
         restored.append(apply_weights(scores[source][..., index], matrices))
-    return functools.reduce(np.add, restored) / len(parts)
+    return functools.reduce(np.add, restored) / len(parts) if parts[1:] else restored[0]
 
 
 def _parts(scores: Sequence[np.ndarray], shape: Sequence[int]) -> list[Part]:

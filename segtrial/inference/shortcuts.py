@@ -30,7 +30,9 @@ def near_foreground(lattice: Lattice, predictor: Predictor, batch: int, chosen: 
         return chosen
     found: np.ndarray = np.zeros(lattice.volume.shape[:3], np.float32)
     for index, scores in lattice.predict(predictor, covering & chosen, batch):
-        found[lattice.box(index)] += scores[..., 0] < 1 - _HUNCH
+        if (hunch := scores[..., 0] < 1 - _HUNCH).any():
+            found[lattice.box(index)] += hunch
+            lattice.keep(index, scores)
     for starts, shares, size in zip(lattice.starts, lattice.shares, map(int, found.shape), strict=True):
         say = np.zeros((len(starts), size), np.float32)
         for row, start, share in zip(say, starts, shares, strict=True):

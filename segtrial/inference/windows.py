@@ -12,6 +12,7 @@ Index = tuple[int, int, int]
 """A window's number along each axis."""
 Predictor = Callable[[np.ndarray], np.ndarray]
 """From (batch, x, y, z, channels) windows, always of one shape, to (batch, x, y, z, classes) scores."""
+_KEPT_BYTES = 2**26
 
 
 def window_starts(size: int, roi: int, overlap: float) -> list[int]:
@@ -52,20 +53,32 @@ class Lattice:
         self.shares = [_shares(starts, side) for starts, side in zip(self.starts, roi, strict=True)]
         """For each axis, (windows, voxels of a window): each window's share in the blend."""
         self.shape = tuple(map(len, self.starts))
+        self._kept: dict[Index, np.ndarray] = {}
 
     def box(self, index: Index) -> Box:
         return _box([starts[i] for starts, i in zip(self.starts, index, strict=True)], self.roi)
 
+    def keep(self, index: Index, scores: np.ndarray) -> None:
+        """Hold a window's scores for the next `predict`, while there is room."""
+        if (len(self._kept) + 1) * scores.nbytes <= _KEPT_BYTES:
+            self._kept[index] = scores.copy()
+
     def predict(self, predictor: Predictor, chosen: np.ndarray, batch: int) -> Iterator[tuple[Index, np.ndarray]]:
         """The scores of the windows that a boolean array of `shape` marks, from the least z to the greatest."""
         indices = [(x, y, z) for z, y, x in np.argwhere(chosen.T).tolist()]
+        kept, self._kept = self._kept, {}
+        fresh = self._compute(predictor, [index for index in indices if index not in kept], batch)
+        for index in indices:
+            yield index, kept.pop(index) if index in kept else next(fresh)
+
+    def _compute(self, predictor: Predictor, indices: list[Index], batch: int) -> Iterator[np.ndarray]:
         windows = np.zeros((batch, *self.roi, self.volume.shape[3]), np.float32)
         for first in range(0, len(indices), batch):
             group = indices[first : first + batch]
             # A last, short group leaves old windows in the batch, so that the predictor sees one shape.
             for row, index in enumerate(group):
                 windows[row] = self.volume[self.box(index)]
-            yield from zip(group, predictor(windows), strict=False)
+            yield from predictor(windows)[: len(group)]
 
 
 def blend(lattice: Lattice, predictor: Predictor, batch: int, chosen: np.ndarray | None = None) -> Iterator[np.ndarray]:

@@ -103,3 +103,13 @@ def test_declared_ct_that_is_not_in_hounsfield_units_is_z_scored(data, workspace
     assert (ct_channels(cases, Settings(), ["CT"]), "z-scored" in warnings_logged[-1]) == ([False], True)
     with pytest.raises(InputError, match="needs Hounsfield units"):
         ct_channels(cases, Settings(normalisation="ct"), None)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_resampling_in_slabs_and_bands_equals_the_whole_products(seed):
+    rng = np.random.default_rng(seed)
+    voxels = rng.integers(-2048, 2000, (*rng.integers(90, 150, 3), 2)).astype(np.int16)[::-1]
+    resampled = Resampling(spacing=rng.uniform(0.8, 2.3, 3).tolist()).image(voxels, (1, 1, 1), least=-1024)
+    x, y, z = map(axis_weights, voxels.shape[:3], resampled.shape[:3])
+    expected = np.einsum("ia,jb,kc,abcn->ijkn", x, y, z, np.maximum(voxels, -1024.0), optimize=True)
+    np.testing.assert_allclose(resampled, expected, atol=0.01)

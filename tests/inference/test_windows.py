@@ -119,6 +119,18 @@ def test_shortcuts_skip_most_windows_and_keep_what_is_there(seed):
     np.testing.assert_allclose(nothing[..., 0], 1, atol=1e-5)
 
 
+@pytest.mark.parametrize(("room", "again"), [(2**26, 0), (0, 1)])
+def test_the_coarse_pass_hands_on_its_finds_while_there_is_room(monkeypatch, room, again):
+    monkeypatch.setattr("segtrial.inference.windows._KEPT_BYTES", room)
+    volume = np.ones((48, 48, 48, 1), np.float32)
+    volume[22:26, 22:26, 22:26] = 3
+    lattice, calls = Lattice(volume, (16, 16, 16), 0.5), []
+    chosen = near_foreground(lattice, bright, 1, np.ones(lattice.shape, bool))
+    scores = np.concatenate(list(blend(lattice, lambda w: calls.append(1) or bright(w), 1, chosen)), axis=2)
+    assert len(calls) == chosen.sum() - 1 + again
+    np.testing.assert_allclose(scores, bright(volume), atol=0.12)
+
+
 def test_a_batch_that_runs_out_of_memory_is_halved(warnings_logged):
     def small(windows):
         if len(windows) > 2:
