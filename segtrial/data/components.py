@@ -9,8 +9,7 @@ from segtrial.data.geometry import bounding_box
 
 GAP_MM = 20.0
 """A thin organ is often predicted in pieces; pieces about this close count as one."""
-ONE_PIECE_SHARE = 0.95
-"""A mask with this much of itself in one cluster is in one piece."""
+_ONE_PIECE_SHARE = 0.95
 _CELL_MM = 4.0
 
 
@@ -32,6 +31,11 @@ def main_cluster(mask: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
 
 def main_cluster_share(mask: np.ndarray, spacing: Sequence[float]) -> float:
     return float(np.count_nonzero(main_cluster(mask, spacing)) / np.count_nonzero(mask))
+
+
+def in_one_piece(shares: Sequence[float]) -> bool:
+    """Whether the main cluster holds nearly all of a structure in nine cases of ten, from its share in each."""
+    return bool(np.quantile(shares, 0.1) >= _ONE_PIECE_SHARE)
 
 
 def drop_strays(classes: np.ndarray, indices: Iterable[int], spacing: Sequence[float]) -> None:

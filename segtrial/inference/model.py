@@ -9,7 +9,7 @@ from typing import Literal, Self
 import numpy as np
 
 from segtrial.config import Window
-from segtrial.data.arrays import read_arrays
+from segtrial.data.arrays import in_order, read_arrays
 from segtrial.data.intensity import Normalisation
 from segtrial.data.labels import Labels
 from segtrial.data.plan import Plan
@@ -70,7 +70,6 @@ class SavedModel:
             )
         card = ModelCard.read(folder / "model.json")
         try:
-            stored = read_arrays(folder / "weights.npz")
-            return cls(card, [stored[f"arr_{index}"] for index in range(len(stored))])
+            return cls(card, in_order(read_arrays(folder / "weights.npz")))
         except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
             raise FileError(folder / "weights.npz", f"cannot be read ({error}). Copy the model again.") from error

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from segtrial.config import Frozen
-from segtrial.data.arrays import read_arrays
+from segtrial.data.arrays import in_order, read_arrays
 from segtrial.errors import FileError
 from segtrial.training.patches import Sightings
 from segtrial.workspace import Stored, atomic_write
@@ -43,6 +43,6 @@ def read_checkpoint(path: Path) -> tuple[Checkpoint, list[np.ndarray]]:
     try:
         stored = read_arrays(path)
         checkpoint = Checkpoint.loads(stored.pop("record").tobytes(), path)
-        return checkpoint, [stored[f"arr_{index}"] for index in range(len(stored))]
+        return checkpoint, in_order(stored)
     except (EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
         raise FileError(path, f"is damaged ({error}). Delete it to train this run from the start.") from error

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from segtrial.data.cache import Prepared, model_spacing
-from segtrial.data.components import GAP_MM, ONE_PIECE_SHARE, main_cluster
+from segtrial.data.components import GAP_MM, in_one_piece, main_cluster
 from segtrial.data.geometry import bounding_box
 from segtrial.data.resampling import Resampling
 
@@ -25,13 +25,13 @@ class Organ:
         """None unless, in nine of ten masks, every label lies in the main cluster of the whole foreground."""
         extents, together = [], []
         for case in labelled[:_MOST_INSPECTED]:
-            if box := bounding_box(case.classes()):
-                classes, spacing = case.classes()[box], model_spacing(case.facts.image, resampling)
+            if box := bounding_box(whole := case.classes()):
+                classes, spacing = whole[box], model_spacing(case.facts.image, resampling)
                 main = main_cluster(classes > 0, spacing)
                 shares = [main[classes == index].mean() for index in np.unique(classes) if index]
-                together.append(min(shares) >= ONE_PIECE_SHARE)
+                together.append(min(shares))
                 extents.append(np.multiply(classes.shape, spacing))
-        return cls(np.median(extents, axis=0), resampling) if together and np.mean(together) >= 0.9 else None
+        return cls(np.median(extents, axis=0), resampling) if together and in_one_piece(together) else None
 
     def among(self, found: np.ndarray, case: Prepared) -> np.ndarray:
         """The part of a boolean (x, y, z) mask that is most likely the organ."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from segtrial.config import Network, Settings
 from segtrial.data.cache import Cache, Prepared
-from segtrial.data.components import ONE_PIECE_SHARE
+from segtrial.data.components import in_one_piece
 from segtrial.data.facts import CaseFacts
 from segtrial.data.intensity import Normalisation, fit_window
 from segtrial.data.labels import Labels, choose_labels
@@ -23,7 +23,7 @@ from segtrial.workspace import digest
 
 logger = logging.getLogger(__name__)
 _ONE_PIECE_CASES = 5
-"""A label is in one piece if its main cluster holds this share in nine cases of ten, of at least this many."""
+"""Fewer cases than this do not show that a label is always in one piece."""
 _LEAST_CT_SPREAD = 50.0
 """A scan whose intensities span less is not in Hounsfield units."""
 
@@ -148,6 +148,6 @@ def _keep_largest(shares: dict[int, list[float]], settings: Settings) -> tuple[i
         return tuple(
             value
             for value, found in shares.items()
-            if len(found) >= _ONE_PIECE_CASES and np.quantile(found, 0.1) >= ONE_PIECE_SHARE
+            if len(found) >= _ONE_PIECE_CASES and in_one_piece(found)
         )
     return settings.keep_largest
