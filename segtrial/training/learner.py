@@ -21,6 +21,8 @@ from segtrial.training.patches import Group
 logger = logging.getLogger(__name__)
 
 AVERAGE_DECAY = 0.99
+_AVERAGE_PARTS = 10
+"""Early on, the average spans only the last of this many parts of the steps, or first weights would spoil it."""
 _MAX_GRADIENT_NORM = 1.0
 
 
@@ -138,7 +140,8 @@ class Learner:
         return tape.gradient(total, list(self.student.weights)), losses, guesses
 
     def _apply(self, gradients: list[tf.Tensor], learning_rate: tf.Tensor) -> None:
-        decay = tf.minimum(AVERAGE_DECAY, 1 - 1 / (tf.cast(self._inner.iterations, tf.float32) + 1))
+        steps = tf.cast(self._inner.iterations, tf.float32)
+        decay = tf.minimum(AVERAGE_DECAY, steps / (steps + _AVERAGE_PARTS))
         self._inner.learning_rate.assign(learning_rate)
         self.optimiser.apply(gradients)
         for average, current in zip(self.teacher.weights, self.student.weights, strict=True):

@@ -20,6 +20,8 @@ from segtrial.training.patches import Patches
 from segtrial.training.scouting import Scout
 
 _WARM_UP_STEPS = 50
+_LEAST_STEPS_A_MINUTE = 300
+"""What a budget of a minute or so is taken to buy, when its warm-up is cut to a tenth of the run."""
 
 
 class Listener(Protocol):
@@ -42,7 +44,8 @@ class Schedule:
         return seconds / (60 * self.settings.minutes)
 
     def learning_rate(self, step: int, progress: float) -> float:
-        warm_up = min(_WARM_UP_STEPS, (self.settings.steps or math.inf) / 10)
+        steps = self.settings.steps or _LEAST_STEPS_A_MINUTE * (self.settings.minutes or math.inf)
+        warm_up = min(_WARM_UP_STEPS, steps / 10)
         decay = (1 + math.cos(math.pi * progress)) / 2
         return self.settings.learning_rate * min(1.0, (step + 1) / warm_up) * decay
 

@@ -65,7 +65,8 @@ def test_the_teacher_is_the_running_average(phantoms, workspace):
         learner.step([patches.group(step)], 0.0, 0.01)
         students.append(learner.student.get_weights()[0])
     assert np.abs(students[0] - students[2]).max() > 1e-3
-    np.testing.assert_allclose(learner.teacher.get_weights()[0], np.mean(students, axis=0), atol=1e-6)
+    expected = np.average(students, axis=0, weights=[2, 20, 110])  # Decays of 0, 1/11 and 2/12.
+    np.testing.assert_allclose(learner.teacher.get_weights()[0], expected, atol=1e-6)
 
 
 def test_losses_have_known_values_for_soft_targets():
