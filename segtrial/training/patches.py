@@ -21,6 +21,8 @@ _LABELLED, _UNLABELLED, _METHOD = range(3)
 _JITTER, _OVERHANG = 1 / 4, 1 / 8
 _PATCHES_TO_MEMORISE, _HEAD_START = 50, 1000
 _RECENT_LOOKS = 16
+_UNLABELLED_INTENSITY = 0.5
+"""A share of `augment.intensity`. Unlabelled scans differ among themselves, and more change only blurs the guesses."""
 
 Sightings = dict[int, tuple[Point, ...]]
 """For unlabelled scans by their index, voxels at which the teacher found foreground, from the oldest look on."""
@@ -146,7 +148,8 @@ class Patches:
             # A teacher that sees one patch takes look-alikes for the organ, and a student would learn them.
             far = self.organ.out_of_reach(np.array(sightings[index]) - start, self.patch, source.case)
             lookup = np.where((lookup >= 0) & far.ravel()[lookup], BACKGROUND, lookup)
-        strong = change_intensity(rng, np.flip(warped, mirrored), self.card.plan.resampling, augment.intensity)
+        strength = _UNLABELLED_INTENSITY * augment.intensity
+        strong = change_intensity(rng, np.flip(warped, mirrored), self.card.plan.resampling, strength)
         return np.stack([plain, strong]), np.flip(lookup, mirrored)
 
     def _at_foreground(self, sample: int) -> bool:

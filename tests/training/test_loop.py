@@ -63,6 +63,7 @@ def test_the_schedule_fits_either_budget():
     timed, counted = Schedule(Settings(minutes=2, learning_rate=1)), Schedule(Settings(steps=100, learning_rate=1))
     assert timed.progress(7, 60) == counted.progress(50, 1e9) == 0.5
     assert [counted.learning_rate(step, step / 100) for step in (0, 50, 100)] == pytest.approx([0.1, 0.5, 0])
+    assert Schedule(Settings(minutes=0.5, learning_rate=1)).learning_rate(14, 0) == timed.learning_rate(49, 0) == 1
 
 
 @pytest.mark.parametrize(

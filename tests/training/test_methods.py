@@ -76,6 +76,22 @@ def test_losses_have_known_values_for_soft_targets():
     assert float(losses["dice"]) == pytest.approx(1 - (2 * 125 + 1) / (500 + 250 + 1), abs=1e-5)
 
 
+@pytest.mark.parametrize(("lead", "guessed"), [(0.6, 0), (0.8, 1)])
+def test_copy_paste_takes_a_doubtful_find_for_background(phantoms, workspace, lead, guessed):
+    *_, patches = set_up(phantoms, workspace, tiny(method="copy-paste", augment={"spatial_share": 0}))
+    context = Context(lambda x: x * [1, 1, 1], lambda x: 0 * x + [0, lead, -9], tf.constant(0.9), 3, None)
+    copy_paste.losses(context, tensors(patches.group(0)))
+    assert (np.argmax(context.guessed[0][2], -1) == guessed).all()
+
+
+def test_mixmatch_leaves_the_labelled_patches_as_they_are(phantoms, workspace):
+    *_, patches = set_up(phantoms, workspace, tiny(method="mixmatch"))
+    context = Context(lambda x: x * [1, -1, 2], lambda x: x * [1, 2, 3], tf.constant(0.9), 3, None)
+    group = tensors(patches.group(0))
+    plain, mixed = (load_method(name).losses(context, group) for name in ("supervised", "mixmatch"))
+    assert float(mixed["cross_entropy"]) == pytest.approx(float(plain["cross_entropy"]))
+
+
 def test_mixmatch_sharpens_and_mixes_images_and_targets_alike():
     np.testing.assert_allclose(mixmatch.sharpen(tf.constant([0.75, 0.25])), [0.9, 0.1], atol=1e-6)
     identity = tf.reshape(tf.eye(8), [8, 1, 1, 1, 8])

@@ -8,11 +8,14 @@ from segtrial.training.patches import Group
 WEIGHT = 0.5
 RAMP = (0.2, 0.5)
 BOX_SIDE = 2 / 3
+CAUTION = 0.7
+"""Added to the teacher's background logit. Soft Dice draws organs too large, and hard guesses would add to that."""
 
 
 def losses(context: Context, group: Group) -> Losses:
     plain, perturbed = tf.unstack(group.views)
-    guess, known = on_augmented(guess_from(context.teacher(plain)), group.lookup)
+    logits = context.teacher(plain) + CAUTION * one_hot(0, context.classes)
+    guess, known = on_augmented(guess_from(logits), group.lookup)
     box = draw_box(plain.shape[1:4], group.draws[0])
     # Both patches are unlabelled. Pasting between labelled and unlabelled ones, as BCP does, measured worse.
     parts = (perturbed, one_hot(tf.argmax(guess, -1), context.classes), known[..., None])

@@ -1,4 +1,4 @@
-"""MixMatch (Berthelot et al. 2019): guess sharpened labels, then mix labelled and unlabelled patches."""
+"""MixMatch (Berthelot et al. 2019): guess sharpened labels, then blend unlabelled patches with any others."""
 
 import numpy as np
 from scipy import stats
@@ -10,7 +10,7 @@ from segtrial.training.patches import Group
 from segtrial.training.sampling import BACKGROUND
 
 WEIGHT = 0.25
-RAMP = (0.1, 0.4)
+RAMP = (0.2, 0.5)
 TEMPERATURE = 0.5
 ALPHA = 0.75
 _QUANTILES = 256
@@ -23,15 +23,14 @@ def losses(context: Context, group: Group) -> Losses:
     guess = sharpen(augmented + say[..., None] * (moved - augmented))
     images = tf.concat([group.images, group.views[1]], 0)
     targets = tf.concat([one_hot(group.classes, context.classes), guess], 0)
-    # Mixing is ramped in with the loss, since early guesses are noise that would spoil the true labels.
     ramp = context.ramp(*RAMP)
-    images, targets = mix(images, targets, ramp, group.draws)
-    labelled, unlabelled = tf.split(context.student(images), 2)
-    labelled_targets, unlabelled_targets = tf.split(targets, 2)
-    context.note(guess, unlabelled, unlabelled_targets)
+    # Labelled patches are partners, but stay as they are: blended, the few true borders would be lost.
+    images, targets = (tf.split(part, 2)[1] for part in mix(images, targets, ramp, group.draws))
+    labelled, unlabelled = tf.split(context.student(tf.concat([group.images, images], 0)), 2)
+    context.note(guess, unlabelled, targets)
     return {
-        **segmentation_losses(labelled, labelled_targets),
-        "consistency": context.weight(WEIGHT) * ramp * squared_error(unlabelled, unlabelled_targets),
+        **segmentation_losses(labelled, one_hot(group.classes, context.classes)),
+        "consistency": context.weight(WEIGHT) * ramp * squared_error(unlabelled, targets),
     }
 
 
