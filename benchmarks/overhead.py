@@ -3,8 +3,8 @@
     python -m benchmarks.overhead DATA
 
 Two runs differ by more than this cost, so it is counted instead: the CPU seconds of the Prefect server and of every
-Python thread but the training one, plus the seconds that this one spends on checkpoints and logs. That is an upper
-bound, as if all of it held training up.
+Python thread but the training one, plus the seconds that this one spends on checkpoints and logs. All of it is
+counted as if it held training up.
 """
 
 import sys
@@ -49,6 +49,7 @@ def main(data: str) -> None:
     saving = sum(epoch.metrics["epoch/logging_seconds"] for epoch in epochs)
     print(f"Dice {result.metrics['dice']:.4f} after {result.steps} steps")
     print(f"Tracking and orchestration: {(after - before + saving) / (end - begin):.1%} of {end - begin:.0f} s")
+    print(f"  of which the training thread's checkpoints and logs are {saving / (end - begin):.1%}")
     start_up = first.ended - first.metrics["epoch/seconds"] - first.metrics.get("validation/seconds", 0) - started
     print(f"Start-up in a new workspace: {start_up:.0f} s, of which {result.seconds['reading']:.0f} s reading the data")
 

@@ -20,7 +20,7 @@ from segtrial.tracking.outbox import RunLog
 from segtrial.training.run import Run, RunRecord
 
 logger = logging.getLogger(__name__)
-_UPDATE_SECONDS = 5.0
+_LONG_SECONDS, _UPDATE_SECONDS = 5.0, 15.0
 
 # The workspace knows what can be reused. Prefect's cache would return paths whose files are gone.
 uncached_task = task(cache_policy=NO_CACHE, persist_result=False)
@@ -50,7 +50,7 @@ def progress(title: str) -> Iterator[Progress]:
     done, stop = 0.0, threading.Event()
 
     def publish() -> None:
-        if stop.wait(_UPDATE_SECONDS):
+        if stop.wait(_LONG_SECONDS):
             return
         try:
             artifact = cast(UUID, create_progress_artifact(100 * done, description=title))
@@ -73,4 +73,4 @@ def progress(title: str) -> Iterator[Progress]:
             yield update
         finally:
             stop.set()
-    publisher.join(_UPDATE_SECONDS)
+    publisher.join(_LONG_SECONDS)

@@ -15,7 +15,7 @@ from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
 
 logger = logging.getLogger(__name__)
-_DELIVERY_SECONDS = 5.0
+_DELIVERY_SECONDS = 10.0
 _UNFINISHED = "unfinished"
 
 
