@@ -36,7 +36,9 @@ def write_deformed(folder: Path, scans: Path, patient: str, copies: int = 13) ->
         if not (folder / "images" / name).exists():
             warp = Warp(draw_offsets(np.random.default_rng(index), image.grid.shape, resampling, _DEFORMATION) + centre)
             write_nifti(folder / "labels" / name, warp.nearest(mask.voxels, 0), header)
-            write_nifti(folder / "images" / name, warp.linear(image.voxels[..., 0], -1024).astype(np.int16), header)
+            write_nifti(
+                folder / "images" / name, warp.linear(np.float32(image.voxels[..., 0]), -1024).astype(np.int16), header
+            )
         rows.append(f"images/{name},labels/{name},train")
     (other,) = (files for name, files in PATIENTS.items() if name != patient)
     rows.append(f"{scans.resolve() / other[0]},{scans.resolve() / other[1]},val")

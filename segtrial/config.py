@@ -91,7 +91,7 @@ class Augment(Section):
     elastic: float = Field(default=0.03, ge=0, le=0.2)
     """Deviation of a smooth displacement, as a share of the patch's side."""
     intensity: float = Field(default=1.6, ge=0, le=3)
-    """Strength of noise, blur, brightness, contrast and gamma. 0 turns them off."""
+    """Strength of noise, blur, brightness, contrast and gamma; half of it for unlabelled patches. 0 turns them off."""
     flips: Annotated[tuple[Literal["x", "y", "z"], ...], Listed] = ()
     """Axes to mirror. Leave out x if labels tell left from right."""
 

@@ -23,7 +23,7 @@ BOTH = ("image", "label")
 
 
 def stepper(network: torch.nn.Module, precision: str) -> tuple[Callable, AveragedModel]:
-    """A training step with AdamW, and segtrial's loss and averaged weights."""
+    """A training step with AdamW, segtrial's loss, and averaged weights."""
     network.to(memory_format=torch.channels_last_3d)
     optimiser = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.99), fused=True)
     loss = DiceCELoss(include_background=False, to_onehot_y=True, softmax=True, batch=True)

@@ -35,7 +35,7 @@ def main_cluster_share(mask: np.ndarray, spacing: Sequence[float]) -> float:
 
 def in_one_piece(shares: Sequence[float]) -> bool:
     """Whether the main cluster holds nearly all of a structure in nine cases of ten, from its share in each."""
-    return bool(np.quantile(shares, 0.1) >= _ONE_PIECE_SHARE)
+    return bool(np.mean(np.greater_equal(shares, _ONE_PIECE_SHARE)) >= 0.9)
 
 
 def drop_strays(classes: np.ndarray, indices: Iterable[int], spacing: Sequence[float]) -> None:

@@ -47,7 +47,7 @@ class Resampling(Frozen):
         weights = self._weights(voxels.shape, spacing)
         resampled = np.empty((*(len(matrix) for matrix in weights), voxels.shape[3]), np.float32)
         for channel in range(voxels.shape[3]):
-            resampled[..., channel] = _in_slabs(turned[..., channel], weights, least)
+            _in_slabs(turned[..., channel], weights, least, resampled[..., channel])
         return resampled
 
     def classes(self, classes: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
@@ -112,19 +112,21 @@ def apply_weights(volume: np.ndarray, weights: Sequence[np.ndarray]) -> np.ndarr
     return slices.T
 
 
-def _in_slabs(volume: np.ndarray, weights: Sequence[np.ndarray], least: float) -> np.ndarray:
-    """`apply_weights` for a whole scan, which is never copied whole, and whose matrices are mostly zeros."""
-    along_x, along_y, along_z = map(_bands, weights)
-    width, height, depth = map(len, weights)
-    planes = np.empty((volume.shape[2], height, width), np.float32)
+def _in_slabs(volume: np.ndarray, weights: Sequence[np.ndarray], least: float, out: np.ndarray) -> None:
+    """`apply_weights` for a whole scan, a few slices at a time and without the zeros that fill most of its matrices."""
+    along_x, along_y, along_z = (None if _is_identity(matrix) else _bands(matrix) for matrix in weights)
+    planes = np.empty((volume.shape[2], *out.T.shape[1:]), np.float32) if along_z else out.T
     count = max(1, _SLAB_VOXELS // (volume.shape[0] * volume.shape[1]))
     for first in range(0, len(planes), count):
         slab = np.array(volume.T[first : first + count], np.float32, order="C")
         np.maximum(slab, least, out=slab)
-        slab = np.concatenate([band @ slab[:, columns] for band, columns in along_y], axis=1)
-        planes[first : first + count] = np.concatenate([slab[..., columns] @ band.T for band, columns in along_x], 2)
-    rows = planes.reshape(len(planes), -1)
-    return np.concatenate([band @ rows[columns] for band, columns in along_z]).reshape(depth, height, width).T
+        if along_y:
+            slab = np.concatenate([band @ slab[:, columns] for band, columns in along_y], axis=1)
+        if along_x:
+            slab = np.concatenate([slab[..., columns] @ band.T for band, columns in along_x], axis=2)
+        planes[first : first + count] = slab
+    for index, (band, columns) in enumerate(along_z or ()):
+        out.T[index * _BAND_ROWS :][: len(band)] = np.tensordot(band, planes[columns], axes=1)
 
 
 def _bands(matrix: np.ndarray) -> list[tuple[np.ndarray, slice]]:

@@ -54,11 +54,10 @@ def _fill(classes: np.ndarray, parts: Sequence[Part]) -> None:
             boxes[index] = box
     if not (whole := _joined(list(boxes.values()))):
         return
-    leads = [(scores - scores[..., :1], weights) for scores, weights in parts]
     best = np.zeros([part.stop - part.start for part in whole], np.float32, order="F")
     for index, box in boxes.items():
         within = tuple(slice(own.start - out.start, own.stop - out.start) for own, out in zip(box, whole, strict=True))
-        score = _mean_score(leads, index, box)
+        score = _mean_score(parts, index, box, above_background=True)
         np.copyto(classes[box], index, where=score > best[within])
         np.maximum(best[within], score, out=best[within])
 
@@ -68,12 +67,13 @@ def _joined(boxes: Sequence[Box]) -> Box:
     return tuple(slice(min(p.start for p in parts), max(p.stop for p in parts)) for parts in zip(*boxes, strict=True))
 
 
-def _mean_score(parts: Sequence[Part], index: int, box: Box) -> np.ndarray:
+def _mean_score(parts: Sequence[Part], index: int, box: Box, above_background: bool = False) -> np.ndarray:
     restored = []
     for scores, weights in parts:
         source = reached([matrix.T for matrix in weights], box)
         matrices = [matrix[rows, columns] for matrix, rows, columns in zip(weights, box, source, strict=True)]
-        restored.append(apply_weights(scores[source][..., index], matrices))
+        own, background = scores[source][..., index], scores[source][..., 0]
+        restored.append(apply_weights(own - background if above_background else own, matrices))
     return functools.reduce(np.add, restored) / len(parts) if parts[1:] else restored[0]
 
 

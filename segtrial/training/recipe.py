@@ -145,9 +145,5 @@ def _main_shares(labelled: Sequence[Prepared], labels: Labels) -> dict[int, list
 
 def _keep_largest(shares: dict[int, list[float]], settings: Settings) -> tuple[int, ...]:
     if settings.keep_largest is None:
-        return tuple(
-            value
-            for value, found in shares.items()
-            if len(found) >= _ONE_PIECE_CASES and in_one_piece(found)
-        )
+        return tuple(value for value, found in shares.items() if len(found) >= _ONE_PIECE_CASES and in_one_piece(found))
     return settings.keep_largest

@@ -7,6 +7,7 @@ import pytest
 from segtrial.config import Settings
 from segtrial.data import scans
 from segtrial.data.cache import Cache
+from segtrial.data.components import in_one_piece
 from segtrial.data.labels import choose_labels
 from segtrial.data.resampling import Resampling, apply_weights, axis_weights
 from segtrial.errors import FileError, InputError
@@ -109,7 +110,13 @@ def test_declared_ct_that_is_not_in_hounsfield_units_is_z_scored(data, workspace
 def test_resampling_in_slabs_and_bands_equals_the_whole_products(seed):
     rng = np.random.default_rng(seed)
     voxels = rng.integers(-2048, 2000, (*rng.integers(90, 150, 3), 2)).astype(np.int16)[::-1]
-    resampled = Resampling(spacing=rng.uniform(0.8, 2.3, 3).tolist()).image(voxels, (1, 1, 1), least=-1024)
+    spacing = np.where(np.arange(3) == seed, 1, rng.uniform(0.8, 2.3, 3))
+    resampled = Resampling(spacing=spacing.tolist()).image(voxels, (1, 1, 1), least=-1024)
     x, y, z = map(axis_weights, voxels.shape[:3], resampled.shape[:3])
     expected = np.einsum("ia,jb,kc,abcn->ijkn", x, y, z, np.maximum(voxels, -1024.0), optimize=True)
     np.testing.assert_allclose(resampled, expected, atol=0.01)
+
+
+def test_one_piece_means_nine_cases_of_ten():
+    assert in_one_piece([1] * 9 + [0.3])
+    assert not in_one_piece([0.94, 1, 1])
