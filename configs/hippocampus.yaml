@@ -1,8 +1,7 @@
-# Decathlon Task04: do 336 unlabelled crops help when only two are labelled?
+# Decathlon Task04: do the unlabelled crops help when only two, or eight, are labelled?
 #   segtrial compare Task04_Hippocampus -c configs/hippocampus.yaml
-experiment: hippocampus
 steps: 800
 compare:
-  methods: [supervised, mean-teacher, mixmatch]
-  labelled: [2]
-  seeds: 1
+  labelled: [2, 8]
+  seeds: 3
+  ceiling: true

@@ -15,7 +15,7 @@ Defaults are overridden by `-c FILE`, and that by flags and `key=value` pairs. S
 y, z: right, front, head. A dotted name is a nested key in YAML. `${...}` is not expanded.
 
 ```sh
-segtrial train DATA -c configs/pancreas.yaml --minutes 30 'augment.flips=[x]' window.overlap=0.25
+segtrial train DATA -c configs/pancreas.yaml --minutes 1 'augment.flips=[x]' window.overlap=0.25
 ```
 
 This page is generated from [`segtrial/config.py`](../segtrial/config.py) by `python docs/settings.py`.
