@@ -16,7 +16,7 @@ from segtrial.workspace import atomic_write
 
 STUDY_FILE = "study.json"
 MATCHED = {
-    "steps": "Methods were matched by steps; a semi-supervised step costs over twice the time.",
+    "steps": "Methods were matched by steps; a semi-supervised step costs about twice the time.",
     "wall time": "Methods were matched by wall time; the semi-supervised ones took fewer steps.",
 }
 

@@ -1,5 +1,6 @@
 """`segtrial up`: both servers and the deployments, until a signal stops them."""
 
+import logging
 import os
 import signal
 import socket
@@ -27,6 +28,8 @@ from segtrial.services.servers import (
 from segtrial.services.session import open_store, require_prefect
 from segtrial.text import without_credentials
 from segtrial.workspace import Workspace
+
+logger = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 5
 
@@ -98,6 +101,7 @@ def _start_servers(
         mlflow.require_free("--mlflow-port")
     if prefect == mlflow:
         raise InputError("Prefect and MLflow need a port each. Give another --mlflow-port.")
+    logger.info("Starting, which can take a minute. The logs are in %s.", workspace.logs)
     starting, shared = [], {}
     with workspace.lock("prefect"):
         if own_prefect:
