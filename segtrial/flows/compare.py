@@ -100,7 +100,7 @@ def _matched_by(trials: list[Trial]) -> Literal["steps", "wall time"]:
 def _announce(trials: list[Trial], seconds: list[float]) -> None:
     left = f"About {timedelta(seconds=round(sum(seconds)))} of training" if seconds else "Nothing is left to train"
     logger.info(
-        "%d runs, matched by %s; %d are finished already. %s%s.",
+        "%d run(s), matched by %s; %d finished already. %s%s.",
         *(
             len(trials),
             _matched_by(trials),

@@ -13,6 +13,7 @@ from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.evaluation.results import TrainResult, score_fields
 from segtrial.evaluation.study import Cost
+from segtrial.flows.isolation import ProcessDied, in_own_process
 from segtrial.inference.model import SavedModel
 from segtrial.tasks.artifacts import link_runs
 from segtrial.tasks.prepare import prepare
@@ -87,6 +88,17 @@ def run_trial(
 @uncached_task
 def child_trial(survey: Path, trial: Trial, workspace: Path, parent_run_id: str) -> Path:
     """One training of a comparison. Returns its folder."""
+    arguments = survey, trial, workspace, parent_run_id
+    if trial.finished:
+        return _run_child(*arguments)
+    try:
+        return in_own_process(_run_child, *arguments)
+    except ProcessDied:
+        logger.warning("The process of a run died (%s), so it is started once more.", trial.name)
+        return in_own_process(_run_child, *arguments)
+
+
+def _run_child(survey: Path, trial: Trial, workspace: Path, parent_run_id: str) -> Path:
     store = Store.open(Workspace(workspace))
     store.wait_until_back()
     with Meter() as meter:

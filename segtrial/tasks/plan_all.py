@@ -34,7 +34,7 @@ def plan_all(survey: Path, trials: list[Trial], workspace: Path) -> tuple[list[T
         settings = trial.settings
         if (shared := (trial.variant, settings.fold)) not in plans:
             plans[shared] = plan_run(split_cases(surveyed, settings, space), with_budget(settings), space)
-        planned.append(trial.model_copy(update={"plan": plans[shared]}))
+        planned.append(trial.model_copy(update={"plan": plans[shared], "finished": trial.name in finished}))
         if trial.name not in finished:
             seconds.append(expected_seconds(plans[shared], channels, settings, space))
     return planned, seconds

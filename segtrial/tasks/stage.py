@@ -73,4 +73,5 @@ def progress(title: str) -> Iterator[Progress]:
             yield update
         finally:
             stop.set()
-    publisher.join(_LONG_SECONDS)
+            # Also after an error, since the task's end closes the client that the thread uses.
+            publisher.join(_LONG_SECONDS)

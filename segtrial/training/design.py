@@ -19,6 +19,7 @@ class Trial(Frozen):
     variant: str = ""
     plan: Plan | None = None
     """Made once for a fold and variant, so that workers of different speeds still train the same network."""
+    finished: bool = False
 
     @property
     def arm(self) -> Arm:

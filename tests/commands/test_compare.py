@@ -1,4 +1,7 @@
 import shutil
+import signal
+import subprocess
+import time
 from pathlib import Path
 from types import SimpleNamespace
 from typing import get_args
@@ -15,7 +18,7 @@ from segtrial.evaluation.study import Study
 from segtrial.tracking.store import Store, database_uri
 from segtrial.training.design import caveats, expand
 from segtrial.workspace import Workspace
-from tests.processes import program
+from tests.processes import SEGTRIAL, eventually, program, started
 from tests.support import TINY_PAIRS, tiny
 
 HOSTILE = "<script>alert(1)<{x}$"
@@ -47,6 +50,8 @@ def test_compare_is_a_parent_with_a_fair_child_for_each_method(compared, prefect
     assert "All runs: Only 2 case(s)" in parent.tags["segtrial.warnings"]
     flow_run = {"any_": [parent.tags["prefect.flow_run_id"]]}
     found = httpx.post(f"{prefect_api}/artifacts/filter", json={"artifacts": {"flow_run_id": flow_run}}).json()
+    tasks = httpx.post(f"{prefect_api}/task_runs/filter", json={"flow_runs": {"id": flow_run}}).json()
+    assert [task["state_type"] for task in tasks if task["name"].startswith("train")] == ["COMPLETED"] * 4
     summary = next(artifact["data"] for artifact in found if artifact["key"] == "verdict")
     assert ("no verdict is possible" in summary, "<script>" in summary) == (True, False)
 
@@ -119,7 +124,37 @@ def test_a_failed_run_loses_no_other_and_an_added_seed_trains_only_itself(prefec
     assert "supervised, wild{}, fold 0, seed 0: The" in Path(first.json["report"]).read_text()
     second = cli(*command, "--seeds", "2")
     assert (second.code, second.json["runs"][0]["run_id"]) == (0, first.json["runs"][0]["run_id"])
-    assert "2 runs, matched by steps; 1 are finished already. About 0:00:" in second.err
+    assert "2 run(s), matched by steps; 1 finished already. About 0:00:" in second.err
+
+
+def test_each_run_has_a_process_that_may_die_and_that_stops_with_the_command(
+    prefect_api, phantoms, workspace, clean_environment
+):
+    flags = ["--methods", "supervised", "--steps", "1000000", *TINY_PAIRS, "--workspace", workspace.root]
+    options = {"env": clean_environment | {"PREFECT_API_URL": prefect_api}, "stderr": subprocess.PIPE, "text": True}
+
+    def training(command):
+        """Its process, once that has written a checkpoint."""
+        since = time.time()
+        eventually(lambda: any(path.stat().st_mtime > since for path in workspace.runs.glob("*/checkpoint.npz")))
+        [child] = command.children()
+        return child
+
+    for stop, code in ((signal.SIGUSR1, 75), (signal.SIGINT, 130)):
+        with started([SEGTRIAL, "compare", phantoms, *flags], **options) as command:
+            child = training(command)
+            if stop == signal.SIGUSR1:
+                child.kill()
+                child.wait()
+                child = training(command)
+            command.send_signal(stop)
+            said = command.stderr.read()
+            assert (command.wait(), child.is_running()) == (code, False), said
+        assert ("Resuming from the last checkpoint" in said, "Traceback" in said) == (True, False), said
+        assert ("started once more" in said) == (stop == signal.SIGUSR1)
+    client = Store.open(workspace).client
+    runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+    assert [run.info.status for run in runs] == ["KILLED", "KILLED"]
 
 
 def test_everything_is_crossed_and_the_ceiling_is_added():

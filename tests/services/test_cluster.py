@@ -29,7 +29,8 @@ def test_two_workers_give_the_sequential_scores_though_one_is_killed(
     with started([*command, workspace, "--workers", 2], env=environment, stdout=subprocess.PIPE) as process:
         eventually(lambda: any(workspace.glob("runs/*/checkpoint.npz")) or process.poll() is not None, 600)
         checkpoint = next(workspace.glob("runs/*/checkpoint.npz"))
-        holder_of(workspace / "locks" / f"trial-{checkpoint.parent.name}.lock", process).kill()
+        training = holder_of(workspace / "locks" / f"trial-{checkpoint.parent.name}.lock", process)
+        training.parent().kill()
         reached = read_checkpoint(checkpoint)[0]
         family = process.children(recursive=True)
         shared = json.loads(process.stdout.read())
