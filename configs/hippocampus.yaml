@@ -4,4 +4,3 @@ steps: 800
 compare:
   labelled: [2, 8]
   seeds: 3
-  ceiling: true

@@ -38,7 +38,7 @@ def budget_plots(study: Study) -> Iterator[Plot]:
                 axes.plot([x] * len(values), values, ".", color=_style(method)["color"], alpha=0.4)
         axes.set_xticks(range(len(budgets)), [str(budget or "all") for budget in budgets])
         axes.set_xlim(-0.4, len(budgets) - 0.6)
-        axes.legend(frameon=False)
+        _add_legend(axes)
         yield variant, to_svg(axes)
 
 
@@ -51,7 +51,7 @@ def learning_plots(study: Study) -> Iterator[Plot]:
                 axes.plot(*np.transpose(entry.curve), **style)
         if axes.lines:
             axes.set_xlim(left=0)
-            axes.legend(frameon=False)
+            _add_legend(axes)
             yield caption, to_svg(axes)
 
 
@@ -104,6 +104,11 @@ def to_svg(axes: Axes) -> bytes:
     with rc_context({"svg.hashsalt": "segtrial"}):
         axes.figure.figure.savefig(svg, format="svg", metadata={"Date": None})
     return svg.getvalue()
+
+
+def _add_legend(axes: Axes) -> None:
+    """Above the plot, since a dozen curves leave no corner free."""
+    axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
 
 
 def _gains(ours: dict[tuple[str, int], float], baseline: dict[tuple[str, int], float]) -> list[float]:
