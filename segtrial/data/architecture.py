@@ -17,11 +17,10 @@ class Tier(NamedTuple):
 
 TIERS = (
     Tier((32, 64, 96, 128, 160), folded=True),
-    Tier((48, 96, 144, 192, 256), folded=True),
-    Tier((64, 128, 192, 256, 320), folded=True),
+    Tier((16, 32, 64, 128, 192, 256), folded=False),
     Tier((32, 64, 128, 256, 320, 320), folded=False),
 )
-"""From the cheapest network to one of nnU-Net's size."""
+"""From the cheapest network to one of nnU-Net's size. Full resolution gains more than a wider folded network does."""
 _LEAST_FEATURE_SIDE = 3
 _POOL_WITHIN, _CONVOLVE_WITHIN = 1.5, 2.05
 _LEAST_LEVELS = 3

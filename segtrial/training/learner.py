@@ -46,8 +46,9 @@ class Learner:
         self._strategy = tf.distribute.MirroredStrategy(devices[: self._replicas], exchange) if mirrored else None
         with (self._strategy or tf.distribute.get_strategy()).scope():
             self._build(weights)
-        # XLA cannot compile the exchange of gradients between devices.
-        self._update = self._apply if mirrored else tf.function(self._apply, jit_compile=True, autograph=False)
+        # XLA cannot compile the exchange of gradients between devices, and on a CPU it makes the update slower.
+        fused = not mirrored and (has_gpu() or settings.xla)
+        self._update = tf.function(self._apply, jit_compile=True, autograph=False) if fused else self._apply
         self._probing = settings.xla is None and has_gpu()
         self._trace(xla=bool(settings.xla) or self._probing)
 
