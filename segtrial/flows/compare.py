@@ -27,7 +27,7 @@ from segtrial.tasks.plan_all import plan_all
 from segtrial.tasks.prepare_all import prepare_all
 from segtrial.tasks.report import report
 from segtrial.text import without_passwords
-from segtrial.tracking.live import live_run
+from segtrial.tracking.live import live_run, reconcile
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.provenance import source_digest
 from segtrial.tracking.resources import Meter
@@ -75,6 +75,9 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
             log.params(as_params(experiment) | {"data.digest": survey.digest()})
             log.metrics(stages)
             entries, failures = _train_all(trials, survey_path, root, parent.run_id)
+            if failures:
+                # A process that died has left its run RUNNING.
+                reconcile(store)
             study = Study(
                 title=title,
                 command=shlex.join(["segtrial", "compare", str(survey.dataset.source), "-c", "settings.yaml"]),

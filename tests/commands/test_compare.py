@@ -140,21 +140,34 @@ def test_each_run_has_a_process_that_may_die_and_that_stops_with_the_command(
         [child] = command.children()
         return child
 
+    def kill(child):
+        child.kill()
+        child.wait()
+
+    def statuses():
+        client = Store.open(workspace).client
+        runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+        return sorted(run.info.status for run in runs)
+
     for stop, code in ((signal.SIGUSR1, 75), (signal.SIGINT, 130)):
         with started([SEGTRIAL, "compare", phantoms, *flags], **options) as command:
             child = training(command)
             if stop == signal.SIGUSR1:
-                child.kill()
-                child.wait()
+                kill(child)
                 child = training(command)
             command.send_signal(stop)
             said = command.stderr.read()
             assert (command.wait(), child.is_running()) == (code, False), said
         assert ("Resuming from the last checkpoint" in said, "Traceback" in said) == (True, False), said
         assert ("started once more" in said) == (stop == signal.SIGUSR1)
-    client = Store.open(workspace).client
-    runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
-    assert [run.info.status for run in runs] == ["KILLED", "KILLED"]
+    assert statuses() == ["KILLED", "KILLED"]
+
+    with started([SEGTRIAL, "compare", phantoms, *flags], **options) as command:
+        kill(training(command))
+        kill(training(command))
+        said = command.stderr.read()
+        assert (command.wait(), "Its process ended with code -9" in said) == (1, True), said
+    assert statuses() == ["FAILED", "KILLED"]
 
 
 def test_everything_is_crossed_and_the_ceiling_is_added():
