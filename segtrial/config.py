@@ -278,7 +278,7 @@ class Slurm(Frozen):
 
 
 class Cluster(Section):
-    """Where `compare` and `predict` work. By default, in the command's own process."""
+    """Where `compare` and `predict` work. By default on this machine, one run or scan at a time."""
 
     workers: int = Field(default=1, ge=1, le=1000)
     """Dask workers on this machine, or SLURM jobs."""

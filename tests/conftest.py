@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -25,6 +26,8 @@ _HOME = tempfile.TemporaryDirectory()
 os.environ.update(workspace_variables(Workspace(Path(_HOME.name))))
 # Importing MLflow or Prefect closes every log handler, and under `capsys` TensorFlow's would close pytest's stderr.
 absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests start and interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 
 from cyclopts import App, CycloptsError, Parameter
+from rich.control import Control
+from rich.segment import ControlType
 
 from segtrial.cli import data, inference, service, training
 from segtrial.cli.output import print_json
@@ -45,6 +47,9 @@ class _TerminalHandler(logging.Handler):
         prefix, style = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(
             record.levelno, ("", None)
         )
+        if console.is_terminal:
+            # The bar of a run in its own process may stand on this line.
+            console.control(Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2)))
         console.print(prefix + without_passwords(record.getMessage()), style=style, soft_wrap=True)
 
 

@@ -51,6 +51,9 @@ def in_own_process(function: Callable[..., T], *arguments: Any) -> T:
     finally:
         try:
             child.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            child.wait()
         finally:
             ours.close()
     if isinstance(answer, BaseException):

@@ -10,7 +10,7 @@ from filelock import Timeout
 
 from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
-from segtrial.errors import InputError
+from segtrial.errors import InputError, SegtrialError
 from segtrial.evaluation.results import TrainResult, score_fields
 from segtrial.evaluation.study import Cost
 from segtrial.flows.isolation import ProcessDied, in_own_process
@@ -23,7 +23,7 @@ from segtrial.tasks.train import train
 from segtrial.tasks.validate import validate
 from segtrial.tracking.live import live_run
 from segtrial.tracking.outbox import RunLog
-from segtrial.tracking.provenance import hardware, run_identity
+from segtrial.tracking.provenance import hardware, run_identity, source_digest
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
 from segtrial.training.breakdown import bottleneck, breakdown
@@ -88,7 +88,7 @@ def run_trial(
 @uncached_task
 def child_trial(survey: Path, trial: Trial, workspace: Path, parent_run_id: str) -> Path:
     """One training of a comparison. Returns its folder."""
-    arguments = survey, trial, workspace, parent_run_id
+    arguments = survey, trial, workspace, parent_run_id, source_digest()
     if trial.finished:
         return _run_child(*arguments)
     try:
@@ -98,7 +98,12 @@ def child_trial(survey: Path, trial: Trial, workspace: Path, parent_run_id: str)
         return in_own_process(_run_child, *arguments)
 
 
-def _run_child(survey: Path, trial: Trial, workspace: Path, parent_run_id: str) -> Path:
+def _run_child(survey: Path, trial: Trial, workspace: Path, parent_run_id: str, source: str) -> Path:
+    if source != source_digest():
+        raise SegtrialError(
+            "segtrial's source changed during the comparison, so this run would not match the others. "
+            "Restore it to keep the finished runs, and run the command again."
+        )
     store = Store.open(Workspace(workspace))
     store.wait_until_back()
     with Meter() as meter:

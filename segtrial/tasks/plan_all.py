@@ -7,6 +7,7 @@ from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
 from segtrial.tasks.stage import uncached_task
 from segtrial.tracking.provenance import run_identity
+from segtrial.tracking.store import Store
 from segtrial.training.budget import expected_seconds, plan_run, with_budget
 from segtrial.training.design import Trial
 from segtrial.training.recipe import checked_labels
@@ -20,14 +21,14 @@ def plan_all(survey: Path, trials: list[Trial], workspace: Path) -> tuple[list[T
     surveyed, space = Survey.read(survey), Workspace(workspace)
     data_digest, channels = surveyed.digest(), len(surveyed.cases[0].image.channels)
     plans: dict[tuple, Plan] = {}
-    finished = set()
+    store, finished = Store.open(space), set()
     for trial in trials:
         checked_labels(surveyed, trial.settings)
         run = Run(space.runs / run_identity(trial.settings, data_digest, split_cases(surveyed, trial.settings, space)))
         if run.record_path.exists():
             # New runs follow those that they are added to, even on a faster machine.
             plans.setdefault((trial.variant, trial.settings.fold), (known := run.read()).plan)
-            if known.result:
+            if known.result and store.has_run(known.run_id):
                 finished.add(trial.name)
     planned, seconds = [], []
     for trial in trials:

@@ -23,7 +23,7 @@ _MOST_FLOPS = {"cpu": 250e9, "gpu": 4500e9}
 _FLOPS_PER_STEP_SQUARED = {"cpu": 12e6, "gpu": 100e6}
 _EFFICIENCY = 0.6
 """The share of a plain matrix product's speed that a training step reaches."""
-_SEMI_SUPERVISED_COST = 2.4
+_SEMI_SUPERVISED_COST = 2.0
 _PROBE_SECONDS = 0.7
 
 

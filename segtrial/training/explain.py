@@ -53,7 +53,7 @@ def explain_plan(plan: Plan, split: Split, settings: Settings, modalities: tuple
         "batch": (plan.batch, f"With this many patches a step costs {gflop:.0f} GFLOP, which suits the budget."),
         "network": (
             {"norm": plan.norm, "levels": [level.model_dump() for level in plan.levels]},
-            "The widest U-Net that the budget affords. A coarse axis has strides and kernels of 1 until the "
+            "The largest U-Net that the budget affords. A coarse axis has strides and kernels of 1 until the "
             "others have caught up with it.",
         ),
     }

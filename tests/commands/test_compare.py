@@ -1,3 +1,5 @@
+import atexit
+import os
 import shutil
 import signal
 import subprocess
@@ -7,6 +9,7 @@ from types import SimpleNamespace
 from typing import get_args
 
 import httpx
+import psutil
 import pytest
 from playwright.sync_api import sync_playwright
 
@@ -15,6 +18,7 @@ from segtrial.config import Comparison, MethodName
 from segtrial.config_file import load_settings
 from segtrial.errors import InputError
 from segtrial.evaluation.study import Study
+from segtrial.flows import isolation
 from segtrial.tracking.store import Store, database_uri
 from segtrial.training.design import caveats, expand
 from segtrial.workspace import Workspace
@@ -106,7 +110,9 @@ def test_the_first_variant_stays_the_measure_and_unequal_hardware_is_flagged(com
     assert "unequal hardware: a; b" in varied.model_copy(update={"matched_by": "wall time"}).warnings()[0]
 
 
-def test_a_failed_run_loses_no_other_and_an_added_seed_trains_only_itself(prefect_api, phantoms, workspace, cli):
+def test_a_failed_run_loses_no_other_and_an_added_seed_trains_only_itself(
+    prefect_api, phantoms, workspace, cli, monkeypatch
+):
     variants = "compare.variants={usual: null, 'wild{}': {learning_rate: 1e30}}"
     command = [
         "compare",
@@ -125,6 +131,11 @@ def test_a_failed_run_loses_no_other_and_an_added_seed_trains_only_itself(prefec
     second = cli(*command, "--seeds", "2")
     assert (second.code, second.json["runs"][0]["run_id"]) == (0, first.json["runs"][0]["run_id"])
     assert "2 run(s), matched by steps; 1 finished already. About 0:00:" in second.err
+
+    Store.open(workspace).client.delete_run(second.json["runs"][0]["run_id"])
+    monkeypatch.setattr("segtrial.flows.trial.source_digest", lambda: "before an upgrade")
+    third = cli(*command)
+    assert (third.code, "0 finished already" in third.err, "source changed" in third.err) == (1, True, True), third.err
 
 
 def test_each_run_has_a_process_that_may_die_and_that_stops_with_the_command(
@@ -156,7 +167,7 @@ def test_each_run_has_a_process_that_may_die_and_that_stops_with_the_command(
                 kill(child)
                 child = training(command)
             command.send_signal(stop)
-            said = command.stderr.read()
+            said = command.communicate(timeout=240)[1]
             assert (command.wait(), child.is_running()) == (code, False), said
         assert ("Resuming from the last checkpoint" in said, "Traceback" in said) == (True, False), said
         assert ("started once more" in said) == (stop == signal.SIGUSR1)
@@ -165,9 +176,18 @@ def test_each_run_has_a_process_that_may_die_and_that_stops_with_the_command(
     with started([SEGTRIAL, "compare", phantoms, *flags], **options) as command:
         kill(training(command))
         kill(training(command))
-        said = command.stderr.read()
+        said = command.communicate(timeout=240)[1]
         assert (command.wait(), "Its process ended with code -9" in said) == (1, True), said
     assert statuses() == ["FAILED", "KILLED"]
+
+
+def test_a_process_that_lingers_is_ended_and_its_answer_kept(prefect_api, monkeypatch):
+    def linger():
+        atexit.register(time.sleep, 3600)
+        return os.getpid()
+
+    monkeypatch.setattr(isolation, "_STOP_SECONDS", 0.1)
+    assert not psutil.pid_exists(isolation.in_own_process(linger))
 
 
 def test_everything_is_crossed_and_the_ceiling_is_added():
