@@ -43,6 +43,7 @@ Place = Path | str
 DEMO_SETTINGS = {
     "labelled": 4,
     "steps": 250,
+    "epoch_steps": 25,  # Short, so that the learning curves have several points.
     "batch": 2,
     "learning_rate": 0.008,
     "spacing": [2, 2, 2],

@@ -34,7 +34,7 @@ class Cost(Frozen):
     cpu_percent: float
     """The mean; 100 is one core."""
     memory_mb: float
-    """The peak of the process, which may hold what its earlier runs left."""
+    """The peak of the run's process."""
     hardware: str
 
 
