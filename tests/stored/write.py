@@ -20,12 +20,16 @@ from segtrial.data.phantoms import make_phantom
 from tests.support import save, tiny
 
 
-def fill(root):
-    data, at = root / "phantoms", {"workspace": root / "workspace"}
+def write_small_phantoms(data):
     for index in range(8):
         image, mask, affine = make_phantom(index)
         for folder, voxels in {"images": image.astype(np.int16), "labels": mask}.items():
             save(data / folder / f"phantom_{index}.nii.gz", voxels[::2, ::2, ::2], affine * [2, 2, 2, 1])
+    return data
+
+
+def fill(root):
+    data, at = write_small_phantoms(root / "phantoms"), {"workspace": root / "workspace"}
     settings = tiny(steps=100, epoch_steps=50, batch=2, name="kept")
     (root / "settings.yaml").write_text(to_yaml(settings))
     api.retrain(data, settings, api.Retraining(minimum_dice=0, settle_seconds=0), **at)
