@@ -13,8 +13,8 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
+from segtrial.data.formats.nifti import write_nifti
 from segtrial.data.geometry import bounding_box
-from segtrial.data.nifti import write_nifti
 from segtrial.data.scans import read_mask
 from segtrial.machine import map_scans
 

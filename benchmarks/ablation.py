@@ -19,8 +19,8 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.versus.side import median_seconds
 from segtrial.config import Settings
-from segtrial.data.cache import Cache, Prepared
-from segtrial.data.folders import find_cases
+from segtrial.data.cache import Cache, PreparedCase
+from segtrial.data.layouts import find_cases
 from segtrial.data.splits import split_cases
 from segtrial.data.survey import survey_data
 from segtrial.inference.model import SavedModel
@@ -33,14 +33,14 @@ from segtrial.workspace import Workspace
 STEPS = 100
 
 
-def read_plainly(case: Prepared, mask: bool = False) -> np.ndarray:
+def read_plainly(case: PreparedCase, mask: bool = False) -> np.ndarray:
     """The image or the mask on the model's grid, with nibabel and SciPy."""
     path = case.facts.case.label if mask else case.facts.case.images[0]
     voxels = nib.as_closest_canonical(nib.load(path)).get_fdata(dtype=np.float32)
     return ndimage.zoom(voxels, np.divide(case.image().shape[:3], voxels.shape), order=0 if mask else 1)[..., None]
 
 
-def rows(model: SavedModel, cases: list[Prepared], held_out: Prepared) -> Iterator[tuple[str, float, float]]:
+def rows(model: SavedModel, cases: list[PreparedCase], held_out: PreparedCase) -> Iterator[tuple[str, float, float]]:
     """Each row's name, and its seconds for a step and for a validation."""
     # After segtrial, so that stock layers too run with oneDNN on.
     from benchmarks.stock import stock_unet

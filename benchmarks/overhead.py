@@ -42,9 +42,10 @@ def main(data: str) -> None:
         threading.Thread(target=watch, daemon=True).start()
         result = api.train(data, api.Settings(minutes=2), workspace=folder)
         done.set()
-        from segtrial.training.run import Run
+        from segtrial.experiments.runs import RunFolder
+        from segtrial.training.checkpoint import read_checkpoint
 
-        first, *epochs = Run.find(Workspace(Path(folder)), result.run_id).read().epochs
+        first, *epochs = read_checkpoint(RunFolder.find(Workspace(Path(folder)), result.run_id).checkpoint)[0].epochs
     (begin, before), *_, (end, after) = marks.items()
     saving = sum(epoch.metrics["epoch/logging_seconds"] for epoch in epochs)
     print(f"Dice {result.metrics['dice']:.4f} after {result.steps} steps")

@@ -7,13 +7,13 @@ import numpy as np
 
 from segtrial.config import Augment
 from segtrial.data.cases import Case
-from segtrial.data.folders import find_cases
-from segtrial.data.nifti import write_nifti
+from segtrial.data.formats.nifti import write_nifti
+from segtrial.data.layouts import find_cases
 from segtrial.data.resampling import Resampling
 from segtrial.data.scans import read_image, read_mask
 from segtrial.machine import map_scans
-from segtrial.training.augment import draw_offsets
-from segtrial.training.sampling import Warp
+from segtrial.training.patches.augment import draw_offsets
+from segtrial.training.patches.sampling import Warp
 
 PATIENTS = {
     "example": ("example_ct.nii.gz", "example_seg_fast_force_split.nii.gz"),

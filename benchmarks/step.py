@@ -31,7 +31,7 @@ def tuned(data: Path) -> dict[str, float]:
     levels = [{"channels": count} for count in CHANNELS]
     settings = Settings(steps=300, epoch_steps=50, patch=PATCH, batch=BATCH, network={"levels": levels})
     with tempfile.TemporaryDirectory() as folder:
-        epochs = [epoch.metrics for epoch in train_directly(data, settings, Path(folder)).checkpoint.epochs[1:]]
+        epochs = [epoch.metrics for epoch in train_directly(data, settings, Path(folder)).epochs[1:]]
     seconds = [epoch["epoch/seconds"] for epoch in epochs]
     waiting = sum(epoch["epoch/input_wait_seconds"] for epoch in epochs) / sum(seconds)
     return {"seconds": statistics.median(seconds) / settings.epoch_steps, "waiting": waiting}

@@ -2,63 +2,26 @@
 
 import statistics
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
+from segtrial import library
 from segtrial.config import Settings, Window
-from segtrial.data.cache import Cache
-from segtrial.data.folders import find_cases
-from segtrial.data.labels import choose_labels
 from segtrial.data.splits import split_cases
-from segtrial.data.survey import survey_data
 from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
-from segtrial.training.budget import plan_run
-from segtrial.training.checkpoint import Checkpoint, Epoch
-from segtrial.training.learner import Learner
-from segtrial.training.loop import fit
-from segtrial.training.patches import Patches
-from segtrial.training.recipe import make_card
-from segtrial.training.validation import Validator
+from segtrial.inference.validation import Validator, prepare_cases
+from segtrial.inputs import survey_of
 from segtrial.workspace import Workspace
 
 
-class Silent:
-    def on_step(self, progress: float) -> None:
-        pass
-
-    def on_epoch(self, epoch: Epoch) -> None:
-        pass
-
-
-@dataclass(frozen=True)
-class Trained:
-    checkpoint: Checkpoint
-    model: SavedModel
-    dice: Callable[[], float]
-
-
-def train_directly(data: Path, settings: Settings, folder: Path) -> Trained:
-    """Supervised, with `folder` as the workspace."""
-    workspace = Workspace.open(folder)
-    survey = survey_data(find_cases(data), workspace)
-    survey.raise_errors()
-    split = split_cases(survey, settings, workspace)
-    plan = plan_run(split, settings, workspace)
-    cache = Cache(workspace, plan.resampling, choose_labels(survey.label_names(), settings.labels))
-    labelled = cache.prepare(split.labelled)
-    learner = Learner(card := make_card(split, plan, cache, settings), settings)
-    with tempfile.TemporaryDirectory() as scratch:
-        done = fit(learner, Patches(labelled, [], card, settings), Path(scratch, "checkpoint.npz"), Silent())
-    model = SavedModel(card, learner.teacher.get_weights())
-    return Trained(done, model, lambda: held_out_dice(data, settings, folder, model))
+def train_directly(data: Path, settings: Settings, folder: Path) -> library.TrainedRun:
+    """A new run, with `folder` as the workspace."""
+    return library.train_model(library.prepare(data, settings, workspace=folder), tempfile.mkdtemp(dir=folder))
 
 
 def held_out_dice(
     data: Path, settings: Settings, folder: Path, model: SavedModel, window: Window | None = None
 ) -> float:
-    workspace = Workspace.open(folder)
-    split = split_cases(survey_data(find_cases(data), workspace), settings, workspace)
-    cases = Cache(workspace, model.card.plan.resampling, model.card.labels).prepare(split.validation)
-    return statistics.mean(Validator(Segmenter.load(model, window), workspace).dice_by_label(cases).values())
+    workspace, segmenter = Workspace.open(folder), Segmenter.load(model, window)
+    cases = prepare_cases(segmenter, split_cases(survey_of(data, workspace), settings, workspace).validation, workspace)
+    return statistics.mean(Validator(segmenter, workspace).dice_by_label(cases).values())

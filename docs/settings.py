@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from segtrial.config import Experiment
+from segtrial.config import SettingsFile
 
 INTRODUCTION = """# Settings
 
@@ -54,7 +54,7 @@ def section(kind: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 
 def page() -> str:
-    return "\n".join([INTRODUCTION, *section(Experiment)])
+    return "\n".join([INTRODUCTION, *section(SettingsFile)])
 
 
 if __name__ == "__main__":

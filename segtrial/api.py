@@ -16,21 +16,24 @@ from typing import TYPE_CHECKING
 
 from segtrial.config import Cluster, Comparison, Retraining, Settings, Sweep, WindowChange
 from segtrial.errors import FileError, InputError, SegtrialError
+from segtrial.inputs import survey_of, with_plugins_loaded, workspace_for
+from segtrial.plugins.catalogue import require_known
+from segtrial.plugins.loading import load
+from segtrial.storage import atomic_write
 from segtrial.text import is_model_uri
-from segtrial.workspace import Workspace, atomic_write
+from segtrial.workspace import Workspace
 
 if TYPE_CHECKING:
     from segtrial.data.summary import CheckResult
-    from segtrial.data.survey import Survey
-    from segtrial.evaluation.results import (
+    from segtrial.evaluation.scores import ScoreResult
+    from segtrial.experiments.results import (
         Champion,
         CompareResult,
         RetrainResult,
-        ScoreResult,
         TrainResult,
+        TuneResult,
         ValidateResult,
     )
-    from segtrial.evaluation.sweep import TuneResult
     from segtrial.inference.predict import Predictions
 
 __all__ = [
@@ -69,7 +72,7 @@ def check(data: Place, *, workspace: Place | None = None) -> CheckResult:
     from segtrial.data.summary import CheckResult, summarise
 
     try:
-        return summarise(_survey(data, _workspace_for(data, workspace)))
+        return summarise(survey_of(data, workspace_for(data, workspace)))
     except FileError as error:
         return CheckResult(errors=(Finding.of(error),))
 
@@ -80,12 +83,13 @@ def init(
     """Write the plan as a commented settings file. A file with other content is never replaced."""
     from segtrial.data.splits import split_cases
 
-    survey = _survey(data, space := _workspace_for(data, workspace))
+    settings = with_plugins_loaded(settings)
+    survey = survey_of(data, space := workspace_for(data, workspace))
     survey.raise_errors()
     source, split = survey.dataset.source, split_cases(survey, settings, space)
 
-    from segtrial.training.budget import plan_run, with_budget
-    from segtrial.training.explain import explain_plan
+    from segtrial.planning.budget import plan_run, with_budget
+    from segtrial.planning.explain import explain_plan
 
     settings = with_budget(settings)
     text = explain_plan(plan_run(split, settings, space), split, settings, survey.dataset.modalities).encode()
@@ -98,25 +102,29 @@ def init(
 
 
 def train(data: Place, settings: Settings = Settings(), *, workspace: Place | None = None) -> TrainResult:
-    """Check, prepare, train, validate and register one model. The same call again resumes or reuses it."""
+    """Check the data, then prepare, train, validate and log one model. The same call again resumes or reuses it."""
     from segtrial.services.session import flow_session
 
-    with flow_session(_workspace_for(data, workspace)):
+    settings = with_plugins_loaded(settings)
+    with flow_session(workspace_for(data, workspace)):
         from segtrial.flows.train import train_flow
 
         return train_flow(_absolute(data), settings)
 
 
-def resume(run_id: str, data: Place | None = None, *, workspace: Place | None = None) -> TrainResult:
-    """Continue a training that this or an earlier version began. Give `data` only if the files have moved."""
+def resume(
+    run_id: str, data: Place | None = None, *, plugins: Sequence[Place] = (), workspace: Place | None = None
+) -> TrainResult:
+    """Continue a run that this or an earlier version began. Give `data` or `plugins` only if their files have moved."""
     from segtrial.services.session import flow_session
 
     with flow_session(space := Workspace.open(workspace)):
+        from segtrial.experiments.runs import RunFolder
         from segtrial.flows.train import train_flow
-        from segtrial.training.run import Run
 
-        record = Run.find(space, run_id).read()
-        return train_flow(_absolute(data or record.data), record.requested, run_id)
+        record = RunFolder.find(space, run_id).read()
+        load(*(plugins or record.requested.plugins))
+        return train_flow(_absolute(data or record.data), resume=run_id)
 
 
 def compare(
@@ -127,13 +135,16 @@ def compare(
     *,
     workspace: Place | None = None,
 ) -> CompareResult:
-    """Train every combination that `comparison` names, on the same splits, labels, network and budget.
+    """Train every combination that `comparison` names, on the same splits, labelled scans, network and budget.
 
     If some runs fail, the `SegtrialError` that follows the report has the rest as its `result`.
     """
     from segtrial.services.cluster import cluster_session
 
-    with cluster_session(_workspace_for(data, workspace), cluster, [data]) as on_workers:
+    settings = with_plugins_loaded(settings)
+    for method in comparison.methods:
+        require_known("method", method)
+    with cluster_session(workspace_for(data, workspace), cluster, [data]) as on_workers:
         from segtrial.flows.compare import compare_flow
 
         return on_workers(compare_flow)(_absolute(data), settings, comparison)
@@ -158,14 +169,14 @@ def report(run_id: str, out: Place | None = None, *, workspace: Place | None = N
     from segtrial.services.session import open_store, tracking_session
 
     with tracking_session(space := Workspace.open(workspace)):
-        from segtrial.evaluation.report import report_files, write_report
-        from segtrial.tracking.studies import fetch_study
+        from segtrial.reporting.report import report_files, write_report
+        from segtrial.tracking.comparisons import fetch_summary
 
-        study = fetch_study(store := open_store(space), run_id)
+        summary = fetch_summary(store := open_store(space), run_id)
         folder = Path(_absolute(out)) if out else space.root / "reports" / run_id
-        if (own := folder / "settings.yaml").exists() and own.read_bytes() != study.settings.encode():
+        if (own := folder / "settings.yaml").exists() and own.read_bytes() != summary.settings.encode():
             raise FileError(own, "would be overwritten by the report's own. Give another --out.")
-        return study.result(run_id, store.run_url(run_id), write_report(report_files(study), folder))
+        return summary.result(run_id, store.run_url(run_id), write_report(report_files(summary), folder))
 
 
 def validate(
@@ -180,7 +191,7 @@ def validate(
     """Score a model on the labelled cases that it never learned from."""
     from segtrial.services.session import flow_session
 
-    with flow_session(_workspace_for(data, workspace)):
+    with flow_session(workspace_for(data, workspace)):
         from segtrial.flows.validate import validate_flow
 
         return validate_flow(_absolute(data), str(model), window, tolerance_mm, experiment)
@@ -198,7 +209,7 @@ def tune(
     """Find the fastest scan windows that keep a model's Dice on held-out cases."""
     from segtrial.services.session import flow_session
 
-    with flow_session(_workspace_for(data, workspace)):
+    with flow_session(workspace_for(data, workspace)):
         from segtrial.flows.tune import tune_flow
 
         return tune_flow(_absolute(data), str(model), sweep, window, experiment)
@@ -248,7 +259,7 @@ def score(
 ) -> ScoreResult:
     """Dice, HD95, ASSD and NSD of each mask against the reference of the same name. `labels` are as in `Settings`."""
     from segtrial.evaluation.folders import score_folders
-    from segtrial.evaluation.results import ScoreResult, score_fields
+    from segtrial.evaluation.scores import ScoreResult, score_fields
     from segtrial.progress import show_progress
 
     with show_progress("Scoring") as update:
@@ -263,6 +274,7 @@ def retrain(
     from segtrial.data.survey import refuse_workspace_inside
     from segtrial.services.session import flow_session
 
+    settings = with_plugins_loaded(settings)
     # A missing folder is left to the flow, which can post the failure.
     refuse_workspace_inside(Path(data), Workspace.locate(workspace))
     with flow_session(Workspace.open(workspace)):
@@ -293,30 +305,12 @@ def export(model: Place, folder: Place, *, workspace: Place | None = None) -> Pa
 
 def clean(*, dry_run: bool = False, unfinished: bool = False, workspace: Place | None = None) -> int:
     """Free the cache and checkpoints, and return the bytes. With `unfinished`, stopped runs go too."""
-    from segtrial.services.cleaning import clean_workspace
+    from segtrial.experiments.cleaning import clean_workspace
 
     # Only in a real workspace is a folder named `cache` known to be segtrial's.
     if not Workspace.locate(workspace).marker.exists():
         return 0
     return clean_workspace(Workspace.open(workspace), dry_run, unfinished)
-
-
-def _workspace_for(data: Place, workspace: Place | None) -> Workspace:
-    """Open the workspace, after the checks that need no server and so can fail at once."""
-    from segtrial.data.folders import find_cases
-    from segtrial.data.survey import refuse_workspace_inside
-
-    refuse_workspace_inside(find_cases(Path(data)).source, Workspace.locate(workspace))
-    return Workspace.open(workspace)
-
-
-def _survey(data: Place, workspace: Workspace) -> Survey:
-    from segtrial.data.folders import find_cases
-    from segtrial.data.survey import survey_data
-    from segtrial.progress import show_progress
-
-    with show_progress("Checking") as update:
-        return survey_data(find_cases(Path(data)), workspace, update)
 
 
 def _absolute(path: Place) -> str:

@@ -1,17 +1,22 @@
 """The typed settings and their defaults. Sizes and spacings are in (x, y, z) order: right, front, head."""
 
+from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
-# The table of methods. Each name is a module of `segtrial.training.methods`, with `_` for `-`.
-MethodName = Literal[
-    "supervised",
-    "mean-teacher",
-    "mixmatch",
-    "copy-paste",
-]
+from segtrial.plugins import catalogue
 
+MethodName = Literal["supervised", "mean-teacher", "mixmatch", "copy-paste"]
+"""The methods that `compare` runs unless others are named."""
+
+BASELINE = "supervised"
+"""The method that is the default, and that a comparison measures the others against."""
+UNET = "unet"
+ON_DISK = {"stored": True}
+"""The context in which pydantic reads and writes a stored record."""
 FOLDS = 5
 MAX_CLASSES = 200
 
@@ -33,9 +38,27 @@ def _whole_number(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
+def _as_texts(value: Any) -> Any:
+    """Let one path stand for a list, and a `Path` for its text. A comma may be part of a path."""
+    values = [value] if isinstance(value, str | PurePath) else value
+    if not isinstance(values, list | tuple):
+        return values
+    return [str(each) if isinstance(each, PurePath) else each for each in values]
+
+
+@dataclass(frozen=True)
+class NameOf:
+    """Marks text that names a method, loss or network, so that a form offers those that are loaded."""
+
+    kind: catalogue.Kind
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+        return handler(schema) | {"enum": catalogue.names(self.kind)}
+
+
 Listed = BeforeValidator(_listed)
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_yes_or_no)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 Side = Annotated[int, Field(ge=1, le=2048)]
 Size = Annotated[tuple[Side, Side, Side], Listed]
@@ -44,6 +67,7 @@ Fold = Annotated[Annotated[int, Field(ge=0)] | Literal["all"], BeforeValidator(_
 Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
 ModelName = Annotated[Name, Field(pattern=r"^[^/:@\\%#?]+$")]
 LabelValues = Annotated[tuple[Count, ...], Listed, Field(min_length=1)]
+Plugins = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
 
 
 class Frozen(BaseModel):
@@ -65,14 +89,16 @@ class Level(Frozen):
     channels: Annotated[int, Field(ge=1, le=1024)]
     """Feature channels."""
     stride: Size = (2, 2, 2)
-    """Downsampling on the way into this level. The first level's is the stem's."""
+    """The factor by which each axis shrinks on the way into this level."""
     kernel: Annotated[tuple[Literal[1, 3, 5], Literal[1, 3, 5], Literal[1, 3, 5]], Listed] = (3, 3, 3)
     """Convolution size."""
 
 
 class Network(Section):
-    """The U-Net."""
+    """The network. `levels` and `norm` shape the U-Net, and mean nothing to a plug-in's network."""
 
+    name: Annotated[str, NameOf("network")] = UNET
+    """The built-in U-Net, or a plug-in's network."""
     levels: Annotated[tuple[Level, ...], Field(min_length=1, max_length=8)] | None = None
     """Levels from fine to coarse. Planned if empty."""
     norm: Literal["instance", "channel"] | None = None
@@ -82,14 +108,14 @@ class Network(Section):
 class Augment(Section):
     """Random changes to training patches."""
 
-    spatial_share: Share = 0.9
-    """Share of patches that are rotated, scaled and bent."""
+    spatial_share: Fraction = 0.9
+    """The fraction of patches that are rotated, scaled and bent."""
     rotation_degrees: float = Field(default=15, ge=0, le=180)
     """Largest rotation about each axis. Thick slices rotate in their plane only."""
     scale: float = Field(default=0.25, ge=0, le=0.5)
     """Largest relative change of size."""
     elastic: float = Field(default=0.03, ge=0, le=0.2)
-    """Deviation of a smooth displacement, as a share of the patch's side."""
+    """How far patches are bent: the standard deviation of the displacement, as a fraction of the patch's side."""
     intensity: float = Field(default=1.6, ge=0, le=3)
     """Strength of noise, blur, brightness, contrast and gamma; half of it for unlabelled patches. 0 turns them off."""
     flips: Annotated[tuple[Literal["x", "y", "z"], ...], Listed] = ()
@@ -102,17 +128,17 @@ class Window(Section):
     roi: Size | None = None
     """Window size in voxels. The training patch if empty."""
     overlap: float = Field(default=0.5, ge=0, le=0.9)
-    """Share of a window that its neighbour covers too."""
+    """The fraction of a window that its neighbour covers too."""
     batch: int = Field(default=4, ge=1, le=1024)
     """Windows in one call of the network. Changes speed only."""
     flip_average: bool = False
     """Average over mirrored windows, on the axes that were trained with flips."""
     skip_air: bool = True
-    """Take windows that hold only air for background."""
+    """Skip windows that hold only air, and count them as background."""
     coarse_pass: bool = True
-    """Look through just enough windows to cover the scan, and run the rest only near what they find."""
+    """First run just enough windows to cover the scan, then run the others only where those found foreground."""
     half_precision: bool = False
-    """Convolve in 16 bits, where this machine is faster so."""
+    """Convolve in 16 bits, if that is faster on this machine."""
 
 
 class WindowChange(Frozen):
@@ -121,17 +147,17 @@ class WindowChange(Frozen):
     roi: Size | None = None
     """Window size in voxels."""
     overlap: Annotated[float, Field(ge=0, le=0.9)] | None = None
-    """Share of a window that its neighbour covers too."""
+    """The fraction of a window that its neighbour covers too."""
     batch: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Windows in one call of the network. Changes speed only."""
     flip_average: bool | None = None
     """Average over mirrored windows, on the axes that were trained with flips."""
     skip_air: bool | None = None
-    """Take windows that hold only air for background."""
+    """Skip windows that hold only air, and count them as background."""
     coarse_pass: bool | None = None
-    """Look through just enough windows to cover the scan, and run the rest only near what they find."""
+    """First run just enough windows to cover the scan, then run the others only where those found foreground."""
     half_precision: bool | None = None
-    """Convolve in 16 bits, where this machine is faster so."""
+    """Convolve in 16 bits, if that is faster on this machine."""
 
     def on(self, window: Window) -> Window:
         return window.model_copy(update=self.model_dump(exclude_none=True))
@@ -152,19 +178,24 @@ class Sweep(Section):
     """Overlaps, each tried with every size."""
     batches: Annotated[tuple[Annotated[int, Field(ge=1, le=1024)], ...], Listed, Field(max_length=10)] = (1, 4, 16)
     """Window batches, tried with the best size and overlap."""
-    dice_tolerance: Share = 0.002
+    dice_tolerance: Fraction = 0.002
     """How far below the best Dice the recommended candidate may be."""
     cases: Count = 8
     """How many held-out cases each candidate is measured on."""
     memory_gb: Positive | None = None
-    """A candidate that needs more is stopped. Four fifths of the free memory if empty."""
+    """A candidate that needs more memory than this is stopped. Four fifths of the free memory if empty."""
 
 
 class Settings(Frozen):
-    """One training."""
+    """The settings of one run."""
 
-    method: MethodName = "supervised"
-    """How to train. All but `supervised` also learn from unlabelled scans."""
+    # First, because it decides whether the names below can be checked yet. No form shows it, as it names code to run.
+    plugins: SkipJsonSchema[Plugins] = ()
+    """Python files or modules that define your own methods, losses and networks."""
+    method: Annotated[str, NameOf("method")] = BASELINE
+    """How to train. The built-in methods other than `supervised` also learn from unlabelled scans."""
+    loss: Annotated[str, NameOf("loss")] = "dice-ce"
+    """The loss on labelled patches. `dice-ce` is soft Dice plus cross-entropy."""
     labelled: Count | None = None
     """Keep this many training cases' labels and treat the rest as unlabelled. All if empty."""
     fold: Fold = 0
@@ -182,31 +213,31 @@ class Settings(Frozen):
     labels: dict[Name, LabelValues] | None = None
     """Labels to learn, each a name with the mask values that it merges. All in the data if empty."""
     tuning_cases: int = Field(default=0, ge=0)
-    """Labelled cases set aside to choose the clean-up rules. They count towards `labelled`."""
+    """How many labelled cases are set aside to choose the post-processing. They count towards `labelled`."""
     dimensions: Annotated[Literal[2, 3], BeforeValidator(_whole_number)] = 3
     """3 trains on blocks, 2 on whole slices."""
     normalisation: Literal["ct", "zscore"] | None = None
     """`ct` uses one window for all scans, `zscore` each scan's own statistics. Planned if empty."""
     spacing: Spacing | None = None
-    """Voxel size in mm to resample to; null leaves an axis as it is, and unwarped too. Planned if empty."""
+    """Voxel size in mm to resample to. An axis given as null is neither resampled nor warped. Planned if empty."""
     slices_last: bool | None = None
     """Make each scan's thickest axis z, for oblique stacks whose nearest world axis varies. Planned if empty."""
     patch: Size | None = None
     """Training patch in voxels. Planned if empty."""
     batch: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Labelled patches a step; semi-supervised methods add as many unlabelled ones. Planned if empty."""
+    """Labelled patches in each step; semi-supervised methods add as many unlabelled ones. Planned if empty."""
     groups: Annotated[int, Field(ge=1, le=64)] | None = None
-    """Batches a step, which are shared among the GPUs. One for each GPU if empty."""
-    foreground_share: Share = 0.67
-    """Share of patches drawn at a labelled structure, or at one that the teacher found."""
+    """Batches in each step, which are divided among the GPUs. One for each GPU if empty."""
+    foreground_share: Fraction = 0.67
+    """The fraction of patches that are centred on foreground: on a mask, or on what the teacher found."""
     one_organ: bool = True
-    """If labelled scans have all foreground in one place, teach that what is far from it in unlabelled ones is not."""
+    """If each mask's foreground lies in one place, count voxels far from it in unlabelled scans as background."""
     keep_largest: Annotated[tuple[Count, ...], Listed] | None = None
-    """Mask values of which only the main cluster is kept. Chosen from the training labels if empty."""
+    """Mask values for which post-processing keeps only the largest cluster. Chosen from the training masks if empty."""
     optimiser: Literal["muon", "adamw"] = "muon"
-    """Of the hidden layers' kernels. All other weights use AdamW."""
+    """The optimiser of the hidden layers' kernels. All other weights use AdamW."""
     learning_rate: Positive = 4e-3
-    """The peak rate, between a warm-up and a cosine decay."""
+    """The highest learning rate, which comes after a warm-up and before a cosine decay."""
     weight_decay: float = Field(default=0.01, ge=0)
     """Each step shrinks the kernels by this, times the learning rate."""
     unlabelled_weight: Annotated[float, Field(ge=0)] | None = None
@@ -218,14 +249,24 @@ class Settings(Frozen):
     convolution: Literal["auto", "sliced", "native"] = "auto"
     """How filter gradients are computed. `auto` is `sliced` on a CPU and `native` on a GPU."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Of the convolutions in training. `auto` is 16 bits on a recent GPU, and on a CPU where that is faster."""
+    """The number type of convolutions in training. `auto` gives the U-Net 16 bits where that is faster."""
     xla: bool | None = None
-    """Compile the whole step. If empty: on a GPU, where the first step shows that it compiles."""
+    """Compile the whole training step with XLA. If empty, this is tried on a GPU and not on a CPU."""
     profile: bool = False
     """Store a TensorFlow trace of a few steps in MLflow."""
     network: Network = Network()
     augment: Augment = Augment()
     window: Window = Window()
+
+    @field_validator("method", "loss", "network")
+    @classmethod
+    def _known(cls, value: Any, info: ValidationInfo) -> Any:
+        """A stored record must open without its plug-ins, and those that these settings name may not be loaded yet."""
+        kind: Any = info.field_name
+        name = value.name if kind == "network" else value
+        if info.context != ON_DISK and not info.data.get("plugins") and not catalogue.is_known(kind, name):
+            raise ValueError(f"there is no {kind} '{name}'. {catalogue.choices(kind)}")
+        return value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -240,20 +281,20 @@ class Settings(Frozen):
 
 
 class Comparison(Section):
-    """What `compare` crosses. Each combination is one training."""
+    """What varies in a comparison. Each combination is one run."""
 
-    methods: Annotated[tuple[MethodName, ...], Listed, Field(min_length=1)] = get_args(MethodName)
-    """Methods to compare."""
+    methods: Annotated[tuple[Annotated[str, NameOf("method")], ...], Listed, Field(min_length=1)] = get_args(MethodName)
+    """Methods to compare. A plug-in's method takes part only if it is named here."""
     seeds: int = Field(default=1, ge=1, le=1000)
     """How many seeds, counted up from `seed`."""
     folds: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Listed] = ()
     """Folds to hold out in turn. `fold` if empty."""
     labelled: Annotated[tuple[Count, ...], Listed] = ()
-    """Label budgets. `labelled` if empty."""
+    """The numbers of labelled scans to train with, in turn. `labelled` if empty."""
     ceiling: bool = False
-    """Also train supervised on all labels, to show what more labels would give."""
+    """Also train supervised on all labelled scans, to show what more masks would give."""
     variants: dict[Name, dict[str, Any] | None] | None = None
-    """Named changes to the settings, each crossed with all the rest. The first is what the others are measured by."""
+    """Named changes to the settings. Each is run in every combination, and compared with the first."""
 
 
 class Slurm(Frozen):
@@ -264,11 +305,11 @@ class Slurm(Frozen):
     account: Name | None = None
     """The account to charge."""
     gpus: int = Field(default=0, ge=0)
-    """GPUs a job."""
+    """GPUs for each job."""
     cores: Count = 8
-    """Cores a job."""
+    """Cores for each job."""
     memory_gb: Positive = 64
-    """Memory a job."""
+    """Memory for each job, in GB."""
     minutes: Count = 240
     """A job's time limit. A training that it cuts short resumes in another job."""
     setup: tuple[str, ...] = ()
@@ -303,21 +344,21 @@ class Cluster(Section):
 class Retraining(Section):
     """When a challenger replaces the champion."""
 
-    margin: Share = 0.005
-    """How much higher its mean Dice must be."""
-    tolerance: Share = 0.02
+    margin: Fraction = 0.005
+    """How much higher the challenger's mean Dice must be."""
+    tolerance: Fraction = 0.02
     """How far any one label's Dice may fall."""
-    minimum_dice: Share = 0.5
+    minimum_dice: Fraction = 0.5
     """The mean Dice that the first champion needs."""
     start: Literal["scratch", "champion"] = "scratch"
     """Train from random weights, or from the champion's."""
     settle_seconds: float = Field(default=3.0, ge=0, le=3600)
-    """How long fresh files are watched. Those that still change are left for next time."""
+    """How long to wait and see whether new files still change. Those that do are left for next time."""
     notify: str | None = None
     """A Prefect notification block, as TYPE/NAME, to which decisions and failures are posted."""
 
 
-class Experiment(Settings):
+class SettingsFile(Settings):
     """All that a settings file may hold."""
 
     compare: Comparison = Comparison()

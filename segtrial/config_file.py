@@ -4,15 +4,16 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, cast, get_args
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
-from segtrial.config import Experiment
+from segtrial.config import Settings, SettingsFile
 from segtrial.errors import FileError, InputError
+from segtrial.plugins import loading
 from segtrial.text import read_text
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -38,9 +39,14 @@ def load_settings(
     pairs: Sequence[str] = (),
     flags: Mapping[str, Any] | None = None,
     defaults: Mapping[str, Any] | None = None,
-) -> Experiment:
-    """Merge defaults < file < `key=value` pairs and flags. Flags have dotted keys; None means not given."""
-    stored, given = read_yaml(file) if file else {}, _parse_pairs(pairs)
+    plugins: Sequence[str] = (),
+) -> SettingsFile:
+    """Merge the defaults, the file, and the `key=value` pairs and flags. The later of these override the earlier.
+
+    Flags have dotted keys, and None means not given. `plugins` are loaded, with those that the file and pairs name.
+    """
+    stored, given = read_yaml(file) if file else OmegaConf.create(), _parse_pairs(pairs)
+    loaded = loading.load(*plugins, *_plugins_in(stored, file.parent if file else Path()), *_plugins_in(given, Path()))
     try:
         for key, value in (flags or {}).items():
             if value is not None:
@@ -48,7 +54,15 @@ def load_settings(
     except _UNREADABLE as error:
         raise InputError(f"The settings cannot be combined: {error}") from error
     merged = merge_settings(defaults or {}, stored, given)
-    return validated(Experiment, merged, f"{file} or the command line" if file else "the command line")
+    source = f"{file} or the command line" if file else "the command line"
+    # Without `plugins`, so that every name is checked against what is now loaded.
+    return validated(SettingsFile, merged | {"plugins": ()}, source).model_copy(update={"plugins": loaded})
+
+
+def _plugins_in(values: DictConfig, folder: Path) -> list[str]:
+    """Relative paths start at `folder`."""
+    named = cast(dict, OmegaConf.to_container(values)).get("plugins") or ()
+    return [loading.absolute(name, folder) for name in validated(Settings, {"plugins": named}, "plugins").plugins]
 
 
 def merge_settings(*layers: Mapping[str, Any] | DictConfig) -> Any:
@@ -117,7 +131,7 @@ def _explain(kind: type[BaseModel], problem: Mapping[str, Any]) -> str:
         return f"unknown setting '{key}'. Did you mean '{nearest[0]}'?"
     if not key:
         return problem["msg"].removeprefix("Value error, ")
-    return f"{key}: {problem['msg']}; received {problem['input']!r}"
+    return f"{key}: {problem['msg'].removeprefix('Value error, ')}; received {problem['input']!r}"
 
 
 def _is_union_branch(part: int | str) -> bool:

@@ -1,9 +1,10 @@
-"""Text files as people, Windows and spreadsheets save them."""
+"""Text in and out: files as people save them, and values as messages show them."""
 
-import codecs
 import re
 from collections.abc import Iterable
 from pathlib import Path
+
+import charset_normalizer
 
 from segtrial.errors import FileError
 
@@ -24,22 +25,14 @@ def read_text(path: Path) -> str:
         raise FileError(path, f"cannot be read ({error.strerror}). Check the path.") from error
     if len(raw) > MAX_TEXT_BYTES:
         raise FileError(path, f"is over the limit of {MAX_TEXT_BYTES // 2**20} MB for text. Check the path.")
-    for encoding in _encodings(raw):
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
-    raise FileError(path, "is not a text file. Save it as plain text in UTF-8.")
-
-
-def _encodings(raw: bytes) -> list[str]:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return ["utf-16"]
-    if b"\0" in raw[:2]:
-        return ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    return ["utf-8", "cp1252"]
+    # Left to itself, the library takes some short files for UTF-16, and some sound UTF-8 for Windows-1252.
+    encodings = ["utf_16_le", "utf_16_be"] if b"\0" in raw else ["utf_8", "cp1252"]
+    readings = charset_normalizer.from_bytes(raw, cp_isolation=["utf_16", *encodings], threshold=1)
+    decoded = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
+    if decoded is None or "\0" in str(decoded):
+        raise FileError(path, "is not a text file. Save it as plain text in UTF-8.")
+    # Old Windows tools end a file with Ctrl-Z.
+    return str(decoded).replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
 
 
 def by(values: Iterable[float | None]) -> str:

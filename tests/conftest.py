@@ -12,6 +12,7 @@ import pytest
 
 from segtrial import api
 from segtrial.data.phantoms import write_phantoms
+from segtrial.plugins import loading
 from segtrial.services.environment import variables, workspace_variables
 from segtrial.services.process import LOOPBACK, answers, free_port
 from segtrial.services.servers import Address, prefect_server
@@ -39,6 +40,12 @@ def pytest_collection_modifyitems(items):
 def clean_environment():
     """The environment of a user who has configured nothing."""
     return dict(CLEAN_ENVIRONMENT)
+
+
+@pytest.fixture(autouse=True)
+def no_plugins_left():
+    yield
+    loading.unload()
 
 
 @pytest.fixture

@@ -1,13 +1,14 @@
 """Small files and models for the tests."""
 
+import textwrap
+from pathlib import Path
+
 import nibabel as nib
 import numpy as np
 
 from segtrial.config import Settings
 from segtrial.data.cache import Cache
-from segtrial.data.folders import find_cases
-from segtrial.data.labels import choose_labels
-from segtrial.data.splits import split_cases
+from segtrial.data.layouts import find_cases
 from segtrial.data.survey import survey_data
 
 TINY = {
@@ -61,20 +62,21 @@ def messages(findings):
 
 def set_up(data, workspace, settings):
     """The split, cache, card and patches of a run, as its tasks would make them."""
-    from segtrial.training.budget import plan_run
+    from segtrial import library
     from segtrial.training.patches import Patches
-    from segtrial.training.recipe import cases_to_prepare, make_card, resolve, unlabelled_pool
+    from segtrial.training.recipe import unlabelled_pool
 
-    found = survey(data, workspace)
-    found.raise_errors()
-    split = split_cases(found, settings, workspace)
-    plan = plan_run(split, settings, workspace)
-    cache = Cache(workspace, plan.resampling, choose_labels(found.label_names(), settings.labels))
-    cache.prepare(cases_to_prepare(split, settings))
-    card = make_card(split, plan, cache, settings, found.dataset.modalities)
-    pools = cache.prepare(split.labelled), cache.prepare(unlabelled_pool(split, settings))
-    patches = Patches(*pools, card, resolve(settings, card))
-    return split, cache, card, patches
+    prepared = library.prepare(data, settings, workspace=workspace.root)
+    split, card = prepared.data.split, prepared.recipe.card
+    pools = prepared.cached(split.labelled), prepared.cached(unlabelled_pool(split, settings))
+    cache = Cache(workspace, card.plan.resampling, card.labels)
+    return split, cache, card, Patches(*pools, card, prepared.recipe.settings)
+
+
+def assert_same_arrays(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        np.testing.assert_array_equal(ours[name], theirs[name], name)
 
 
 class Recorder:
@@ -99,3 +101,14 @@ def thresholding(card, window=None, level=0.5):
         return scores
 
     return Segmenter(card, predictor, window)
+
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+PLUGIN_HEAD = "from segtrial import extend\nimport keras, tensorflow as tf\nfrom keras import layers\n"
+
+
+def write_plugin(folder, body, name="mine.py"):
+    """Its path as text. The body starts on line 4."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_text(PLUGIN_HEAD + textwrap.dedent(body).lstrip("\n"))
+    return str(folder / name)

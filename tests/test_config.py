@@ -5,8 +5,8 @@ import pytest
 from segtrial.config import Settings
 from segtrial.config_file import load_settings, to_yaml
 from segtrial.errors import FileError, InputError
-from segtrial.text import MAX_TEXT_BYTES, without_passwords
-from segtrial.workspace import Stored, atomic_write
+from segtrial.storage import Stored, atomic_write
+from segtrial.text import MAX_TEXT_BYTES, read_text, without_passwords
 
 CONFIGS = sorted((Path(__file__).parents[1] / "configs").glob("*.yaml"))
 TEXT = "experiment: Größe\nlearning_rate: 1e-3\nwindow:\n  roi: [32, 32, 16]\n"
@@ -58,6 +58,13 @@ def test_a_settings_file_reads_the_same_however_it_was_saved(tmp_path, content):
     (file := tmp_path / "s.yaml").write_bytes(content)
     settings = load_settings(file)
     assert (settings.experiment, settings.learning_rate, settings.window.roi) == ("Größe", 0.001, (32, 32, 16))
+
+
+@pytest.mark.parametrize("text", ["name: é\n", "name: °C ±5\n", "experiment: ${a}<>|~^&*\n", "name: ÄÖÜäöüß\n", ""])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_short_and_odd_texts_are_not_taken_for_another_encoding(tmp_path, text, encoding):
+    (file := tmp_path / "s.yaml").write_bytes(text.encode(encoding))
+    assert read_text(file) == text
 
 
 @pytest.mark.parametrize("text", ["seed: 1\nseed: 2", "seed: [1", "- 1", "seed 1", "12"])

@@ -70,7 +70,7 @@ class Stages:
             self._predict(self._model(bed)[1])
 
     def _predict(self, model: Path) -> None:
-        plan = json.loads((model / "model.json").read_text())["plan"]
+        plan = json.loads((model / "model.json").read_text())["stages"][-1]["plan"]
         print(f"With a model at {plan['resampling']['spacing']} mm and windows of {plan['patch']}")
         masks = [self.scratch / f"{name}.nii.gz" for name in ("all", "shortcuts", "monai")]
         every, short, theirs = in_turns(

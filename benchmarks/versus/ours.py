@@ -10,13 +10,16 @@ from benchmarks.versus import side
 
 def train(data: str, scratch: str, model: str = "", **settings: object) -> dict:
     """With default settings but those given. Dice is on the held-out cases."""
-    from benchmarks.training import train_directly
+    from benchmarks.training import held_out_dice, train_directly
     from segtrial.config import Settings
+    from segtrial.inference.model import SavedModel
 
-    trained = train_directly(Path(data), Settings.model_validate(settings), Path(scratch))
+    chosen = Settings.model_validate(settings)
+    trained = train_directly(Path(data), chosen, Path(scratch))
+    saved = SavedModel.read(trained.model)
     if model:
-        trained.model.write(Path(model))
-    return {"dice": trained.dice(), "seconds": trained.checkpoint.train_seconds}
+        saved.write(Path(model))
+    return {"dice": held_out_dice(Path(data), chosen, Path(scratch), saved), "seconds": trained.train_seconds}
 
 
 def dice(data: str, scratch: str, model: str, shortcuts: bool, labels: dict | None) -> dict:
@@ -31,8 +34,8 @@ def dice(data: str, scratch: str, model: str, shortcuts: bool, labels: dict | No
 
 def step(precision: str) -> dict:
     from segtrial.config import Settings
-    from segtrial.data.architecture import training_flops
     from segtrial.data.phantoms import write_phantoms
+    from segtrial.planning.architecture import training_flops
     from segtrial.training.learner import Learner
     from segtrial.workspace import Workspace
     from tests.support import set_up
@@ -60,7 +63,7 @@ def step(precision: str) -> dict:
 def machine() -> dict:
     from segtrial.machine import processor_name, usable_cores
     from segtrial.networks.precision import fastest_precision
-    from segtrial.training.budget import measured_speed
+    from segtrial.planning.budget import measured_speed
     from segtrial.workspace import Workspace
 
     with tempfile.TemporaryDirectory() as folder:

@@ -98,10 +98,11 @@ def predict(model: str, scan: str, out: str) -> dict:
     """Like segtrial, it takes the scores back to the original grid, and only then picks the class."""
     imports_mb = side.peak_mb()
     card, stored = json.loads(Path(model, "model.json").read_text()), np.load(Path(model, "weights.npz"))
-    network = Twin(card["plan"]["levels"], len(card["labels"]) + 1)
-    network.load([stored[f"arr_{index}"] for index in range(len(stored.files))])
+    (stage,) = card["stages"]
+    network = Twin(stage["plan"]["network"]["levels"], len(card["labels"]["foreground"]) + 1)
+    network.load(list(stored.values()))
     network.to(memory_format=torch.channels_last_3d).eval()
-    read, (window,) = reader(card["plan"]["resampling"]["spacing"]), card["normalisation"]
+    read, (window,) = reader(stage["plan"]["resampling"]["spacing"]), stage["normalisation"]
     values = np.array([0, *(label["values"][0] for label in card["labels"])], np.uint8)
 
     def work() -> None:
@@ -109,7 +110,7 @@ def predict(model: str, scan: str, out: str) -> dict:
         volume = (image.as_tensor().clamp(window["low"], window["high"]) - window["mean"]) / window["deviation"]
         with torch.no_grad():
             scores = sliding_window_inference(
-                volume[None], card["plan"]["patch"], 4, lambda x: network(x).softmax(1), 0.5, "gaussian"
+                volume[None], stage["plan"]["patch"], 4, lambda x: network(x).softmax(1), 0.5, "gaussian"
             )
         image.array = scores[0]
         restored = read.inverse(image)

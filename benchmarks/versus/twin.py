@@ -33,7 +33,7 @@ class Twin(nn.Module):
         self.head = nn.ConvTranspose3d(widths[0], classes, self.stem, self.stem)
 
     def load(self, weights: Sequence[np.ndarray]) -> None:
-        """segtrial's weights come in the order of these attributes, with channels last."""
+        """segtrial stores its named weights in the order of these attributes, with channels last."""
         transposed = {id(module.weight) for module in (*self.up, self.head)}
         for parameter, weight in zip(self.parameters(), map(torch.from_numpy, weights), strict=True):
             if parameter.ndim == 5 and id(parameter) in transposed:

@@ -48,6 +48,6 @@ def init(
     common: Common = Common(),
 ) -> None:
     """Write the plan as a settings file that says why each value was chosen."""
-    settings = load_settings(flags.config, pairs, flags.flags()).training()
+    settings = load_settings(flags.config, pairs, flags.flags(), flags.plugin).training()
     path = api.init(data, settings, out, workspace=common.workspace)
     output.show({"path": path}, common, facts={"Settings": path})

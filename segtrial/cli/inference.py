@@ -7,8 +7,8 @@ from cyclopts import Parameter
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common, Config, Data, Model, Pairs, Windows, Workers, load_settings, only
-from segtrial.config import Experiment, WindowChange
+from segtrial.cli.options import Common, Config, Data, Model, Pairs, Plugin, Windows, Workers, load_settings, only
+from segtrial.config import SettingsFile, WindowChange
 
 Tolerance = Annotated[float | None, Parameter(help="Distance within which borders agree, for NSD. Default: 2.")]
 
@@ -25,7 +25,9 @@ def validate(
 ) -> None:
     """Score a model on the labelled cases that it never learned from."""
     given = flags.flags() | {"tolerance_mm": tolerance_mm, "experiment": experiment}
-    settings = load_settings(flags.config, only(pairs, "window", "tolerance_mm", "experiment"), given)
+    settings = load_settings(
+        flags.config, only(pairs, "window", "tolerance_mm", "experiment", "plugins"), given, flags.plugin
+    )
     result = api.validate(
         model,
         data,
@@ -48,12 +50,13 @@ def tune(
     dice_tolerance: Annotated[float | None, Parameter(help="The Dice that speed may cost. Default: 0.002.")] = None,
     experiment: Annotated[str | None, Parameter(help="The MLflow experiment.")] = None,
     config: Config = None,
+    plugin: Plugin = None,
     common: Common = Common(),
 ) -> None:
     """Find the fastest scan windows that keep a model's Dice."""
     sweep = {"rois": roi, "overlaps": overlap, "batches": window_batch, "dice_tolerance": dice_tolerance}
     given = {f"tune.{name}": value for name, value in sweep.items()} | {"experiment": experiment}
-    settings = load_settings(config, only(pairs, "tune", "window", "experiment"), given)
+    settings = load_settings(config, only(pairs, "tune", "window", "experiment", "plugins"), given, plugin)
     window = _window_change(settings)
     result = api.tune(model, data, settings.tune, window, experiment=settings.experiment, workspace=common.workspace)
     output.tuning(result, common)
@@ -73,7 +76,7 @@ def predict(
 ) -> int:
     """Write masks for a file or a folder, on each scan's own grid."""
     given = flags.flags() | {"cluster.workers": workers}
-    settings = load_settings(flags.config, only(pairs, "window", "cluster"), given)
+    settings = load_settings(flags.config, only(pairs, "window", "cluster", "plugins"), given, flags.plugin)
     models = [model, *(ensemble or [])]
     result = api.predict(
         models,
@@ -105,5 +108,5 @@ def score(
     output.scores(api.score(predictions, references, tolerance_mm, settings.labels), common)
 
 
-def _window_change(settings: Experiment) -> WindowChange:
+def _window_change(settings: SettingsFile) -> WindowChange:
     return WindowChange(**settings.window.model_dump(exclude_unset=True))

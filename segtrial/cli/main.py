@@ -14,12 +14,12 @@ from cyclopts import App, CycloptsError, Parameter
 from rich.control import Control
 from rich.segment import ControlType
 
+from segtrial import time_limit
 from segtrial.cli import data, inference, service, training
 from segtrial.cli.output import print_json
 from segtrial.errors import InputError, SegtrialError
 from segtrial.progress import console
 from segtrial.text import without_passwords
-from segtrial.training import time_limit
 
 app = App(
     name="segtrial",

@@ -8,23 +8,33 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from segtrial.config import Experiment
+from segtrial.config import SettingsFile
 from segtrial.errors import InputError
 
 Config = Annotated[Path | None, Parameter(name=["--config", "-c"], help="A YAML settings file.")]
 Pairs = Annotated[str, Parameter(name="KEY=VALUE", help="Any setting, such as learning_rate=0.002.")]
 Workers = Annotated[int | None, Parameter(help="Share the work among this many Dask workers.")]
+Plugin = Annotated[
+    list[str] | None,
+    Parameter(help="A Python file or module with your own methods, losses or networks. May repeat."),
+]
 Data = Annotated[Path, Parameter(help="A data folder or a CSV case list.")]
 Model = Annotated[
     str, Parameter(help="An MLflow URI such as models:/NAME/1, an exported folder, or a .keras or .onnx file.")
 ]
 
 
-def load_settings(file: Path | None, pairs: Sequence[str], flags: Mapping[str, Any], **options: Any) -> Experiment:
+def load_settings(
+    file: Path | None,
+    pairs: Sequence[str],
+    flags: Mapping[str, Any],
+    plugins: Sequence[str] | None = None,
+    **options: Any,
+) -> SettingsFile:
     # Imported late, since OmegaConf would add a fifth to the time of --help.
     from segtrial import config_file
 
-    return config_file.load_settings(file, pairs, flags, **options)
+    return config_file.load_settings(file, pairs, flags, plugins=plugins or (), **options)
 
 
 def only(pairs: Sequence[str], *keys: str) -> Sequence[str]:
@@ -75,6 +85,7 @@ class Shared:
     name: str | None = None
     """The name in the model registry. Default: the data folder's."""
     config: Config = None
+    plugin: Plugin = None
 
     def flags(self) -> dict[str, Any]:
         names = ("fold", "seed", "steps", "minutes", "experiment", "name")
@@ -85,7 +96,7 @@ class Shared:
 @dataclass(frozen=True, kw_only=True)
 class One(Shared):
     method: str | None = None
-    """supervised (the default), mean-teacher, mixmatch or copy-paste."""
+    """supervised (the default), mean-teacher, mixmatch, copy-paste, or a plug-in's method."""
     labelled: int | None = None
     """Keep this many training cases' labels and treat the rest as unlabelled."""
 
@@ -97,15 +108,15 @@ class One(Shared):
 @dataclass(frozen=True, kw_only=True)
 class Many(Shared):
     methods: Annotated[str | None, Parameter(alias="--method")] = None
-    """Methods to compare, such as supervised,mixmatch. Default: all."""
+    """Methods to compare, such as supervised,mixmatch. Default: all the built-in ones."""
     seeds: int | None = None
     """How many seeds. Default: 1."""
     folds: str | None = None
     """Folds to hold out in turn, such as 0,1."""
     labelled: str | None = None
-    """Label budgets, such as 2,8. Default: all labels."""
+    """The numbers of labelled scans to train with, such as 2,8. Default: all of them."""
     ceiling: bool | None = None
-    """Also train supervised on all labels."""
+    """Also train supervised on all labelled scans."""
     workers: Workers = None
 
     def flags(self) -> dict[str, Any]:
@@ -122,10 +133,11 @@ class Windows:
     window_batch: int | None = None
     """Windows in one call of the network. Changes speed only."""
     overlap: float | None = None
-    """Share of a window that its neighbour covers too, 0 to 0.9."""
+    """The fraction of a window that its neighbour covers too, 0 to 0.9."""
     flip_average: bool | None = None
     """Average over mirrored windows, on the axes that were trained with flips."""
     config: Config = None
+    plugin: Plugin = None
 
     def flags(self) -> dict[str, Any]:
         values = {"roi": self.roi, "batch": self.window_batch, "overlap": self.overlap}

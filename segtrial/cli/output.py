@@ -22,8 +22,8 @@ from segtrial.workspace import Workspace
 
 if TYPE_CHECKING:
     from segtrial.data.scans import Finding
-    from segtrial.evaluation.results import CompareResult, ScoreResult, TrainResult
-    from segtrial.evaluation.sweep import TuneResult
+    from segtrial.evaluation.scores import ScoreResult
+    from segtrial.experiments.results import CompareResult, TrainResult, TuneResult
 
 logger = logging.getLogger(__name__)
 Rows = Sequence[Mapping[str, str]]
@@ -63,7 +63,7 @@ def print_json(result: Any) -> None:
 
 
 def scores(result: ScoreResult, common: Common, facts: Mapping[str, object] | None = None) -> None:
-    from segtrial.evaluation.tables import label_rows
+    from segtrial.reporting.tables import label_rows
 
     cases = len({row.case for row in result.cases})
     counts = "{missed:.0f} with one mask empty (Dice 0), {both_empty:.0f} left out with both empty"
@@ -77,8 +77,8 @@ def training(result: TrainResult, common: Common) -> None:
 
 
 def comparison(result: CompareResult, common: Common) -> None:
-    from segtrial.evaluation.report import MATCHED, by_heading
-    from segtrial.evaluation.tables import method_rows
+    from segtrial.reporting.report import MATCHED, by_heading
+    from segtrial.reporting.tables import method_rows
 
     notes = [
         "\n  ".join([f"{heading}:", *(contrast.text for contrast in contrasts)])

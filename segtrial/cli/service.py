@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common, Data, Model, One, Pairs, load_settings, without
+from segtrial.cli.options import Common, Data, Model, One, Pairs, Plugin, load_settings, without
 from segtrial.workspace import Workspace
 
 
@@ -17,6 +17,7 @@ def up(
     mlflow_port: Annotated[int, Parameter(help="Default: 5000.")] = 5000,
     host: Annotated[str, Parameter(help="Default: 127.0.0.1. Any other address needs passwords.")] = "127.0.0.1",
     config: Annotated[Path | None, Parameter(name=["--config", "-c"], help="A file of models to retrain.")] = None,
+    plugin: Plugin = None,
     common: Common = Common(),
 ) -> None:
     """Serve the Prefect UI, the MLflow UI and scheduled retraining, until Ctrl-C."""
@@ -32,14 +33,13 @@ def up(
         }
         output.show(addresses, common, facts=facts)
 
-    run_service(
-        Workspace.open(common.workspace), Address(host, prefect_port), Address(host, mlflow_port), config, announce
-    )
+    servers = Address(host, prefect_port), Address(host, mlflow_port)
+    run_service(Workspace.open(common.workspace), *servers, config, announce, plugin or ())
 
 
 def retrain(data: Data, /, *pairs: Pairs, flags: One = One(), common: Common = Common()) -> None:
     """Train a challenger, and make it the champion only if it is better."""
-    settings = load_settings(flags.config, without(pairs, "compare", "cluster", "tune"), flags.flags())
+    settings = load_settings(flags.config, without(pairs, "compare", "cluster", "tune"), flags.flags(), flags.plugin)
     result = api.retrain(data, settings.training(), settings.retrain, workspace=common.workspace)
     champion = f"{result.champion_uri}, version {result.champion_version}" if result.champion_uri else "none yet"
     output.show(result, common, facts={"Decision": result.decision, "Champion": champion})

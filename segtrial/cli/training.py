@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +12,7 @@ from cyclopts import Parameter
 from segtrial import api
 from segtrial.cli import output
 from segtrial.cli.options import Common, Data, Many, One, Pairs, load_settings, without
-from segtrial.config import Experiment
+from segtrial.config import SettingsFile
 from segtrial.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -21,7 +22,9 @@ _NOT_COMPARED = ("method", "tune", "retrain")
 
 def demo(*pairs: Pairs, flags: Many = Many(), common: Common = Common()) -> int:
     """Compare the methods on generated phantoms, in a few minutes."""
-    settings = load_settings(flags.config, without(pairs, *_NOT_COMPARED), flags.flags(), defaults=api.DEMO_SETTINGS)
+    settings = load_settings(
+        flags.config, without(pairs, *_NOT_COMPARED), flags.flags(), flags.plugin, defaults=api.DEMO_SETTINGS
+    )
     return _comparing(api.demo, settings, common)
 
 
@@ -33,13 +36,13 @@ def train(
     resume: Annotated[str | None, Parameter(help="Continue the training with this MLflow run id.")] = None,
     common: Common = Common(),
 ) -> None:
-    """Check, prepare, train, validate and register one model."""
-    if resume and (pairs or flags != One()):
+    """Check the data, then prepare, train, validate and log one model."""
+    if resume and (pairs or replace(flags, plugin=None) != One()):
         raise InputError("A resumed run keeps its own settings. Give --resume without any.")
     if resume:
-        result = api.resume(resume, data, workspace=common.workspace)
+        result = api.resume(resume, data, plugins=flags.plugin or (), workspace=common.workspace)
     elif data:
-        settings = load_settings(flags.config, without(pairs, *_NOT_TRAINED), flags.flags()).training()
+        settings = load_settings(flags.config, without(pairs, *_NOT_TRAINED), flags.flags(), flags.plugin).training()
         result = api.train(data, settings, workspace=common.workspace)
     else:
         raise InputError("Give a data folder: segtrial train DATA")
@@ -47,8 +50,8 @@ def train(
 
 
 def compare(data: Data, /, *pairs: Pairs, flags: Many = Many(), common: Common = Common()) -> int:
-    """Train several methods on the same splits, labels, network and budget."""
-    settings = load_settings(flags.config, without(pairs, *_NOT_COMPARED), flags.flags())
+    """Train several methods on the same splits, labelled scans, network and budget."""
+    settings = load_settings(flags.config, without(pairs, *_NOT_COMPARED), flags.flags(), flags.plugin)
     return _comparing(partial(api.compare, data), settings, common)
 
 
@@ -63,8 +66,8 @@ def report(
     output.comparison(api.report(run_id, out, workspace=common.workspace), common)
 
 
-def _comparing(function: Callable, settings: Experiment, common: Common) -> int:
-    from segtrial.evaluation.results import RunsFailed
+def _comparing(function: Callable, settings: SettingsFile, common: Common) -> int:
+    from segtrial.experiments.results import RunsFailed
 
     try:
         result = function(settings.training(), settings.compare, settings.cluster, workspace=common.workspace)

@@ -1,1 +1,1 @@
-"""Cases, NIfTI files, geometry, splits, the plan and the prepared cache. NumPy only."""
+"""Scans on disk as arrays: formats, layouts, geometry, labels, splits and the cache. NumPy only."""

@@ -32,11 +32,6 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     return _patiently(read)
 
 
-def in_order(arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
-    """The arrays that `np.savez` was given without names."""
-    return [arrays[f"arr_{index}"] for index in range(len(arrays))]
-
-
 @functools.lru_cache(maxsize=2**16)
 def _layout(path: Path, *version: int) -> dict[str, Any]:
     array = _patiently(lambda: np.load(path, mmap_mode="r"))

@@ -9,17 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from segtrial.data.arrays import map_array
-from segtrial.data.components import main_cluster_share
+from segtrial.data.components import main_cluster_fraction
 from segtrial.data.facts import CaseFacts, ImageFacts, image_facts, load_mask
+from segtrial.data.formats.nifti import MAX_VOXELS
 from segtrial.data.intensity import AIR_HU, Intensity, describe
-from segtrial.data.labels import Labels, to_classes
-from segtrial.data.nifti import MAX_VOXELS
+from segtrial.data.labels import LabelEncoding
 from segtrial.data.resampling import Resampling
 from segtrial.data.scans import Scan, read_image
 from segtrial.errors import FileError
 from segtrial.machine import Progress, map_scans
+from segtrial.storage import Stored, atomic_write, digest
 from segtrial.text import by
-from segtrial.workspace import Stored, Workspace, atomic_write, digest
+from segtrial.workspace import Workspace
 
 Point = tuple[int, int, int]
 _POINTS = 128
@@ -27,22 +28,26 @@ _INTENSITIES = 1000
 
 
 class ImageEntry(Stored):
+    VERSION = 1
+
     intensities: tuple[Intensity, ...]
     body: tuple[Point, ...]
     """A sample of voxels that are not background."""
 
 
 class ClassesEntry(Stored):
+    VERSION = 1
+
     points: dict[int, tuple[Point, ...]]
     """A sample of the voxels of each class that is present."""
     foreground: tuple[tuple[float, ...], ...]
     """A sample of raw labelled intensities, as (voxels, channels)."""
     main_share: dict[int, float]
-    """For each class, the share of it that lies in its largest cluster."""
+    """For each class, the fraction of it that lies in its largest cluster."""
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedCase:
     """Where a case lies in the cache. It holds no open file, so there may be any number of them."""
 
     facts: CaseFacts
@@ -70,16 +75,16 @@ class Prepared:
 class Cache:
     workspace: Workspace
     resampling: Resampling
-    labels: Labels
+    labels: LabelEncoding
 
-    def locate(self, case: CaseFacts) -> Prepared:
+    def locate(self, case: CaseFacts) -> PreparedCase:
         folder = self.workspace.cache / "prepared"
         image = digest(ImageEntry.VERSION, case.image.digest, self.resampling)
         values = [label.values for label in self.labels]
         classes = case.mask and digest(ClassesEntry.VERSION, image, case.mask.digest, values)
-        return Prepared(case, folder / f"{image}.npy", folder / f"{classes}.npy" if classes else None)
+        return PreparedCase(case, folder / f"{image}.npy", folder / f"{classes}.npy" if classes else None)
 
-    def prepare(self, cases: Sequence[CaseFacts], progress: Progress | None = None) -> list[Prepared]:
+    def prepare(self, cases: Sequence[CaseFacts], progress: Progress | None = None) -> list[PreparedCase]:
         """Resample what the cache lacks. Each case is finished by a rename, so a kill loses only those in hand."""
         located = [self.locate(case) for case in cases]
         missing = [case for case in located if not (_whole(case.image_path) and _whole(case.classes_path))]
@@ -87,7 +92,7 @@ class Cache:
         map_scans(self._prepare, missing, progress)
         return located
 
-    def _prepare(self, case: Prepared) -> None:
+    def _prepare(self, case: PreparedCase) -> None:
         if not _whole(case.image_path):
             scan = read_image(case.facts.case.images)
             if image_facts(scan).digest != case.facts.image.digest:
@@ -95,11 +100,11 @@ class Cache:
             voxels = resample_scan(scan, case.facts.image, self.resampling)
             _store(case.image_path, voxels, _image_entry(voxels))
         if case.classes_path and not _whole(case.classes_path):
-            classes = to_classes(load_mask(case.facts, self.workspace), self.labels)
+            classes = self.labels.to_classes(load_mask(case.facts, self.workspace))
             classes = self.resampling.classes(classes, case.facts.image.spacing)
             _store(case.classes_path, classes, self._classes_entry(classes, case))
 
-    def _classes_entry(self, classes: np.ndarray, case: Prepared) -> ClassesEntry:
+    def _classes_entry(self, classes: np.ndarray, case: PreparedCase) -> ClassesEntry:
         where = np.argwhere(classes)
         found = classes[tuple(where.T)]
         present = np.unique(found).tolist()
@@ -107,10 +112,10 @@ class Cache:
         return ClassesEntry(
             points={index: _sample(where[found == index], _POINTS).tolist() for index in present},
             foreground=case.image()[tuple(_sample(where, _INTENSITIES).T)].tolist(),
-            main_share={index: main_cluster_share(classes == index, spacing) for index in present},
+            main_share={index: main_cluster_fraction(classes == index, spacing) for index in present},
         )
 
-    def _refuse_if_too_large(self, cases: Sequence[Prepared]) -> None:
+    def _refuse_if_too_large(self, cases: Sequence[PreparedCase]) -> None:
         needed = 0
         for case in cases:
             image = case.facts.image

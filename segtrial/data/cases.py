@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from segtrial.config import Frozen
+from segtrial.data.formats import format_of
 from segtrial.data.scans import Finding
 from segtrial.errors import FileError
 
 MAX_CASES = 100_000
-_NIFTI = re.compile(r"(.+?)\.(nii|hdr)(\.gz){0,2}", re.IGNORECASE | re.DOTALL)
 _CHANNEL = re.compile(r"(.+)_(\d{4})", re.DOTALL)
 _FOREIGN = {
     (".dcm", ".dicom", ".ima", "dicomdir"): ("DICOM", "dcm2niix"),
@@ -50,8 +50,8 @@ class Dataset(Frozen):
 
 
 def case_name(path: Path) -> str | None:
-    """The file's name without its NIfTI extension, or None if it has none."""
-    match = _NIFTI.fullmatch(path.name)
+    """The file's name without its extension, or None if that is no scan's."""
+    match = format_of(path).file_name.fullmatch(path.name)
     # macOS stores accents decomposed, and other systems composed.
     return unicodedata.normalize("NFC", match[1]) if match else None
 

@@ -29,7 +29,7 @@ def main_cluster(mask: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
     return kept
 
 
-def main_cluster_share(mask: np.ndarray, spacing: Sequence[float]) -> float:
+def main_cluster_fraction(mask: np.ndarray, spacing: Sequence[float]) -> float:
     return float(np.count_nonzero(main_cluster(mask, spacing)) / np.count_nonzero(mask))
 
 

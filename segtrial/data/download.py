@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import tarfile
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import httpx
 
@@ -84,20 +84,15 @@ def _fetch(url: str, archive: Path, progress: Progress | None) -> None:
 
 
 def _unpack(archive: Path, target: Path) -> None:
-    """Copy out plain files only, so that no link or `..` can reach outside the target."""
     scratch = target.with_name(f".{target.name}.partial")
     shutil.rmtree(scratch, ignore_errors=True)
-    with tarfile.open(archive) as tar:
-        for member in tar:
-            path = PurePosixPath(member.name)
-            if member.isdir() or path.name.startswith("._") or path.name == ".DS_Store":
-                continue
-            inside = path.parts[:1] == (target.name,) and ".." not in path.parts and "\\" not in member.name
-            if not (member.isfile() and inside and (content := tar.extractfile(member))):
-                shutil.rmtree(scratch, ignore_errors=True)
-                raise SegtrialError(f"{archive} holds '{member.name}', which is not a plain file in {target.name}.")
-            file = scratch.joinpath(*path.parts[1:])
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with file.open("wb") as copy:
-                shutil.copyfileobj(content, copy)
-    scratch.rename(target)
+    try:
+        with tarfile.open(archive) as tar:
+            # The archives were made on macOS, and hold its hidden files.
+            members = [member for member in tar if not Path(member.name).name.startswith(("._", ".DS_Store"))]
+            tar.extractall(scratch, members, filter="data")
+        (scratch / target.name).rename(target)
+    except tarfile.FilterError as error:
+        raise SegtrialError(f"{archive} is not safe to unpack ({error}). Delete it, and check the mirror.") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -8,12 +8,13 @@ import numpy as np
 from segtrial.config import Frozen
 from segtrial.data.arrays import read_arrays
 from segtrial.data.cases import Case
+from segtrial.data.formats.nifti import voxel_file
 from segtrial.data.geometry import bounding_box
 from segtrial.data.intensity import Intensity, describe
-from segtrial.data.nifti import voxel_file
 from segtrial.data.scans import Finding, Scan, read_image, read_mask, value_counts
 from segtrial.errors import FileError
-from segtrial.workspace import Stored, Workspace, atomic_write, digest
+from segtrial.storage import Stored, atomic_write, digest
+from segtrial.workspace import Workspace
 
 
 class ImageFacts(Frozen):
@@ -33,6 +34,8 @@ class MaskFacts(Frozen):
 
 
 class CaseFacts(Stored):
+    VERSION = 1
+
     case: Case
     image: ImageFacts
     mask: MaskFacts | None

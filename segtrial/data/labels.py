@@ -1,6 +1,7 @@
 """The labels that a model learns, and the map between mask values and class indices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,11 +21,50 @@ class Label(Frozen):
         return self.values[0]
 
 
-Labels = tuple[Label, ...]
-"""Foreground labels. Label `i` is class `i + 1`; class 0 is background."""
+@dataclass(frozen=True)
+class LabelEncoding:
+    """How mask values become the classes that a network predicts, and back.
+
+    It is a sequence of the foreground labels. Label `i` is class `i + 1`, and class 0 is background.
+    """
+
+    foreground: tuple[Label, ...]
+
+    def __iter__(self) -> Iterator[Label]:
+        return iter(self.foreground)
+
+    def __len__(self) -> int:
+        return len(self.foreground)
+
+    def __getitem__(self, index: int) -> Label:
+        return self.foreground[index]
+
+    @property
+    def classes(self) -> int:
+        """How many there are, with the background."""
+        return len(self) + 1
+
+    def to_classes(self, mask: np.ndarray) -> np.ndarray:
+        """An (x, y, z) mask to uint8 class indices. Values in no label become background."""
+        classes = np.zeros(mask.shape, np.uint8, order="F")
+        if box := bounding_box(mask):
+            for index, label in enumerate(self, start=1):
+                for value in label.values:
+                    np.copyto(classes[box], index, where=mask[box] == value)
+        return classes
+
+    def to_values(self, classes: np.ndarray) -> np.ndarray:
+        """(x, y, z) class indices to a mask."""
+        values = [0, *(label.value for label in self)]
+        if values == list(range(len(values))):
+            return classes
+        mask = np.zeros_like(classes, np.min_scalar_type(max(values)))
+        if box := bounding_box(classes):
+            mask[box] = np.array(values, mask.dtype)[classes[box]]
+        return mask
 
 
-def choose_labels(names: Mapping[int, str], selection: Mapping[str, Sequence[int]] | None) -> Labels:
+def choose_labels(names: Mapping[int, str], selection: Mapping[str, Sequence[int]] | None) -> LabelEncoding:
     """The labels that the `labels` setting selects, or one for each of the data's values."""
     if selection:
         if unknown := sorted({value for values in selection.values() for value in values} - set(names)):
@@ -36,24 +76,4 @@ def choose_labels(names: Mapping[int, str], selection: Mapping[str, Sequence[int
         raise InputError(
             f"The masks hold {len(labels)} labels; the limit is {MAX_CLASSES}. Select some with the labels setting."
         )
-    return tuple(sorted(labels, key=lambda label: label.value))
-
-
-def to_classes(mask: np.ndarray, labels: Labels) -> np.ndarray:
-    """An (x, y, z) mask to uint8 class indices. Values in no label become background."""
-    classes = np.zeros(mask.shape, np.uint8, order="F")
-    if box := bounding_box(mask):
-        for index, label in enumerate(labels, start=1):
-            for value in label.values:
-                np.copyto(classes[box], index, where=mask[box] == value)
-    return classes
-
-
-def to_values(classes: np.ndarray, labels: Labels) -> np.ndarray:
-    values = [0, *(label.value for label in labels)]
-    if values == list(range(len(values))):
-        return classes
-    mask = np.zeros_like(classes, np.min_scalar_type(max(values)))
-    if box := bounding_box(classes):
-        mask[box] = np.array(values, mask.dtype)[classes[box]]
-    return mask
+    return LabelEncoding(tuple(sorted(labels, key=lambda label: label.value)))

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from segtrial.data.nifti import write_nifti
+from segtrial.data.formats.nifti import write_nifti
 
 _FIELD_MM = 64.0
 _ORGAN, _LESION = 1.0, 0.45

@@ -9,8 +9,9 @@ import nibabel as nib
 import numpy as np
 
 from segtrial.config import MAX_CLASSES, Frozen
+from segtrial.data.formats import format_of
+from segtrial.data.formats.nifti import Nifti
 from segtrial.data.geometry import Grid, bounding_box, turn, turn_back
-from segtrial.data.nifti import Nifti, read_nifti
 from segtrial.errors import FileError
 from segtrial.text import by
 
@@ -60,7 +61,7 @@ class Scan:
 
 def read_image(paths: Sequence[Path]) -> Scan:
     """One case's image, from one file or from a file for each channel."""
-    return as_image([read_nifti(path) for path in paths])
+    return as_image([format_of(path).read(path) for path in paths])
 
 
 def as_image(files: Sequence[Nifti]) -> Scan:
@@ -95,7 +96,7 @@ def as_image(files: Sequence[Nifti]) -> Scan:
 
 def read_mask(path: Path, like: Scan | None = None) -> Scan:
     """A mask of whole numbers. With `like`, its voxels must lie where that scan's do."""
-    file = read_nifti(path)
+    file = format_of(path).read(path)
     if file.voxels.shape[3] != 1:
         raise FileError(
             path,

@@ -10,14 +10,17 @@ from segtrial.config import FOLDS, Frozen, Settings
 from segtrial.data.facts import CaseFacts
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError, InputError
+from segtrial.storage import Stored, digest
 from segtrial.text import some
-from segtrial.workspace import Stored, Workspace, digest
+from segtrial.workspace import Workspace
 
 _NNUNET_SEED = 12345
 
 
 class StoredFolds(Stored):
     """The fold of every labelled case ever seen in a data set, by name, by voxels and by subject."""
+
+    VERSION = 1
 
     source: Path
     folds: dict[str, int]
@@ -74,12 +77,14 @@ def split_cases(survey: Survey, settings: Settings, workspace: Workspace) -> Spl
         tuning=tuple(case for case in kept if groups[case.name] in tuning_groups),
         validation=tuple(case for case in survey.labelled if case.name in held_out),
     )
-    if settings.method != "supervised" and not split.unlabelled:
-        raise InputError(
-            f"{settings.method} needs unlabelled scans, and {survey.dataset.source} has none to train on. "
-            "Add images without masks, or hide some labels with --labelled N."
-        )
     return split
+
+
+def case_hashes(case: CaseFacts) -> set[str]:
+    """What a model remembers of a case, so as to know the scan or its subject again."""
+    if case.case.subject:
+        return {case.image.voxels, digest("subject", case.case.subject)}
+    return {case.image.voxels}
 
 
 def subject_groups(cases: Sequence[CaseFacts]) -> dict[str, str]:

@@ -1,8 +1,9 @@
 """Check a whole data set: read every file, and list every problem at once."""
 
+import logging
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from segtrial.data.cases import Dataset
@@ -10,15 +11,22 @@ from segtrial.data.facts import CaseFacts, case_facts
 from segtrial.data.scans import Finding
 from segtrial.errors import FileError, InputError
 from segtrial.machine import Progress, map_scans
+from segtrial.storage import Stored, digest, same_values
 from segtrial.text import by
-from segtrial.workspace import Stored, Workspace, digest
+from segtrial.workspace import Workspace
 
+logger = logging.getLogger(__name__)
+
+_MOST_WARNINGS = 10
 _WRONG_UNIT = 50
 """No scanner's voxels differ by this factor within a data set, but metres read as millimetres do."""
 
 
 class Survey(Stored):
     """A data set with the facts of its sound cases, and all findings."""
+
+    VERSION = 2
+    MIGRATIONS = {1: same_values}
 
     dataset: Dataset
     cases: tuple[CaseFacts, ...]
@@ -29,6 +37,14 @@ class Survey(Stored):
     def labelled(self) -> list[CaseFacts]:
         return [case for case in self.cases if case.mask]
 
+    @property
+    def channels(self) -> int:
+        return len(self.cases[0].image.channels)
+
+    def named(self, names: Iterable[str]) -> list[CaseFacts]:
+        by_name = {case.name: case for case in self.cases}
+        return [by_name[name] for name in names]
+
     def label_names(self) -> dict[int, str]:
         found = {value for case in self.cases if case.mask for value in case.mask.counts}
         return self.dataset.label_names or {value: f"label {value}" for value in sorted(found)}
@@ -38,9 +54,16 @@ class Survey(Stored):
         content = [(case.name, case.image.digest, case.mask and case.mask.digest) for case in self.cases]
         return digest(content, self.dataset.label_names, self.dataset.modalities)
 
+    def log_warnings(self) -> None:
+        for warning in self.warnings[:_MOST_WARNINGS]:
+            logger.warning("%s", warning)
+        if more := self.warnings[_MOST_WARNINGS:]:
+            logger.warning("There are %d more warnings, which `segtrial check` lists.", len(more))
+
     def raise_errors(self) -> None:
         if self.errors:
-            heading = f"{len(self.errors)} problem{'s' * (len(self.errors) > 1)} in {self.dataset.source}:"
+            noun = "problems" if len(self.errors) > 1 else "problem"
+            heading = f"{len(self.errors)} {noun} in {self.dataset.source}:"
             raise InputError("\n  ".join([heading, *map(str, self.errors)]))
 
 

@@ -1,1 +1,1 @@
-"""Metrics, tables and pictures of results. NumPy only."""
+"""How well a mask matches its reference: metrics, scores and pictures. NumPy only."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from segtrial.data.cases import case_name, list_scans
-from segtrial.data.labels import Label, to_classes, to_values
+from segtrial.data.labels import Label, LabelEncoding
 from segtrial.data.scans import Finding, read_mask, value_counts
 from segtrial.errors import FileError, InputError
 from segtrial.evaluation.scores import CaseScore, Scores, score_case
@@ -33,7 +33,7 @@ def score_folders(
     # nnU-Net's images end in a channel number, which their labels lack.
     predicted = {name if name in expected else name.removesuffix("_0000"): p for name, p in predicted.items()}
 
-    chosen = tuple(Label(name=name, values=tuple(values)) for name, values in (labels or {}).items())
+    chosen = LabelEncoding(tuple(Label(name=name, values=tuple(values)) for name, values in (labels or {}).items()))
 
     def score(name: str) -> list[CaseScore]:
         try:
@@ -46,7 +46,7 @@ def score_folders(
             return []
         warnings.extend(reference.warnings + mask.warnings)
         ours, theirs = (
-            to_values(to_classes(s.voxels, chosen), chosen) if chosen else s.voxels for s in (mask, reference)
+            chosen.to_values(chosen.to_classes(s.voxels)) if chosen else s.voxels for s in (mask, reference)
         )
         values = sorted(value_counts(ours) | value_counts(theirs))
         return score_case(name, ours, theirs, values, reference.grid.spacing, tolerance_mm)

@@ -77,7 +77,7 @@ def _draw(axes: Axes, title: str, section: Section) -> None:
         for value in np.unique(mask)[1:]:
             axes.contour(x, y, (mask == value).T, [0.5], colors=colour, linestyles=style, linewidths=1.4)
     axes.set(xlim=(0, width), ylim=(0, height), xticks=[], yticks=[])
-    axes.set_title(title, fontsize=10)
+    axes.set_title(title, fontsize=10, parse_math=False)
 
 
 def _png(figure: Figure) -> bytes:

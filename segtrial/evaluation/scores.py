@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
 import numpy as np
+from pydantic import Field
 
 from segtrial.config import Frozen
 from segtrial.evaluation.metrics import measure
@@ -30,6 +31,8 @@ class Scores(Frozen):
     label_names: dict[int, str]
     scored_cases: tuple[str, ...]
     warnings: tuple[str, ...] = ()
+    pictures: dict[str, bytes] = Field(default={}, repr=False, exclude=True)
+    """PNGs of the worst, median and best case, if they were asked for."""
 
     def by_label(self) -> dict[int, dict[str, float]]:
         """Each label's means over cases. A label that is in no mask has none."""
@@ -52,6 +55,30 @@ class Scores(Frozen):
 
     def rows(self) -> list[dict[str, object]]:
         return [row.model_dump() | {"label_name": self.label_names[row.label]} for row in self.cases]
+
+
+class LabelResult(Frozen):
+    label: int
+    name: str
+    metrics: dict[str, float]
+
+
+class ScoreResult(Frozen):
+    metrics: dict[str, float | int | None]
+    """Means over labels of means over cases, with the counts `missed` and `both_empty`."""
+    labels: tuple[LabelResult, ...]
+    cases: tuple[CaseScore, ...]
+    warnings: tuple[str, ...]
+
+
+def score_fields(scores: Scores) -> dict:
+    """The fields of a `ScoreResult`. Without a scored case, the metrics are None."""
+    labels = [
+        LabelResult(label=value, name=scores.label_names[value], metrics=means)
+        for value, means in scores.by_label().items()
+    ]
+    metrics = dict.fromkeys(METRICS) | scores.summary()
+    return {"metrics": metrics, "labels": labels, "cases": scores.cases, "warnings": scores.warnings}
 
 
 def score_case(

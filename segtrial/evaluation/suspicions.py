@@ -7,7 +7,7 @@ from segtrial.evaluation.scores import Scores
 _TOO_GOOD = 0.99
 _FEW_CASES = 5
 _COLLAPSED, _FLOODED = 0.1, 4.0
-"""Guessed foreground as a multiple of the true one in the labelled patches."""
+"""The pseudo-labels' foreground, as a multiple of the true foreground in the labelled patches."""
 
 
 def doubt_scores(scores: Scores) -> Iterator[str]:
@@ -28,10 +28,10 @@ def doubt_scores(scores: Scores) -> Iterator[str]:
             )
 
 
-def doubt_guesses(last_epoch: Mapping[str, float]) -> Iterator[str]:
-    guessed, true = (last_epoch.get(f"guess/{kind}foreground_share") for kind in ("", "labelled_"))
-    if guessed is not None and true and not _COLLAPSED <= guessed / true <= _FLOODED:
+def doubt_pseudo_labels(last_epoch: Mapping[str, float]) -> Iterator[str]:
+    pseudo, true = last_epoch.get("guess/foreground_share"), last_epoch.get("guess/labelled_foreground_share")
+    if pseudo is not None and true and not _COLLAPSED <= pseudo / true <= _FLOODED:
         yield (
-            f"The guesses collapsed: {guessed:.2%} of the unlabelled patches is foreground, against {true:.2%} of "
-            "the labelled ones. Train longer, or lower unlabelled_weight."
+            f"The pseudo-labels collapsed: {pseudo:.2%} of the unlabelled patches is foreground, against {true:.2%} "
+            "of the labelled ones. Train longer, or lower unlabelled_weight."
         )

@@ -8,10 +8,10 @@ from prefect.runtime import flow_run
 from segtrial.config import WindowChange
 from segtrial.data.cases import list_scans
 from segtrial.errors import InputError
-from segtrial.flows.fan_out import gather, shares
-from segtrial.flows.presence import flow_workspace
 from segtrial.inference.predict import Predictions
-from segtrial.tasks.artifacts import show_table
+from segtrial.orchestration.artifacts import show_table
+from segtrial.orchestration.fan_out import gather, scan_parts
+from segtrial.orchestration.presence import flow_workspace
 from segtrial.tasks.predict import predict
 from segtrial.tracking.models import newest_model
 from segtrial.tracking.registry import pinned
@@ -43,9 +43,9 @@ def predict_flow(
         folder = Path(out).expanduser().absolute() if out else workspace.root / "predictions" / str(flow_run.id)
         store, scans = Store.open(workspace), Path(data).expanduser()
         models = [pinned(store, each) for each in (model or newest_model(store), *ensemble)]
-        parts = shares("predict", len(list_scans(scans)[0]) if scans.is_dir() else 1)
+        parts = scan_parts("predict", len(list_scans(scans)[0]) if scans.is_dir() else 1)
         arguments = (models, scans, folder, window, probabilities, workspace.root)
-        result = Predictions.joined(gather(predict, {name: (*arguments, share) for name, share in parts.items()}))
+        result = Predictions.joined(gather(predict, {name: (*arguments, part) for name, part in parts.items()}))
         counts = {"Masks": len(result.outputs), "Warnings": len(result.warnings), "Failed": len(result.errors)}
         show_table("masks", [{"Model": models[0], "Folder": str(folder)} | {k: str(n) for k, n in counts.items()}])
     if result.errors and not keep_going:

@@ -1,4 +1,4 @@
-"""The `train` flow."""
+"""The `train` flow, and the chain of one run, which `compare` and `retrain` use too."""
 
 import time
 from pathlib import Path
@@ -7,27 +7,63 @@ from prefect import flow
 
 from segtrial.config import Settings
 from segtrial.data.survey import Survey
-from segtrial.evaluation.results import TrainResult
-from segtrial.flows.presence import flow_workspace
-from segtrial.flows.trial import run_trial
+from segtrial.experiments.results import TrainResult
+from segtrial.experiments.runs import RunFolder, RunSpec
+from segtrial.inference.model import SavedModel
+from segtrial.orchestration.presence import flow_workspace
+from segtrial.orchestration.runs import conclude, mark_finished, open_run, reuse, tracked
+from segtrial.orchestration.stage import Stages
+from segtrial.plugins.loading import require_loaded
 from segtrial.tasks.check import check
+from segtrial.tasks.log_model import log_model
+from segtrial.tasks.prepare import prepare
+from segtrial.tasks.train import train
+from segtrial.tasks.validate import validate
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
-from segtrial.training.design import Trial
-from segtrial.training.run import Run
 
 
 @flow(name="train", persist_result=False)
 def train_flow(data: str, settings: Settings = Settings(), resume: str = "") -> TrainResult:
-    """Check, prepare, train, validate and register one model.
+    """Check the data, then prepare, train, validate and log one model.
 
     Args:
         data: A data folder or a CSV case list, as this machine sees it.
         settings: How to train. What is left empty is planned from the data.
         resume: The MLflow run id of a training to continue, with its own settings.
     """
+    require_loaded(settings.plugins)
     with flow_workspace() as workspace, Meter() as meter:
-        earlier = Run.find(workspace, resume) if resume else None
+        earlier = RunFolder.find(workspace, resume) if resume else None
+        spec = RunSpec(settings=earlier.read().requested if earlier else settings)
         survey = Survey.read(check(Path(data), workspace.root))
-        trial, checked = Trial(settings=earlier.read().requested if earlier else settings), time.time() - meter.started
-        return run_trial(Store.open(workspace), survey, trial, meter, resume=earlier, check_seconds=checked)[1]
+        checked = time.time() - meter.started
+        _, result = train_run(Store.open(workspace), survey, spec, meter, resume=earlier, check_seconds=checked)
+    return result
+
+
+def train_run(
+    store: Store,
+    survey: Survey,
+    spec: RunSpec,
+    meter: Meter,
+    *,
+    resume: RunFolder | None = None,
+    ancestor: SavedModel | None = None,
+    parent_run_id: str | None = None,
+    check_seconds: float | None = None,
+) -> tuple[RunFolder, TrainResult]:
+    """Train, resume or reuse the run with these settings, data and code."""
+    with open_run(store, survey, spec, meter.started, resume, ancestor, parent_run_id) as run:
+        if run.folder.finished:
+            # A comparison gives all its runs' warnings at its end.
+            return run.folder, reuse(run, warn=not parent_run_id)
+        with tracked(store, run.log, meter, run.started, run.url):
+            stages = Stages(run.log, check_seconds)
+            prepared = stages.run(prepare, run)
+            trained = stages.run(train, prepared, run.folder.path, run.log)
+            scores = stages.run(validate, trained, run.log)
+            model_uri = stages.run(log_model, trained, run.log)
+            result = conclude(run, trained, scores, model_uri, stages)
+        mark_finished(run, trained, result, meter)
+    return run.folder, result

@@ -6,16 +6,16 @@ from pathlib import Path
 from prefect import flow
 
 from segtrial.config import Name, Positive, WindowChange
-from segtrial.data.architecture import require_divisible
 from segtrial.data.survey import Survey
-from segtrial.evaluation.results import ValidateResult, score_fields
-from segtrial.flows.held_out import held_out
-from segtrial.flows.presence import flow_workspace
+from segtrial.evaluation.scores import score_fields
+from segtrial.experiments.leakage import held_out
+from segtrial.experiments.results import ValidateResult
 from segtrial.inference.loading import read_model
-from segtrial.tasks.artifacts import link_runs
+from segtrial.orchestration.presence import flow_workspace
+from segtrial.orchestration.runs import tracked
+from segtrial.planning.architecture import require_multiple
 from segtrial.tasks.check import check
 from segtrial.tasks.evaluate import evaluate
-from segtrial.tracking.live import live_run
 from segtrial.tracking.models import newest_model
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.registry import model_folder
@@ -45,16 +45,15 @@ def validate_flow(
         model = model or newest_model(store)
         folder = files.enter_context(model_folder(model, workspace))
         card = read_model(folder).card
-        require_divisible("window", window.roi or card.plan.patch, card.plan.levels)
+        require_multiple("window", window.roi or card.plan.patch, card.plan.network.multiple)
         survey_path = check(Path(data), workspace.root)
         survey = Survey.read(survey_path)
         cases, left_out = held_out(survey, card, testing=True)
         names = [case.name for case in cases]
         run_id = store.create_run(experiment, f"validate on {survey.dataset.source.name}", meter.started)
         log, url = RunLog(workspace, run_id), store.run_url(run_id)
-        with live_run(store, log, meter, meter.started):
-            link_runs(log, url)
+        with tracked(store, log, meter, meter.started, url):
             counts = {"cases.validation": len(names), "cases.left_out": left_out}
             log.params({"model": model, "data.digest": survey.digest(), **counts})
-            scores = evaluate(folder, survey_path, names, window.on(card.window), tolerance_mm, workspace.root, run_id)
+            scores = evaluate(folder, survey_path, names, window.on(card.window), tolerance_mm, log)
     return ValidateResult(**score_fields(scores), run_id=run_id, run_url=url, left_out=left_out)

@@ -1,1 +1,1 @@
-"""Window placement, blending, the predictor and the saved model."""
+"""A trained model at work: the saved model, scan windows, and masks for whole scans."""

@@ -9,17 +9,17 @@ from omegaconf import OmegaConf
 from pydantic import field_validator
 from scipy import special
 
-from segtrial.config import Frozen, LabelValues, Level, Name, Size, Spacing, Window
+from segtrial.config import Frozen, LabelValues, Name, Size, Spacing, Window
 from segtrial.config_file import read_yaml, validated
 from segtrial.data.intensity import CtWindow
-from segtrial.data.labels import Label
-from segtrial.data.plan import Plan
+from segtrial.data.labels import Label, LabelEncoding
 from segtrial.data.resampling import Resampling
 from segtrial.errors import FileError
-from segtrial.inference.model import ModelCard
+from segtrial.inference.model import ModelCard, Stage
 from segtrial.inference.predictor import within_memory
-from segtrial.inference.runtimes import Network, open_network
+from segtrial.inference.runtimes import Runtime, open_runtime
 from segtrial.inference.windows import Predictor
+from segtrial.planning.plan import Plan
 from segtrial.text import by
 
 _DIRECTIONS = ("RL", "AP", "SI")
@@ -57,7 +57,7 @@ class Description(Frozen):
         """For each of the model's axes, segtrial's."""
         return [next(axis for axis, pair in enumerate(_DIRECTIONS) if code in pair) for code in self.axes]
 
-    def run(self, network: Network, windows: np.ndarray) -> np.ndarray:
+    def run(self, network: Runtime, windows: np.ndarray) -> np.ndarray:
         """From segtrial's (batch, x, y, z, channels) to its probabilities, through the model's own layout."""
         mirrored = tuple(1 + axis for axis, code in zip(self.order(), self.axes, strict=True) if code in "LPI")
         spatial = [1 + axis for axis in self.order()]
@@ -74,12 +74,12 @@ class ForeignModel:
     path: Path
     card: ModelCard
     description: Description
-    network: Network
+    network: Runtime
     fixed_roi: tuple[int, ...] | None
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        network, beside = open_network(path), path.with_suffix(".yaml")
+        network, beside = open_runtime(path), path.with_suffix(".yaml")
         if not beside.is_file():
             raise FileError(path, f"needs {beside.name} beside it, to say how it is fed. Such as:\n  {_EXAMPLE}")
         told = validated(Description, OmegaConf.to_container(read_yaml(beside)), str(beside))
@@ -94,15 +94,17 @@ class ForeignModel:
         values = told.labels or {f"label {value}": (value,) for value in range(1, classes)}
         if len(values) != classes - 1:
             raise FileError(beside, f"names {len(values)} label(s), but the model predicts {classes - 1}. Match them.")
-        level = Level.model_validate({"channels": 1, "stride": fixed or np.gcd(told.multiple, roi).tolist()})
-        grid = Resampling(spacing=told.spacing, thick_as_thin=True)
-        plan = {"resampling": grid, "patch": roi, "batch": 1, "levels": [level]}
-        card = ModelCard(
-            plan=Plan.model_validate(plan | {"norm": "instance"}),
-            labels=tuple(Label(name=name, values=merged) for name, merged in values.items()),
+        multiple = fixed or np.gcd(told.multiple, roi).tolist()
+        grid, spec = Resampling(spacing=told.spacing, thick_as_thin=True), {"name": path.name, "multiple": multiple}
+        stage = Stage(
+            plan=Plan.model_validate({"resampling": grid, "patch": roi, "batch": 1, "network": spec}),
             normalisation=(None if told.normalisation == "zscore" else told.normalisation,) * channels,
             # These shortcuts' thresholds are meant for segtrial's own networks.
             window=Window(skip_air=False, coarse_pass=False),
+        )
+        card = ModelCard(
+            stages=(stage,),
+            labels=LabelEncoding(tuple(Label(name=name, values=merged) for name, merged in values.items())),
             **dict.fromkeys(("flips", "keep_largest", "usual_spacing", "trained_on"), ()),
             **dict.fromkeys(("spacing_range", "contrast_range"), ()),
         )
@@ -122,7 +124,7 @@ class ForeignModel:
         return within_memory(lambda windows: self.description.run(self.network, windows))
 
 
-def _tried(path: Path, told: Description, network: Network, shape: tuple[int, ...]) -> np.ndarray:
+def _tried(path: Path, told: Description, network: Runtime, shape: tuple[int, ...]) -> np.ndarray:
     """The scores for a window of noise, which shows a wrong description before any scan is read."""
     remedy = f"Check roi, multiple, channels_first and outputs in {path.with_suffix('.yaml').name}."
     try:

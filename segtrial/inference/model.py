@@ -4,34 +4,45 @@ import hashlib
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from segtrial.config import Window
-from segtrial.data.arrays import in_order, read_arrays
+from segtrial.config import Frozen, Window
+from segtrial.data.arrays import read_arrays
 from segtrial.data.intensity import Normalisation
-from segtrial.data.labels import Labels
-from segtrial.data.plan import Plan
+from segtrial.data.labels import LabelEncoding
 from segtrial.errors import FileError
-from segtrial.workspace import Stored, atomic_write, digest
+from segtrial.inference import format_1
+from segtrial.planning.plan import Plan
+from segtrial.storage import Stored, atomic_write, digest
 
 Range = tuple[float, float]
 
 
-class ModelCard(Stored):
+class Stage(Frozen):
+    """One network, with the grid and intensities that it sees and the windows in which it is run."""
+
     plan: Plan
-    labels: Labels
     normalisation: Normalisation
     window: Window
+
+
+class ModelCard(Stored):
+    VERSION = 2
+    MIGRATIONS = {1: format_1.migrate_card}
+
+    stages: tuple[Stage]
+    """The last one draws the mask."""
+    labels: LabelEncoding
     flips: tuple[Literal["x", "y", "z"], ...]
     """The axes that training mirrored."""
     keep_largest: tuple[int, ...]
-    """Mask values of which only the main cluster is kept."""
+    """Mask values for which post-processing keeps only the main cluster."""
     usual_spacing: tuple[float, ...]
-    """The training scans' median in mm, which a bare array is taken to have."""
+    """The training scans' median voxel size in mm. An array that comes without an affine is taken to have it."""
     spacing_range: tuple[Range, ...]
-    """Least and greatest voxel size in mm of the training scans: on their finest axis to their coarsest.
+    """The least and greatest voxel size in mm of the training scans, for their finest, middle and coarsest axis.
 
     Empty, like the next two, for a model that segtrial did not train.
     """
@@ -40,24 +51,44 @@ class ModelCard(Stored):
     trained_on: tuple[str, ...]
     """Voxel hashes of the scans that this model and its ancestors learned from, and hashes of their subjects."""
 
+    @property
+    def plan(self) -> Plan:
+        return self.stages[-1].plan
+
+    @property
+    def normalisation(self) -> Normalisation:
+        return self.stages[-1].normalisation
+
+    @property
+    def window(self) -> Window:
+        return self.stages[-1].window
+
+    @property
+    def channels(self) -> int:
+        return len(self.normalisation)
+
+    def with_stage(self, **changes: Any) -> Self:
+        """The card with these fields of its last stage changed."""
+        return self.model_copy(update={"stages": (*self.stages[:-1], self.stages[-1].model_copy(update=changes))})
+
     def caveats(self) -> list[str]:
         """What a reader of this model's scores should know."""
-        return (
-            [] if self.trained_on else ["This model does not say what it learned from. It may have seen these cases."]
-        )
+        if self.trained_on:
+            return []
+        return ["This model does not say what it learned from. It may have seen these cases."]
 
 
 @dataclass(frozen=True)
 class SavedModel:
     card: ModelCard
-    weights: list[np.ndarray]
+    weights: dict[str, np.ndarray]
 
     def digest(self) -> str:
-        return digest(self.card, [hashlib.sha256(weight.tobytes()).hexdigest() for weight in self.weights])
+        return digest(self.card, {name: hashlib.sha256(w.tobytes()).hexdigest() for name, w in self.weights.items()})
 
     def write(self, folder: Path) -> None:
         with atomic_write(folder / "weights.npz") as file:
-            np.savez(file, *self.weights)
+            np.savez(file, allow_pickle=False, **self.weights)
         self.card.write(folder / "model.json")
 
     @classmethod
@@ -70,6 +101,9 @@ class SavedModel:
             )
         card = ModelCard.read(folder / "model.json")
         try:
-            return cls(card, in_order(read_arrays(folder / "weights.npz")))
+            weights = read_arrays(folder / "weights.npz")
+            if format_1.is_positional(weights):
+                weights = format_1.by_name(weights, format_1.weight_names(len(weights)))
+            return cls(card, weights)
         except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
             raise FileError(folder / "weights.npz", f"cannot be read ({error}). Copy the model again.") from error

@@ -13,8 +13,8 @@ from segtrial.config import Frozen, Window
 from segtrial.data.cache import resample_scan
 from segtrial.data.cases import case_name, group_channels, list_scans
 from segtrial.data.facts import ImageFacts, image_facts
-from segtrial.data.labels import to_values
-from segtrial.data.nifti import voxel_file, write_nifti, written_by_segtrial
+from segtrial.data.formats import format_of
+from segtrial.data.formats.nifti import voxel_file, write_nifti, written_by_segtrial
 from segtrial.data.scans import Finding, Scan, read_image
 from segtrial.errors import FileError, InputError
 from segtrial.inference.restore import restore_classes, restore_probabilities
@@ -74,11 +74,11 @@ def predict_scan(models: Sequence[Segmenter], loaded: Loaded, probabilities: boo
         logger.warning("%s", warning)
     if probabilities or models[1:]:
         scores = [model.scores(voxels, facts) for model, voxels in zip(models, loaded.voxels, strict=True)]
-        classes = first.cleaned(restore_classes(scores, facts.shape), facts)
+        classes = first.post_processed(restore_classes(scores, facts.shape), facts)
     else:
         classes = first.classes(loaded.voxels[0], facts)
     return Prediction(
-        scan.as_stored(to_values(classes, first.card.labels)),
+        scan.as_stored(first.card.labels.to_values(classes)),
         scan.as_stored(restore_probabilities(scores, facts.shape)) if probabilities else None,
         warnings,
     )
@@ -92,18 +92,19 @@ def predict_files(
     out: Path,
     probabilities: bool = False,
     progress: Progress | None = None,
-    share: slice = slice(None),
+    part: slice = slice(None),
 ) -> Predictions:
     """Write a mask for a file, or for each scan of a folder. A bad scan becomes an error and the rest go on.
 
-    One scan is read, and another written, while a third is computed. `share` picks a part of the folder.
+    One scan is read, and another written, while a third is computed. `part` picks some of the folder's scans.
     """
     _require_alike(models)
-    found, errors = _inputs(source, len(models[0].card.normalisation))
-    scans, errors = dict(list(found.items())[share]), [] if share.start else errors
+    found, errors = _inputs(source, models[0].card.channels)
+    scans, errors = dict(list(found.items())[part]), [] if part.start else errors
     targets = [out] if source.is_file() and case_name(out) else [out / name for name in scans]
     extras = [path.parent / "probabilities" / f"{case_name(path)}.nii.gz" for path in targets]
-    _refuse_overwrite(targets + extras * probabilities, [path for files in found.values() for path in files])
+    written = targets + extras if probabilities else targets
+    _refuse_overwrite(written, [path for files in found.values() for path in files])
 
     def load(files: tuple[Path, ...]) -> Loaded | Finding:
         try:
@@ -120,7 +121,7 @@ def predict_files(
             else:
                 prediction, header = predict_scan(models, loaded, probabilities), loaded.scan.header
                 _finish(writing)
-                writing.append(writer.submit(write_nifti, targets[index], prediction.mask, header))
+                writing.append(writer.submit(format_of(targets[index]).write, targets[index], prediction.mask, header))
                 outputs.append(targets[index])
                 warnings += prediction.warnings
                 if prediction.probabilities is not None:
@@ -171,7 +172,7 @@ def _refuse_overwrite(targets: Sequence[Path], inputs: Sequence[Path]) -> None:
 
 
 def _require_alike(models: Sequence[Segmenter]) -> None:
-    kinds = [([label.values for label in m.card.labels], len(m.card.normalisation)) for m in models]
+    kinds = [([label.values for label in m.card.labels], m.card.channels) for m in models]
     for labels, channels in kinds[1:]:
         if (labels, channels) != kinds[0]:
             raise InputError(

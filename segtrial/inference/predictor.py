@@ -1,28 +1,41 @@
 """A network as a predictor for scan windows."""
 
+import functools
 import logging
 from collections.abc import Callable
 
 import numpy as np
 
 from segtrial.errors import SegtrialError
-from segtrial.inference.model import ModelCard
+from segtrial.inference.model import ModelCard, SavedModel
 from segtrial.inference.windows import Predictor
-from segtrial.networks.runtime import tf
+from segtrial.networks.builders import build, build_trained
+from segtrial.networks.runtime import keras, tf
 from segtrial.networks.softmax import softmax
-from segtrial.networks.unet import UNet
+from segtrial.networks.weights import assign, named_weights
 from segtrial.text import by
 
 logger = logging.getLogger(__name__)
 
 
-def build_network(card: ModelCard, sliced: bool = True, precision: str = "float32") -> UNet:
-    return UNet(card.plan.levels, len(card.normalisation), len(card.labels) + 1, card.plan.norm, sliced, precision)
+def build_network(card: ModelCard, sliced: bool = True, precision: str = "float32", seed: int = 0) -> keras.Layer:
+    """The card's network with new, random weights."""
+    shape = (*card.plan.patch, card.channels)
+    return build(card.plan.network, shape, card.labels.classes, seed=seed, sliced=sliced, precision=precision)
+
+
+def load_network(model: SavedModel, precision: str = "float32") -> keras.Layer:
+    card = model.card
+    network = build_trained(card.plan.network, (*card.plan.patch, card.channels), card.labels.classes, precision)
+    assign(named_weights(network), model.weights)
+    return network
 
 
 def as_predictor(network: Callable[[tf.Tensor], tf.Tensor]) -> Predictor:
-    """From a function to logits. It is traced once for a shape of batch, and the softmax is in float32."""
-    traced = tf.function(lambda windows: softmax(network(windows)), autograph=False)
+    """Wrap a function that gives logits. It is traced once for each shape of batch, and the softmax is in float32."""
+    if isinstance(network, keras.Layer):
+        network = functools.partial(network, training=False)
+    traced = tf.function(lambda windows: softmax(tf.cast(network(windows), tf.float32)), autograph=False)
     return within_memory(lambda windows: traced(windows).numpy())
 
 

@@ -15,14 +15,14 @@ MAX_MODEL_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
-class Network:
+class Runtime:
     shape: tuple[int | None, ...]
-    """Of its one input, with None for any size."""
+    """The shape of its one input, with None for any size."""
     run: Callable[[np.ndarray], np.ndarray]
     """Gives the first output, which in a deeply supervised network is the finest."""
 
 
-def open_network(path: Path) -> Network:
+def open_runtime(path: Path) -> Runtime:
     if not path.is_file():
         raise FileError(path, "does not exist. Check the path.")
     if path.stat().st_size > MAX_MODEL_BYTES:
@@ -40,7 +40,7 @@ def open_network(path: Path) -> Network:
     if len(shapes) != 1 or len(shapes[0]) != 5:
         raise FileError(path, f"takes {shapes}. segtrial needs a 3D model with one input of five axes.")
     shape = tuple(side if isinstance(side, int) and side > 0 else None for side in shapes[0])
-    return Network(shape, _in_batches_of(shape[0], run) if shape[0] else run)
+    return Runtime(shape, _in_batches_of(shape[0], run) if shape[0] else run)
 
 
 def _keras(path: Path) -> tuple[list, Callable]:

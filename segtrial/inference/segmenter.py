@@ -1,30 +1,30 @@
 """A model at work: from a scan to class scores and a mask."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
 
-from segtrial.config import Window
-from segtrial.data.architecture import require_divisible
+from segtrial.config import UNET, Window
 from segtrial.data.components import drop_strays
 from segtrial.data.facts import ImageFacts
 from segtrial.data.intensity import background, describe, normalise
 from segtrial.errors import FileError, InputError
 from segtrial.inference.foreign import ForeignModel
 from segtrial.inference.model import ModelCard, SavedModel
-from segtrial.inference.predictor import as_predictor, build_network
+from segtrial.inference.predictor import as_predictor, load_network
 from segtrial.inference.restore import restore_slabs
 from segtrial.inference.shortcuts import near_foreground, not_air
 from segtrial.inference.windows import Lattice, Predictor, blend, flip_averaged
 from segtrial.networks.precision import fastest_precision
+from segtrial.planning.architecture import require_multiple
 from segtrial.text import by
 
 _FAR_SPACING, _FAR_CONTRAST = 2.0, 10.0
 
 
 class Segmenter:
-    """A predictor with its preprocessing, scan windows and clean-up.
+    """A predictor with its preprocessing, scan windows and post-processing.
 
     Its methods take raw (x, y, z, channels) voxels on the model's grid.
     """
@@ -32,7 +32,7 @@ class Segmenter:
     def __init__(self, card: ModelCard, predictor: Predictor, window: Window | None = None) -> None:
         self.card, self.predictor, self.window = card, predictor, window or card.window
         self.roi = self.window.roi or card.plan.patch
-        require_divisible("window", self.roi, card.plan.levels)
+        require_multiple("window", self.roi, card.plan.network.multiple)
         if self.window.flip_average:
             require_flips(card.flips)
             self.predictor = flip_averaged(predictor, sorted({"xyz".index(axis) for axis in card.flips}))
@@ -42,9 +42,14 @@ class Segmenter:
         window = window or model.card.window
         if isinstance(model, ForeignModel):
             return cls(model.card, model.predictor(window), window)
-        network = build_network(model.card, precision=fastest_precision() if window.half_precision else "float32")
-        network.set_weights(model.weights)
-        return cls(model.card, as_predictor(network), window)
+        name = model.card.plan.network.name
+        if window.half_precision and name != UNET:
+            raise InputError(f"The network '{name}' predicts in float32 only. Leave window.half_precision off.")
+        network = load_network(model, fastest_precision() if window.half_precision else "float32")
+        segmenter = cls(model.card, as_predictor(network), window)
+        if name != UNET and segmenter.roi != model.card.plan.patch:
+            _require_window(network, name, (*segmenter.roi, model.card.channels))
+        return segmenter
 
     def slabs(self, voxels: np.ndarray) -> Iterator[np.ndarray]:
         """(x, y, z, classes) probabilities on the model's grid, a few z at a time."""
@@ -62,21 +67,21 @@ class Segmenter:
         return np.concatenate(list(self.slabs(voxels)), axis=2).transpose(*np.argsort(axes), 3)
 
     def classes(self, voxels: np.ndarray, facts: ImageFacts) -> np.ndarray:
-        """The cleaned (x, y, z) class map on the scan's original grid."""
+        """The post-processed (x, y, z) class map on the scan's original grid."""
         axes = self.card.plan.resampling.axes(facts.spacing)
         classes = restore_slabs(self.slabs(voxels), voxels.shape[:3], [facts.shape[axis] for axis in axes])
-        return self.cleaned(classes.transpose(np.argsort(axes)), facts)
+        return self.post_processed(classes.transpose(np.argsort(axes)), facts)
 
-    def cleaned(self, classes: np.ndarray, facts: ImageFacts) -> np.ndarray:
+    def post_processed(self, classes: np.ndarray, facts: ImageFacts) -> np.ndarray:
         if chosen := [i for i, label in enumerate(self.card.labels, 1) if label.value in self.card.keep_largest]:
             drop_strays(classes, chosen, facts.spacing)
         return classes
 
     def require_channels(self, facts: ImageFacts, file: str) -> None:
-        if len(facts.channels) != len(self.card.normalisation):
+        if len(facts.channels) != self.card.channels:
             raise FileError(
                 file,
-                f"has {len(facts.channels)} channel(s), but the model takes {len(self.card.normalisation)}. "
+                f"has {len(facts.channels)} channel(s), but the model takes {self.card.channels}. "
                 "Give it the channels that it was trained on.",
             )
 
@@ -108,3 +113,13 @@ def require_flips(flips: Sequence[str]) -> None:
             "Flip averaging needs a model that was trained with flips. "
             "Train with augment.flips=[x] (or y, z), or leave flip averaging off."
         )
+
+
+def _require_window(network: Callable, name: str, shape: tuple[int, ...]) -> None:
+    """A plug-in's network may take only one size, or need a larger multiple than it says."""
+    try:
+        fits = tuple(network(np.zeros((1, *shape), np.float32), training=False).shape[1:4]) == shape[:3]
+    except ValueError:
+        fits = False
+    if not fits:
+        raise InputError(f"The network '{name}' cannot take a window of {by(shape[:3])}. Leave --roi out.")

@@ -1,1 +1,1 @@
-"""U-Nets and their layers. Import TensorFlow through `segtrial.networks.runtime`, which tunes it first."""
+"""Networks and their layers. Import TensorFlow through `segtrial.networks.runtime`, which tunes it first."""

@@ -15,8 +15,10 @@ from segtrial.networks.runtime import keras, tf
 class ConvBlock(keras.layers.Layer):
     """Convolution, norm and activation. `kernel` has the layout of Keras's `Conv3D`."""
 
-    def __init__(self, size: Sequence[int], inputs: int, outputs: int, norm: str, sliced: bool) -> None:
-        super().__init__(autocast=False)
+    def __init__(
+        self, size: Sequence[int], inputs: int, outputs: int, norm: str, sliced: bool, name: str | None = None
+    ) -> None:
+        super().__init__(autocast=False, name=name)
         self.norm, self.sliced = norm, sliced
         self.kernel = self.add_weight((*size, inputs, outputs), "zeros", name="kernel")
         self.scale = self.add_weight((outputs,), "ones", name="scale")
@@ -30,8 +32,8 @@ class ConvBlock(keras.layers.Layer):
 class Down(keras.layers.Layer):
     """A convolution whose size is its stride."""
 
-    def __init__(self, stride: Sequence[int], inputs: int, outputs: int) -> None:
-        super().__init__(autocast=False)
+    def __init__(self, stride: Sequence[int], inputs: int, outputs: int, name: str | None = None) -> None:
+        super().__init__(autocast=False, name=name)
         self.stride = tuple(stride)
         self.kernel = self.add_weight((math.prod(stride) * inputs, outputs), "zeros", name="kernel")
 
@@ -42,8 +44,8 @@ class Down(keras.layers.Layer):
 class Up(keras.layers.Layer):
     """A transposed convolution whose size is its stride."""
 
-    def __init__(self, stride: Sequence[int], inputs: int, outputs: int) -> None:
-        super().__init__(autocast=False)
+    def __init__(self, stride: Sequence[int], inputs: int, outputs: int, name: str | None = None) -> None:
+        super().__init__(autocast=False, name=name)
         self.stride = tuple(stride)
         self.kernel = self.add_weight((inputs, math.prod(stride) * outputs), "zeros", name="kernel")
         self.bias = self.add_weight((outputs,), "zeros", name="bias")

@@ -4,11 +4,19 @@ import functools
 import math
 import time
 
+from segtrial.config import UNET, Settings
 from segtrial.machine import processor_flags
 from segtrial.networks.runtime import tf
 
 _INSTRUCTIONS = {"avx512_bf16", "amx_bf16"}
 _TRIES = 12
+
+
+def training_precision(settings: Settings) -> str:
+    """`auto` leaves a plug-in's network in float32, since its layers may not be written for 16 bits."""
+    if settings.precision != "auto":
+        return settings.precision
+    return fastest_precision() if settings.network.name == UNET else "float32"
 
 
 @functools.cache

@@ -1,14 +1,14 @@
 """The U-Net. Thick slices and 2D are other `levels`, not other code."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from segtrial.config import Level
+from segtrial.config import UNET, Level
 from segtrial.networks.layers import ConvBlock, Down, Up, space_to_depth
 from segtrial.networks.runtime import keras, tf
+from segtrial.plugins import catalogue
 
 _PRIOR_BACKGROUND_LOGIT = 3.0
 
@@ -29,7 +29,7 @@ class UNet(keras.layers.Layer):
         sliced: bool = True,
         precision: str = "float32",
     ) -> None:
-        """`precision` is that of the convolutions. Weights, norms and logits are always float32."""
+        """`precision` is the number type of the convolutions. Weights, norms and logits are always float32."""
         super().__init__()
         self.precision = precision
         # The slice axis goes first, where a kernel of size 1 makes the convolution a 2D one.
@@ -37,18 +37,20 @@ class UNet(keras.layers.Layer):
         strides = [[level.stride[axis] for axis in self.axes] for level in levels]
         widths = [level.channels for level in levels]
 
-        def block(level: Level, inputs: int) -> ConvBlock:
-            return ConvBlock([level.kernel[axis] for axis in self.axes], inputs, level.channels, norm, sliced)
+        def block(name: str, index: int, inputs: int) -> ConvBlock:
+            kernel = [levels[index].kernel[axis] for axis in self.axes]
+            return ConvBlock(kernel, inputs, widths[index], norm, sliced, f"{name}{index}")
 
+        # Weights are stored under these layers' names.
         self.stem = tuple(strides[0])
         inputs = [channels * math.prod(self.stem), *widths[1:]]
-        steps = list(zip(strides[1:], itertools.pairwise(widths), strict=True))
-        self.first = [block(level, count) for level, count in zip(levels, inputs, strict=True)]
-        self.second = [block(level, level.channels) for level in levels]
-        self.down = [Down(stride, fine, coarse) for stride, (fine, coarse) in steps]
-        self.up = [Up(stride, coarse, fine) for stride, (fine, coarse) in steps]
-        self.decode = [block(level, level.channels) for level in levels[:-1]]
-        self.head = Up(self.stem, widths[0], classes)
+        above = range(len(levels) - 1)
+        self.first = [block("first", index, count) for index, count in enumerate(inputs)]
+        self.second = [block("second", index, width) for index, width in enumerate(widths)]
+        self.down = [Down(strides[index + 1], widths[index], widths[index + 1], f"down{index}") for index in above]
+        self.up = [Up(strides[index + 1], widths[index + 1], widths[index], f"up{index}") for index in above]
+        self.decode = [block("decode", index, widths[index]) for index in above]
+        self.head = Up(self.stem, widths[0], classes, "head")
 
     def initialise(self, seed: int) -> None:
         """Draw the kernels from NumPy, whose stream is the same on every device."""
@@ -72,3 +74,9 @@ class UNet(keras.layers.Layer):
         for level in reversed(range(len(self.up))):
             x = self.decode[level](self.up[level](x) + skips[level])
         return tf.cast(tf.transpose(self.head(x), np.argsort(order)), tf.float32)
+
+
+@catalogue.network(UNET)
+def unet(levels: Sequence[Level], channels: int, classes: int, norm: str, sliced: bool, precision: str) -> UNet:
+    """Unlike a plug-in's network, it is shaped by the plan."""
+    return UNet(levels, channels, classes, norm, sliced, precision)

@@ -13,6 +13,7 @@ from typing import Any
 from segtrial.config import Cluster, Slurm
 from segtrial.errors import InputError, SegtrialError
 from segtrial.machine import usable_cores
+from segtrial.plugins.loading import Snapshot
 from segtrial.services.environment import service_variables, variables
 from segtrial.services.process import LOOPBACK
 from segtrial.services.session import flow_session
@@ -64,7 +65,8 @@ def cluster_session(workspace: Workspace, cluster: Cluster, paths: Sequence[Path
         shared["PREFECT_API_URL"] = str(get_current_settings().api.url)
         if cluster.remote:
             shared.pop("SEGTRIAL_THREADS", None)
-        client.register_plugin(Setup(shared, None if cluster.remote else cluster.workers, usable_cores()))
+        local_workers = None if cluster.remote else cluster.workers
+        client.register_plugin(Setup(shared, local_workers, usable_cores(), Snapshot.take()))
         client.forward_logging("segtrial", logging.WARNING)
         if cluster.scheduler:
             # It outlives this command, and must not keep its passwords.
@@ -139,10 +141,10 @@ def _slurm_jobs(slurm: Slurm, count: int, workspace: Workspace) -> Any:
         silence_logs="critical",
     )
     # Dask submits in the background, where a refusal would go unseen.
-    trial = subprocess.run(["sbatch", "--test-only"], input=jobs.job_script(), capture_output=True, text=True)
-    if trial.returncode:
+    dry_run = subprocess.run(["sbatch", "--test-only"], input=jobs.job_script(), capture_output=True, text=True)
+    if dry_run.returncode:
         jobs.close()
-        raise InputError(f"SLURM refuses the workers' job ({trial.stderr.strip()}). Check cluster.slurm.")
+        raise InputError(f"SLURM refuses the workers' job ({dry_run.stderr.strip()}). Check cluster.slurm.")
     # Adaptive with equal bounds, so that a job that ends is replaced.
     jobs.adapt(minimum_jobs=count, maximum_jobs=count)
     return jobs

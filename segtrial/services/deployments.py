@@ -8,12 +8,16 @@ from prefect.deployments.runner import RunnerDeployment
 from prefect.schedules import Cron, Interval
 from prefect.types.entrypoint import EntrypointType
 
+from segtrial.plugins.catalogue import load_installed
 from segtrial.services.schedules import ScheduledModel, Service
 
 SCHEDULED_TAG = "segtrial-schedule"
 
 
 def make_deployments(service: Service) -> list[RunnerDeployment]:
+    # Before the flows are defined, so that their forms offer the installed plug-ins too.
+    load_installed()
+
     # Imported here, because they bring TensorFlow, which the runner that imports this module does without.
     from segtrial.flows.compare import compare_flow
     from segtrial.flows.predict import predict_flow
@@ -46,7 +50,7 @@ def _scheduled(model: ScheduledModel) -> dict[str, object]:
         else Interval(interval, timezone=model.timezone),
         "parameters": {
             "data": str(model.data),
-            "settings": settings.model_dump(mode="json"),
+            "settings": settings.model_dump(mode="json", exclude={"plugins"}),
             "retrain": model.settings.retrain.model_dump(mode="json"),
         },
         "concurrency_limit": ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 from segtrial.errors import FileError, InputError
 from segtrial.services.process import LOOPBACK
-from segtrial.workspace import Stored, Workspace
+from segtrial.storage import Stored
+from segtrial.workspace import Workspace
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -34,6 +35,8 @@ _DEFAULTS = {
 
 class Running(Stored):
     """The variables with which clients reach the servers of `segtrial up`. They may hold passwords."""
+
+    VERSION = 1
 
     variables: dict[str, str]
     public: dict[str, str]

@@ -1,15 +1,17 @@
 """The settings file of `segtrial up`: the models to retrain, and when."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from omegaconf import OmegaConf
 from pydantic import Field, field_validator, model_validator
 
-from segtrial.config import Count, Experiment, Frozen, ModelName
+from segtrial.config import Count, Frozen, ModelName, Plugins, SettingsFile
 from segtrial.config_file import read_yaml, validated
 from segtrial.errors import FileError
+from segtrial.plugins.loading import absolute, load
 
 
 class ScheduledModel(Frozen):
@@ -19,7 +21,7 @@ class ScheduledModel(Frozen):
     cron: str | None = None
     every_seconds: Annotated[float, Field(ge=1)] | None = None
     timezone: str = "UTC"
-    settings: Experiment = Experiment()
+    settings: SettingsFile = SettingsFile()
 
     @field_validator("cron")
     @classmethod
@@ -48,16 +50,29 @@ class ScheduledModel(Frozen):
 
 class Service(Frozen):
     concurrent_runs: Count = 1
-    """Runs at work at once. Others queue."""
+    """How many runs work at once. The others queue."""
+    plugins: Plugins = ()
+    """Python files or modules for all runs; a relative path starts at the settings file."""
     models: tuple[ScheduledModel, ...] = ()
 
 
-def load_service(file: Path | None) -> Service:
-    if file is None:
-        return Service()
-    service = validated(Service, OmegaConf.to_container(read_yaml(file)), str(file))
+def load_service(file: Path | None, plugins: Sequence[str] = ()) -> Service:
+    """Loads `plugins` and all that the file names. The result lists them together."""
+    values: Any = OmegaConf.to_container(read_yaml(file)) if file else {}
+    folder = file.parent if file else Path()
+    # Before the rest is checked, since it may use the names that they define.
+    loaded = load(*plugins, *(absolute(name, folder) for name in _take_plugins(values, str(file))))
+    service = validated(Service, values, str(file))
     names = [model.name for model in service.models]
     if twice := sorted({name for name in names if names.count(name) > 1}):
-        raise FileError(file, f"lists '{twice[0]}' twice. Give each model a name of its own.")
-    models = [m.model_copy(update={"data": (file.parent / m.data.expanduser()).resolve()}) for m in service.models]
-    return service.model_copy(update={"models": tuple(models)})
+        raise FileError(str(file), f"lists '{twice[0]}' twice. Give each model a name of its own.")
+    models = [m.model_copy(update={"data": (folder / m.data.expanduser()).resolve()}) for m in service.models]
+    return service.model_copy(update={"models": tuple(models), "plugins": loaded})
+
+
+def _take_plugins(values: dict[str, Any], source: str) -> Iterator[str]:
+    """Remove the `plugins` of the file and of each model's settings, and give their names."""
+    models = values["models"] if isinstance(values.get("models"), list) else []
+    for owner in (values, *(model.get("settings") for model in models if isinstance(model, dict))):
+        if isinstance(owner, dict):
+            yield from validated(Service, {"plugins": owner.pop("plugins", None) or ()}, source).plugins

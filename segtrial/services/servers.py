@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from segtrial.errors import InputError
 from segtrial.services.process import LOOPBACK, Server
-from segtrial.workspace import Workspace, atomic_write
+from segtrial.storage import atomic_write
+from segtrial.workspace import Workspace
 
 PREFECT_SECRET, MLFLOW_SECRET = "PREFECT_SERVER_API_AUTH_STRING", "MLFLOW_AUTH_ADMIN_PASSWORD"
 _LEAST_MLFLOW_PASSWORD = 12

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from filelock import Timeout
 
 from segtrial.config import Frozen
 from segtrial.errors import InputError
+from segtrial.plugins.loading import SERVED
 from segtrial.services.environment import Running, variables, workspace_variables
 from segtrial.services.process import Server, answers
 from segtrial.services.schedules import load_service
@@ -31,7 +32,7 @@ from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
-_WATCH_SECONDS = 5
+_CHECK_SECONDS = 5
 
 
 class Addresses(Frozen):
@@ -42,7 +43,12 @@ class Addresses(Frozen):
 
 
 def run_service(
-    workspace: Workspace, prefect: Address, mlflow: Address, file: Path | None, announce: Callable[[Addresses], None]
+    workspace: Workspace,
+    prefect: Address,
+    mlflow: Address,
+    file: Path | None,
+    announce: Callable[[Addresses], None],
+    plugins: Sequence[str] = (),
 ) -> None:
     """A server that `PREFECT_API_URL` or `MLFLOW_TRACKING_URI` names is used instead of being started."""
     with ExitStack() as stack:
@@ -52,7 +58,7 @@ def run_service(
             raise InputError(f"`segtrial up` is already running on {workspace.root}. Stop it first.") from None
         workspace.running.unlink(missing_ok=True)
         stack.enter_context(variables(workspace_variables(workspace)))
-        service = load_service(file)
+        service = load_service(file, plugins)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             # Under nohup, a hang-up stays ignored.
             if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):
@@ -66,7 +72,7 @@ def run_service(
             public = {name: url for name, url in public.items() if name in shared}
             Running(variables=shared, public=public, host=socket.gethostname()).write(workspace.running, private=True)
             stack.callback(workspace.running.unlink, missing_ok=True)
-            servers.append(_start_runner(workspace, file, stack))
+            servers.append(_start_runner(workspace, file, service.plugins, stack))
             prefect_ui = os.environ.get("SEGTRIAL_PREFECT_UI_URL") or os.environ["PREFECT_API_URL"].removesuffix("/api")
             names = tuple(model.name for model in service.models)
             announce(Addresses(prefect_url=without_credentials(prefect_ui), mlflow_url=store.ui_url(), models=names))
@@ -74,7 +80,7 @@ def run_service(
             from segtrial.tracking.live import reconcile
 
             while True:
-                time.sleep(_WATCH_SECONDS)
+                time.sleep(_CHECK_SECONDS)
                 for server in servers:
                     server.require_alive()
                 reconcile(store)
@@ -122,11 +128,11 @@ def _start_servers(
     return [server for server, _ in starting], shared
 
 
-def _start_runner(workspace: Workspace, file: Path | None, stack: ExitStack) -> Server:
+def _start_runner(workspace: Workspace, file: Path | None, plugins: Sequence[str], stack: ExitStack) -> Server:
     ready = workspace.root / "locks" / "runner-ready"
     ready.unlink(missing_ok=True)
     arguments = ["segtrial.services.runner", str(ready), *([str(file)] if file else [])]
-    env = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO", "PYTHONSAFEPATH": "1"}
+    env = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO", "PYTHONSAFEPATH": "1", SERVED: "\n".join(plugins)}
     runner = stack.enter_context(Server("runner", arguments, env, workspace))
     stack.callback(ready.unlink, missing_ok=True)
     runner.wait_until(ready.exists)

@@ -12,17 +12,20 @@ from pathlib import Path
 from distributed import Client, Worker, WorkerPlugin
 
 from segtrial.errors import InputError
+from segtrial.experiments.identity import source_digest
+from segtrial.plugins.loading import Snapshot, unload
 from segtrial.services.session import open_store, require_prefect
 from segtrial.workspace import Workspace
 
 
 @dataclass
 class Setup(WorkerPlugin):
-    """Hands over the command's variables. Local workers also share out the cores and GPUs."""
+    """Hands over the command's variables and plug-ins. Local workers also divide the cores and GPUs."""
 
     variables: dict[str, str]
     local_workers: int | None
     cores: int
+    plugins: Snapshot
     name = "segtrial"
 
     def setup(self, worker: Worker) -> None:
@@ -31,8 +34,11 @@ class Setup(WorkerPlugin):
         os.environ.update(self.variables, TTY_COMPATIBLE="0")
         if self.local_workers:
             os.environ.update(local_share(int(str(worker.name)), self.local_workers, self.cores, _visible_gpus()))
+        # Last, since a plug-in imports TensorFlow, which reads those variables.
+        self.plugins.load()
 
     def teardown(self, worker: Worker) -> None:
+        unload()
         for name in self.variables:
             del os.environ[name]
         os.environ.update(self.before)
@@ -49,8 +55,6 @@ def local_share(index: int, workers: int, cores: int, gpus: Sequence[str]) -> di
 
 def require_reach(client: Client, workspace: Workspace, paths: Sequence[Path]) -> None:
     """Ask the workers that have come so far what they cannot reach."""
-    from segtrial.tracking.provenance import source_digest
-
     name = f"reach-{uuid.uuid4().hex}"
     try:
         with workspace.lock(name):
@@ -62,8 +66,6 @@ def require_reach(client: Client, workspace: Workspace, paths: Sequence[Path]) -
 
 
 def _obstacle(workspace: Workspace, lock: str, paths: Sequence[Path], source: str) -> str | None:
-    from segtrial.tracking.provenance import source_digest
-
     host = socket.gethostname()
     if unseen := [path for path in (workspace.marker, *paths) if not path.exists()]:
         return f"{host} does not see {unseen[0]}. Put the data and the workspace on a shared file system."

@@ -1,1 +1,1 @@
-"""Prefect tasks, one a file. Each calls the library and logs the result; they pass paths and ids."""
+"""Prefect tasks, one a file. Each calls the library and logs what it returns. None passes an array."""

@@ -3,13 +3,13 @@
 import logging
 from pathlib import Path
 
-from segtrial.data.folders import find_cases
+from segtrial.data.layouts import find_cases
 from segtrial.data.survey import Survey, survey_data
-from segtrial.tasks.stage import progress, uncached_task
-from segtrial.workspace import Workspace, digest
+from segtrial.orchestration.stage import progress, uncached_task
+from segtrial.storage import digest
+from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
-_MOST_WARNINGS = 10
 
 
 @uncached_task
@@ -23,10 +23,7 @@ def check(data: Path, workspace: Path) -> Path:
 
 
 def keep_survey(survey: Survey, workspace: Workspace) -> Path:
-    for warning in survey.warnings[:_MOST_WARNINGS]:
-        logger.warning("%s", warning)
-    if more := survey.warnings[_MOST_WARNINGS:]:
-        logger.warning("There are %d more warnings, which `segtrial check` lists.", len(more))
+    survey.log_warnings()
     labelled = len(survey.labelled)
     logger.info("Found %d labelled and %d unlabelled scans.", labelled, len(survey.cases) - labelled)
     path = workspace.cache / "surveys" / f"{digest(survey)}.json"

@@ -4,11 +4,11 @@ import logging
 from pathlib import Path
 
 from segtrial.data.arrivals import settled
-from segtrial.data.folders import find_cases
+from segtrial.data.layouts import find_cases
 from segtrial.data.scans import Finding
 from segtrial.data.survey import survey_data
+from segtrial.orchestration.stage import progress, uncached_task
 from segtrial.tasks.check import keep_survey
-from segtrial.tasks.stage import progress, uncached_task
 from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)

@@ -3,43 +3,24 @@
 from pathlib import Path
 
 from segtrial.config import Window
-from segtrial.data.cache import Cache
 from segtrial.data.survey import Survey
 from segtrial.evaluation.scores import Scores
 from segtrial.inference.loading import read_model
 from segtrial.inference.segmenter import Segmenter
-from segtrial.tasks.stage import progress, timed, uncached_task
-from segtrial.tasks.validate import score_and_log
+from segtrial.inference.validation import prepare_cases, validate_model
+from segtrial.orchestration.artifacts import show_scores
+from segtrial.orchestration.stage import progress, timed, uncached_task
 from segtrial.tracking.outbox import RunLog
-from segtrial.tracking.scores import as_params, log_warnings
-from segtrial.workspace import Workspace
+from segtrial.tracking.scores import as_params
 
 
 @uncached_task
-def evaluate(
-    model: Path,
-    survey: Path,
-    names: list[str],
-    window: Window,
-    tolerance_mm: float,
-    workspace: Path,
-    run_id: str,
-) -> Scores:
-    log = RunLog(Workspace(workspace), run_id)
+def evaluate(model: Path, survey: Path, names: list[str], window: Window, tolerance_mm: float, log: RunLog) -> Scores:
     segmenter = Segmenter.load(read_model(model), window)
-    card, chosen = segmenter.card, set(names)
-    cases = [case for case in Survey.read(survey).labelled if case.name in chosen]
-    notes = card.caveats()
-    for case in cases:
-        segmenter.require_channels(case.image, str(case.case.images[0]))
-        notes += [f"{case.case.images[0]}: {message}" for message in segmenter.unfamiliar(case.image)]
-    known = {value for label in card.labels for value in label.values}
-    if unknown := sorted({value for case in cases if case.mask for value in case.mask.counts} - known):
-        notes.append(f"The masks hold values that the model does not predict, scored as background: {unknown}.")
     log.params(as_params(window.model_copy(update={"roi": segmenter.roi}), "window.") | {"tolerance_mm": tolerance_mm})
     with timed(log, "prepare"), progress("Preparing") as update:
-        prepared = Cache(log.workspace, card.plan.resampling, card.labels).prepare(cases, update)
-    with timed(log, "validate"):
-        scores = score_and_log(segmenter, prepared, tolerance_mm, log)
-    log_warnings(log, warnings := (*notes, *scores.warnings))
-    return scores.model_copy(update={"warnings": warnings})
+        cases = prepare_cases(segmenter, Survey.read(survey).named(names), log.workspace, update)
+    with timed(log, "validate"), progress("Validating") as update:
+        scores = validate_model(segmenter, cases, tolerance_mm, log.workspace, update)
+    show_scores(log, scores)
+    return scores

@@ -7,7 +7,7 @@ from prefect.blocks.core import Block
 from prefect.blocks.notifications import AppriseNotificationBlock, CustomWebhookNotificationBlock  # noqa: F401
 
 from segtrial.errors import InputError
-from segtrial.tasks.stage import uncached_task
+from segtrial.orchestration.stage import uncached_task
 from segtrial.text import without_passwords
 
 logger = logging.getLogger(__name__)

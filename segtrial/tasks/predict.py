@@ -4,15 +4,15 @@ from pathlib import Path
 
 from segtrial.config import WindowChange
 from segtrial.inference.predict import Predictions, predict_files
-from segtrial.tasks.stage import progress, uncached_task
+from segtrial.orchestration.stage import progress, uncached_task
 from segtrial.tracking.models import load_segmenters
 from segtrial.workspace import Workspace
 
 
 @uncached_task
 def predict(
-    models: list[str], scans: Path, out: Path, window: WindowChange, probabilities: bool, workspace: Path, share: slice
+    models: list[str], scans: Path, out: Path, window: WindowChange, probabilities: bool, workspace: Path, part: slice
 ) -> Predictions:
     segmenters = load_segmenters(models, window, Workspace(workspace))
     with progress("Predicting") as update:
-        return predict_files(segmenters, scans, out, probabilities, update, share)
+        return predict_files(segmenters, scans, out, probabilities, update, part)

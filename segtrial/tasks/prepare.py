@@ -1,45 +1,31 @@
-"""Plan a run, and resample whatever the cache lacks."""
+"""Resample whatever the cache lacks, and log what the run is about to do."""
 
-import json
 import logging
-from pathlib import Path
 
-from segtrial.config_file import to_yaml
-from segtrial.data.cache import Cache
-from segtrial.inference.model import SavedModel
-from segtrial.tasks.stage import progress, stage, uncached_task
+from segtrial.orchestration.runs import OpenRun
+from segtrial.orchestration.stage import progress, uncached_task
 from segtrial.text import by
-from segtrial.tracking.scores import as_params
-from segtrial.training.budget import with_budget
-from segtrial.training.lineage import descended_from
-from segtrial.training.recipe import cases_to_prepare, make_card, resolve, unlabelled_pool
-from segtrial.training.run import Run
+from segtrial.tracking.scores import log_preparation
+from segtrial.training.preparation import prepare_run
+from segtrial.training.recipe import case_counts
+from segtrial.training.records import PreparedRun
 
 logger = logging.getLogger(__name__)
 
 
 @uncached_task
-def prepare(folder: Path) -> None:
-    run = Run(folder)
-    with stage(run, "prepare") as (record, log):
-        split, settings = record.split, record.settings or with_budget(record.requested)
-        plan = record.plan
-        cache = Cache(run.workspace, plan.resampling, record.labels)
-        with progress("Preparing") as update:
-            cache.prepare(cases_to_prepare(split, settings), update)
-        card = record.card or make_card(split, plan, cache, settings, record.modalities)
-        if run.ancestor.exists():
-            card = descended_from(SavedModel.read(run.ancestor).card, card)
-        settings = resolve(settings, card)
-        run.update(settings=settings, card=card)
-        counts = {part: len(cases) for part, cases in split} | {"unlabelled": len(unlabelled_pool(split, settings))}
-        digests = {"data.digest": record.data_digest, "split.digest": split.digest()}
-        log.params(as_params(settings) | digests | {f"cases.{part}": count for part, count in counts.items()})
-        log.files({"settings.yaml": to_yaml(settings), "split.json": json.dumps(split.names(), indent=1)})
-        logger.info(
-            "Plan: %s mm, %d patches of %s a step; %s.",
-            by(plan.resampling.spacing),
-            plan.batch,
-            by(plan.patch),
-            ", ".join(f"{count} {part}" for part, count in counts.items() if count),
+def prepare(run: OpenRun) -> PreparedRun:
+    folder, settings, plan = run.folder, run.spec.settings, run.plan
+    run.log.tags({"data.path": run.data.source} | ({"segtrial.variant": run.spec.variant} if run.spec.variant else {}))
+    ancestor = folder.ancestor if folder.ancestor.exists() else None
+    with progress("Preparing") as update:
+        prepared = prepare_run(
+            run.data, settings, plan, folder.workspace, ancestor=ancestor, earlier=folder.recipe(), progress=update
         )
+    # Before the log, since MLflow's parameters cannot change when the run resumes.
+    prepared.recipe.write(folder.recipe_path)
+    log_preparation(run.log, prepared)
+    counts = ", ".join(f"{count} {part}" for part, count in case_counts(run.data.split, settings).items() if count)
+    spacing, patch = by(plan.resampling.spacing), by(plan.patch)
+    logger.info("Plan: %s mm, %d patches of %s a step; %s.", spacing, plan.batch, patch, counts)
+    return prepared

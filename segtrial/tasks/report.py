@@ -2,30 +2,23 @@
 
 from pathlib import Path
 
-from segtrial.evaluation.report import MATCHED, STUDY_FILE, by_heading, report_files, write_report
-from segtrial.evaluation.study import Arm, Study
-from segtrial.evaluation.tables import method_rows
-from segtrial.tasks.artifacts import show_lists, show_table
-from segtrial.tasks.stage import uncached_task
+from segtrial.experiments.summary import SUMMARY_FILE, ComparisonSummary
+from segtrial.orchestration.artifacts import show_lists, show_table
+from segtrial.orchestration.stage import uncached_task
+from segtrial.reporting.report import MATCHED, by_heading, report_files, write_report
+from segtrial.reporting.tables import method_rows
 from segtrial.tracking.outbox import RunLog
-from segtrial.tracking.scores import log_warnings
-from segtrial.tracking.store import safe_key
+from segtrial.tracking.scores import log_comparison
 
 
 @uncached_task
 def report(folder: Path, log: RunLog) -> Path:
-    """`folder` holds the study. Returns the path of the page."""
-    study = Study.read(folder / STUDY_FILE)
-    files, methods, contrasts = report_files(study), study.methods(), study.contrasts()
-    log.files(files | {STUDY_FILE: study.dumps()})
-    keys = [safe_key(f"{m.method} {Arm(m.variant, m.labelled, m.method).setting()}".replace(",", "")) for m in methods]
-    log.metrics({f"dice/{key}": m.metrics["dice"] for key, m in zip(keys, methods, strict=True) if m.metrics})
-    verdicts = {heading: [each.text for each in group] for heading, group in by_heading(contrasts).items()}
-    lines = [f"{heading}. {text}" for heading, texts in verdicts.items() for text in texts]
-    log.tags({"segtrial.verdict": "\n".join(lines) or "none", "segtrial.matched_by": study.matched_by})
-    log_warnings(log, study.warnings())
-    failed = [f"{failure.run}: {failure.error}" for failure in study.failures]
-    notes = {"Failed runs": failed, "Warnings": study.warnings(), "Budget": [MATCHED[study.matched_by]]}
+    """`folder` holds the comparison's summary. Returns the path of the page."""
+    summary = ComparisonSummary.read(folder / SUMMARY_FILE)
+    log_comparison(log, summary, files := report_files(summary))
+    verdicts = {heading: [each.text for each in group] for heading, group in by_heading(summary.contrasts()).items()}
+    failed = [f"{failure.run}: {failure.error}" for failure in summary.failures]
+    notes = {"Failed runs": failed, "Warnings": summary.warnings(), "Budget": [MATCHED[summary.matched_by]]}
     show_lists("verdict", verdicts | notes)
-    show_table("methods", method_rows(methods))
+    show_table("methods", method_rows(summary.methods()))
     return write_report(files, folder)

@@ -8,9 +8,10 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from segtrial.errors import InputError
-from segtrial.evaluation.results import Champion
+from segtrial.experiments.results import Champion, Evidence
+from segtrial.storage import digest
 from segtrial.tracking.store import Store, is_missing
-from segtrial.workspace import Workspace, digest
+from segtrial.workspace import Workspace
 
 ALIAS = "champion"
 ROLLED_BACK = "segtrial.rolled_back"
@@ -47,6 +48,21 @@ def promote(store: Store, name: str, version: str) -> None:
     if (current := find_champion(store, name)) and str(current.version) != version:
         store.client.set_model_version_tag(name, version, _PREVIOUS, str(current.version))
     store.client.set_registered_model_alias(name, ALIAS, version)
+
+
+def apply_decision(store: Store, name: str, run_id: str, evidence: Evidence) -> Evidence:
+    """Record the evidence and promote the challenger if it says so, unless that version was rolled back."""
+    version = evidence.version
+    if store.client.get_model_version(name, version).tags.get(ROLLED_BACK):
+        reason = f"These data and settings give version {version}, which was rolled back."
+        evidence = evidence.model_copy(update={"decision": "rejected", "reason": reason})
+    # The evidence first, so that no champion is ever without it.
+    store.client.log_text(run_id, evidence.model_dump_json(indent=1), "gate.json")
+    for key in ("decision", "reason", "left_out", "challenger_dice", "champion_dice"):
+        store.client.set_model_version_tag(name, version, f"segtrial.{key}", str(getattr(evidence, key)))
+    if evidence.decision == "promoted":
+        promote(store, name, version)
+    return evidence
 
 
 def roll_back(store: Store, name: str) -> Champion:

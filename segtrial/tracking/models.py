@@ -1,4 +1,4 @@
-"""Models by URI or folder, ready to predict or to leave the tool."""
+"""Models on their way into MLflow, and out of it again to predict or to be exported."""
 
 import logging
 import tempfile
@@ -11,8 +11,9 @@ from segtrial.inference.loading import read_model
 from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
 from segtrial.tracking.champion import find_champion
+from segtrial.tracking.outbox import RunLog, deliver
 from segtrial.tracking.pyfunc import save_pyfunc
-from segtrial.tracking.registry import model_folder
+from segtrial.tracking.registry import find_version, model_folder
 from segtrial.tracking.store import Store
 from segtrial.workspace import Workspace
 
@@ -27,6 +28,19 @@ def load_segmenters(models: Sequence[str], window: WindowChange, workspace: Work
             saved = read_model(folder)
         segmenters.append(Segmenter.load(saved, window.on(saved.card.window)))
     return segmenters
+
+
+def log_model_folder(folder: Path, name: str, log: RunLog) -> str:
+    """Log a model folder as a new version of `name`, and return its URI.
+
+    While MLflow is away the model has no version yet, so the URI names the run.
+    """
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        save_pyfunc(folder, Path(scratch) / "model")
+        log.model(Path(scratch) / "model", name)
+    store = Store.open(log.workspace)
+    version = None if deliver(store, log.run_id) else find_version(store, name, log.run_id)
+    return f"models:/{name}/{version}" if version else f"runs:/{log.run_id}/model"
 
 
 def export_model(model: str, target: Path, workspace: Workspace) -> Path:

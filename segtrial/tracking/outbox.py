@@ -11,9 +11,10 @@ from typing import Any, Literal
 
 from mlflow.entities import Metric, Param, RunTag
 
-from segtrial.tracking.registry import register_model
+from segtrial.storage import Stored, atomic_write
+from segtrial.tracking.registry import add_version
 from segtrial.tracking.store import Store
-from segtrial.workspace import Stored, Workspace, atomic_write
+from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
@@ -26,9 +27,11 @@ _delivering = threading.Lock()
 class Message(Stored):
     """One batch for a run. Delivering it twice changes nothing. A folder of the same name holds its files."""
 
+    VERSION = 1
+
     metrics: tuple[Point, ...] = ()
-    params: dict[str, str] = {}  # noqa: RUF012 - pydantic copies defaults
-    tags: dict[str, str] = {}  # noqa: RUF012
+    params: dict[str, str] = {}
+    tags: dict[str, str] = {}
     register_as: str | None = None
     status: Status | None = None
 
@@ -117,7 +120,7 @@ def _send(store: Store, run_id: str, message: Message, files: Path) -> None:
     if files.is_dir():
         client.log_artifacts(run_id, str(files))
     if message.register_as:
-        register_model(store, message.register_as, run_id)
+        add_version(store, message.register_as, run_id)
     if message.status == "RUNNING":
         client.update_run(run_id, "RUNNING")
     elif message.status:

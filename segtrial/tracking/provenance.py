@@ -1,36 +1,15 @@
 """Which code ran, and on what."""
 
-import functools
-import hashlib
 import platform
 import subprocess
 from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
 
 import psutil
 
-from segtrial.config import Settings
-from segtrial.data.splits import Split
-from segtrial.inference.model import SavedModel
+from segtrial.experiments.identity import PACKAGE, source_digest
 from segtrial.machine import processor_name, usable_cores
 from segtrial.networks.runtime import tf
-from segtrial.workspace import digest
-
-PACKAGE = Path(__file__).resolve().parents[1]
-
-
-@functools.cache
-def source_digest() -> str:
-    content = hashlib.sha256()
-    for path in sorted(PACKAGE.rglob("*.py")):
-        content.update(path.relative_to(PACKAGE).as_posix().encode() + path.read_bytes())
-    return content.hexdigest()[:20]
-
-
-def run_identity(settings: Settings, data_digest: str, split: Split, ancestor: SavedModel | None = None) -> str:
-    """Runs of one identity are one run, which is resumed or reused."""
-    return digest(settings, data_digest, split.digest(), source_digest(), ancestor and ancestor.digest())
 
 
 def hardware() -> str:

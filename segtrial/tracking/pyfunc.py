@@ -15,7 +15,7 @@ import nibabel as nib
 import numpy as np
 from mlflow.exceptions import MlflowException
 
-from segtrial.data.nifti import encode_nifti, read_nifti
+from segtrial.data.formats.nifti import encode_nifti, read_nifti
 from segtrial.data.scans import as_image
 from segtrial.errors import InputError
 from segtrial.inference.model import SavedModel
@@ -27,6 +27,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _REQUIREMENTS = (
     *("mlflow", "tensorflow", "keras", "numpy", "scipy", "nibabel"),
     *("isal", "pydantic", "filelock", "threadpoolctl", "omegaconf", "pyyaml"),
+    *("charset-normalizer", "cloudpickle"),
 )
 _FORMS = 'a NIfTI file as bytes or base64 text under "nifti", an array, or {"image": array, "affine": 4x4}'
 

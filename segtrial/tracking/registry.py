@@ -9,6 +9,7 @@ from pathlib import Path
 from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
 
+from segtrial.config import Settings
 from segtrial.errors import InputError
 from segtrial.text import is_model_uri, without_passwords
 from segtrial.tracking.store import Store, is_missing, is_taken, unusable
@@ -17,7 +18,13 @@ from segtrial.workspace import Workspace
 _REGISTERED = r"models:/([^/@]+)(?:@([^/]+)|/(\d+|latest))/?"
 
 
-def register_model(store: Store, name: str, run_id: str) -> None:
+def model_name(settings: Settings, data: Path) -> str:
+    """The name under which a run's model is logged."""
+    data = data.parent if data.name.lower() == "dataset.json" else data
+    return settings.name or re.sub(r"[^\w-]", "-", data.name if data.is_dir() else data.stem)
+
+
+def add_version(store: Store, name: str, run_id: str) -> None:
     """Make the run's model a version of `name`, unless it is one already."""
     try:
         store.client.create_registered_model(name)

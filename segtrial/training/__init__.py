@@ -1,1 +1,1 @@
-"""Patches, augmentation, the one training loop, checkpoints, and a file for each method."""
+"""From a split to a trained model: preparation, patches, the one loop, and a file for each method."""

@@ -1,28 +1,31 @@
 """The student, its running average and the optimiser: all that one step changes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from segtrial.config import Settings
-from segtrial.errors import SegtrialError
+from segtrial.errors import FileError, SegtrialError
 from segtrial.inference.model import ModelCard
 from segtrial.inference.predictor import build_network
 from segtrial.networks.devices import training_devices
-from segtrial.networks.precision import fastest_precision
+from segtrial.networks.precision import training_precision
 from segtrial.networks.runtime import has_gpu, keras, tf
+from segtrial.networks.weights import Variables, assign, named_variables, named_weights, values_of
+from segtrial.plugins.catalogue import find, find_method, find_network
+from segtrial.plugins.faults import place_of
 from segtrial.text import by
-from segtrial.training.guesses import tally
-from segtrial.training.methods import Context, Losses, load_method
+from segtrial.training.averaging import Average
+from segtrial.training.guards import checked_logits, checked_losses
+from segtrial.training.methods import Context, Losses
 from segtrial.training.optimiser import Optimiser
 from segtrial.training.patches import Group
+from segtrial.training.plugins_used import plugins_used
+from segtrial.training.pseudo_labels import tally
 
 logger = logging.getLogger(__name__)
 
-AVERAGE_DECAY = 0.99
-_AVERAGE_PARTS = 10
-"""Early on, the average spans only the last of this many parts of the steps, or first weights would spoil it."""
 _MAX_GRADIENT_NORM = 1.0
 
 
@@ -33,10 +36,10 @@ class Learner:
         self,
         card: ModelCard,
         settings: Settings,
-        weights: list[np.ndarray] | None = None,
+        weights: Mapping[str, np.ndarray] | None = None,
         devices: Sequence[str] | None = None,
     ) -> None:
-        self._card, self._settings, self._method = card, settings, load_method(settings.method)
+        self._card, self._settings, self._method = card, settings, find_method(settings.method)
         self._groups, devices = settings.groups or 1, devices or training_devices()
         # As many devices as get an equal number of groups each.
         self._replicas = max(count for count in range(1, len(devices) + 1) if self._groups % count == 0)
@@ -53,18 +56,21 @@ class Learner:
         self._trace(xla=bool(settings.xla) or self._probing)
 
     def step(self, groups: Sequence[Group], progress: float, learning_rate: float) -> list[dict[str, float]]:
-        """Returns the losses, and the tally of the guesses if the method makes any: both means over the groups."""
+        """Returns the losses, and the tally of any pseudo-labels. Both are means over the groups."""
         try:
             parts = self._traced(tuple(groups), np.array(progress, np.float32), np.array(learning_rate, np.float32))
         except tf.errors.ResourceExhaustedError as error:
             plan = self._card.plan
             raise SegtrialError(
-                f"A step of {plan.batch} patches of {by(plan.patch)} ran out of memory. Lower batch or patch, or set "
-                "narrower network.levels; `segtrial init` writes their planned values to a file."
+                f"A step of {plan.batch} patches of {by(plan.patch)} ran out of memory. Lower batch or patch, or "
+                "choose a narrower network; `segtrial init` writes the planned values to a file."
             ) from error
         except tf.errors.OpError as error:
             if not self._probing:
-                raise
+                if not plugins_used(self._settings):
+                    raise
+                cause = " ".join(error.message.strip().splitlines()[-2:])[:400]
+                raise self._fault(f"a step with this plug-in failed with {type(error).__name__}: {cause}") from error
             logger.warning("XLA cannot compile the step here, so it runs without (%s).", error.message[:200])
             self._probing = False
             self._trace(xla=False)
@@ -73,39 +79,59 @@ class Learner:
         return [{name: float(value) for name, value in part.items()} for part in parts]
 
     def losses(self, group: Group, progress: tf.Tensor) -> tuple[Losses, Losses]:
-        classes = len(self._card.labels) + 1
-        context = Context(self.student, self.teacher, progress, classes, self._settings.unlabelled_weight)
-        losses = self._method.losses(context, group)
-        return losses, tally(*context.guessed[0], group.classes) if context.guessed else {}
+        builder = find_network(self._card.plan.network.name)
+        student, teacher = checked_logits(builder, self.student, True), checked_logits(builder, self.teacher, False)
+        context = Context(
+            student=student,
+            teacher=lambda images: tf.stop_gradient(teacher(images)),
+            progress=progress,
+            classes=self._card.labels.classes,
+            unlabelled_weight=self._settings.unlabelled_weight,
+            loss=checked_losses(find("loss", self._settings.loss)),
+        )
+        losses = checked_losses(self._method)(context, group)
+        if penalties := self.student.losses:
+            losses = losses | {"regularisation": tf.add_n([tf.cast(each, tf.float32) for each in penalties])}
+        return losses, tally(*context.noted[0], group.classes) if context.noted else {}
 
-    def state(self) -> list[np.ndarray]:
-        return [variable.numpy() for variable in self._variables()]
+    def weights(self) -> dict[str, np.ndarray]:
+        """The teacher's, which are the model's."""
+        return values_of(named_weights(self.teacher))
 
-    def restore(self, state: list[np.ndarray]) -> None:
-        for variable, value in zip(self._variables(), state, strict=True):
-            variable.assign(value)
+    def state(self) -> dict[str, np.ndarray]:
+        return values_of(self._variables())
 
-    def _build(self, weights: list[np.ndarray] | None) -> None:
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        assign(self._variables(), state)
+
+    def _build(self, weights: Mapping[str, np.ndarray] | None) -> None:
         settings = self._settings
         sliced = settings.convolution == "sliced" or (settings.convolution == "auto" and not has_gpu())
-        precision = fastest_precision() if settings.precision == "auto" else settings.precision
-        self.student, self.teacher = (build_network(self._card, sliced, precision) for _ in range(2))
-        if weights is None:
-            self.student.initialise(settings.seed)
-        else:
-            self.student.set_weights(weights)
+        precision = training_precision(settings)
+        self.student, self.teacher = (build_network(self._card, sliced, precision, settings.seed) for _ in range(2))
+        if weights is not None:
+            assign(named_weights(self.student), weights)
         self.teacher.set_weights(self.student.get_weights())
-        hidden = [
-            weight for weight in self.student.weights if weight.ndim > 1 and weight is not self.student.head.kernel
-        ]
-        kernels = hidden if settings.optimiser == "muon" else []
+        self._average = Average(self.student, self.teacher)
+        # The last kernel gives the logits, and Muon is for hidden layers.
+        hidden = [weight for weight in self.student.trainable_weights if weight.name == "kernel" and weight.ndim > 1]
+        kernels = hidden[:-1] if settings.optimiser == "muon" else []
         self._inner = Optimiser(kernels, settings.weight_decay, _MAX_GRADIENT_NORM / self._replicas)
         # In float16 small gradients would vanish, unless the loss is scaled up first.
         self.optimiser = keras.optimizers.LossScaleOptimizer(self._inner) if precision == "float16" else self._inner
-        self.optimiser.build(self.student.weights)
+        self.optimiser.build(self.student.trainable_weights)
 
-    def _variables(self) -> list[keras.Variable]:
-        return [*self.student.weights, *self.teacher.weights, *self.optimiser.variables]
+    def _variables(self) -> Variables:
+        student, teacher = named_variables(self.student), named_variables(self.teacher)
+        names = {id(variable): name for name, variable in student.items()}
+        optimiser = self._inner.state([names[id(weight)] for weight in self.student.trainable_weights])
+        inner = set(map(id, self._inner.variables))
+        return {
+            **{f"student/{name}": variable for name, variable in student.items()},
+            **{f"teacher/{name}": variable for name, variable in teacher.items()},
+            **{f"loss_scale/{each.name}": each for each in self.optimiser.variables if id(each) not in inner},
+            **optimiser,
+        }
 
     def _trace(self, xla: bool) -> None:
         self._differentiate = (
@@ -116,10 +142,10 @@ class Learner:
     def _step(self, groups: tuple[Group, ...], progress: tf.Tensor, learning_rate: tf.Tensor) -> list[Losses]:
         if self._strategy is None:
             return self._on_device(groups, progress, learning_rate)
-        shares = self._strategy.experimental_distribute_values_from_function(
+        portions = self._strategy.experimental_distribute_values_from_function(
             lambda context: groups[context.replica_id_in_sync_group :: self._replicas]
         )
-        parts = self._strategy.run(self._on_device, (shares, progress, learning_rate))
+        parts = self._strategy.run(self._on_device, (portions, progress, learning_rate))
         return tf.nest.map_structure(lambda value: self._strategy.reduce("sum", value, axis=None), parts)
 
     def _on_device(self, groups: tuple[Group, ...], progress: tf.Tensor, learning_rate: tf.Tensor) -> list[Losses]:
@@ -136,14 +162,23 @@ class Learner:
 
     def _gradients(self, group: Group, progress: tf.Tensor) -> tuple[list[tf.Tensor], Losses, Losses]:
         with tf.GradientTape() as tape:
-            losses, guesses = self.losses(group, progress)
+            losses, tallies = self.losses(group, progress)
             total = self.optimiser.scale_loss(tf.add_n(list(losses.values())))
-        return tape.gradient(total, list(self.student.weights)), losses, guesses
+        weights = self.student.trainable_weights
+        gradients = tape.gradient(total, weights)
+        if all(gradient is None for gradient in gradients):
+            raise self._fault("no loss depends on the student, so nothing would be learned. Check for stop_gradient.")
+        # A plug-in's network may hold weights that no loss depends on, or give sparse gradients.
+        pairs = zip(gradients, weights, strict=True)
+        return [tf.zeros_like(w) if g is None else tf.convert_to_tensor(g) for g, w in pairs], losses, tallies
 
     def _apply(self, gradients: list[tf.Tensor], learning_rate: tf.Tensor) -> None:
         steps = tf.cast(self._inner.iterations, tf.float32)
-        decay = tf.minimum(AVERAGE_DECAY, steps / (steps + _AVERAGE_PARTS))
         self._inner.learning_rate.assign(learning_rate)
         self.optimiser.apply(gradients)
-        for average, current in zip(self.teacher.weights, self.student.weights, strict=True):
-            average.assign(decay * average + (1 - decay) * current)
+        self._average.update(steps)
+
+    def _fault(self, message: str) -> FileError:
+        """For an error of the step as a whole, which any of the run's plug-ins may have caused."""
+        used = plugins_used(self._settings)
+        return FileError("; ".join(place_of(each.function) for each in used), message)

@@ -6,26 +6,29 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from threadpoolctl import threadpool_limits
 
+from segtrial import time_limit
 from segtrial.config import Settings
 from segtrial.errors import SegtrialError
-from segtrial.training import time_limit
-from segtrial.training.checkpoint import Checkpoint, Epoch, read_checkpoint, write_checkpoint
-from segtrial.training.guesses import guess_metrics
+from segtrial.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from segtrial.training.learner import Learner
 from segtrial.training.patches import Patches
-from segtrial.training.scouting import Scout
+from segtrial.training.patches.scouting import Scout
+from segtrial.training.pseudo_labels import pseudo_label_metrics
+from segtrial.training.records import Epoch
 
 _WARM_UP_STEPS = 50
 _LEAST_STEPS_A_MINUTE = 300
-"""What a budget of a minute or so is taken to buy, when its warm-up is cut to a tenth of the run."""
+"""The warm-up takes at most a tenth of a run. For a budget of minutes, this estimates the run's steps."""
 
 
-class Listener(Protocol):
-    def on_step(self, progress: float) -> None: ...
+class Listener:
+    """Follows a training. This one does nothing; a subclass may show progress, or log."""
+
+    def on_step(self, progress: float) -> None:
+        """Called after each step, with the fraction of the run that is done."""
 
     def on_epoch(self, epoch: Epoch) -> None:
         """Called once the epoch is safe in the checkpoint, and again for it when a run resumes."""
@@ -76,18 +79,18 @@ def fit(
     started = time.perf_counter()
     while progress < 1:
         totals: Counter[str] = Counter()
-        guessed: Counter[str] = Counter()
+        tallied: Counter[str] = Counter()
         waiting, saving = 0.0, time.perf_counter() - started
         while True:
             asked = time.perf_counter()
             groups = next(stream)
             waiting += time.perf_counter() - asked
             rate = schedule.learning_rate(step, progress)
-            losses, guesses = learner.step(groups, progress, rate)
+            losses, tallies = learner.step(groups, progress, rate)
             step += 1
             _require_finite(losses, step, rate)
             totals.update({**losses, "total": sum(losses.values())})
-            guessed.update(guesses)
+            tallied.update(tallies)
             progress = schedule.progress(step, done.train_seconds + time.perf_counter() - started)
             listener.on_step(min(progress, 1.0))
             if (whole := step % settings.epoch_steps == 0) or progress >= 1 or time_limit.near.is_set():
@@ -102,7 +105,7 @@ def fit(
             "epoch/patches_per_second": steps * patches_a_step / seconds,
             "epoch/input_wait_seconds": waiting,
             "epoch/logging_seconds": saving,
-            **guess_metrics(guessed, steps),
+            **pseudo_label_metrics(tallied, steps),
         }
         paused = time.perf_counter()
         if not time_limit.near.is_set() and (dice := validate(len(done.epochs) + 1)) is not None:

@@ -2,32 +2,40 @@
 
 from segtrial.networks.runtime import tf
 from segtrial.networks.softmax import classes_first, log_softmax, softmax
-from segtrial.training.sampling import UNKNOWN
+from segtrial.plugins import catalogue
+from segtrial.training.patches.sampling import UNKNOWN
 
 _SMOOTHING_VOXELS = 1.0
 _LEAST_FOREGROUND = 0.002
 
 
+@catalogue.loss("dice-ce")
 @tf.function(jit_compile=True, autograph=False)
-def segmentation_losses(logits: tf.Tensor, targets: tf.Tensor) -> dict[str, tf.Tensor]:
-    """Cross-entropy, and soft Dice without background. Targets are probabilities, hard or soft."""
-    logits, targets = classes_first(logits), classes_first(targets)
-    log_probabilities = log_softmax(logits)
-    probabilities = tf.exp(log_probabilities)
+def segmentation_losses(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
+    """Cross-entropy, and soft Dice without background. Targets are probabilities, hard or soft.
+
+    `valid` is (batch, x, y, z): 1 for the voxels that count and 0 for the others. All count if it is not given.
+    """
+    valid = tf.ones(logits.shape[:-1]) if valid is None else valid
+    counts = tf.reshape(valid > 0, [-1])
+    log_probabilities = log_softmax(classes_first(logits))
+    probabilities = tf.where(counts, tf.exp(log_probabilities), 0.0)
+    targets = tf.where(counts, classes_first(targets), 0.0)
     # Dice over the whole batch, because a single patch often lacks a label altogether.
     overlap = tf.reduce_sum(probabilities * targets, axis=1)[1:]
     total = tf.reduce_sum(probabilities + targets, axis=1)[1:]
+    voxels = tf.maximum(tf.reduce_sum(valid), 1.0)
     return {
-        "cross_entropy": -tf.reduce_mean(tf.reduce_sum(targets * log_probabilities, axis=0)),
+        "cross_entropy": -tf.reduce_sum(tf.reduce_sum(targets * log_probabilities, axis=0)) / voxels,
         "dice": 1 - tf.reduce_mean((2 * overlap + _SMOOTHING_VOXELS) / (total + _SMOOTHING_VOXELS)),
     }
 
 
 @tf.function(jit_compile=True, autograph=False)
 def squared_error(logits: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
-    """The squared difference between the softmax and target probabilities, for each voxel of foreground.
+    """The squared difference between the softmax and target probabilities, divided by the amount of foreground.
 
-    A plain mean would fade as the organ's share of the patch shrinks, so that no one weight would suit both a
+    A plain mean would fade as the organ fills less of the patch, so that no one weight would suit both a
     tight crop and a whole CT scan. `weights` are (batch, x, y, z), and 1 if not given.
     """
     probabilities, targets = tf.exp(log_softmax(classes_first(logits))), classes_first(targets)
@@ -37,16 +45,19 @@ def squared_error(logits: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor | No
     return tf.reduce_mean(errors) / (foreground + _LEAST_FOREGROUND)
 
 
-def guess_from(logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
+def pseudo_labels_from(logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
     """Probabilities that pass no gradient back. A temperature below 1 sharpens them."""
     return softmax(tf.stop_gradient(logits) / temperature)
 
 
-def on_augmented(guess: tf.Tensor, lookup: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """A guess for the plain views, moved to the augmented ones, and (batch, x, y, z) weights of 0 beyond its reach."""
-    voxels = tf.reshape(guess, [guess.shape[0], -1, guess.shape[-1]])
+def on_augmented(pseudo: tf.Tensor, lookup: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Move pseudo-labels from the plain views to the augmented ones.
+
+    Also returns (batch, x, y, z) weights, which are 0 where an augmented voxel lies outside the plain view.
+    """
+    voxels = tf.reshape(pseudo, [pseudo.shape[0], -1, pseudo.shape[-1]])
     # An extra voxel of plain background, in front.
-    voxels = tf.concat([one_hot(tf.zeros([guess.shape[0], 1], tf.int32), guess.shape[-1]), voxels], 1)
+    voxels = tf.concat([one_hot(tf.zeros([pseudo.shape[0], 1], tf.int32), pseudo.shape[-1]), voxels], 1)
     return tf.gather(voxels, tf.maximum(lookup + 1, 0), batch_dims=1), tf.cast(lookup != UNKNOWN, tf.float32)
 
 

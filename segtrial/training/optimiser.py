@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from segtrial.networks.runtime import keras, tf
+from segtrial.networks.weights import Variables
 
 _MOMENTUM = 0.85
 _UPDATE_SIZE = 0.8
@@ -19,8 +20,15 @@ class Optimiser(keras.optimizers.AdamW):
 
     def __init__(self, kernels: Sequence[keras.Variable], weight_decay: float, max_gradient_norm: float) -> None:
         super().__init__(weight_decay=weight_decay, beta_2=0.99, global_clipnorm=max_gradient_norm)
-        self.exclude_from_weight_decay(var_names=["scale", "offset", "bias"])
+        self.exclude_from_weight_decay(var_names=["scale", "offset", "bias", "gamma", "beta"])
         self._kernel_keys = frozenset(map(self._var_key, kernels))
+
+    def state(self, weights: Sequence[str]) -> Variables:
+        """Its own variables by name. `weights` are the names of those that it was built for."""
+        named = {"optimiser/iteration": self._iterations, "optimiser/learning_rate": self._learning_rate}
+        for name, momentum, velocity in zip(weights, self._momentums, self._velocities, strict=True):
+            named |= {f"momentum/{name}": momentum, f"velocity/{name}": velocity}
+        return named
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
         if self._var_key(variable) not in self._kernel_keys:

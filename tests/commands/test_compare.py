@@ -13,14 +13,13 @@ import psutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from segtrial import api
+from segtrial import api, processes
 from segtrial.config import Comparison, MethodName
 from segtrial.config_file import load_settings
 from segtrial.errors import InputError
-from segtrial.evaluation.study import Study
-from segtrial.flows import isolation
+from segtrial.experiments.comparison import caveats, expand
+from segtrial.experiments.summary import ComparisonSummary
 from segtrial.tracking.store import Store, database_uri
-from segtrial.training.design import caveats, expand
 from segtrial.workspace import Workspace
 from tests.processes import SEGTRIAL, eventually, program, started
 from tests.support import TINY_PAIRS, tiny
@@ -96,15 +95,15 @@ def test_the_report_is_rebuilt_from_mlflow_alone(compared, cli, tmp_path, monkey
 
 
 def test_the_first_variant_stays_the_measure_and_unequal_hardware_is_flagged(compared):
-    study = Study.read(compared.result.report.with_name("study.json"))
-    first = study.entries[0]
-    entries = [
+    summary = ComparisonSummary.read(compared.result.report.with_name("study.json"))
+    first = summary.runs[0]
+    runs = [
         first.model_copy(
             update={"arm": first.arm._replace(variant=name), "cost": first.cost.model_copy(update={"hardware": name})}
         )
         for name in "ba"
     ]
-    varied = study.model_copy(update={"entries": entries, "variants": ("a", "b")})
+    varied = summary.model_copy(update={"runs": runs, "variants": ("a", "b")})
     assert [(each.variant, each.against) for each in varied.contrasts()] == [("b", "a")]
     assert not any("unequal hardware" in text for text in varied.warnings())
     assert "unequal hardware: a; b" in varied.model_copy(update={"matched_by": "wall time"}).warnings()[0]
@@ -133,7 +132,7 @@ def test_a_failed_run_loses_no_other_and_an_added_seed_trains_only_itself(
     assert "2 run(s), matched by steps; 1 finished already. About 0:00:" in second.err
 
     Store.open(workspace).client.delete_run(second.json["runs"][0]["run_id"])
-    monkeypatch.setattr("segtrial.flows.trial.source_digest", lambda: "before an upgrade")
+    monkeypatch.setattr("segtrial.flows.compare.code_digest", lambda settings: "before an upgrade")
     third = cli(*command)
     assert (third.code, "0 finished already" in third.err, "source changed" in third.err) == (1, True, True), third.err
 
@@ -186,21 +185,21 @@ def test_a_process_that_lingers_is_ended_and_its_answer_kept(prefect_api, monkey
         atexit.register(time.sleep, 3600)
         return os.getpid()
 
-    monkeypatch.setattr(isolation, "_STOP_SECONDS", 0.1)
-    assert not psutil.pid_exists(isolation.in_own_process(linger))
+    monkeypatch.setattr(processes, "_STOP_SECONDS", 0.1)
+    assert not psutil.pid_exists(processes.in_own_process(linger))
 
 
 def test_everything_is_crossed_and_the_ceiling_is_added():
     variants = {"3d": None, "2d": {"dimensions": 2, "window": {"overlap": 0.25}}}
     compare = Comparison(seeds=3, folds=[0, 1], labelled=[2, 8], ceiling=True, variants=variants)
-    trials = expand(tiny(window={"batch": 7}), compare)
-    assert len({trial.name for trial in trials}) == len(trials) == 3 * 2 * 2 * (2 * 4 + 1)
-    assert {trial.settings.method for trial in trials if trial.settings.labelled is None} == {"supervised"}
-    assert {(t.variant, t.settings.window.overlap, t.settings.window.batch) for t in trials} == {
+    specs = expand(tiny(window={"batch": 7}), compare)
+    assert len({spec.name for spec in specs}) == len(specs) == 3 * 2 * 2 * (2 * 4 + 1)
+    assert {spec.settings.method for spec in specs if spec.settings.labelled is None} == {"supervised"}
+    assert {(t.variant, t.settings.window.overlap, t.settings.window.batch) for t in specs} == {
         ("3d", 0.5, 7),
         ("2d", 0.25, 7),
     }
-    assert ["'2d' has scan windows of its own" in text for text in caveats(trials)] == [True]
+    assert ["'2d' has scan windows of its own" in text for text in caveats(specs)] == [True]
     for changes, message in (({"seed": 1}, "sets seed"), ({"minutes": 1}, "same kind"), ({"stepz": 1}, "'steps'")):
         with pytest.raises(InputError, match=message):
             expand(tiny(), Comparison(variants={"a": None, "b": changes}))

@@ -11,10 +11,10 @@ import pytest
 from segtrial import api
 from segtrial.config_file import load_settings, to_yaml
 from segtrial.errors import InputError
+from segtrial.experiments.runs import RunFolder
 from segtrial.inference.model import SavedModel
-from segtrial.training.run import Run
 from segtrial.workspace import Workspace
-from tests.support import TINY_PAIRS, blob, save, write_cases
+from tests.support import TINY_PAIRS, assert_same_arrays, blob, save, write_cases
 
 
 def test_a_run_logs_settings_curves_costs_and_pictures(trained, tmp_path):
@@ -49,8 +49,8 @@ def test_prefect_and_mlflow_link_to_each_other(trained, prefect_api):
 
 def test_the_same_request_is_reused_and_a_live_one_is_refused(trained, phantoms):
     assert api.train(phantoms, trained.settings, workspace=trained.workspace.root) == trained.result
-    run = Run.find(trained.workspace, trained.result.run_id)
-    with trained.workspace.lock(f"trial-{run.folder.name}"), pytest.raises(InputError, match="already running"):
+    run = RunFolder.find(trained.workspace, trained.result.run_id)
+    with run.lock(), pytest.raises(InputError, match="already running"):
         api.train(phantoms, trained.settings, workspace=trained.workspace.root)
 
 
@@ -62,9 +62,9 @@ def test_a_fresh_workspace_needs_no_server_and_repeats_the_weights(trained, phan
     done = subprocess.run(command, cwd=tmp_path, env=clean_environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     result, workspace = json.loads(done.stdout), Workspace(tmp_path / "segtrial-workspace")
-    ours = SavedModel.read(Run.find(workspace, result["run_id"]).model)
-    theirs = SavedModel.read(Run.find(trained.workspace, trained.result.run_id).model)
-    assert all(np.array_equal(a, b) for a, b in zip(ours.weights, theirs.weights, strict=True))
+    ours = SavedModel.read(RunFolder.find(workspace, result["run_id"]).model)
+    theirs = SavedModel.read(RunFolder.find(trained.workspace, trained.result.run_id).model)
+    assert_same_arrays(ours.weights, theirs.weights)
     assert (result["model_uri"], result["metrics"]) == ("models:/phantoms/1", trained.result.metrics)
     with sqlite3.connect(workspace.prefect_home / "prefect.db") as database:
         tasks = database.execute("select name, state_type from task_run order by start_time").fetchall()

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from segtrial.evaluation.sweep import Candidate, growing_rois, recommend
+from segtrial.experiments.candidates import Candidate, growing_rois, recommend
 
 
 def test_the_fastest_within_the_tolerance_is_recommended():

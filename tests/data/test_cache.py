@@ -11,7 +11,7 @@ from segtrial.data.components import in_one_piece
 from segtrial.data.labels import choose_labels
 from segtrial.data.resampling import Resampling, apply_weights, axis_weights
 from segtrial.errors import FileError, InputError
-from segtrial.training.recipe import ct_channels
+from segtrial.planning.normalisation import ct_channels
 from tests.support import blob, save, survey, write_cases
 
 

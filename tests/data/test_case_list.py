@@ -1,7 +1,7 @@
 import pytest
 
 from segtrial.config import Settings
-from segtrial.data.folders import find_cases
+from segtrial.data.layouts import find_cases
 from segtrial.data.splits import split_cases
 from segtrial.errors import FileError, InputError
 from tests.support import blob, messages, save, survey, write_cases

@@ -80,8 +80,12 @@ def test_nothing_is_extracted_outside_the_folder(server, cli, tmp_path, kind):
     link = tarfile.TarInfo(f"{TASK}/link")
     link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path)
     server.offer({"dots": f"{TASK}/../../outside", "absolute": str(tmp_path / "outside"), "link": link}[kind])
-    assert cli("download", TASK, tmp_path / "into").code == 1
-    assert files(tmp_path) == [f"into/{TASK}.tar.partial"]
+    code = cli("download", TASK, tmp_path / "into").code
+    if kind == "absolute":
+        # tarfile's filter makes such a name relative, and it is then not in the task's folder.
+        assert (code, files(tmp_path)) == (0, [f"into/{TASK}/dataset.json", f"into/{TASK}/imagesTr/a.nii.gz"])
+    else:
+        assert (code, files(tmp_path)) == (1, [f"into/{TASK}.tar.partial"])
 
 
 def test_an_unknown_task_lists_the_known_ones(server, cli, tmp_path):

@@ -7,8 +7,8 @@ import pytest
 
 from segtrial.config import Settings
 from segtrial.config_file import load_settings
-from segtrial.data.folders import find_cases
 from segtrial.data.labels import choose_labels
+from segtrial.data.layouts import find_cases
 from segtrial.data.splits import split_cases
 from segtrial.errors import FileError
 from tests.support import blob, messages, save, survey, write_cases

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from segtrial.data.labels import choose_labels, to_classes, to_values
+from segtrial.data.labels import choose_labels
 from segtrial.data.scans import read_mask
 from segtrial.errors import FileError, InputError
 from tests.support import blob, messages, save, set_up, survey, tiny, write_cases
@@ -13,8 +13,8 @@ from tests.support import blob, messages, save, set_up, survey, tiny, write_case
 def test_sparse_values_are_mapped_inside_and_written_back(data, workspace, values):
     labels = choose_labels(survey(write_cases(data, values=values), workspace).label_names(), None)
     mask = blob(values=values)[1]
-    assert np.unique(to_classes(mask, labels)).tolist() == list(range(len(values) + 1))
-    np.testing.assert_array_equal(to_values(to_classes(mask, labels), labels), mask)
+    assert np.unique(labels.to_classes(mask)).tolist() == list(range(len(values) + 1))
+    np.testing.assert_array_equal(labels.to_values(labels.to_classes(mask)), mask)
 
 
 def test_floats_near_whole_numbers_are_rounded_with_a_note(tmp_path):
@@ -56,6 +56,6 @@ def test_a_setting_selects_and_merges_labels():
     names = {1: "a", 2: "b", 3: "c", 7: "d"}
     labels = choose_labels(names, {"gland": (7,), "both": (2, 3)})
     mask = np.array([0, 1, 2, 3, 7]).reshape(5, 1, 1)
-    assert to_values(to_classes(mask, labels), labels).ravel().tolist() == [0, 0, 2, 2, 7]
+    assert labels.to_values(labels.to_classes(mask)).ravel().tolist() == [0, 0, 2, 2, 7]
     with pytest.raises(InputError, match=r"names \[9\]"):
         choose_labels(names, {"x": (9,)})

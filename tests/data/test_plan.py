@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from segtrial.config import Settings
-from segtrial.data.architecture import total_stride, training_flops
 from segtrial.data.facts import ImageFacts
-from segtrial.data.plan import make_plan
 from segtrial.errors import InputError
-from segtrial.training.budget import step_flops
+from segtrial.planning.architecture import total_stride, training_flops
+from segtrial.planning.budget import step_flops
+from segtrial.planning.plan import make_plan
 
 CPU, GPU = step_flops(Settings(minutes=10), "cpu", 112e9), step_flops(Settings(minutes=120), "gpu", 100e12)
 

@@ -6,8 +6,8 @@ import nibabel as nib
 import numpy as np
 import pytest
 
+from segtrial.data.formats.nifti import read_nifti, write_nifti
 from segtrial.data.intensity import describe
-from segtrial.data.nifti import read_nifti, write_nifti
 from segtrial.data.scans import read_image, read_mask
 from segtrial.errors import FileError
 from tests.support import blob, load, messages, save, survey, write_cases

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from segtrial.config import Settings
-from segtrial.data.folders import find_cases
+from segtrial.data.layouts import find_cases
 from segtrial.data.splits import first_folds, split_cases
 from segtrial.errors import InputError
 from segtrial.workspace import Workspace
@@ -50,7 +50,6 @@ def test_labelled_subsets_are_seeded_nested_and_hide_the_other_masks(data, works
     ("count", "settings", "message"),
     [
         (4, {}, "too few to split.*--fold all"),
-        (5, {"method": "mean-teacher"}, "needs unlabelled scans.*--labelled N"),
         (5, {"labelled": 5}, "more than the 4 labelled"),
         (5, {"fold": 5}, "no fold 5"),
     ],

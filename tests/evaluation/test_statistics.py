@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from segtrial.evaluation.statistics import differences, holm
+from segtrial.experiments.statistics import differences, holm
 
 
 def repeats(values):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from segtrial.evaluation.scores import Scores, score_case
-from segtrial.evaluation.suspicions import doubt_guesses, doubt_scores
-from segtrial.evaluation.tables import to_csv, to_latex
+from segtrial.evaluation.suspicions import doubt_pseudo_labels, doubt_scores
+from segtrial.reporting.tables import to_csv, to_latex
 
 ORGAN = np.pad(np.ones((4, 4, 4), np.uint8), 2)
 NEAR, NOTHING = np.roll(ORGAN, 1, axis=0), 0 * ORGAN
@@ -29,8 +29,11 @@ def test_scores_that_are_too_good_or_too_bad_are_doubted(predicted, reference, c
 
 
 @pytest.mark.parametrize(("share", "collapsed"), [(0.0, True), (0.001, True), (0.03, False), (0.5, True)])
-def test_collapsed_guesses_are_doubted(share, collapsed):
-    assert any(doubt_guesses({"guess/foreground_share": share, "guess/labelled_foreground_share": 0.04})) == collapsed
+def test_collapsed_pseudo_labels_are_doubted(share, collapsed):
+    assert (
+        any(doubt_pseudo_labels({"guess/foreground_share": share, "guess/labelled_foreground_share": 0.04}))
+        == collapsed
+    )
 
 
 def test_text_stays_text_in_spreadsheets_and_latex():

@@ -7,6 +7,7 @@ from scipy.spatial.transform import Rotation
 
 from segtrial.config import Window
 from segtrial.data.intensity import CtWindow
+from segtrial.data.labels import LabelEncoding
 from segtrial.data.resampling import Resampling
 from segtrial.errors import FileError, InputError
 from segtrial.inference.predict import predict_files
@@ -26,7 +27,7 @@ def card(tmp_path_factory):
 def regridded(card, **resampling):
     """The card with another grid, and a fixed window in which 0.5 lies between blob and background."""
     plan = card.plan.model_copy(update={"resampling": Resampling(**resampling)})
-    return card.model_copy(update={"plan": plan, "normalisation": (CtWindow(low=0, high=150, mean=25, deviation=100),)})
+    return card.with_stage(plan=plan, normalisation=(CtWindow(low=0, high=150, mean=25, deviation=100),))
 
 
 @pytest.mark.parametrize("slices_last", [False, True])
@@ -117,8 +118,9 @@ def test_an_ensemble_is_the_mean_of_its_models_probabilities(card, tmp_path):
     np.testing.assert_allclose(mean, (load(first.probabilities[0]) + load(second.probabilities[0])) / 2, atol=1e-6)
     np.testing.assert_allclose(mean.sum(axis=-1), 1, atol=1e-5)
     np.testing.assert_array_equal(load(both.outputs[0]), 7 * mean.argmax(axis=-1))
+    doubled = card.model_copy(update={"labels": LabelEncoding(card.labels.foreground * 2)})
     with pytest.raises(InputError, match="must share labels"):
-        predict_files([models[0], thresholding(card.model_copy(update={"labels": card.labels * 2}))], scan, tmp_path)
+        predict_files([models[0], thresholding(doubled)], scan, tmp_path)
 
 
 def test_the_main_cluster_keeps_near_pieces_and_drops_far_ones(card, tmp_path):

@@ -95,6 +95,6 @@ def test_a_stopped_run_ends_as_it_would_have_in_its_release(prefect_api, release
     assert result.metrics["dice"] == pytest.approx(release.unbroken["metrics"]["dice"], abs=0.02)
     resumed = SavedModel.read(api.export(result.model_uri, tmp_path / "resumed", **release.at))
     # Another processor rounds otherwise, so the weights are near and not equal.
-    for ours, theirs in zip(resumed.weights, SavedModel.read(tmp_path / "unbroken").weights, strict=True):
-        assert np.linalg.norm(ours - theirs) < 0.05 * np.linalg.norm(theirs)
+    for name, theirs in SavedModel.read(tmp_path / "unbroken").weights.items():
+        assert np.linalg.norm(resumed.weights[name] - theirs) < 0.05 * np.linalg.norm(theirs)
     assert api.resume(release.stopped, release.data, **release.at) == result

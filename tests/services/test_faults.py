@@ -10,6 +10,7 @@ import pytest
 
 from segtrial import api
 from segtrial.config_file import to_yaml
+from segtrial.experiments.runs import RunFolder
 from segtrial.inference.model import SavedModel
 from segtrial.services.environment import variables
 from segtrial.services.process import LOOPBACK, answers, free_port
@@ -18,10 +19,9 @@ from segtrial.tasks import train as train_task
 from segtrial.tracking.outbox import RunLog, deliver
 from segtrial.tracking.store import Store
 from segtrial.training.checkpoint import read_checkpoint
-from segtrial.training.run import Run
 from segtrial.workspace import Workspace
 from tests.processes import SEGTRIAL, PrefectApi
-from tests.support import load, tiny
+from tests.support import assert_same_arrays, load, tiny
 
 # Runs a command, with a fault at the given call of the given function.
 SABOTEUR = """
@@ -52,15 +52,14 @@ def sabotaged(trained, phantoms, workspace, *fault):
     command = [sys.executable, "-c", SABOTEUR, *fault, "train", phantoms, "-c", file, "--workspace", workspace.root]
     done = subprocess.run(command, capture_output=True, text=True)
     (record,) = workspace.runs.glob("*/run.json")
-    return done, Run(record.parent)
+    return done, RunFolder(record.parent)
 
 
 def assert_as_if_unbroken(trained, workspace, result):
     ours, theirs = (
-        Run.find(*pair).model for pair in ((workspace, result.run_id), (trained.workspace, trained.result.run_id))
+        RunFolder.find(*pair).model for pair in ((workspace, result.run_id), (trained.workspace, trained.result.run_id))
     )
-    for found, expected in zip(SavedModel.read(ours).weights, SavedModel.read(theirs).weights, strict=True):
-        np.testing.assert_array_equal(found, expected)
+    assert_same_arrays(SavedModel.read(ours).weights, SavedModel.read(theirs).weights)
     client = Store.open(workspace).client
     (run,) = client.search_runs(["1"])
     assert (run.info.run_id, run.info.status) == (result.run_id, "FINISHED")
@@ -97,7 +96,7 @@ def test_a_full_disk_is_explained_and_a_later_version_resumes_the_run(trained, p
     assert done.returncode == 1
     assert f"no room to write {run.checkpoint}" in done.stderr
     assert read_checkpoint(run.checkpoint)[0].step == 20
-    monkeypatch.setattr("segtrial.tracking.provenance.source_digest", lambda: "a later version")
+    monkeypatch.setattr("segtrial.experiments.identity.source_digest", lambda: "a later version")
     assert_as_if_unbroken(trained, workspace, api.resume(run.read().run_id, workspace=workspace.root))
 
 

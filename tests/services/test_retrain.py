@@ -8,14 +8,14 @@ import pytest
 from segtrial import api
 from segtrial.config import Retraining
 from segtrial.data.arrivals import settled
-from segtrial.data.folders import find_cases
+from segtrial.data.layouts import find_cases
 from segtrial.data.phantoms import write_phantoms
-from segtrial.evaluation.gate import decide
+from segtrial.experiments.gate import decide
+from segtrial.experiments.runs import RunFolder
 from segtrial.inference.model import SavedModel
 from segtrial.services.session import flow_session
 from segtrial.tracking.champion import sole_access
 from segtrial.tracking.store import Store
-from segtrial.training.run import Run
 from tests.support import TINY_PAIRS, tiny, write_cases
 
 
@@ -80,7 +80,7 @@ def test_a_models_life(data, workspace, cli, webhook):
         return int(Store.open(workspace).client.get_model_version_by_alias("it's", "champion").version)
 
     def model(result):
-        return SavedModel.read(Run.find(workspace, result["challenger"]["run_id"]).model)
+        return SavedModel.read(RunFolder.find(workspace, result["challenger"]["run_id"]).model)
 
     first = retrain(40, *TINY_PAIRS, "epoch_steps=100")
     assert (first["decision"], first["champion_uri"], champion()) == ("promoted", "models:/it's@champion", 1)
@@ -108,7 +108,7 @@ def test_a_models_life(data, workspace, cli, webhook):
     # The champion trained on fold 1's old cases, so they cannot judge it.
     other = retrain(1, "retrain.start=champion", "--fold", "1", "learning_rate=1e-9")
     assert other["evidence"]["left_out"] == 2
-    np.testing.assert_allclose(model(other).weights[0], model(first).weights[0], atol=1e-6)
+    np.testing.assert_allclose(model(other).weights["first0/kernel"], model(first).weights["first0/kernel"], atol=1e-6)
 
     for change, message in (("labels={both: [1, 2]}", "defined otherwise"), ("window.flip_average=true", "window")):
         refused = cli("retrain", data, "--name", "it's", change, "augment.flips=[x]", *at)

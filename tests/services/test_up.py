@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -17,7 +18,7 @@ from segtrial.services.schedules import load_service
 from segtrial.training.checkpoint import read_checkpoint
 from segtrial.workspace import Workspace
 from tests.processes import SEGTRIAL, eventually, program, up
-from tests.support import TINY, tiny
+from tests.support import EXAMPLES, TINY, tiny, write_plugin
 
 PASSWORDS = {"PREFECT_SERVER_API_AUTH_STRING": "admin:for-prefect", "MLFLOW_AUTH_ADMIN_PASSWORD": "for-mlflow-only"}
 
@@ -26,7 +27,7 @@ PASSWORDS = {"PREFECT_SERVER_API_AUTH_STRING": "admin:for-prefect", "MLFLOW_AUTH
 def service(tmp_path_factory, phantoms, prefect_api, clean_environment):
     workspace = Workspace.open(tmp_path_factory.mktemp("service"))
     earlier = api.train(phantoms, tiny(), workspace=workspace.root)
-    with up(workspace, clean_environment) as running:
+    with up(workspace, clean_environment, "--plugin", EXAMPLES / "plugin.py") as running:
         running.earlier, running.mlflow = earlier, MlflowClient(running.mlflow_url, running.mlflow_url)
         yield running
 
@@ -42,6 +43,17 @@ class TestRunningService:
                 assert all(field.get("description") or "$ref" in field for field in owner["properties"].values())
         with pytest.raises(httpx.HTTPStatusError, match="409"):
             service.prefect.start("train", data="x", settings={"method": "nonsense"})
+
+    def test_forms_offer_the_loaded_plugins_and_cannot_name_code(self, service, phantoms, tmp_path):
+        kinds = service.prefect.deployments()["compare"]["parameter_openapi_schema"]["definitions"]
+        settings = kinds["Settings"]["properties"]
+        assert (settings["loss"]["enum"], "plugins" in settings) == (["dice-ce", "focal"], False)
+        assert settings["method"]["enum"] == kinds["Comparison"]["properties"]["methods"]["items"]["enum"]
+        own = TINY | {"method": "entropy", "loss": "focal", "network": {"name": "small"}}
+        state = service.prefect.ended(service.prefect.start("train", data=str(phantoms), settings=own, resume=""))
+        assert state["type"] == "COMPLETED", state["message"]
+        with pytest.raises(httpx.HTTPStatusError, match="409"):
+            service.prefect.start("train", data="x", settings={"plugins": [write_plugin(tmp_path, "")]})
 
     def test_earlier_runs_are_there_and_commands_use_the_servers(self, service, phantoms, clean_environment):
         assert service.mlflow.get_run(service.earlier.run_id).info.status == "FINISHED"
@@ -122,7 +134,8 @@ class TestRunningService:
 
 
 def test_schedules_fire_behind_passwords_and_follow_their_file(workspace, phantoms, tmp_path, clean_environment):
-    settings = TINY | {"retrain": {"minimum_dice": 0, "settle_seconds": 0}}
+    shutil.copy(EXAMPLES / "plugin.py", tmp_path)
+    settings = TINY | {"plugins": ["plugin.py"], "loss": "focal", "retrain": {"minimum_dice": 0, "settle_seconds": 0}}
     often = {"name": "often", "data": str(phantoms), "every_seconds": 15, "settings": settings}
     nightly = {"name": "nightly", "data": str(phantoms), "cron": "0 2 29 2 *", "timezone": "Asia/Tokyo"}
     (file := tmp_path / "models.yaml").write_text(json.dumps({"models": [often, nightly]}))

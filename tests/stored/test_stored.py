@@ -14,8 +14,8 @@ import pytest
 from segtrial import api
 from segtrial.config_file import load_settings
 from segtrial.data.splits import split_cases
+from segtrial.experiments.runs import RunFolder
 from segtrial.training.checkpoint import read_checkpoint
-from segtrial.training.run import Run
 from segtrial.workspace import Workspace
 from tests.processes import SEGTRIAL
 from tests.support import load, survey
@@ -58,10 +58,10 @@ def test_a_stopped_training_resumes_beside_the_earlier_flow_runs(stored, clean_e
         with closing(sqlite3.connect(stored.workspace.prefect_home / "prefect.db")) as database:
             return {row[0] for row in database.execute("SELECT id FROM flow_run")}
 
-    run, before = Run.find(stored.workspace, stored.stopped), flow_runs()
+    run, before = RunFolder.find(stored.workspace, stored.stopped), flow_runs()
     first = read_checkpoint(run.checkpoint)[0].epochs[0]
     command = [SEGTRIAL, "train", stored.data, "--resume", stored.stopped, "--workspace", stored.workspace.root]
     result = json.loads(subprocess.run([*command, "--json"], env=clean_environment, stdout=subprocess.PIPE).stdout)
     assert (result.get("run_id"), result.get("steps")) == (stored.stopped, 6), result
-    assert run.read().epochs[0] == first
+    assert read_checkpoint(run.checkpoint)[0].epochs[0] == first
     assert set() < before < flow_runs()

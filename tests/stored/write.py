@@ -37,14 +37,14 @@ def fill(root):
     api.predict("models:/kept@champion", data / "images" / "phantom_0.nii.gz", root / "mask.nii.gz", **at)
     compared = api.compare(data, tiny(labelled=2), api.Comparison(methods=["supervised", "copy-paste"]), **at)
 
-    from segtrial.training import time_limit
-    from segtrial.training.run import Run
+    from segtrial import time_limit
+    from segtrial.experiments.runs import RunFolder
 
     time_limit.near.set()
     with suppress(time_limit.TimeLimit):
         api.train(data, tiny(steps=6, seed=1), **at)
-    records = [Run(folder).read() for folder in (root / "workspace" / "runs").iterdir()]
-    (stopped,) = (record.run_id for record in records if not record.result)
+    runs = map(RunFolder, (root / "workspace" / "runs").iterdir())
+    (stopped,) = (run.read().run_id for run in runs if not run.finished)
     expected = {
         "validated": validated.model_dump(mode="json"),
         "compared": compared.model_dump(mode="json"),

@@ -1,17 +1,17 @@
 import numpy as np
 import pytest
 
+from segtrial import time_limit
 from segtrial.config import Settings
 from segtrial.errors import SegtrialError
 from segtrial.inference.predictor import as_predictor
 from segtrial.inference.segmenter import Segmenter
-from segtrial.training import time_limit
+from segtrial.inference.validation import Validator
 from segtrial.training.checkpoint import read_checkpoint
-from segtrial.training.clean_up import choose_clean_up
 from segtrial.training.learner import Learner
 from segtrial.training.loop import Schedule, fit
-from segtrial.training.validation import Validator
-from tests.support import Recorder, blob, save, set_up, tiny, write_cases
+from segtrial.training.post_processing import choose_post_processing
+from tests.support import Recorder, assert_same_arrays, blob, save, set_up, tiny, write_cases
 
 
 def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(phantoms, workspace, tmp_path):
@@ -27,8 +27,7 @@ def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(phantoms, w
         fit(resumed, patches, tmp_path / "b.npz", Interrupter())
     fit(resumed, patches, tmp_path / "b.npz", recorder)
     assert [epoch.step for epoch in recorder.epochs] == [2, 4, 6, 7]
-    for ours, theirs in zip(resumed.state(), unbroken.state(), strict=True):
-        np.testing.assert_array_equal(ours, theirs)
+    assert_same_arrays(resumed.state(), unbroken.state())
 
 
 def test_scouting_and_a_time_limit_in_mid_epoch_keep_a_run_repeatable(data, workspace, tmp_path):
@@ -49,8 +48,7 @@ def test_scouting_and_a_time_limit_in_mid_epoch_keep_a_run_repeatable(data, work
     time_limit.near.clear()
     assert read_checkpoint(tmp_path / "b.npz")[0].step == 7
     fit(resumed, patches, tmp_path / "b.npz", Recorder())
-    for ours, theirs in zip(resumed.state(), unbroken.state(), strict=True):
-        np.testing.assert_array_equal(ours, theirs)
+    assert_same_arrays(resumed.state(), unbroken.state())
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(phantoms, workspace, tmp_path):
@@ -100,7 +98,7 @@ def test_only_a_label_that_is_in_one_piece_keeps_its_main_cluster(data, workspac
 
 
 @pytest.mark.parametrize(("stray_is_true", "chosen"), [(False, (1,)), (True, ())])
-def test_tuning_cases_choose_the_clean_up(data, workspace, stray_is_true, chosen):
+def test_tuning_cases_choose_the_post_processing(data, workspace, stray_is_true, chosen):
     for index in range(3):
         image, mask = blob(index, (40, 10, 8), values=(1, 1))
         image[34:36, 2:5, 2:5], mask[34:36, 2:5, 2:5] = 140, stray_is_true
@@ -111,4 +109,4 @@ def test_tuning_cases_choose_the_clean_up(data, workspace, stray_is_true, chosen
     def bright(windows):
         return (windows - 2) * [-9, 9]
 
-    assert choose_clean_up(card, bright, cache.prepare(split.tuning), workspace).keep_largest == chosen
+    assert choose_post_processing(card, bright, cache.prepare(split.tuning), workspace).keep_largest == chosen

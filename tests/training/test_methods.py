@@ -5,12 +5,13 @@ import pytest
 
 from segtrial.config import MethodName
 from segtrial.networks.runtime import tf
-from segtrial.training.guesses import guess_metrics, tally
+from segtrial.plugins.catalogue import find_method
 from segtrial.training.learner import Learner
 from segtrial.training.losses import on_augmented, segmentation_losses
-from segtrial.training.methods import Context, copy_paste, load_method, mixmatch
+from segtrial.training.methods import Context, copy_paste, mixmatch
 from segtrial.training.patches import Group
-from segtrial.training.sampling import BACKGROUND
+from segtrial.training.patches.sampling import BACKGROUND
+from segtrial.training.pseudo_labels import pseudo_label_metrics, tally
 from tests.support import set_up, tiny
 
 SEMI_SUPERVISED = [method for method in get_args(MethodName) if method != "supervised"]
@@ -45,7 +46,7 @@ def test_the_unlabelled_loss_has_a_gradient_of_its_own(phantoms, workspace, meth
     gain = tf.Variable([1.0, -1.0, 0.5])
     context = Context(lambda x: x * gain, lambda x: 2 * x * gain, tf.constant(0.9), 3, None)
     with tf.GradientTape() as tape:
-        loss = load_method(method).losses(context, tensors(patches.group(0)))["consistency"]
+        loss = find_method(method).losses(context, tensors(patches.group(0)))["consistency"]
     assert np.abs(tape.gradient(loss, gain)).max() > 1e-3
 
 
@@ -54,8 +55,8 @@ def test_known_background_overrules_the_teacher(phantoms, workspace, method):
     *_, patches = set_up(phantoms, workspace, tiny(method=method))
     group = patches.group(0)
     context = Context(lambda x: x * [1, 1, 1], lambda x: 0 * x + [0, 9, 0], tf.constant(0.0), 3, None)
-    load_method(method).losses(context, tensors(group._replace(lookup=np.full_like(group.lookup, BACKGROUND))))
-    np.testing.assert_allclose(context.guessed[0][2][..., 0], 1, atol=1e-6)
+    find_method(method).losses(context, tensors(group._replace(lookup=np.full_like(group.lookup, BACKGROUND))))
+    np.testing.assert_allclose(context.noted[0][2][..., 0], 1, atol=1e-6)
 
 
 def test_the_teacher_is_the_running_average(phantoms, workspace):
@@ -76,19 +77,32 @@ def test_losses_have_known_values_for_soft_targets():
     assert float(losses["dice"]) == pytest.approx(1 - (2 * 125 + 1) / (500 + 250 + 1), abs=1e-5)
 
 
-@pytest.mark.parametrize(("lead", "guessed"), [(0.6, 0), (0.8, 1)])
-def test_copy_paste_takes_a_doubtful_find_for_background(phantoms, workspace, lead, guessed):
+def test_voxels_that_are_not_valid_change_no_loss():
+    rng = np.random.default_rng(0)
+    logits, targets = (
+        rng.normal(size=(1, 4, 4, 4, 3)).astype("f"),
+        np.eye(3, dtype="f")[rng.integers(3, size=(1, 4, 4, 4))],
+    )
+    valid = (np.indices((1, 4, 4, 4))[1] < 2).astype("f")
+    masked, cropped = segmentation_losses(logits, targets, valid), segmentation_losses(logits[:, :2], targets[:, :2])
+    assert {name: float(loss) for name, loss in masked.items()} == pytest.approx(
+        {k: float(v) for k, v in cropped.items()}
+    )
+
+
+@pytest.mark.parametrize(("lead", "expected"), [(0.6, 0), (0.8, 1)])
+def test_copy_paste_takes_a_doubtful_find_for_background(phantoms, workspace, lead, expected):
     *_, patches = set_up(phantoms, workspace, tiny(method="copy-paste", augment={"spatial_share": 0}))
     context = Context(lambda x: x * [1, 1, 1], lambda x: 0 * x + [0, lead, -9], tf.constant(0.9), 3, None)
     copy_paste.losses(context, tensors(patches.group(0)))
-    assert (np.argmax(context.guessed[0][2], -1) == guessed).all()
+    assert (np.argmax(context.noted[0][2], -1) == expected).all()
 
 
 def test_mixmatch_leaves_the_labelled_patches_as_they_are(phantoms, workspace):
     *_, patches = set_up(phantoms, workspace, tiny(method="mixmatch"))
     context = Context(lambda x: x * [1, -1, 2], lambda x: x * [1, 2, 3], tf.constant(0.9), 3, None)
     group = tensors(patches.group(0))
-    plain, mixed = (load_method(name).losses(context, group) for name in ("supervised", "mixmatch"))
+    plain, mixed = (find_method(name).losses(context, group) for name in ("supervised", "mixmatch"))
     assert float(mixed["cross_entropy"]) == pytest.approx(float(plain["cross_entropy"]))
 
 
@@ -104,7 +118,7 @@ def test_mixmatch_sharpens_and_mixes_images_and_targets_alike():
     assert 0.5 <= own_share.min() < 0.95
 
 
-def test_a_guess_moves_with_the_augmented_view(phantoms, workspace):
+def test_a_pseudo_label_moves_with_the_augmented_view(phantoms, workspace):
     augment = {"spatial_share": 1, "intensity": 0, "flips": ["x", "y"], "rotation_degrees": 40}
     *_, patches = set_up(phantoms, workspace, tiny(method="mean-teacher", augment=augment))
     group = patches.group(0)
@@ -121,7 +135,7 @@ def test_the_pasted_box_is_two_thirds_of_each_side():
         assert (box.sum(), np.argwhere(box)[0, 0]) == (6 * 4, first)
 
 
-def test_guesses_are_logged_as_share_confidence_and_agreement():
+def test_pseudo_labels_are_logged_as_fraction_confidence_and_agreement():
     def volume(values):
         return tf.constant(np.repeat(values, 2, axis=0).reshape(1, 8, 1, 1, -1), tf.float32)
 
@@ -129,5 +143,5 @@ def test_guesses_are_logged_as_share_confidence_and_agreement():
     logits = volume([[0, 1], [1, 0], [0, 1], [1, 0]])
     totals = tally(guess, logits, guess, tf.constant(np.ones((1, 8, 1, 1), np.uint8)))
     expected = {"foreground_share": 0.5, "labelled_foreground_share": 1, "confidence": 0.7, "agreement": 1 / 3}
-    found = guess_metrics({name: float(value) for name, value in totals.items()}, steps=1)
+    found = pseudo_label_metrics({name: float(value) for name, value in totals.items()}, steps=1)
     assert found == pytest.approx({f"guess/{name}": value for name, value in expected.items()})

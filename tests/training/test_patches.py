@@ -8,8 +8,8 @@ from scipy import ndimage
 from segtrial.data.geometry import bounding_box
 from segtrial.networks.runtime import tf
 from segtrial.training.losses import on_augmented
-from segtrial.training.organ import Organ
-from segtrial.training.sampling import Warp
+from segtrial.training.patches.organ import Organ
+from segtrial.training.patches.sampling import Warp
 from segtrial.workspace import Workspace
 from tests.support import blob, load, save, set_up, tiny, write_cases
 
@@ -95,7 +95,7 @@ def test_with_many_cases_augmentation_starts_gently(data, workspace):
 
 
 @pytest.mark.parametrize(("far_label", "one_organ"), [(0, True), (1, True), (2, True), (0, False)])
-def test_far_from_the_one_organ_that_was_found_a_guess_is_background(data, workspace, far_label, one_organ):
+def test_far_from_the_one_organ_that_was_found_a_pseudo_label_is_background(data, workspace, far_label, one_organ):
     image, mask = blob(shape=(64, 16, 16))
     mask[60, 4, 4 : 4 + (9 if far_label == 1 else 1)] = far_label
     save(data / "labels" / "a.nii.gz", mask)

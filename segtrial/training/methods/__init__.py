@@ -1,11 +1,10 @@
-"""Training methods. To add one, write a module with a `losses` function and name it in `config.MethodName`."""
+"""The built-in training methods, one a file, and the context that every method is given."""
 
-import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol, cast
 
 from segtrial.networks.runtime import tf
+from segtrial.training.losses import one_hot, segmentation_losses
 from segtrial.training.patches import Group
 
 Losses = dict[str, tf.Tensor]
@@ -14,32 +13,31 @@ Losses = dict[str, tf.Tensor]
 @dataclass(frozen=True)
 class Context:
     student: Callable[[tf.Tensor], tf.Tensor]
-    """Images to logits."""
+    """From images to logits, in training mode."""
     teacher: Callable[[tf.Tensor], tf.Tensor]
-    """The same with the averaged weights."""
+    """The same with the averaged weights, in inference mode. No gradient passes through it."""
     progress: tf.Tensor
-    """The share of the run that is done, from 0 to 1."""
+    """The fraction of the run that is done, from 0 to 1."""
     classes: int
+    """How many there are, with the background."""
     unlabelled_weight: float | None
     """The user's choice, or None for the method's own."""
-    guessed: list[tuple[tf.Tensor, ...]] = field(default_factory=list)
+    noted: list[tuple[tf.Tensor, ...]] = field(default_factory=list)
+    loss: Callable[[tf.Tensor, tf.Tensor, tf.Tensor], Losses] = segmentation_losses
+    """The one that the `loss` setting names."""
 
-    def note(self, guess: tf.Tensor, logits: tf.Tensor, target: tf.Tensor) -> None:
-        """For the log: the guessed probabilities, and the student's logits beside their guessed target."""
-        self.guessed.append((guess, tf.stop_gradient(logits), target))
+    def supervised_losses(self, logits: tf.Tensor, group: Group) -> Losses:
+        """The run's loss, for the student's logits on `group.images`."""
+        return self.loss(logits, one_hot(group.classes, self.classes), group.valid)
+
+    def note(self, pseudo: tf.Tensor, logits: tf.Tensor, target: tf.Tensor) -> None:
+        """Log figures on the pseudo-labels, the student's logits on unlabelled patches, and the target for those."""
+        self.noted.append((pseudo, tf.stop_gradient(logits), target))
 
     def weight(self, default: float) -> float:
+        """The `unlabelled_weight` setting, or `default` if that is empty."""
         return default if self.unlabelled_weight is None else self.unlabelled_weight
 
     def ramp(self, start: float, end: float) -> tf.Tensor:
-        """Rises linearly from 0 to 1 between two shares of the run."""
+        """Rises linearly from 0 to 1 between two fractions of the run."""
         return tf.clip_by_value((self.progress - start) / (end - start), 0.0, 1.0)
-
-
-class Method(Protocol):
-    def losses(self, context: Context, group: Group) -> Losses:
-        """Named, weighted losses, whose sum the loop minimises."""
-
-
-def load_method(name: str) -> Method:
-    return cast(Method, importlib.import_module(f"{__name__}.{name.replace('-', '_')}"))

@@ -1,9 +1,10 @@
 """The baseline: labelled patches only."""
 
-from segtrial.training.losses import one_hot, segmentation_losses
+from segtrial.plugins.catalogue import method
 from segtrial.training.methods import Context, Losses
 from segtrial.training.patches import Group
 
 
+@method("supervised", teacher=False)
 def losses(context: Context, group: Group) -> Losses:
-    return segmentation_losses(context.student(group.images), one_hot(group.classes, context.classes))
+    return context.supervised_losses(context.student(group.images), group)

@@ -1,0 +1,29 @@
+"""File formats. Each is a module with a reader and a writer, and a line in `FORMATS`."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from segtrial.data.formats.nifti import Nifti, read_nifti, write_nifti
+
+
+class Format(NamedTuple):
+    file_name: re.Pattern[str]
+    """Matches the names of its files. The first group is the name without the extension."""
+    read: Callable[[Path], Nifti]
+    """Gives the voxels, their grid, and the file's own header."""
+    write: Callable[[Path, np.ndarray, Any], None]
+    """Takes the voxels, and the header of the scan whose grid they lie on."""
+
+
+FORMATS = {
+    "NIfTI": Format(re.compile(r"(.+?)\.(nii|hdr)(\.gz){0,2}", re.IGNORECASE | re.DOTALL), read_nifti, write_nifti),
+}
+
+
+def format_of(path: Path) -> Format:
+    """A file of any other name goes to the NIfTI reader, which judges by content and says what else it found."""
+    return next((each for each in FORMATS.values() if each.file_name.fullmatch(path.name)), FORMATS["NIfTI"])

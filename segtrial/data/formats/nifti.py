@@ -1,0 +1,255 @@
+"""NIfTI bytes in and out. A file's content decides how it is read, never its name."""
+
+import bz2
+import io
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+from isal import igzip, isal_zlib
+from nibabel.spatialimages import HeaderDataError
+
+from segtrial.data.geometry import Grid
+from segtrial.errors import FileError
+from segtrial.storage import atomic_write
+from segtrial.text import by
+
+MAX_VOXELS = 2**31
+"""Over all channels. A whole-body CT of 1024x1024x2000 fits."""
+MAX_SIDE = 8192
+MAX_CHANNELS = 64
+_MAX_EXTRA_BYTES = 2**28
+_MM_PER_UNIT = {1: 1000.0, 3: 0.001}
+_GEOMETRY_FIELDS = (
+    *("qform_code", "sform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y"),
+    *("qoffset_z", "srow_x", "srow_y", "srow_z", "xyzt_units", "dim_info"),
+)
+_BROKEN_STREAM: tuple[Any, ...] = (OSError, EOFError, isal_zlib.error)
+_AGAIN = "Copy or export it again."
+
+
+@dataclass(frozen=True)
+class Nifti:
+    """A file's voxels as (i, j, k, channels) in the order of storage, with scaling applied."""
+
+    source: Path
+    voxels: np.ndarray
+    grid: Grid
+    header: nib.Nifti1Header
+    warnings: tuple[str, ...]
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def read_nifti(path: Path, content: bytes | None = None) -> Nifti:
+    """Read NIfTI-1, NIfTI-2 or a `.hdr`/`.img` pair. With `content`, `path` only names it in messages."""
+    try:
+        with ExitStack() as files:
+            stream = files.enter_context(_opened(path, content))
+            header = _read_header(stream, path)
+            shape = _checked_shape(header, path)
+            grid, warnings = _grid(header, shape[:3], path)
+            position, offset = stream.tell(), header.get_data_offset()
+            if header["magic"] not in (b"n+1", b"n+2"):
+                if content is not None:
+                    raise FileError(path, "is a header without voxels. Send a .nii or .nii.gz file.")
+                stream, position = files.enter_context(_opened(voxel_file(path))), 0
+            elif offset == 0:
+                offset = position + 4
+            if not position <= offset <= _MAX_EXTRA_BYTES:
+                raise FileError(path, f"has a damaged header (voxels at byte {offset}). {_AGAIN}")
+            stream.read(offset - position)
+            voxels = _read_voxels(stream, header, shape)
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise FileError(path, f"cannot be opened ({error.strerror}). Check the path and rights.") from error
+    except _BROKEN_STREAM as error:
+        raise FileError(path, f"is truncated or corrupt ({error}). {_AGAIN}") from error
+    except (HeaderDataError, KeyError, ValueError, OverflowError) as error:
+        raise FileError(path, f"has a damaged header ({error}). {_AGAIN}") from error
+    return Nifti(path, voxels, grid, header, tuple(warnings))
+
+
+def voxel_file(path: Path) -> Path:
+    """The `.img` beside a `.hdr`; any other file holds its own voxels."""
+    stem, dot, ending = path.name.lower().rpartition(".hdr")
+    if not dot or ending not in ("", ".gz"):
+        return path
+    beside = [path.with_name(path.name[: len(stem)] + end) for end in (".img", ".IMG", ".img.gz", ".IMG.GZ")]
+    return next((file for file in beside if file.exists()), beside[2 if ending else 0])
+
+
+def encode_nifti(voxels: np.ndarray, like: nib.Nifti1Header, compress: bool = True) -> bytes:
+    """A single file with `like`'s qform, sform, codes and units. `voxels` is (i, j, k) or (i, j, k, n)."""
+    kind = nib.Nifti2Image if isinstance(like, nib.Nifti2Header) else nib.Nifti1Image
+    content = io.BytesIO()
+    with igzip.IGzipFile(fileobj=content, mode="wb", mtime=0) if compress else nullcontext(content) as stream:
+        kind(*_content(voxels, like, kind.header_class())).to_stream(stream)
+    return content.getvalue()
+
+
+def write_nifti(path: Path, voxels: np.ndarray, like: nib.Nifti1Header) -> None:
+    """Write in the form that the name asks for: `.nii`, `.nii.gz` or a `.hdr`/`.img` pair."""
+    if voxel_file(path) == path:
+        with atomic_write(path) as file:
+            file.write(encode_nifti(voxels, like, compress=path.suffix.lower() == ".gz"))
+        return
+    kind = nib.Nifti2Pair if isinstance(like, nib.Nifti2Header) else nib.Nifti1Pair
+    header, image = io.BytesIO(), io.BytesIO()
+    pair = kind(*_content(voxels, like, kind.header_class()))
+    pair.to_file_map(kind.make_file_map({"header": header, "image": image}))
+    for target, content in ((voxel_file(path), image.getvalue()), (path, header.getvalue())):
+        with atomic_write(target) as file:
+            file.write(igzip.compress(content, mtime=0) if target.suffix.lower() == ".gz" else content)
+
+
+def written_by_segtrial(path: Path) -> bool:
+    """False too once the voxels were edited: a viewer that corrects a mask keeps its header."""
+    try:
+        file = read_nifti(path)
+    except FileError:
+        return False
+    return bool(file.header["descrip"] == _signature(file.voxels))
+
+
+def _signature(voxels: np.ndarray) -> bytes:
+    return b"written by segtrial %08x" % isal_zlib.crc32(voxels.ravel("F").view(np.uint8).data)
+
+
+def _content(voxels: np.ndarray, like: nib.Nifti1Header, header: Any) -> tuple[np.ndarray, None, Any]:
+    if like["dim"][0] == 2 and voxels.ndim == 3:
+        voxels = voxels[:, :, 0]
+    voxels = np.asfortranarray(voxels)
+    header["descrip"] = _signature(voxels)
+    header.set_data_dtype(voxels.dtype)
+    header.set_data_shape(voxels.shape)
+    header["pixdim"][:4] = like["pixdim"][:4]
+    for field in _GEOMETRY_FIELDS:
+        header[field] = like[field]
+    # With no affine of its own, nibabel leaves the header's geometry exactly as it is.
+    return voxels, None, header
+
+
+@contextmanager
+def _opened(path: Path, content: bytes | None = None) -> Iterator[Any]:
+    with ExitStack() as files:
+        stream: Any = files.enter_context(path.open("rb") if content is None else io.BytesIO(content))
+        # Twice, because `gzip *` on a folder of .nii.gz files is a common slip.
+        for _ in range(2):
+            magic = stream.read(3)
+            stream.seek(0)
+            if magic == b"\x1f\x8b\x08":
+                stream = files.enter_context(igzip.IGzipFile(fileobj=stream, mode="rb"))
+            elif magic == b"BZh":
+                stream = files.enter_context(bz2.BZ2File(stream))
+        yield stream
+
+
+def _read_header(stream: Any, path: Path) -> nib.Nifti1Header:
+    block = stream.read(348)
+    if not block:
+        raise FileError(path, f"is empty. {_AGAIN}")
+    sizes = {int.from_bytes(block[:4], "little"), int.from_bytes(block[:4], "big")}
+    if not sizes & {348, 540}:
+        raise FileError(path, _what_else(block))
+    kind, size = (nib.Nifti1Header, 348) if 348 in sizes else (nib.Nifti2Header, 540)
+    block += stream.read(size - 348)
+    if len(block) < size:
+        raise EOFError("it ends inside the header")
+    header = kind(block, check=False)
+    if header["magic"] not in (b"n+1", b"n+2", b"ni1", b"ni2"):
+        # Analyze 7.5 has the same layout, but other content where NIfTI keeps its geometry.
+        header["qform_code"] = header["sform_code"] = header["xyzt_units"] = 0
+        if voxel_file(path) == path:
+            raise HeaderDataError("no NIfTI signature")
+    header["pixdim"][0] = -1 if header["pixdim"][0] < 0 else 1
+    header["pixdim"][1:4] = np.abs(header["pixdim"][1:4])
+    return header
+
+
+def _what_else(start: bytes) -> str:
+    if start[128:132] == b"DICM":
+        return "is DICOM, not NIfTI. Convert it with dcm2niix."
+    for magic, name in ((b"NRRD", "NRRD"), (b"ObjectType", "MHA")):
+        if start.startswith(magic):
+            return f"is {name}, not NIfTI. Convert it with SimpleITK or 3D Slicer."
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the scan. Run `git lfs pull`."
+    return f"is not a NIfTI file, whatever its name. {_AGAIN}"
+
+
+def _checked_shape(header: nib.Nifti1Header, path: Path) -> tuple[int, ...]:
+    stated = tuple(int(size) for size in header.get_data_shape())
+    if len(stated) < 2 or min(stated) < 1:
+        raise FileError(path, f"has shape {by(stated)}, which is not an image. {_AGAIN}")
+    if math.prod(stated) > MAX_VOXELS or max(stated) > MAX_SIDE:
+        raise FileError(
+            path,
+            f"claims {by(stated)} voxels; the limits are {MAX_SIDE} a side and {MAX_VOXELS:,} in all. "
+            "Crop or downsample it, or export it again if the header is wrong.",
+        )
+    channels = math.prod(stated[3:])
+    if channels > MAX_CHANNELS or sum(size > 1 for size in stated[3:]) > 1:
+        raise FileError(
+            path,
+            f"has shape {by(stated)}; expected three axes and at most {MAX_CHANNELS} channels. "
+            "Save the volume to segment on its own.",
+        )
+    if header.get_data_dtype().kind not in "iuf":
+        kind = header.get_value_label("datatype")
+        raise FileError(path, f"holds {kind} voxels. Save it with real numbers, a volume for each channel.")
+    return (*(*stated, 1)[:3], channels)
+
+
+def _read_voxels(stream: Any, header: nib.Nifti1Header, shape: tuple[int, ...]) -> np.ndarray:
+    voxels = np.empty(math.prod(shape), header.get_data_dtype())
+    buffer, filled = voxels.view(np.uint8).data, 0
+    while filled < len(buffer):
+        count = stream.readinto(buffer[filled : filled + 2**22])
+        if not count:
+            raise EOFError(f"{filled:,} of {len(buffer):,} bytes of voxels")
+        filled += count
+    # gzip checks its checksum only when it is read to the end.
+    stream.read(2**20)
+    slope, intercept = header.get_slope_inter()
+    if slope is not None and (slope, intercept) != (1, 0):
+        voxels = voxels.astype(np.float32 if voxels.itemsize <= 2 else np.float64)
+        voxels *= slope
+        voxels += intercept
+    return voxels.reshape(shape, order="F")
+
+
+def _grid(header: nib.Nifti1Header, shape: tuple[int, ...], path: Path) -> tuple[Grid, list[str]]:
+    to_mm = np.diag([_MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)] * 3 + [1.0])
+    sized = header.copy()
+    for axis, size in enumerate(shape):
+        if size == 1 and not header["pixdim"][axis + 1] > 0:
+            sized["pixdim"][axis + 1] = 1
+    forms, warnings = {}, []
+    for name, read in (("sform", sized.get_sform), ("qform", sized.get_qform)):
+        if header[f"{name}_code"] > 0:
+            try:
+                forms[name] = Grid(shape, to_mm @ _usable(read()))
+            except (ValueError, HeaderDataError):
+                warnings.append(f"has an unusable {name}, which was ignored. Check that the scan lies right.")
+    if not forms:
+        try:
+            grid = Grid(shape, to_mm @ _usable(sized.get_base_affine()))
+        except ValueError:
+            raise FileError(path, "states no voxel size. Set pixdim, qform or sform in its header.") from None
+        used = "its voxel sizes were used, with axes taken as left, front, head"
+        return grid, [*warnings, f"has neither qform nor sform; {used}. Set one if that is wrong."]
+    grid = next(iter(forms.values()))
+    if len(forms) == 2 and grid.offset(forms["qform"])[1] > 0.5:
+        apart = grid.offset(forms["qform"])[0]
+        warnings.append(f"has a qform and an sform up to {apart:.3g} mm apart; the sform was used.")
+    return grid, warnings
+
+
+def _usable(affine: np.ndarray) -> np.ndarray:
+    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
+        raise ValueError("singular affine")
+    return affine

@@ -1,0 +1,128 @@
+"""A CSV case list: a row for each scan, with image, label and optional subject and split columns."""
+
+import csv
+import io
+import re
+import unicodedata
+from pathlib import Path
+
+from segtrial.data.cases import Dataset
+from segtrial.data.layouts.listed import listed_file, listed_folds, name_cases
+from segtrial.data.scans import Finding
+from segtrial.errors import FileError
+from segtrial.text import read_text, some
+
+_COLUMNS = {
+    "image": ("image", "img", "scan", "volume"),
+    "label": ("label", "mask", "seg", "segmentation"),
+    "subject": ("subject", "subj", "patient", "participant", "pid"),
+    "split": ("split", "fold", "set", "subset", "partition"),
+}
+_SPLITS = {
+    **dict.fromkeys(("", "train", "training", "unlabelled", "unlabeled"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_EMPTY = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
+_HEADER_WITHIN_LINES = 50
+
+
+def read_case_list(path: Path) -> Dataset:
+    rows, splits, errors = [], [], []
+    table, unused = _rows(path)
+    for line, cells in table:
+        try:
+            if not cells["image"]:
+                raise FileError(path, f"line {line} has no image. Fill it in, or remove the row.")
+            split = _split(cells.get("split", ""), path, line)
+            image = listed_file(cells["image"], path)
+            label = listed_file(cells["label"], path) if cells.get("label") else None
+        except FileError as error:
+            errors.append(Finding.of(error))
+            continue
+        rows.append((image, label, _subject(cells.get("subject", ""))))
+        splits.append(split)
+    named, clashes = name_cases(rows)
+    placed = {case: split for case, split in zip(named, splits, strict=True) if case}
+    sides: dict[str, str] = {}
+    for case, split in placed.items():
+        if case.label and case.subject and sides.setdefault(case.subject, split) != split:
+            message = f"puts subject {case.subject} in both {sides[case.subject]} and {split}. Choose one."
+            errors.append(Finding(file=str(path), message=message))
+    folds, reserved = listed_folds({case.name: split for case, split in placed.items() if case.label})
+    folds = folds or {}
+    for number, fold in folds.items():
+        maskless = tuple(case.name for case, split in placed.items() if not case.label and split == str(number))
+        folds[number] = fold.model_copy(update={"val": fold.val + maskless})
+    return Dataset(
+        source=path,
+        cases=tuple(sorted(placed, key=lambda case: case.name)),
+        folds=folds or None,
+        reserved=reserved + tuple(c.name for c, split in placed.items() if not c.label and split in ("val", "test")),
+        errors=tuple(errors + clashes),
+        warnings=(Finding(file=str(path), message=unused),) if unused else (),
+    )
+
+
+def _rows(path: Path) -> tuple[list[tuple[int, dict[str, str]]], str]:
+    """Line numbers and cells by column for the rows under the header, and a note on columns that may be misnamed."""
+    lines = read_text(path).split("\n")
+    start, delimiter, columns = _header(lines, path)
+    reader = csv.reader(io.StringIO("\n".join(lines[start + 1 :])), delimiter=delimiter, skipinitialspace=True)
+    rows = []
+    try:
+        for cells in reader:
+            cells = ["" if cell.strip().lower() in _EMPTY else cell.strip() for cell in cells]
+            row = {name: cells[index] if index < len(cells) else "" for name, index in columns.items()}
+            comment = bool(cells) and cells[0].startswith("#") and not any(cells[1:]) and ".nii" not in cells[0]
+            # Lists that were joined end to end repeat their header.
+            if any(row.values()) and not comment and _column(row["image"]) != "image":
+                rows.append((start + 1 + reader.line_num, row))
+    except csv.Error as error:
+        raise FileError(path, f"line {start + 1 + reader.line_num} is not CSV ({error}). Save it again.") from error
+    headings = next(csv.reader([lines[start]], delimiter=delimiter, skipinitialspace=True))
+    unused = [heading.strip() for heading in headings if heading.strip() and not _column(heading)]
+    lacking = " or ".join(name for name in _COLUMNS if name not in columns)
+    note = f"has no {lacking} column, and {some(unused)} went unused. Rename a column if it holds that."
+    return rows, note if unused and lacking else ""
+
+
+def _header(lines: list[str], path: Path) -> tuple[int, str, dict[str, int]]:
+    """The header's line index, the delimiter and the columns' positions. A title may stand above it."""
+    candidates = []
+    for start, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+            names = [_column(cell) for cell in cells]
+            if "image" in names:
+                candidates.append((sum(map(bool, names)), start, delimiter, names))
+    if not candidates:
+        raise FileError(path, "has no `image` column. Save a CSV with the header image,label,subject,split.")
+    _, start, delimiter, names = max(candidates, key=lambda candidate: candidate[0])
+    if twice := sorted({name for name in names if name and names.count(name) > 1}):
+        raise FileError(path, f"has more than one column for {' and '.join(twice)}. Keep one, or rename the rest.")
+    return start, delimiter, {name: index for index, name in enumerate(names) if name}
+
+
+def _column(heading: str) -> str | None:
+    word = re.sub(r"[\W_]", "", heading.lower())
+    for name, spellings in _COLUMNS.items():
+        ending = "id|name|no|number" if name == "subject" else "path|file|filename|filepath"
+        if re.fullmatch(rf"({'|'.join(spellings)})s?({ending})?", word):
+            return name
+    return None
+
+
+def _subject(cell: str) -> str | None:
+    # Spreadsheets drop zeros and add decimals. Joining two subjects by mistake is safe; parting one is not.
+    cell = " ".join(unicodedata.normalize("NFKC", cell).split())
+    number = re.fullmatch(r"'?(\d+)([.,]0+)?", cell)
+    return str(int(number[1])) if number else cell.casefold() or None
+
+
+def _split(cell: str, path: Path, line: int) -> str:
+    if number := re.fullmatch(r"(?:fold)?[ _]?(\d+)([.,]0+)?", cell.lower()):
+        return str(int(number[1]))
+    if cell.lower() not in _SPLITS:
+        raise FileError(path, f"line {line} has the split '{cell}'. Write train, val, test or a fold number.")
+    return _SPLITS[cell.lower()]

@@ -1,0 +1,1 @@
+"""Runs and what is concluded from them: their folders, comparisons, window tuning and retraining."""

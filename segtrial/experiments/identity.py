@@ -1,0 +1,33 @@
+"""What makes two runs the same run, which is then resumed or reused."""
+
+import functools
+import hashlib
+from pathlib import Path
+
+from segtrial.config import Settings
+from segtrial.data.splits import Split
+from segtrial.inference.model import SavedModel
+from segtrial.storage import digest
+from segtrial.training.plugins_used import plugin_digest
+
+PACKAGE = Path(__file__).resolve().parents[1]
+
+
+@functools.cache
+def source_digest() -> str:
+    """Of segtrial's own code."""
+    content = hashlib.sha256()
+    for path in sorted(PACKAGE.rglob("*.py")):
+        content.update(path.relative_to(PACKAGE).as_posix().encode() + path.read_bytes())
+    return content.hexdigest()[:20]
+
+
+def code_digest(settings: Settings) -> str:
+    """Of all the code that a run with these settings uses."""
+    return digest(source_digest(), plugin_digest(settings))
+
+
+def run_identity(settings: Settings, data_digest: str, split: Split, ancestor: SavedModel | None = None) -> str:
+    """A plug-in counts by its source, and not by the place of its file."""
+    asked = settings.model_dump(mode="json", exclude={"plugins"})
+    return digest(asked, data_digest, split.digest(), code_digest(settings), ancestor and ancestor.digest())

@@ -1,0 +1,88 @@
+"""Retraining: whether anything has changed, how the challenger is set up, and the evidence for the gate."""
+
+from pathlib import Path
+
+from segtrial.config import Retraining, Settings
+from segtrial.data.survey import Survey
+from segtrial.experiments.gate import decide
+from segtrial.experiments.leakage import unseen_cases
+from segtrial.experiments.lineage import require_comparable, with_plan_of
+from segtrial.experiments.results import Evidence
+from segtrial.experiments.runs import RunFolder
+from segtrial.inference.model import SavedModel
+from segtrial.inference.segmenter import Segmenter
+from segtrial.inference.validation import Validator, prepare_cases
+from segtrial.planning.budget import plan_run, with_budget
+from segtrial.storage import Stored, digest
+from segtrial.training.plugins_used import plugin_digest
+from segtrial.training.preparation import select_data
+from segtrial.workspace import Workspace
+
+
+class Attempt(Stored):
+    """A model's last retraining that reached a decision."""
+
+    VERSION = 1
+
+    request: str
+    """A digest of its data, settings and plug-ins."""
+    run_id: str
+    decision: str
+
+
+def attempt_path(workspace: Workspace, name: str) -> Path:
+    return workspace.root / "retraining" / f"{digest(name)}.json"
+
+
+def request_digest(survey: Survey, settings: Settings, rules: Retraining) -> str:
+    """It leaves out defaults and unused plug-ins, so that what a later version adds does not count as a change."""
+    parts = [
+        survey.digest(),
+        survey.dataset.folds,
+        [case.case.subject for case in survey.cases],
+        settings.model_dump(exclude_defaults=True, exclude={"plugins"}),
+        rules.model_dump(exclude_defaults=True, exclude={"notify", "settle_seconds"}),
+    ]
+    if plugins := plugin_digest(settings):
+        parts.append(plugins)
+    return digest(*parts)
+
+
+def challenger_settings(champion: SavedModel, survey: Survey, settings: Settings, workspace: Workspace) -> Settings:
+    """The settings with the champion's plan. A challenger that could not be compared with it is refused."""
+    settings = with_plan_of(champion.card, settings, all(1 in case.image.shape for case in survey.cases))
+    data = select_data(survey, settings, workspace)
+    plan = plan_run(data.split, with_budget(settings), workspace)
+    require_comparable(champion.card, plan, data.labels, survey.channels, settings.window)
+    if not champion.card.plan.levels:
+        # A plug-in's network may need its plug-in, or take one size only. That must show before the training.
+        Segmenter.load(champion, settings.window.model_copy(update={"roi": settings.window.roi or plan.patch}))
+    return settings
+
+
+def gather_evidence(
+    survey: Survey, challenger: RunFolder, champion: Path | None, version: str, rules: Retraining
+) -> Evidence:
+    """Score both models with the challenger's windows, on the held-out cases that neither learned from."""
+    models = [SavedModel.read(model) for model in (challenger.model, champion) if model]
+    card, names = models[0].card, challenger.summary().result.validation_cases
+    window = card.window.model_copy(update={"roi": card.window.roi or card.plan.patch})
+    cases = unseen_cases(survey.named(names), [model.card for model in models])
+    dice = []
+    for model in models:
+        segmenter = Segmenter.load(model, window)
+        prepared = prepare_cases(segmenter, cases, challenger.workspace)
+        dice.append(Validator(segmenter, challenger.workspace).dice_by_label(prepared))
+    champion_dice = dice[1] if champion else None
+    decision = decide(dice[0], champion_dice, rules)
+    return Evidence(
+        decision="promoted" if decision.promote else "rejected",
+        reason=decision.reason,
+        version=version,
+        cases=tuple(case.name for case in cases),
+        left_out=len(names) - len(cases),
+        window=window,
+        challenger_dice=dice[0],
+        champion_dice=champion_dice,
+        rules=rules,
+    )

@@ -1,0 +1,68 @@
+"""The work that the runs of a comparison share: one plan for each fold and variant, and one preparation."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from segtrial.data.cache import Cache
+from segtrial.data.facts import CaseFacts
+from segtrial.data.survey import Survey
+from segtrial.experiments.identity import run_identity
+from segtrial.experiments.runs import RunFolder, RunSpec
+from segtrial.planning.budget import expected_seconds
+from segtrial.planning.plan import Plan
+from segtrial.training.preparation import plan_for, select_data
+from segtrial.training.recipe import cases_to_prepare
+from segtrial.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class PlannedComparison:
+    specs: tuple[RunSpec, ...]
+    """Each has its plan."""
+    seconds: dict[str, float]
+    """The expected training time of each run that is not finished, by its name."""
+
+    def is_finished(self, spec: RunSpec) -> bool:
+        return spec.name not in self.seconds
+
+
+def plan_comparison(
+    survey: Survey, specs: Sequence[RunSpec], workspace: Workspace, is_logged: Callable[[str], bool]
+) -> PlannedComparison:
+    """Refuses the comparison if any of its runs could not start. `is_logged` tells whether MLflow has a run id."""
+    plans: dict[tuple, Plan] = {}
+    finished = set()
+    for spec in specs:
+        data = select_data(survey, spec.settings, workspace)
+        run = RunFolder(workspace.runs / run_identity(spec.settings, data.digest, data.split))
+        if recipe := run.recipe():
+            # New runs follow those that they are added to, even on a faster machine.
+            plans.setdefault((spec.variant, spec.settings.fold), recipe.card.plan)
+        if run.finished and is_logged(run.read().run_id):
+            finished.add(spec.name)
+    planned, seconds = [], {}
+    for spec in specs:
+        if (key := (spec.variant, spec.settings.fold)) not in plans:
+            plans[key] = plan_for(select_data(survey, spec.settings, workspace), spec.settings, workspace)
+        planned.append(spec.model_copy(update={"plan": plans[key]}))
+        if spec.name not in finished:
+            seconds[spec.name] = expected_seconds(plans[key], survey.channels, spec.settings, workspace)
+    return PlannedComparison(tuple(planned), seconds)
+
+
+def cases_by_cache(
+    survey: Survey, specs: Sequence[RunSpec], workspace: Workspace, part: slice
+) -> dict[Cache, list[CaseFacts]]:
+    """What the planned runs need prepared, each case once for each grid. `part` picks some of the survey's cases."""
+    own = {case.name for case in survey.cases[part]}
+    wanted: dict[Cache, dict[str, CaseFacts]] = defaultdict(dict)
+    for spec in specs:
+        data = select_data(survey, spec.settings, workspace)
+        plan = spec.plan or plan_for(data, spec.settings, workspace)
+        cases = wanted[Cache(workspace, plan.resampling, data.labels)]
+        for case in cases_to_prepare(data.split, spec.settings):
+            # A case that is labelled in any run is prepared with its mask.
+            if case.name in own and (case.mask or case.name not in cases):
+                cases[case.name] = case
+    return {cache: list(cases.values()) for cache, cases in wanted.items()}

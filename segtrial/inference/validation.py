@@ -1,0 +1,101 @@
+"""Whole-volume scores of a model on prepared cases, on their original grids."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from segtrial.data.cache import Cache, PreparedCase
+from segtrial.data.facts import CaseFacts, load_mask
+from segtrial.evaluation.metrics import dice
+from segtrial.evaluation.pictures import Outlined, draw_case
+from segtrial.evaluation.scores import Scores, score_case
+from segtrial.evaluation.suspicions import doubt_scores
+from segtrial.inference.segmenter import Segmenter
+from segtrial.machine import Progress
+from segtrial.workspace import Workspace
+
+
+class Validator:
+    def __init__(self, segmenter: Segmenter, workspace: Workspace) -> None:
+        self.segmenter, self.workspace, self.labels = segmenter, workspace, segmenter.card.labels
+        self.seconds = 0.0
+        """Spent on predicting so far."""
+
+    @threadpool_limits.wrap(limits=1, user_api="blas")
+    def score(
+        self,
+        cases: Sequence[PreparedCase],
+        tolerance_mm: float,
+        progress: Progress | None = None,
+        *,
+        pictures: bool = False,
+    ) -> Scores:
+        names = {label.value: label.name for label in self.labels}
+        rows = []
+        for done, case in enumerate(cases, start=1):
+            predicted, reference = (self.labels.to_values(classes) for classes in self._class_maps(case))
+            rows += score_case(case.facts.name, predicted, reference, names, case.facts.image.spacing, tolerance_mm)
+            if progress:
+                progress(done / len(cases))
+        scores = Scores(cases=tuple(rows), label_names=names, scored_cases=tuple(c.facts.name for c in cases))
+        drawn = self.pictures(cases, scores) if pictures else {}
+        return scores.model_copy(update={"warnings": tuple(doubt_scores(scores)), "pictures": drawn})
+
+    def dice_by_label(self, cases: Sequence[PreparedCase]) -> dict[int, float]:
+        """Each label's mean Dice, without the cost of the distances."""
+        found: dict[int, list[float]] = {}
+        for case in cases:
+            predicted, reference = self._class_maps(case)
+            for index, label in enumerate(self.labels, start=1):
+                if (overlap := dice(predicted == index, reference == index)) is not None:
+                    found.setdefault(label.value, []).append(overlap)
+        return {value: float(np.mean(overlaps)) for value, overlaps in found.items()}
+
+    def pictures(self, cases: Sequence[PreparedCase], scores: Scores) -> dict[str, bytes]:
+        """PNGs of the worst, median and best case."""
+        ranked, by_name = scores.ranked_cases(), {case.facts.name: case for case in cases}
+        pictures = {}
+        for rank, position in ({"worst": 0, "median": len(ranked) // 2, "best": -1} if ranked else {}).items():
+            name, overlap = ranked[position]
+            pictures[rank] = draw_case(f"{name}: Dice {overlap:.3f} ({rank} case)", self.outlined(by_name[name]))
+        return pictures
+
+    def outlined(self, case: PreparedCase) -> Outlined:
+        card, spacing = self.segmenter.card, case.facts.image.spacing
+        predicted, reference = self._class_maps(case)
+        image = case.image()[..., 0].transpose(np.argsort(card.plan.resampling.axes(spacing)))
+        if window := card.normalisation[0]:
+            image = image.clip(window.low, window.high)
+        return Outlined(image, reference, predicted, spacing)
+
+    def _class_maps(self, case: PreparedCase) -> tuple[np.ndarray, np.ndarray]:
+        started = time.perf_counter()
+        predicted = self.segmenter.classes(case.image(), case.facts.image)
+        self.seconds += time.perf_counter() - started
+        return predicted, self.labels.to_classes(load_mask(case.facts, self.workspace))
+
+
+def validate_model(
+    segmenter: Segmenter, cases: Sequence[PreparedCase], tolerance_mm: float, workspace: Workspace, progress: Progress
+) -> Scores:
+    """Scores and pictures for a model that may have been trained on other data, with warnings where that shows."""
+    card = segmenter.card
+    notes = card.caveats()
+    for case in cases:
+        notes += [f"{case.facts.case.images[0]}: {message}" for message in segmenter.unfamiliar(case.facts.image)]
+    found = {value for case in cases if case.facts.mask for value in case.facts.mask.counts}
+    if unknown := sorted(found - {value for label in card.labels for value in label.values}):
+        notes.append(f"The masks hold values that the model does not predict, scored as background: {unknown}.")
+    scores = Validator(segmenter, workspace).score(cases, tolerance_mm, progress, pictures=True)
+    return scores.model_copy(update={"warnings": (*notes, *scores.warnings)})
+
+
+def prepare_cases(
+    segmenter: Segmenter, cases: Sequence[CaseFacts], workspace: Workspace, progress: Progress | None = None
+) -> list[PreparedCase]:
+    """The cases on a model's grid. One with other channels than the model's is refused first."""
+    for case in cases:
+        segmenter.require_channels(case.image, str(case.case.images[0]))
+    return Cache(workspace, segmenter.card.plan.resampling, segmenter.card.labels).prepare(cases, progress)

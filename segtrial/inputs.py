@@ -1,0 +1,41 @@
+"""What `api` and `library` first do with a caller's data and settings. Heavy libraries are imported late."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from segtrial.config import Settings
+from segtrial.plugins.catalogue import require_known
+from segtrial.plugins.loading import load
+from segtrial.workspace import Workspace
+
+if TYPE_CHECKING:
+    from segtrial.data.survey import Survey
+
+
+def with_plugins_loaded(settings: Settings) -> Settings:
+    """Load the plug-ins, check the names that the settings use, and give the plug-ins their full paths."""
+    loaded = load(*settings.plugins)
+    require_known("method", settings.method)
+    require_known("loss", settings.loss)
+    require_known("network", settings.network.name)
+    return settings.model_copy(update={"plugins": loaded})
+
+
+def workspace_for(data: Path | str, workspace: Path | str | None) -> Workspace:
+    """Open the workspace, after the checks that need no server and so can fail at once."""
+    from segtrial.data.layouts import find_cases
+    from segtrial.data.survey import refuse_workspace_inside
+
+    refuse_workspace_inside(find_cases(Path(data)).source, Workspace.locate(workspace))
+    return Workspace.open(workspace)
+
+
+def survey_of(data: Path | str, workspace: Workspace) -> Survey:
+    from segtrial.data.layouts import find_cases
+    from segtrial.data.survey import survey_data
+    from segtrial.progress import show_progress
+
+    with show_progress("Checking") as update:
+        return survey_data(find_cases(Path(data)), workspace, update)

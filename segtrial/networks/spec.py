@@ -1,0 +1,16 @@
+"""A network as a model stores it. This module needs no TensorFlow."""
+
+from typing import Any, Literal
+
+from segtrial.config import UNET, Frozen, Level, Size
+
+
+class NetworkSpec(Frozen):
+    name: str = UNET
+    multiple: Size
+    """What the sides of a patch or window must be multiples of."""
+    levels: tuple[Level, ...] = ()
+    """The U-Net's, as is `norm`."""
+    norm: Literal["instance", "channel"] | None = None
+    layers: dict[str, Any] | None = None
+    """Keras's description of a plug-in's network, if that has only built-in layers. It then needs no plug-in."""

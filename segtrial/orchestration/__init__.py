@@ -1,0 +1,1 @@
+"""What Prefect flows and tasks share."""

@@ -1,0 +1,78 @@
+"""The start of a comparison in MLflow, and the progress of its runs."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+from prefect import Task
+
+from segtrial.config import SettingsFile
+from segtrial.data.survey import Survey
+from segtrial.errors import InputError, SegtrialError
+from segtrial.experiments.comparison import comparison_identity, comparison_title, matched_by
+from segtrial.experiments.results import Failure
+from segtrial.experiments.runs import RunSpec
+from segtrial.experiments.shared_plans import PlannedComparison
+from segtrial.orchestration.fan_out import fan_out, has_workers
+from segtrial.orchestration.runs import tracked
+from segtrial.text import without_passwords
+from segtrial.tracking.comparisons import parent_run
+from segtrial.tracking.live import reconcile
+from segtrial.tracking.outbox import RunLog
+from segtrial.tracking.resources import Meter
+from segtrial.tracking.scores import as_params
+from segtrial.tracking.store import Store
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class OpenComparison:
+    folder: Path
+    log: RunLog
+    url: str
+
+
+@contextmanager
+def open_comparison(
+    store: Store, survey: Survey, asked: SettingsFile, specs: Sequence[RunSpec], meter: Meter
+) -> Iterator[OpenComparison]:
+    """The comparison's folder, and its parent run in MLflow, which ends as the block does."""
+    workspace = store.workspace
+    folder = workspace.root / "comparisons" / comparison_identity(asked, specs, survey)
+    parent = parent_run(store, folder, asked.experiment, comparison_title(survey), meter.started)
+    if workspace.is_locked(f"run-{parent.run_id}"):
+        raise InputError(f"This comparison is already running in {workspace.root}. Wait for it, or change --seed.")
+    log, url = RunLog(workspace, parent.run_id, parent.attempt), store.run_url(parent.run_id)
+    with tracked(store, log, meter, parent.started, url):
+        log.params(as_params(asked) | {"data.digest": survey.digest()})
+        yield OpenComparison(folder, log, url)
+
+
+def announce(planned: PlannedComparison) -> None:
+    count, seconds = len(planned.specs), timedelta(seconds=round(sum(planned.seconds.values())))
+    left = f"About {seconds} of training" if planned.seconds else "Nothing is left to train"
+    if has_workers():
+        left += ", shared among the workers"
+    finished = count - len(planned.seconds)
+    logger.info("%d run(s), matched by %s; %d finished already. %s.", count, matched_by(planned.specs), finished, left)
+
+
+def run_all(store: Store, task: Task, calls: Mapping[str, tuple]) -> tuple[dict[str, Path], list[Failure]]:
+    """Call a task for each named run. Returns the finished runs' folders by name, and the failures."""
+    folders, failures = {}, []
+    for number, (name, outcome) in enumerate(fan_out(task, calls), start=1):
+        if isinstance(outcome, Exception):
+            error = str(outcome) if isinstance(outcome, SegtrialError) else f"{type(outcome).__name__}: {outcome}"
+            failures.append(Failure(run=name, error=without_passwords(error)))
+            logger.warning("Run %d of %d failed (%s). %s", number, len(calls), name, failures[-1].error)
+        else:
+            folders[name] = outcome
+            logger.info("Run %d of %d is done (%s).", number, len(calls), name)
+    if failures:
+        # A process that died has left its run RUNNING.
+        reconcile(store)
+    return folders, failures

@@ -1,0 +1,61 @@
+"""Run a task many times: on the flow's Dask workers if it has any, else here and in turn."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prefect import Task
+from prefect.context import FlowRunContext
+from prefect.futures import as_completed
+from prefect.task_runners import ThreadPoolTaskRunner
+
+_SCANS_A_TASK = 8
+
+
+def has_workers() -> bool:
+    context = FlowRunContext.get()
+    return context is not None and not isinstance(context.task_runner, ThreadPoolTaskRunner)
+
+
+def fan_out(task: Task, calls: Mapping[str, tuple]) -> Iterator[tuple[str, Any]]:
+    """Each call's name with its result or its exception, as they end."""
+    named = {name: task.with_options(task_run_name=_literal(name)) for name in calls}
+    if has_workers():
+        futures = {named[name].submit(*arguments): name for name, arguments in calls.items()}
+        for future in as_completed(list(futures)):
+            outcome = _outcome(future.result)
+            # Dask would run the task again if the worker that holds its result were lost.
+            future.wrapped_future.release()  # type: ignore[attr-defined]
+            yield futures[future], outcome
+    else:
+        # Called directly, since a task on a thread would train on after its flow was cancelled.
+        for name, arguments in calls.items():
+            yield name, _outcome(named[name], *arguments)
+
+
+def gather(task: Task, calls: Mapping[str, tuple]) -> list[Any]:
+    """The results in the order of the calls. The first failure is raised."""
+    results = {}
+    for name, outcome in fan_out(task, calls):
+        if isinstance(outcome, Exception):
+            raise outcome
+        results[name] = outcome
+    return [results[name] for name in calls]
+
+
+def scan_parts(verb: str, scans: int) -> dict[str, slice]:
+    """Named parts of a list of scans, one for each task."""
+    count = max(1, math.ceil(scans / _SCANS_A_TASK)) if has_workers() else 1
+    return {f"{verb} {part + 1} of {count}" if count > 1 else verb: slice(part, None, count) for part in range(count)}
+
+
+def _outcome(function: Any, *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return error
+
+
+def _literal(name: str) -> str:
+    """Prefect takes a task run's name as a format string."""
+    return name.replace("{", "{{").replace("}", "}}")

@@ -1,0 +1,29 @@
+"""Part of a flow in a process of its own.
+
+TensorFlow never frees what it has traced and compiled, about 170 MB for each run. In one process a long comparison
+would run out of memory, and each run's peak would count the runs before it.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from prefect.context import hydrated_context, serialize_context
+
+from segtrial.processes import in_own_process
+
+T = TypeVar("T")
+
+
+def in_flow_process(function: Callable[..., T], *arguments: Any) -> T:
+    """Like `in_own_process`, but the tasks that `function` calls belong to this flow run."""
+    return in_own_process(_in_context, serialize_context(), function, arguments)
+
+
+def _in_context(context: dict[str, Any], function: Callable[..., T], arguments: tuple) -> T:
+    logger = logging.getLogger("segtrial")
+    to_parent = list(logger.handlers)
+    with hydrated_context(context):
+        # Prefect may have added a handler, but the parent's own sends the log to Prefect already.
+        logger.handlers = to_parent
+        return function(*arguments)

@@ -1,0 +1,1 @@
+"""The choice of grid, patch, batch and network for a data set and a budget."""

@@ -1,0 +1,32 @@
+"""Which channels of a data set are normalised as CT."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from segtrial.config import Settings
+from segtrial.data.facts import CaseFacts
+from segtrial.errors import InputError
+
+logger = logging.getLogger(__name__)
+_LEAST_CT_SPREAD = 50.0
+"""A scan whose intensities span less is not in Hounsfield units."""
+
+
+def ct_channels(cases: Sequence[CaseFacts], settings: Settings, modalities: Sequence[str] | None) -> list[bool]:
+    """Which channels are CT: by the setting, else by `dataset.json`, else by most scans' intensities."""
+    by_look = np.mean([[channel.ct for channel in case.image.channels] for case in cases], axis=0) > 0.5
+    spreads = np.median([[channel.high - channel.low for channel in case.image.channels] for case in cases], axis=0)
+    rescaled = spreads < _LEAST_CT_SPREAD
+    if settings.normalisation == "ct" and rescaled.any():
+        raise InputError(
+            f"normalisation=ct needs Hounsfield units, but the scans span {spreads.min():.3g}. Use zscore."
+        )
+    if settings.normalisation:
+        return [settings.normalisation == "ct"] * len(by_look)
+    names = [name.upper() for name in modalities or [""] * len(by_look)]
+    ct = np.array([name == "CT" or (look and "MR" not in name) for name, look in zip(names, by_look, strict=True)])
+    if (ct & rescaled).any():
+        logger.warning("dataset.json says CT, but the scans are not in Hounsfield units, so they are z-scored.")
+    return (ct & ~rescaled).tolist()

@@ -1,0 +1,147 @@
+"""Run a plug-in's file or import its module, and hand what is loaded on to another process."""
+
+import hashlib
+import importlib
+import importlib.util
+import linecache
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Self
+
+import cloudpickle
+
+from segtrial.errors import FileError, InputError
+from segtrial.plugins import catalogue
+from segtrial.plugins.faults import faults_of
+from segtrial.plugins.sources import refresh_sources, sources
+from segtrial.text import read_text
+
+SERVED = "SEGTRIAL_PLUGINS"
+"""The variable in which `segtrial up` names its plug-ins, one a line, for the runs that it starts."""
+
+_FILE_MODULE = "segtrial_plugin_"
+
+_loaded: dict[str, str | None] = {}
+"""Each file with the text that it had when it was run, and each module with None."""
+
+
+def is_file(plugin: str) -> bool:
+    return plugin.lower().endswith(".py") or not all(part.isidentifier() for part in plugin.split("."))
+
+
+def absolute(plugin: str | Path, folder: Path = Path()) -> str:
+    """A file's full path, with a relative one starting at `folder`. A module's name stays as it is."""
+    plugin = str(plugin)
+    return str((folder / Path(plugin).expanduser()).resolve()) if is_file(plugin) else plugin
+
+
+def load(*plugins: str | Path) -> tuple[str, ...]:
+    """Load Python files or importable modules, and return their full names. A file that has changed is run again."""
+    names = tuple(dict.fromkeys(map(absolute, plugins)))
+    for name in names:
+        if is_file(name):
+            _run_file(name, read_text(Path(name)))
+        else:
+            _import(name)
+    for definition in catalogue.from_plugins():
+        refresh_sources(definition.function)
+    return names
+
+
+def load_served() -> None:
+    load(*os.environ.get(SERVED, "").splitlines())
+
+
+def require_loaded(plugins: Iterable[str]) -> None:
+    """Flows call this in place of `load`, because their settings may come from anyone who can reach Prefect."""
+    if missing := [plugin for plugin in plugins if absolute(plugin) not in _loaded]:
+        raise InputError(
+            f"The plug-in {missing[0]} is not loaded, and a flow never loads code that its settings name. "
+            "Start `segtrial up` with --plugin, or in Python call `extend.load` first."
+        )
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The plug-ins of one process, in a form that another can load. Later edits to their files do not reach it."""
+
+    loaded: dict[str, str | None]
+    import_path: list[str]
+    definitions: bytes
+    """Pickled. Those of a script or notebook, which no other process can import, are in it whole."""
+
+    @classmethod
+    def take(cls) -> Self:
+        definitions = catalogue.from_plugins()
+        for definition in definitions:
+            sources(definition.function)
+            try:
+                cloudpickle.dumps(definition)
+            except Exception as error:  # Any object may refuse, in any way.
+                raise InputError(
+                    f"The {definition} cannot be sent to another process ({error}). Put it in a file of its own, "
+                    "and name that in the `plugins` setting."
+                ) from error
+        import_path = [str(Path(entry).absolute()) for entry in sys.path] if definitions else []
+        return cls(dict(_loaded), import_path, cloudpickle.dumps(definitions))
+
+    def load(self) -> None:
+        sys.path += [entry for entry in self.import_path if entry not in sys.path]
+        for name, text in self.loaded.items():
+            if text is None:
+                _import(name)
+            else:
+                _run_file(name, text)
+        with faults_of("a plug-in", "In another process"):
+            definitions = cloudpickle.loads(self.definitions)
+        for definition in definitions:
+            catalogue.add(definition)
+
+
+def unload() -> None:
+    """Forget what files and scripts have defined. Imported modules stay, as Python would not run them again."""
+    for definition in catalogue.from_plugins():
+        module = definition.function.__module__
+        if module == "__main__" or module.startswith(_FILE_MODULE):
+            catalogue.forget(module)
+    _loaded.clear()
+
+
+def _run_file(file: str, text: str) -> None:
+    if _loaded.get(file) == text:
+        return
+    # Not under the file's own name, which may be that of a library or of another plug-in.
+    module = ModuleType(_FILE_MODULE + hashlib.sha256(os.fsencode(file)).hexdigest()[:12])
+    module.__file__ = file
+    _loaded.pop(file, None)
+    catalogue.forget(module.__name__)
+    # As in a script, the modules beside it can be imported. They come last, so that none hides a library.
+    if (folder := str(Path(file).parent)) not in sys.path:
+        sys.path.append(folder)
+    sys.modules[module.__name__] = module
+    linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+    try:
+        with faults_of("the plug-in", file):
+            exec(compile(text, file, "exec", dont_inherit=True), vars(module))
+    except FileError:
+        catalogue.forget(module.__name__)
+        raise
+    if not catalogue.from_plugins():
+        raise FileError(file, "defines no method, loss or network. Decorate a function, as docs/extending.md shows.")
+    _loaded[file] = text
+
+
+def _import(module: str) -> None:
+    if module in _loaded:
+        return
+    if not importlib.util.find_spec(module.partition(".")[0]):
+        raise InputError(
+            f"The plug-in '{module}' is not an installed module. Install it, or give its file, ending in .py."
+        )
+    with faults_of("the plug-in", module):
+        importlib.import_module(module)
+    _loaded[module] = None

@@ -1,0 +1,141 @@
+"""Plots. Each method has its own colour, marker and line style, so that plots also work in grey."""
+
+import io
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, get_args
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from segtrial.config import MethodName
+from segtrial.experiments.candidates import Candidate
+from segtrial.experiments.summary import Arm, ComparisonSummary, RunSummary, case_dice
+from segtrial.text import by
+
+Plot = tuple[str, bytes]
+"""A caption and an SVG."""
+Arms = dict[Arm, list[RunSummary]]
+
+# Okabe and Ito's palette.
+_COLOURS = ("#000000", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9")
+_MARKERS = "os^Dv"
+_LINES = ("solid", "dashed", "dashdot", "dotted")
+
+
+def budget_plots(summary: ComparisonSummary) -> Iterator[Plot]:
+    for variant in dict.fromkeys(arm.variant for arm in summary.arms()):
+        arms = {arm: runs for arm, runs in summary.arms().items() if arm.variant == variant}
+        budgets = list(dict.fromkeys(arm.labelled for arm in arms))
+        methods = list(dict.fromkeys(arm.method for arm in arms))
+        axes = new_axes("Labelled scans", "Dice")
+        for position, method in enumerate(methods):
+            shift = 0.07 * (position - (len(methods) - 1) / 2)
+            dice = {budgets.index(arm.labelled) + shift: _dice(arms[arm]) for arm in arms if arm.method == method}
+            dice = {x: values for x, values in dice.items() if values}
+            axes.plot(list(dice), [np.mean(values) for values in dice.values()], **_style(summary, method))
+            for x, values in dice.items():
+                axes.plot([x] * len(values), values, ".", color=_style(summary, method)["color"], alpha=0.4)
+        axes.set_xticks(range(len(budgets)), [str(budget or "all") for budget in budgets])
+        axes.set_xlim(-0.4, len(budgets) - 0.6)
+        _add_legend(axes)
+        yield variant, to_svg(axes)
+
+
+def learning_plots(summary: ComparisonSummary) -> Iterator[Plot]:
+    for caption, arms in by_setting(summary).items():
+        axes = new_axes("Training seconds", "Dice on a few held-out cases")
+        for arm, runs in arms.items():
+            for index, run in enumerate(run for run in runs if run.curve):
+                style = _style(summary, arm.method, markersize=3, linewidth=1.1, **({"label": None} if index else {}))
+                axes.plot(*np.transpose(run.curve), **style)
+        if axes.lines:
+            axes.set_xlim(left=0)
+            _add_legend(axes)
+            yield caption, to_svg(axes)
+
+
+def case_plots(summary: ComparisonSummary) -> Iterator[Plot]:
+    for caption, arms in by_setting(summary).items():
+        baseline = next((case_dice(runs) for arm, runs in arms.items() if arm.method == summary.baseline), {})
+        gains = {arm.method: _gains(case_dice(runs), baseline) for arm, runs in arms.items()}
+        gains = {method: values for method, values in gains.items() if values and method != summary.baseline}
+        if not gains:
+            continue
+        axes = new_axes("", f"Dice gain over {summary.baseline}, by case")
+        axes.axhline(0, color="black", linewidth=0.8)
+        for x, (method, values) in enumerate(gains.items()):
+            spread = np.random.default_rng(0).uniform(-0.22, 0.22, len(values))
+            axes.plot(x + spread, values, **_style(summary, method, linestyle="none", markersize=3.5, alpha=0.7))
+            axes.plot([x - 0.32, x + 0.32], [np.median(values)] * 2, color="black")
+        names = [f"{summary.titles[m]}\n{np.count_nonzero(np.array(v) > 0)} of {len(v)} up" for m, v in gains.items()]
+        axes.set_xticks(range(len(names)), names, parse_math=False)
+        yield caption, to_svg(axes)
+
+
+def plot_sweep(candidates: Sequence[Candidate], recommended: Candidate) -> bytes:
+    """A PNG of Dice against time."""
+    axes = new_axes("Seconds a scan", "Dice")
+    measured = [each for each in candidates if not each.error]
+    for index, roi in enumerate(dict.fromkeys(each.roi for each in measured)):
+        points = [(each.seconds, each.dice) for each in measured if each.roi == roi]
+        axes.plot(*zip(*points, strict=True), "os^DvP"[index % 6], label=by(roi))
+    chosen = np.array([recommended.seconds, recommended.dice])
+    axes.plot(*chosen, "o", markersize=15, fillstyle="none", color="black", label="recommended")
+    axes.set_xlim(left=0)
+    axes.legend(frameon=False, fontsize=8, labelspacing=1.0)
+    png = io.BytesIO()
+    axes.figure.figure.savefig(png, format="png", dpi=150)
+    return png.getvalue()
+
+
+def by_setting(summary: ComparisonSummary) -> dict[str, Arms]:
+    """The arms of each variant and number of labelled scans."""
+    grouped: dict[str, Arms] = defaultdict(dict)
+    for arm, runs in summary.arms().items():
+        grouped[arm.setting()][arm] = runs
+    return grouped
+
+
+def new_axes(x: str, y: str) -> Axes:
+    axes = Figure(figsize=(4.8, 3.4), layout="constrained").subplots()
+    axes.set(xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#e4e4e4")
+    return axes
+
+
+def to_svg(axes: Axes) -> bytes:
+    svg = io.BytesIO()
+    # With a fixed salt and no date, the same summary gives the same bytes.
+    with rc_context({"svg.hashsalt": "segtrial"}):
+        axes.figure.figure.savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue()
+
+
+def _add_legend(axes: Axes) -> None:
+    """Above the plot, since a dozen curves leave no corner free."""
+    for text in axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2).get_texts():
+        text.set_parse_math(False)
+
+
+def _gains(ours: dict[tuple[str, int], float], baseline: dict[tuple[str, int], float]) -> list[float]:
+    """For each case, the mean over seeds of the paired difference."""
+    found = defaultdict(list)
+    for case, seed in sorted(ours.keys() & baseline.keys()):
+        found[case].append(ours[case, seed] - baseline[case, seed])
+    return [float(np.mean(values)) for values in found.values()]
+
+
+def _dice(runs: Sequence[RunSummary]) -> list[float]:
+    return [dice for run in runs if (dice := run.result.metrics["dice"]) is not None]
+
+
+def _style(summary: ComparisonSummary, method: str, **changes: Any) -> dict[str, Any]:
+    """A built-in method looks the same in every report. Those of plug-ins take the styles that follow."""
+    index = list(dict.fromkeys([*get_args(MethodName), *summary.titles])).index(method)
+    choices = {"color": _COLOURS, "marker": _MARKERS, "linestyle": _LINES}
+    style = {name: values[index % len(values)] for name, values in choices.items()}
+    return {**style, "label": summary.titles[method], **changes}

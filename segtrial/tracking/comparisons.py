@@ -1,0 +1,43 @@
+"""A comparison's parent run, and its record in MLflow."""
+
+import re
+import tempfile
+from pathlib import Path
+
+from segtrial.errors import InputError
+from segtrial.experiments.summary import SUMMARY_FILE, ComparisonSummary
+from segtrial.storage import Stored
+from segtrial.text import without_passwords
+from segtrial.tracking.store import Store
+
+
+class ComparisonRecord(Stored):
+    """The parent run of a comparison, so that the same command finds it again."""
+
+    VERSION = 1
+
+    run_id: str
+    started: float
+    attempt: int = 0
+
+
+def parent_run(store: Store, folder: Path, experiment: str, title: str, started: float) -> ComparisonRecord:
+    path = folder / "comparison.json"
+    known = ComparisonRecord.read(path) if path.exists() else None
+    if known and store.has_run(known.run_id):
+        record = known.model_copy(update={"attempt": known.attempt + 1})
+    else:
+        record = ComparisonRecord(run_id=store.create_run(experiment, title, started), started=started)
+    record.write(path)
+    return record
+
+
+def fetch_summary(store: Store, run_id: str) -> ComparisonSummary:
+    if not re.fullmatch(r"\w+", run_id) or not store.has_run(run_id):
+        raise InputError(f"{without_passwords(store.uri)} holds no run {run_id}. Check the id, and --workspace.")
+    if SUMMARY_FILE not in [file.path for file in store.client.list_artifacts(run_id)]:
+        parent = store.client.get_run(run_id).data.tags.get("mlflow.parentRunId")
+        remedy = f"Give its comparison, {parent}." if parent else "Give the run_id that `compare` printed at its end."
+        raise InputError(f"Run {run_id} is not a finished comparison. {remedy}")
+    with tempfile.TemporaryDirectory() as folder:
+        return ComparisonSummary.read(Path(store.client.download_artifacts(run_id, SUMMARY_FILE, folder)))

@@ -1,0 +1,39 @@
+"""Dice on a few held-out cases while a run trains. It is only shown, and chooses nothing."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from segtrial.config import Settings
+from segtrial.data.cache import PreparedCase
+from segtrial.inference.validation import Validator
+from segtrial.inference.windows import count_windows
+
+_COST_FRACTION = 0.06
+_MOST_CASES = 8
+
+
+class LearningCurve:
+    """Scores a fixed subset of the held-out cases, seldom enough to add under a tenth to the training time."""
+
+    def __init__(self, validator: Validator, cases: Sequence[PreparedCase], settings: Settings) -> None:
+        self.validator = validator
+        segmenter, plan = validator.segmenter, validator.segmenter.card.plan
+        # Costs are in voxels through the network. A training step passes each of its voxels three times.
+        steps = min(settings.epoch_steps, settings.steps or settings.epoch_steps)
+        allowance = _COST_FRACTION * 3 * steps * plan.batch * math.prod(plan.patch)
+        passes = 2 ** len(segmenter.card.flips) if segmenter.window.flip_average else 1
+        windows = [
+            count_windows(c.image().shape[:3], segmenter.roi, segmenter.window.overlap) for c in cases[:_MOST_CASES]
+        ]
+        costs = np.cumsum([passes * math.prod(segmenter.roi) * count for count in windows])
+        # Two epochs' allowance buys a steadier curve than one's.
+        self.cases = cases[: max(1, int(np.sum(costs <= 2 * allowance)))]
+        self.every = math.ceil(costs[len(self.cases) - 1] / allowance) if cases else 0
+
+    def __call__(self, epoch: int) -> float | None:
+        if not self.cases or epoch % self.every:
+            return None
+        by_label = self.validator.dice_by_label(self.cases)
+        return float(np.mean(list(by_label.values()))) if by_label else None

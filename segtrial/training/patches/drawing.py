@@ -1,0 +1,203 @@
+"""Training patches. A batch is a pure function of the seed and the step, so a run repeats and resumes exactly."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from segtrial.config import Augment, Settings
+from segtrial.data.cache import PreparedCase
+from segtrial.data.intensity import background, normalise
+from segtrial.inference.model import ModelCard
+from segtrial.machine import usable_cores
+from segtrial.networks.runtime import has_gpu, tf
+from segtrial.training.patches.augment import change_intensity, draw_offsets
+from segtrial.training.patches.organ import Organ
+from segtrial.training.patches.sampling import BACKGROUND, Warp, crop, nearest_voxels
+from segtrial.training.records import Sightings
+
+VIEWS = 2
+_LABELLED, _UNLABELLED, _METHOD = range(3)
+_JITTER, _OVERHANG = 1 / 4, 1 / 8
+_PATCHES_TO_MEMORISE, _HEAD_START = 50, 1000
+_RECENT_SEARCHES = 16
+_UNLABELLED_INTENSITY = 0.5
+"""A fraction of `augment.intensity`. Unlabelled scans already differ, and more change only blurs the pseudo-labels."""
+
+
+class Group(NamedTuple):
+    """Patches that a method may mix with each other, and the random numbers for doing so."""
+
+    images: tf.Tensor
+    """(batch, x, y, z, channels), normalised and augmented."""
+    classes: tf.Tensor
+    """(batch, x, y, z) uint8."""
+    views: tf.Tensor
+    """(2, batch, x, y, z, channels): unlabelled patches as they are, and augmented."""
+    lookup: tf.Tensor
+    """(batch, x, y, z) int32: each augmented voxel's flat index in the plain view, `UNKNOWN` or `BACKGROUND`."""
+    draws: tf.Tensor
+    """(2 * batch, 3) uniform numbers from 0 to 1. They come from NumPy, so they are the same on every device."""
+
+    @property
+    def valid(self) -> tf.Tensor:
+        """(batch, x, y, z) float32: 1 where a labelled patch's class is known. A mask covers its whole scan."""
+        return tf.ones(self.classes.shape)
+
+
+class _Source:
+    """A prepared case with the places at which patches are drawn."""
+
+    def __init__(self, case: PreparedCase) -> None:
+        self.case, self.shape = case, np.array(case.image().shape[:3])
+        entry = case.image_entry()
+        self.intensities = entry.intensities
+        self.body = np.array(entry.body)
+        points = case.classes_entry().points if case.classes_path else {}
+        self.structures = [np.array(found) for found in points.values()]
+
+
+class Patches:
+    def __init__(
+        self,
+        labelled: Sequence[PreparedCase],
+        unlabelled: Sequence[PreparedCase],
+        card: ModelCard,
+        settings: Settings,
+    ) -> None:
+        self.labelled, self.unlabelled = [*map(_Source, labelled)], [*map(_Source, unlabelled)]
+        self.card, self.settings = card, settings
+        self.patch = np.array(card.plan.patch)
+        self.organ = Organ.learned_from(labelled, card.plan.resampling) if unlabelled and settings.one_organ else None
+
+    def dataset(self, first_step: int, sightings: Sightings | None = None) -> tf.data.Dataset:
+        """An endless, ordered stream of each step's groups, from `first_step` on."""
+        batch, channels = self.card.plan.batch, self.card.channels
+        unlabelled = batch if self.unlabelled else 0
+        specs = Group(
+            tf.TensorSpec((batch, *self.patch, channels), tf.float32),
+            tf.TensorSpec((batch, *self.patch), tf.uint8),
+            tf.TensorSpec((VIEWS, unlabelled, *self.patch, channels), tf.float32),
+            tf.TensorSpec((unlabelled, *self.patch), tf.int32),
+            tf.TensorSpec((2 * batch, 3), tf.float32),
+        )
+
+        draw = functools.partial(self.group, sightings=sightings)
+        count = self.settings.groups or 1
+
+        def read(index: tf.Tensor) -> Group:
+            arrays = tf.numpy_function(draw, [index], [spec.dtype for spec in specs], stateful=False)
+            return Group(*(tf.ensure_shape(a, spec.shape) for a, spec in zip(arrays, specs, strict=True)))
+
+        steps = tf.data.Dataset.range(first_step, 2**62).map(
+            lambda step: tuple(read(step * count + group) for group in range(count)),
+            num_parallel_calls=max(2, usable_cores() // 2),
+            deterministic=True,
+        )
+        # Nothing here is tuned, and closing an iterator may wait a minute for the tuner's thread to wake.
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        steps = steps.with_options(options)
+        if has_gpu() and count == 1:
+            return steps.apply(tf.data.experimental.prefetch_to_device("/GPU:0", 2))
+        return steps.prefetch(2)
+
+    def group(self, index: int, sightings: Sightings | None = None) -> Group:
+        """The NumPy arrays of one group. Its labelled patches are the same whatever the method."""
+        batch = self.card.plan.batch
+        samples = range(index * batch, (index + 1) * batch)
+        images, classes = (np.stack(part) for part in zip(*map(self._labelled, samples), strict=True))
+        if self.unlabelled:
+            pairs, lookups = zip(*(self._unlabelled(sample, sightings or {}) for sample in samples), strict=True)
+            views, lookup = np.stack(pairs, axis=1), np.stack(lookups)
+        else:
+            views, lookup = np.empty((VIEWS, 0, *images.shape[1:]), np.float32), np.empty((0, *self.patch), np.int32)
+        return Group(images, classes, views, lookup, self._rng(_METHOD, index).random((2 * batch, 3), np.float32))
+
+    def _labelled(self, sample: int) -> tuple[np.ndarray, np.ndarray]:
+        rng = self._rng(_LABELLED, sample)
+        source = self.labelled[rng.integers(len(self.labelled))]
+        at_foreground = self._at_foreground(sample) and source.structures
+        points = source.structures[rng.integers(len(source.structures))] if at_foreground else None
+        augment = self._augment_for(sample)
+        start, offsets, mirrored = self._place(rng, source, points, augment)
+        warp, classes = self._warp(start, offsets), source.case.classes()
+        classes = warp.nearest(classes, 0) if warp else crop(classes, start, self.patch, 0)
+        image = np.flip(self._image(source, start, warp), mirrored)
+        return change_intensity(rng, image, self.card.plan.resampling, augment.intensity), np.flip(classes, mirrored)
+
+    def _augment_for(self, sample: int) -> Augment:
+        """Until cases come round often enough to be memorised, changing them only slows learning."""
+        full = self.settings.augment
+        fraction = min(1.0, (sample + _HEAD_START) / (_PATCHES_TO_MEMORISE * len(self.labelled)))
+        return full.model_copy(
+            update={"spatial_share": fraction * full.spatial_share, "intensity": fraction * full.intensity}
+        )
+
+    def _unlabelled(self, sample: int, sightings: Sightings) -> tuple[np.ndarray, np.ndarray]:
+        rng = self._rng(_UNLABELLED, sample)
+        if self._at_foreground(sample) and (found := [index for index, points in sightings.items() if points]):
+            index = found[rng.integers(len(found))]
+            source, points = self.unlabelled[index], np.array(sightings[index])
+        else:
+            source = self.unlabelled[index := int(rng.integers(len(self.unlabelled)))]
+            points = source.body
+        augment = self.settings.augment
+        start, offsets, mirrored = self._place(rng, source, points, augment)
+        plain, warped = self._image(source, start, None), self._image(source, start, self._warp(start, offsets))
+        lookup = nearest_voxels(offsets, self.patch)
+        if self.organ and sightings.get(index) and _is_recent(index, sightings):
+            # A teacher that sees one patch takes look-alikes for the organ, and a student would learn them.
+            far = self.organ.out_of_reach(np.array(sightings[index]) - start, self.patch, source.case)
+            lookup = np.where((lookup >= 0) & far.ravel()[lookup], BACKGROUND, lookup)
+        strength = _UNLABELLED_INTENSITY * augment.intensity
+        strong = change_intensity(rng, np.flip(warped, mirrored), self.card.plan.resampling, strength)
+        return np.stack([plain, strong]), np.flip(lookup, mirrored)
+
+    def _at_foreground(self, sample: int) -> bool:
+        # Counted, not drawn, so that even a batch of two has its fraction of foreground.
+        fraction = self.settings.foreground_share
+        return int((sample + 1) * fraction) > int(sample * fraction)
+
+    def _place(
+        self, rng: np.random.Generator, source: _Source, points: np.ndarray | None, augment: Augment
+    ) -> tuple[np.ndarray, np.ndarray | None, tuple[int, ...]]:
+        """A patch near one of `points`, or anywhere: its first voxel, its warp's offsets, and the axes to mirror."""
+        start = self._start(rng, source.shape, points)
+        offsets = draw_offsets(rng, self.card.plan.patch, self.card.plan.resampling, augment)
+        return start, offsets, tuple(i for i, name in enumerate("xyz") if name in augment.flips and rng.random() < 0.5)
+
+    def _warp(self, start: np.ndarray, offsets: np.ndarray | None) -> Warp | None:
+        centre = (start + (self.patch - 1) / 2).astype(np.float32)
+        return None if offsets is None else Warp(offsets + centre[:, None, None, None])
+
+    def _image(self, source: _Source, start: np.ndarray, warp: Warp | None) -> np.ndarray:
+        volume = source.case.image()
+        channels = [
+            warp.linear(volume[..., index], fill) if warp else crop(volume[..., index], start, self.patch, fill)
+            for index, fill in enumerate(background(source.intensities))
+        ]
+        return normalise(np.stack(channels, axis=-1), source.intensities, self.card.normalisation)
+
+    def _start(self, rng: np.random.Generator, shape: np.ndarray, points: np.ndarray | None) -> np.ndarray:
+        """The patch's first voxel. It may hang over the scan's edge a little, so that edges are seen too."""
+        overhang = (self.patch * _OVERHANG).astype(int)
+        least, most = (
+            np.minimum(0, shape - self.patch) - overhang,
+            np.maximum(0, shape - self.patch) + overhang,
+        )
+        if points is None:
+            return rng.integers(least, most, endpoint=True)
+        centred = points[rng.integers(len(points))] - self.patch // 2
+        jitter = (self.patch * _JITTER).astype(int)
+        low, high = np.clip(centred - jitter, least, most), np.clip(centred + jitter, least, most)
+        return rng.integers(low, high, endpoint=True)
+
+    def _rng(self, stream: int, index: int) -> np.random.Generator:
+        return np.random.default_rng([self.settings.seed, stream, index])
+
+
+def _is_recent(index: int, sightings: Sightings) -> bool:
+    """In a large pool, a scan may not have been searched since early in the run, when the teacher was poor."""
+    return index in list(sightings)[-max(_RECENT_SEARCHES, len(sightings) // 2) :]

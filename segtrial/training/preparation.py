@@ -1,0 +1,76 @@
+"""The first stage of a run: choose its cases, plan it, and resample its scans."""
+
+from pathlib import Path
+
+from segtrial.config import Settings
+from segtrial.data.cache import Cache
+from segtrial.data.splits import split_cases
+from segtrial.data.survey import Survey
+from segtrial.errors import InputError
+from segtrial.inference.model import SavedModel
+from segtrial.inference.segmenter import require_flips
+from segtrial.machine import Progress
+from segtrial.networks.builders import with_layers
+from segtrial.networks.devices import training_devices
+from segtrial.networks.precision import training_precision
+from segtrial.planning.budget import plan_run, with_budget
+from segtrial.planning.plan import Plan
+from segtrial.plugins.catalogue import find_method
+from segtrial.storage import digest
+from segtrial.training.plugins_used import plugin_digest, plugins_used
+from segtrial.training.recipe import cases_to_prepare, checked_labels, descended_from, make_card
+from segtrial.training.records import PreparedRun, Recipe, RunData
+from segtrial.workspace import Workspace
+
+
+def select_data(survey: Survey, settings: Settings, workspace: Workspace) -> RunData:
+    """Settings that cannot work are refused here, before they leave a failed run behind."""
+    plugins_used(settings)
+    split, source = split_cases(survey, settings, workspace), survey.dataset.source
+    if find_method(settings.method).unlabelled and not split.unlabelled:
+        raise InputError(
+            f"{settings.method} needs unlabelled scans, and {source} has none to train on. "
+            "Add images without masks, or hide some masks with --labelled N."
+        )
+    if settings.window.flip_average:
+        require_flips(settings.augment.flips)
+    return RunData(source, survey.digest(), split, checked_labels(survey, settings), survey.dataset.modalities)
+
+
+def plan_for(data: RunData, settings: Settings, workspace: Workspace) -> Plan:
+    """The run's plan. A plug-in's network is tried on the planned patch, and refused if it cannot take that."""
+    plan = plan_run(data.split, with_budget(settings), workspace)
+    shape = (*plan.patch, len(data.split.labelled[0].image.channels))
+    return plan.model_copy(update={"network": with_layers(plan.network, shape, data.labels.classes)})
+
+
+def prepare_run(
+    data: RunData,
+    settings: Settings,
+    plan: Plan,
+    workspace: Workspace,
+    *,
+    ancestor: Path | None = None,
+    earlier: Recipe | None = None,
+    progress: Progress | None = None,
+) -> PreparedRun:
+    """Resample what the cache lacks, and decide all that training needs to know.
+
+    Args:
+        ancestor: The folder of a model whose weights the run starts from.
+        earlier: The recipe of a run that is resumed. It is kept as it is.
+    """
+    cache = Cache(workspace, plan.resampling, data.labels)
+    cache.prepare(cases_to_prepare(data.split, settings), progress)
+    if earlier:
+        return PreparedRun(earlier, data, workspace, ancestor)
+    card = make_card(data.split, plan, cache, settings, data.modalities)
+    if ancestor:
+        card = descended_from(SavedModel.read(ancestor).card, card)
+    for_this_machine = {"groups": settings.groups or len(training_devices()), "precision": training_precision(settings)}
+    recipe = Recipe(
+        settings=with_budget(settings).model_copy(update=for_this_machine),
+        card=card,
+        inputs=digest(data.digest, data.split.digest(), plugin_digest(settings)),
+    )
+    return PreparedRun(recipe, data, workspace, ancestor)

@@ -1,0 +1,39 @@
+"""Figures on a semi-supervised method's pseudo-labels, which show why it helps or fails."""
+
+from collections.abc import Mapping
+
+from segtrial.networks.runtime import tf
+
+_EVERY = (slice(None), *[slice(None, None, 2)] * 3)
+"""An eighth of the voxels tells as much as all."""
+
+
+@tf.function(jit_compile=True, autograph=False)
+def tally(pseudo: tf.Tensor, logits: tf.Tensor, target: tf.Tensor, classes: tf.Tensor) -> dict[str, tf.Tensor]:
+    """Fractions of the voxels, which add up over steps.
+
+    `pseudo` holds the teacher's probabilities for unlabelled patches, `logits` are the student's, and `target` is what
+    the student should have given. `classes` are the labelled patches' true ones.
+    """
+    pseudo, ours, theirs = pseudo[_EVERY], tf.argmax(logits[_EVERY], -1), tf.argmax(target[_EVERY], -1)
+    found = tf.argmax(pseudo, -1) > 0
+    voxels = {
+        "found": found,
+        "confidence": tf.where(found, tf.reduce_max(pseudo, -1), 0.0),
+        "agreed": (ours == theirs) & (ours > 0),
+        "disputed": ours != theirs,
+        "true": classes[_EVERY] > 0,
+    }
+    return {name: tf.reduce_mean(tf.cast(values, tf.float32)) for name, values in voxels.items()}
+
+
+def pseudo_label_metrics(totals: Mapping[str, float], steps: int) -> dict[str, float]:
+    """An epoch's metrics from its summed tallies. Those of the foreground are left out while there is none."""
+    if not totals:
+        return {}
+    metrics = {"foreground_share": totals["found"] / steps, "labelled_foreground_share": totals["true"] / steps}
+    if totals["found"]:
+        metrics["confidence"] = totals["confidence"] / totals["found"]
+    if claimed := totals["agreed"] + totals["disputed"]:
+        metrics["agreement"] = totals["agreed"] / claimed
+    return {f"guess/{name}": value for name, value in metrics.items()}

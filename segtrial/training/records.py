@@ -1,0 +1,79 @@
+"""What one stage of a run hands to the next. This module needs no TensorFlow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from segtrial.config import Frozen, Settings
+from segtrial.data.cache import Cache, Point, PreparedCase
+from segtrial.data.facts import CaseFacts
+from segtrial.data.labels import LabelEncoding
+from segtrial.data.splits import Split
+from segtrial.inference.model import ModelCard
+from segtrial.storage import Stored
+from segtrial.workspace import Workspace
+
+RECIPE_FILE, CHECKPOINT_FILE, MODEL_FOLDER, PROFILE_FOLDER = "recipe.json", "checkpoint.npz", "model", "profile"
+"""What `train_model` writes into its folder."""
+
+Sightings = dict[int, tuple[Point, ...]]
+"""Voxels at which the teacher found foreground, by the index of the unlabelled scan. The oldest search is first."""
+
+
+@dataclass(frozen=True)
+class RunData:
+    """The cases and labels of one run."""
+
+    source: Path
+    digest: str
+    """Of the whole data set."""
+    split: Split
+    labels: LabelEncoding
+    modalities: tuple[str, ...] | None
+
+
+class Recipe(Stored):
+    """All that was decided before the first step. A run that resumes keeps it, even on another machine."""
+
+    VERSION = 1
+
+    settings: Settings
+    """As requested, with the budget, the precision and the number of groups filled in. The plan is in `card`."""
+    card: ModelCard
+    inputs: str
+    """A digest of the data, the split and the plug-ins' source."""
+
+
+@dataclass(frozen=True)
+class PreparedRun:
+    """A run whose scans are in the cache, and that is ready to train."""
+
+    recipe: Recipe
+    data: RunData
+    workspace: Workspace
+    ancestor: Path | None = None
+    """The folder of the model whose weights it starts from."""
+
+    def cached(self, cases: Sequence[CaseFacts]) -> list[PreparedCase]:
+        card = self.recipe.card
+        return list(map(Cache(self.workspace, card.plan.resampling, card.labels).locate, cases))
+
+
+class Epoch(Frozen):
+    step: int
+    """Steps done at its end."""
+    ended: float
+    """Unix time in seconds."""
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    prepared: PreparedRun
+    model: Path
+    """The folder of the averaged weights, which `predict` takes."""
+    keep_largest: tuple[int, ...]
+    """The model's post-processing, which tuning cases may have chosen after the training."""
+    steps: int
+    train_seconds: float
+    epochs: tuple[Epoch, ...]

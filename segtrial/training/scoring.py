@@ -1,0 +1,27 @@
+"""The third stage of a run: score its model on the held-out cases."""
+
+from segtrial.evaluation.scores import Scores
+from segtrial.evaluation.suspicions import doubt_pseudo_labels
+from segtrial.inference.model import SavedModel
+from segtrial.inference.segmenter import Segmenter
+from segtrial.inference.validation import Validator
+from segtrial.machine import Progress
+from segtrial.training.records import TrainedRun
+
+
+def score_run(trained: TrainedRun, progress: Progress | None = None, *, pictures: bool = False) -> Scores:
+    """Scores of the saved model, on whole volumes and their original grids, with all warnings about the run."""
+    prepared = trained.prepared
+    settings, split = prepared.recipe.settings, prepared.data.split
+    validator = Validator(Segmenter.load(SavedModel.read(trained.model)), prepared.workspace)
+    scores = validator.score(prepared.cached(split.validation), settings.tolerance_mm, progress, pictures=pictures)
+    taught = {value for case in split.labelled if case.mask for value in case.mask.counts}
+    untaught = [label.name for label in prepared.data.labels if taught.isdisjoint(label.values)]
+    # A timed run's last epoch may be a single step.
+    whole = [epoch for epoch in trained.epochs if epoch.step % settings.epoch_steps == 0] or trained.epochs
+    warnings = (
+        *(f"No labelled training case holds '{name}', so the model could not learn it." for name in untaught),
+        *scores.warnings,
+        *doubt_pseudo_labels(whole[-1].metrics),
+    )
+    return scores.model_copy(update={"warnings": warnings})
