@@ -1,4 +1,4 @@
-# Decathlon Task04: do the unlabelled crops help when only two, or eight, are labelled?
+# Decathlon Task04: do the unlabelled scans help when only two, or eight, scans are labelled?
 #   segtrial compare Task04_Hippocampus -c configs/hippocampus.yaml
 steps: 800
 compare:

@@ -12,5 +12,5 @@ labels:
   pancreas: [1]
   cancer: [2]
 
-# A tumour can cut the gland's label in two, so let held-aside cases decide whether to keep only the main part.
+# A tumour can cut the gland's label in two, so let tuning cases decide whether post-processing keeps only the main part.
 tuning_cases: 10

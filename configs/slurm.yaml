@@ -1,4 +1,4 @@
-# Four jobs share the trainings. `segtrial up --host 0.0.0.0` must be running on this workspace.
+# The runs are distributed among four SLURM jobs. `segtrial up --host 0.0.0.0` must be running on this workspace.
 #   segtrial compare DATA -c configs/slurm.yaml
 minutes: 120
 compare:

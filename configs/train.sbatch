@@ -1,5 +1,5 @@
 #!/bin/bash
-# One training that outlives the time limit:  sbatch configs/train.sbatch DATA --minutes 600
+# One run that takes longer than a job's time limit:  sbatch configs/train.sbatch DATA --minutes 600
 # SLURM signals two minutes before the limit, segtrial checkpoints and exits with 75, and the job queues again.
 # Ask for GPUs, a partition or an account on the command line:  sbatch --gres=gpu:2 configs/train.sbatch ...
 #SBATCH --job-name=segtrial
@@ -15,7 +15,8 @@ training=$!
 
 stop_and_requeue() {
   kill -USR1 "$training"
-  # Outside training there is no step to stop at. A minute later the job requeues anyway, and loses a scan at most.
+  # segtrial stops only at a training step. If it is preparing or scoring, the job is requeued after a minute anyway,
+  # and loses the work on one scan at most.
   timeout 60 tail --pid="$training" -f /dev/null && wait "$training" && exit 0
   scontrol requeue "$SLURM_JOB_ID"
 }

@@ -1,7 +1,7 @@
 # Build from the repository's root:
 #   docker build -f docker/Dockerfile --target cpu -t segtrial .
 #   docker build -f docker/Dockerfile --target gpu -t segtrial:gpu .
-# The GPU variant takes CUDA from TensorFlow's own wheels, so the host needs only NVIDIA's driver and toolkit.
+# The GPU variant takes CUDA from TensorFlow's own wheels, so the host needs only NVIDIA's driver and container toolkit.
 FROM python:3.11-slim-bookworm AS base
 RUN pip install --no-cache-dir "uv>=0.9,<1" \
     && useradd --create-home --uid 1000 segtrial \
