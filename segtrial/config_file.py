@@ -55,18 +55,22 @@ def load_settings(
         raise InputError(f"The settings cannot be combined: {error}") from error
     merged = merge_settings(defaults or {}, stored, given)
     source = f"{file} or the command line" if file else "the command line"
-    # Without `plugins`, so that every name is checked against what is now loaded.
+    # `plugins` is emptied for validation, so that every name is checked against the plug-ins that are now loaded.
     return validated(SettingsFile, merged | {"plugins": ()}, source).model_copy(update={"plugins": loaded})
 
 
 def _plugins_in(values: DictConfig, folder: Path) -> list[str]:
-    """Relative paths start at `folder`."""
+    """The plug-ins that `values` names. Relative paths start at `folder`."""
     named = cast(dict, OmegaConf.to_container(values)).get("plugins") or ()
     return [loading.absolute(name, folder) for name in validated(Settings, {"plugins": named}, "plugins").plugins]
 
 
 def merge_settings(*layers: Mapping[str, Any] | DictConfig) -> Any:
-    """Later layers win. A budget replaces an earlier one, whichever kind that is, and one fold a list of them."""
+    """Merge layers of settings, so that later ones override earlier ones.
+
+    `steps` or `minutes` replaces an earlier budget of either kind. A single `fold` or `labelled` replaces an earlier
+    list of them under `compare`.
+    """
     merged = OmegaConf.create()
     try:
         for layer in layers:
@@ -82,14 +86,14 @@ def merge_settings(*layers: Mapping[str, Any] | DictConfig) -> Any:
 
 
 def read_yaml(file: Path) -> DictConfig:
-    # Editors and web pages bring tabs and non-breaking spaces, which YAML does not take as indentation.
+    # Editors and web pages often add tabs and non-breaking spaces, which YAML does not take as indentation.
     text = read_text(file).replace("\u00a0", " ").expandtabs(4)
     try:
         content = OmegaConf.create(text)
     except _UNREADABLE as error:
         raise FileError(file, f"is not valid YAML. Correct this: {error}") from error
     if not isinstance(content, DictConfig):
-        raise FileError(file, "holds a list. Write one `key: value` a line.")
+        raise FileError(file, "holds a list. Write one `key: value` on each line.")
     return content
 
 
@@ -98,7 +102,7 @@ def validated(kind: type[Model], values: Any, source: str) -> Model:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        # A value that fits no branch of a union is reported once a branch; the first says enough.
+        # pydantic reports a value that fits no branch of a union once for each branch. Only the first is kept.
         problems = {repr(found["input"]) + str(found["loc"][:1]): found for found in reversed(error.errors())}
         lines = [_explain(kind, found) for found in reversed(problems.values())]
         raise InputError("\n  ".join([f"Bad settings in {source}:", *lines])) from error

@@ -16,13 +16,13 @@ from segtrial.errors import InputError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Progress = Callable[[float], None]
-"""Told the share of the work that is done, from 0 to 1."""
+"""A function that is called with the fraction of the work that is done, from 0 to 1."""
 
 MAX_SCANS_IN_MEMORY = 8
 
 
 def usable_cores() -> int:
-    """The least that affinity, a container's quota, SLURM and SEGTRIAL_THREADS allow."""
+    """The number of cores to use: the lowest limit among CPU affinity, container quota, SLURM and SEGTRIAL_THREADS."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     stated = [os.environ.get(name) for name in ("SLURM_CPUS_PER_TASK", "SEGTRIAL_THREADS")]
     if bad := [text for text in stated if text and not (text.isdecimal() and int(text))]:
@@ -41,7 +41,10 @@ def quota_cores(root: Path = Path("/")) -> Iterator[int]:
 
 
 def map_scans(work: Callable[[Item], Result], items: Sequence[Item], progress: Progress | None = None) -> list[Result]:
-    """`work` for each item, in order, on a few threads: decompression, hashing and BLAS free the GIL."""
+    """Apply `work` to each item on a few threads, and return the results in order.
+
+    Threads are enough, because decompression, hashing and BLAS release the GIL.
+    """
     results = []
     pool = ThreadPoolExecutor(min(usable_cores(), MAX_SCANS_IN_MEMORY))
     try:
@@ -56,11 +59,12 @@ def map_scans(work: Callable[[Item], Result], items: Sequence[Item], progress: P
 
 
 def ahead(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """`work` for each item, in order. The next is done on a thread while the caller uses this one."""
+    """Yield `work(item)` for each item in order. A thread computes the next result while the caller uses this one."""
     with ThreadPoolExecutor(1) as thread:
-        pending = [thread.submit(work, item) for item in items[:1]]
+        pending = [thread.submit(work, items[0])] if len(items) > 0 else []
         for index in range(len(items)):
-            pending += [thread.submit(work, item) for item in items[index + 1 : index + 2]]
+            if index + 1 < len(items):
+                pending.append(thread.submit(work, items[index + 1]))
             yield pending.pop(0).result()
 
 
@@ -78,7 +82,7 @@ def _cpu_info(field: str) -> str:
 
 
 def _text(path: Path) -> str:
-    """Empty where the system has no such file."""
+    """The file's text, or an empty string if it cannot be read."""
     with suppress(OSError):
         return path.read_text().strip()
     return ""

@@ -1,4 +1,4 @@
-"""Progress with the time left: a bar in a terminal, and a line now and then in a log."""
+"""Show progress and the time left: as a bar in a terminal, and otherwise as an occasional log line."""
 
 import logging
 import time
@@ -32,11 +32,11 @@ def show_progress(title: str) -> Iterator[Progress]:
     task = bar.add_task(title, total=1.0)
     due = time.monotonic() + _LINE_SECONDS
 
-    def update(share: float) -> None:
+    def update(fraction: float) -> None:
         nonlocal due
-        bar.update(task, completed=share)
+        bar.update(task, completed=fraction)
         if not console.is_terminal and time.monotonic() > due and (left := bar.tasks[0].time_remaining):
-            logger.info("%s: %.0f%%, %s left", title, 100 * share, timedelta(seconds=round(left)))
+            logger.info("%s: %.0f%%, %s left", title, 100 * fraction, timedelta(seconds=round(left)))
             due = time.monotonic() + _LINE_SECONDS
 
     if console.is_terminal:

@@ -1,4 +1,4 @@
-"""Text in and out: files as people save them, and values as messages show them."""
+"""Read text files in the encodings that people save them in, and format values for messages."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ MAX_TEXT_BYTES = 16 * 2**20
 
 
 def is_model_uri(model: str) -> bool:
-    """Whether MLflow resolves it. Anything else is a path."""
+    """Whether `model` is an MLflow URI. Anything else is a path."""
     return model.startswith(("models:/", "runs:/"))
 
 
@@ -25,7 +25,7 @@ def read_text(path: Path) -> str:
         raise FileError(path, f"cannot be read ({error.strerror}). Check the path.") from error
     if len(raw) > MAX_TEXT_BYTES:
         raise FileError(path, f"is over the limit of {MAX_TEXT_BYTES // 2**20} MB for text. Check the path.")
-    # Left to itself, the library takes some short files for UTF-16, and some sound UTF-8 for Windows-1252.
+    # Without this limit, the library mistakes some short files for UTF-16, and some valid UTF-8 for Windows-1252.
     encodings = ["utf_16_le", "utf_16_be"] if b"\0" in raw else ["utf_8", "cp1252"]
     readings = charset_normalizer.from_bytes(raw, cp_isolation=["utf_16", *encodings], threshold=1)
     decoded = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
@@ -51,5 +51,5 @@ def without_passwords(text: str) -> str:
 
 
 def without_credentials(url: str) -> str:
-    """An address for a link: no user, no password and no closing slash."""
+    """The URL without its user, password and trailing slash, for use in a link."""
     return re.sub(r"//[^/]*@", "//", url).rstrip("/")

@@ -1,4 +1,4 @@
-"""SIGUSR1, which SLURM can send before a job's time is up: training then checkpoints at its next step, and stops."""
+"""Handle SIGUSR1, which SLURM can send before a job's time limit. Training then saves a checkpoint and stops."""
 
 import signal
 import threading
@@ -7,7 +7,7 @@ near = threading.Event()
 
 
 class TimeLimit(KeyboardInterrupt):
-    """Training stopped with all its steps in the checkpoint. Like Ctrl-C, this is no failure of the run."""
+    """Training stopped with all its steps in the checkpoint. Like Ctrl-C, this does not mean the run failed."""
 
 
 def listen() -> None:

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def download(
-    task: Annotated[str, Parameter(help="Such as Task07_Pancreas, pancreas or 7.")],
+    task: Annotated[str, Parameter(help="The task's name or number, such as Task07_Pancreas, pancreas or 7.")],
     folder: Annotated[Path, Parameter(name="DIR", help="The task's folder is made inside this one.")],
     /,
     *,

@@ -10,7 +10,7 @@ from segtrial.cli import output
 from segtrial.cli.options import Common, Config, Data, Model, Pairs, Plugin, Windows, Workers, load_settings, only
 from segtrial.config import SettingsFile, WindowChange
 
-Tolerance = Annotated[float | None, Parameter(help="Distance within which borders agree, for NSD. Default: 2.")]
+Tolerance = Annotated[float | None, Parameter(help="For NSD, how many mm apart borders may be. Default: 2.")]
 
 
 def validate(
@@ -47,7 +47,9 @@ def tune(
     roi: Annotated[list[str] | None, Parameter(help="A window size to try, such as 96,96,64. May repeat.")] = None,
     overlap: Annotated[str | None, Parameter(help="Overlaps to try. Default: 0,0.25,0.5.")] = None,
     window_batch: Annotated[str | None, Parameter(help="Window batches to try. Default: 1,4,16.")] = None,
-    dice_tolerance: Annotated[float | None, Parameter(help="The Dice that speed may cost. Default: 0.002.")] = None,
+    dice_tolerance: Annotated[
+        float | None, Parameter(help="How far below the best Dice a faster choice may be. Default: 0.002.")
+    ] = None,
     experiment: Annotated[str | None, Parameter(help="The MLflow experiment.")] = None,
     config: Config = None,
     plugin: Plugin = None,
@@ -65,7 +67,7 @@ def tune(
 def predict(
     model: Model,
     scans: Annotated[Path, Parameter(name="INPUT", help="A scan, or a folder of scans.")],
-    out: Annotated[Path, Parameter(help="The folder for the masks, which take the inputs' names.")],
+    out: Annotated[Path, Parameter(help="The folder for the masks. Each is named after its scan.")],
     /,
     *pairs: Pairs,
     flags: Windows = Windows(),
@@ -101,9 +103,9 @@ def score(
     config: Config = None,
     common: Common = Common(),
 ) -> None:
-    """Dice, HD95, ASSD and NSD for two folders of masks."""
+    """Compute Dice, HD95, ASSD and NSD between two folders of masks."""
     settings = load_settings(config, only(pairs, "labels", "tolerance_mm"), {})
-    # Not through the settings, which refuse a tolerance of 0.
+    # The flag bypasses the settings, because they refuse a tolerance of 0, which is valid here.
     tolerance_mm = settings.tolerance_mm if tolerance_mm is None else tolerance_mm
     output.scores(api.score(predictions, references, tolerance_mm, settings.labels), common)
 

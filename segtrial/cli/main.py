@@ -31,9 +31,22 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 _COMMANDS: tuple[Callable[..., int | None], ...] = (
-    *(training.demo, data.download, data.check, data.init, training.train, training.compare),
-    *(training.report, inference.validate, inference.tune, inference.predict, inference.score),
-    *(service.up, service.retrain, service.rollback, service.export, service.clean),
+    training.demo,
+    data.download,
+    data.check,
+    data.init,
+    training.train,
+    training.compare,
+    training.report,
+    inference.validate,
+    inference.tune,
+    inference.predict,
+    inference.score,
+    service.up,
+    service.retrain,
+    service.rollback,
+    service.export,
+    service.clean,
 )
 for position, command in enumerate(_COMMANDS):
     app.command(command, sort_key=position)
@@ -48,13 +61,16 @@ class _TerminalHandler(logging.Handler):
             record.levelno, ("", None)
         )
         if console.is_terminal:
-            # The bar of a run in its own process may stand on this line.
+            # Clear the line first, because a run in another process may have drawn its progress bar there.
             console.control(Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2)))
         console.print(prefix + without_passwords(record.getMessage()), style=style, soft_wrap=True)
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Exit codes: 0 done, 2 the user's input or settings are at fault, 75 and 130 interrupted, 1 anything else."""
+    """Run one command, and return its exit code.
+
+    The code is 0 for success, 2 for bad input or settings, 75 after SIGUSR1, 130 after Ctrl-C, and otherwise 1.
+    """
     if not any(isinstance(handler, _TerminalHandler) for handler in logger.handlers):
         logger.addHandler(_TerminalHandler())
     logger.setLevel(logging.INFO)
@@ -66,9 +82,9 @@ def run(arguments: Sequence[str]) -> int:
     except SegtrialError as error:
         code, message = 1, str(error)
     except time_limit.TimeLimit:
-        code, message = os.EX_TEMPFAIL, "Stopped by SIGUSR1, with a checkpoint. The same command goes on from it."
+        code, message = os.EX_TEMPFAIL, "Stopped by SIGUSR1, with a checkpoint. Run the same command to resume."
     except KeyboardInterrupt:
-        code, message = 130, "Interrupted. The same command goes on from where this one stopped."
+        code, message = 130, "Interrupted. Run the same command to resume."
     except Exception as error:
         code, message = _explain(error)
     logger.error("%s", message)
@@ -80,9 +96,10 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     time_limit.listen()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A name that the terminal's encoding lacks must not cost the result.
+        # Escape characters that the terminal cannot encode, instead of failing while the result is printed.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Like Ctrl-C, so that queued jobs are cancelled and servers stopped. What nohup ignores stays ignored.
+    # Treat these signals like Ctrl-C, so that queued jobs are cancelled and servers are stopped.
+    # A signal that is being ignored, as under `nohup`, stays ignored.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
@@ -92,11 +109,11 @@ def main() -> None:
 def _explain(error: Exception) -> tuple[int, str]:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return 1, (
-            f"There is no room to write {error.filename} ({error.strerror}). The last checkpoint is whole: "
+            f"There is no room to write {error.filename} ({error.strerror}). The last checkpoint is intact: "
             "free some space and run the same command again."
         )
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
-        return 2, f"{error.filename}: cannot be used ({error.strerror}). Check the path and its rights."
+        return 2, f"{error.filename}: cannot be used ({error.strerror}). Check the path and its permissions."
     if "database or disk is full" in str(error):
         return 1, "The workspace's disk is full. Free some space and run the same command again."
     sys.stderr.write(without_passwords(traceback.format_exc()))

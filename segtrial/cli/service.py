@@ -13,10 +13,14 @@ from segtrial.workspace import Workspace
 
 def up(
     *,
-    prefect_port: Annotated[int, Parameter(help="Default: 4200.")] = 4200,
-    mlflow_port: Annotated[int, Parameter(help="Default: 5000.")] = 5000,
-    host: Annotated[str, Parameter(help="Default: 127.0.0.1. Any other address needs passwords.")] = "127.0.0.1",
-    config: Annotated[Path | None, Parameter(name=["--config", "-c"], help="A file of models to retrain.")] = None,
+    prefect_port: Annotated[int, Parameter(help="The Prefect server's port. Default: 4200.")] = 4200,
+    mlflow_port: Annotated[int, Parameter(help="The MLflow server's port. Default: 5000.")] = 5000,
+    host: Annotated[
+        str, Parameter(help="The address to listen on. Default: 127.0.0.1. Any other needs passwords.")
+    ] = "127.0.0.1",
+    config: Annotated[
+        Path | None, Parameter(name=["--config", "-c"], help="A YAML file that says which models to retrain, and when.")
+    ] = None,
     plugin: Plugin = None,
     common: Common = Common(),
 ) -> None:
@@ -38,14 +42,16 @@ def up(
 
 
 def retrain(data: Data, /, *pairs: Pairs, flags: One = One(), common: Common = Common()) -> None:
-    """Train a challenger, and make it the champion only if it is better."""
+    """Train a new model, and make it the champion (the model in use) only if it is better."""
     settings = load_settings(flags.config, without(pairs, "compare", "cluster", "tune"), flags.flags(), flags.plugin)
     result = api.retrain(data, settings.training(), settings.retrain, workspace=common.workspace)
     champion = f"{result.champion_uri}, version {result.champion_version}" if result.champion_uri else "none yet"
     output.show(result, common, facts={"Decision": result.decision, "Champion": champion})
 
 
-def rollback(name: Annotated[str, Parameter(help="The registered model.")], /, *, common: Common = Common()) -> None:
+def rollback(
+    name: Annotated[str, Parameter(help="The model's name in MLflow's registry.")], /, *, common: Common = Common()
+) -> None:
     """Restore a model's previous champion."""
     result = api.rollback(name, workspace=common.workspace)
     output.show(result, common, facts={"Champion": f"{result.champion_uri}, version {result.champion_version}"})
@@ -65,10 +71,10 @@ def export(
 
 def clean(
     *,
-    dry_run: Annotated[bool, Parameter(help="Only count what would be freed.")] = False,
+    dry_run: Annotated[bool, Parameter(help="Only report how much would be freed.")] = False,
     unfinished: Annotated[bool, Parameter(help="Also remove stopped runs, which then cannot resume.")] = False,
     common: Common = Common(),
 ) -> None:
-    """Free the cache and checkpoints. Models and live runs stay."""
+    """Delete the cache and old checkpoints. Models and runs in progress are kept."""
     freed = api.clean(dry_run=dry_run, unfinished=unfinished, workspace=common.workspace)
     output.show({"freed_bytes": freed}, common, facts={"Would free" if dry_run else "Freed": f"{freed / 1e6:,.1f} MB"})

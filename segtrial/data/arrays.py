@@ -1,7 +1,7 @@
-"""NumPy's files, read from any thread.
+"""Read NumPy's files safely from any thread.
 
 NumPy parses their headers with `ast`, which in Python 3.11 and 3.12 now and then raises `SystemError` if another
-thread uses it too. So a header is parsed as seldom as possible, and again after that error.
+thread uses it too. So a header is parsed as seldom as possible, and parsing is retried after that error.
 """
 
 import functools
@@ -17,29 +17,30 @@ _RETRIES = 3
 
 
 def map_array(path: Path) -> np.ndarray:
-    """A .npy file, read-only. It stays open only while the array lives."""
+    """Memory-map a .npy file for reading. The file stays open only as long as the array exists."""
     status = path.stat()
     return np.memmap(path, mode="r", **_layout(path, status.st_size, status.st_mtime_ns))
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """All of a .npz file."""
+    """Read every array of a .npz file."""
 
     def read() -> dict[str, np.ndarray]:
         with np.load(path) as stored:
             return dict(stored)
 
-    return _patiently(read)
+    return _with_retries(read)
 
 
 @functools.lru_cache(maxsize=2**16)
 def _layout(path: Path, *version: int) -> dict[str, Any]:
-    array = _patiently(lambda: np.load(path, mmap_mode="r"))
+    """How the array is laid out in its file. `version` is only a cache key, so that a changed file is parsed again."""
+    array = _with_retries(lambda: np.load(path, mmap_mode="r"))
     order = "C" if array.flags.c_contiguous else "F"
     return {"dtype": array.dtype, "shape": array.shape, "offset": array.offset, "order": order}
 
 
-def _patiently(read: Callable[[], T]) -> T:
+def _with_retries(read: Callable[[], T]) -> T:
     for _ in range(_RETRIES):
         with suppress(SystemError):
             return read()

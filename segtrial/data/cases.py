@@ -42,7 +42,7 @@ class Dataset(Frozen):
     """Foreground values that `dataset.json` declares."""
     modalities: tuple[str, ...] | None = None
     folds: dict[int, GivenFold] | None = None
-    """By the number that `--fold` takes."""
+    """Folds that came with the data, keyed by the number that `--fold` takes."""
     reserved: tuple[str, ...] = ()
     """Cases of a test set, which no training may see."""
     errors: tuple[Finding, ...] = ()
@@ -50,7 +50,7 @@ class Dataset(Frozen):
 
 
 def case_name(path: Path) -> str | None:
-    """The file's name without its extension, or None if that is no scan's."""
+    """The file's name without its extension, or None if the extension is not that of a scan."""
     match = format_of(path).file_name.fullmatch(path.name)
     # macOS stores accents decomposed, and other systems composed.
     return unicodedata.normalize("NFC", match[1]) if match else None
@@ -61,11 +61,11 @@ def entries(folder: Path) -> list[Path]:
     try:
         return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:
-        raise FileError(folder, f"cannot be listed ({error.strerror}). Check the path and rights.") from error
+        raise FileError(folder, f"cannot be listed ({error.strerror}). Check its path and permissions.") from error
 
 
 def list_scans(folder: Path) -> tuple[dict[str, Path], list[Finding]]:
-    """A folder's NIfTI files by case name, and errors for clashing names and for scans in other forms."""
+    """A folder's NIfTI files by case name, and errors for clashing names and for scans in other formats."""
     scans: dict[str, Path] = {}
     errors, others = [], []
     for path in entries(folder):
@@ -81,7 +81,7 @@ def list_scans(folder: Path) -> tuple[dict[str, Path], list[Finding]]:
 
 
 def foreign_scans(paths: Iterable[Path], converted: Iterable[str] = ()) -> list[Finding]:
-    """An error for each format among files and folders of scans that have no NIfTI twin."""
+    """One error for each unsupported format among `paths`. Scans whose names are in `converted` are ignored."""
     found = defaultdict(list)
     twins = set(converted)
     for path in paths:
@@ -94,7 +94,7 @@ def foreign_scans(paths: Iterable[Path], converted: Iterable[str] = ()) -> list[
     return [
         Finding(
             file=str(files[0]),
-            message=f"is {kind}{f', like {len(files) - 1} more beside it' if files[1:] else ''}; "
+            message=f"is {kind}{f', like {len(files) - 1} more in the same folder' if files[1:] else ''}; "
             f"segtrial reads NIfTI. Convert with {tool}.",
         )
         for (kind, tool), files in found.items()
@@ -102,9 +102,9 @@ def foreign_scans(paths: Iterable[Path], converted: Iterable[str] = ()) -> list[
 
 
 def group_channels(scans: dict[str, Path], labelled: Iterable[str] = ()) -> dict[str, tuple[Path, ...]]:
-    """nnU-Net's `case_0000`, `case_0001` as channels of `case`. Any other file is a case by itself."""
+    """Group nnU-Net's `case_0000` and `case_0001` as the channels of `case`. Any other file is a case by itself."""
     numbered = {name: match for name in scans if (match := _CHANNEL.fullmatch(name))}
-    # `scan_0000`, `scan_0001` may as well be two cases; the labels' names tell.
+    # `scan_0000` and `scan_0001` could also be two cases. They are if a mask has one of those names.
     if numbered.keys() & set(labelled) or not any(match[2] == "0000" for match in numbered.values()):
         numbered = {}
     groups = defaultdict(list)
@@ -117,7 +117,7 @@ def _format(path: Path) -> tuple[str, str] | None:
     for endings, kind in _FOREIGN.items():
         if path.name.lower().endswith(endings):
             return kind
-    # DICOM files often have no extension, or a dotted number for one.
+    # DICOM files often have no extension, or a name that ends in a dot and a number.
     if path.is_file() and not path.suffix[1:].isalpha():
         with path.open("rb") as file:
             if file.read(132)[128:] == b"DICM":

@@ -37,7 +37,7 @@ def task_name(text: str) -> str:
 
 
 def download_task(task: str, folder: Path, progress: Progress | None = None) -> Path:
-    """Download, verify and unpack into `folder/TASK`, which appears only when it is whole."""
+    """Download, verify and unpack into `folder/TASK`, which appears only when it is complete."""
     name = task_name(task)
     target, archive = folder / name, folder / f"{name}.tar.partial"
     if (target / "dataset.json").is_file():
@@ -48,7 +48,7 @@ def download_task(task: str, folder: Path, progress: Progress | None = None) -> 
         folder.mkdir(parents=True, exist_ok=True)
         archive.touch()
     except (PermissionError, FileExistsError, NotADirectoryError) as error:
-        raise FileError(folder, f"cannot hold the task ({error.strerror}). Give a writable folder.") from error
+        raise FileError(folder, f"cannot be written to ({error.strerror}). Give a writable folder.") from error
     url = f"{os.environ.get('SEGTRIAL_DECATHLON_URL', DEFAULT_ADDRESS).rstrip('/')}/{name}.tar"
     try:
         _fetch(url, archive, progress)

@@ -1,4 +1,4 @@
-"""What one reading of a case's files finds, remembered by path, size and modification time."""
+"""Facts about a case's image and mask. They are cached by the files' paths, sizes and modification times."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +21,7 @@ class ImageFacts(Frozen):
     voxels: str
     """A hash of the voxels alone, which finds duplicates."""
     digest: str
-    """Covers the spacing too."""
+    """A hash of the voxels and the spacing."""
     shape: tuple[int, ...]
     spacing: tuple[float, ...]
     channels: tuple[Intensity, ...]
@@ -30,7 +30,7 @@ class ImageFacts(Frozen):
 class MaskFacts(Frozen):
     digest: str
     counts: dict[int, int]
-    """Voxels of each foreground value."""
+    """The number of voxels that have each foreground value."""
 
 
 class CaseFacts(Stored):
@@ -50,9 +50,9 @@ class CaseFacts(Stored):
 
 
 def image_facts(scan: Scan, hashed: bool = True) -> ImageFacts:
-    """Prediction stores nothing, so it can do without the hashes."""
+    """Describe an image. Prediction caches nothing, so it saves time with `hashed=False`."""
     voxels = scan.voxel_hash() if hashed else ""
-    # Five digits hide the rounding of float32 affines, so that a scan saved again stays the same scan.
+    # Five digits hide the rounding of float32 affines, so that saving a scan again does not change its digest.
     spacing = tuple(float(f"{size:.5g}") for size in scan.grid.spacing)
     return ImageFacts(
         voxels=voxels,
@@ -64,7 +64,7 @@ def image_facts(scan: Scan, hashed: bool = True) -> ImageFacts:
 
 
 def case_facts(case: Case, workspace: Workspace) -> CaseFacts | list[Finding]:
-    """The facts of a sound case, or the errors of a bad one. Errors are not remembered."""
+    """The facts of a valid case, or the errors of a bad one. Errors are not cached."""
     path = workspace.cache / "facts" / f"{digest(case, file_states(case))}.json"
     if path.exists():
         facts = CaseFacts.read(path)

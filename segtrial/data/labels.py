@@ -13,7 +13,7 @@ from segtrial.errors import InputError
 class Label(Frozen):
     name: str
     values: tuple[int, ...]
-    """The mask values that it merges."""
+    """The mask values that belong to this label."""
 
     @property
     def value(self) -> int:
@@ -41,11 +41,11 @@ class LabelEncoding:
 
     @property
     def classes(self) -> int:
-        """How many there are, with the background."""
+        """The number of classes, including the background."""
         return len(self) + 1
 
     def to_classes(self, mask: np.ndarray) -> np.ndarray:
-        """An (x, y, z) mask to uint8 class indices. Values in no label become background."""
+        """Convert an (x, y, z) mask to uint8 class indices. Values that belong to no label become background."""
         classes = np.zeros(mask.shape, np.uint8, order="F")
         if box := bounding_box(mask):
             for index, label in enumerate(self, start=1):
@@ -54,7 +54,7 @@ class LabelEncoding:
         return classes
 
     def to_values(self, classes: np.ndarray) -> np.ndarray:
-        """(x, y, z) class indices to a mask."""
+        """Convert (x, y, z) class indices to mask values."""
         values = [0, *(label.value for label in self)]
         if values == list(range(len(values))):
             return classes

@@ -1,4 +1,4 @@
-"""Resampling as one small matrix product an axis, from a scan's grid to a model's and back."""
+"""Resample between a scan's grid and a model's, with one small matrix product for each axis."""
 
 from collections.abc import Iterable, Sequence
 
@@ -21,7 +21,7 @@ class Resampling(Frozen):
     slices_last: bool = False
     """Make each scan's coarsest axis z, for oblique stacks whose nearest world axis varies."""
     thick_as_thin: bool = False
-    """Interpolate across thick slices like along any axis, as other tools do."""
+    """Interpolate across thick slices in the same way as along any other axis, as other tools do."""
 
     def axes(self, spacing: Sequence[float]) -> tuple[int, ...]:
         """The scan's RAS axes in the model's order."""
@@ -36,13 +36,17 @@ class Resampling(Frozen):
         sizes = []
         for axis, target, thick in zip(self.axes(spacing), self.spacing, self.thick_axes(), strict=True):
             zoom = spacing[axis] / target if target and shape[axis] > 1 else 1.0
-            # Interpolation blurs, and between thick slices it invents anatomy, so near enough is left alone.
+            # Interpolation blurs, and between thick slices it invents anatomy. So an axis whose spacing is already
+            # close to the target is not resampled.
             near = max(zoom, 1 / zoom) <= (_THICK_TOLERANCE if thick else _TOLERANCE)
             sizes.append(shape[axis] if near else max(1, round(shape[axis] * zoom)))
         return tuple(sizes)
 
     def image(self, voxels: np.ndarray, spacing: Sequence[float], least: float = -np.inf) -> np.ndarray:
-        """(x, y, z, channels) on the scan's grid to float32 on the model's. Values below `least` are raised first."""
+        """Resample (x, y, z, channels) voxels from the scan's grid to the model's, as float32.
+
+        Values below `least` are raised to it first.
+        """
         turned = voxels.transpose(*self.axes(spacing), 3)
         weights = self._weights(voxels.shape, spacing)
         resampled = np.empty((*(len(matrix) for matrix in weights), voxels.shape[3]), np.float32)
@@ -51,7 +55,7 @@ class Resampling(Frozen):
         return resampled
 
     def classes(self, classes: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
-        """An (x, y, z) class map to the model's grid: each voxel takes the class that covers most of it."""
+        """Resample an (x, y, z) class map to the model's grid. Each voxel takes the class that covers most of it."""
         weights = self._weights(classes.shape, spacing)
         classes = classes.transpose(self.axes(spacing))
         result = np.zeros([len(matrix) for matrix in weights], np.uint8)
@@ -64,10 +68,10 @@ class Resampling(Frozen):
             mask = inside == index
             box = bounding_box(mask) or ()
             target = reached(weights, box)
-            share = apply_weights(mask[box], [m[t, b] for m, t, b in zip(weights, target, box, strict=True)])
-            result[target][share > best[target]] = index
-            best[target] = np.maximum(best[target], share)
-            covered[target] += share
+            fraction = apply_weights(mask[box], [m[t, b] for m, t, b in zip(weights, target, box, strict=True)])
+            result[target][fraction > best[target]] = index
+            best[target] = np.maximum(best[target], fraction)
+            covered[target] += fraction
         result[best < 1 - covered] = 0
         return result
 
@@ -99,10 +103,10 @@ def axis_weights(source: int, target: int, nearest: bool = False) -> np.ndarray:
 
 
 def apply_weights(volume: np.ndarray, weights: Sequence[np.ndarray]) -> np.ndarray:
-    """An (x, y, z) volume through one matrix an axis, as float32."""
+    """Multiply an (x, y, z) volume by one matrix along each axis. The result is float32."""
     along_x, along_y, along_z = weights
     slices = np.ascontiguousarray(volume.T, np.float32)
-    # Most uses enlarge the slices, so the step across them is cheapest first.
+    # Most callers enlarge the slices, so it is cheapest to resample along z first, while they are still small.
     if not _is_identity(along_z):
         slices = np.tensordot(along_z, slices, axes=1)
     if not _is_identity(along_x):
@@ -113,7 +117,7 @@ def apply_weights(volume: np.ndarray, weights: Sequence[np.ndarray]) -> np.ndarr
 
 
 def _in_slabs(volume: np.ndarray, weights: Sequence[np.ndarray], least: float, out: np.ndarray) -> None:
-    """`apply_weights` for a whole scan, a few slices at a time and without the zeros that fill most of its matrices."""
+    """Like `apply_weights`, but for a whole scan: it takes a few slices at a time, and skips the matrices' zeros."""
     along_x, along_y, along_z = (None if _is_identity(matrix) else _bands(matrix) for matrix in weights)
     planes = np.empty((volume.shape[2], *out.T.shape[1:]), np.float32) if along_z else out.T
     count = max(1, _SLAB_VOXELS // (volume.shape[0] * volume.shape[1]))
@@ -130,13 +134,13 @@ def _in_slabs(volume: np.ndarray, weights: Sequence[np.ndarray], least: float, o
 
 
 def _bands(matrix: np.ndarray) -> list[tuple[np.ndarray, slice]]:
-    """A few rows at a time, cut down to the columns that they use."""
+    """Split a matrix into blocks of a few rows. Each block keeps only the columns in which it has non-zero values."""
     blocks = [matrix[first : first + _BAND_ROWS] for first in range(0, len(matrix), _BAND_ROWS)]
     return [(block[:, columns], columns) for block in blocks for columns in [span(block.any(axis=0))]]
 
 
 def reached(weights: Iterable[np.ndarray], box: Box) -> Box:
-    """The box of target voxels that draw on a box of source voxels."""
+    """The box of target voxels that depend on a box of source voxels."""
     return tuple(span(matrix[:, part].any(axis=1)) for matrix, part in zip(weights, box, strict=True))
 
 

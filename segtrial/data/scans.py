@@ -51,7 +51,7 @@ class Scan:
         return turn_back(voxels, self.orientation)
 
     def voxel_hash(self) -> str:
-        """The same for any file format, numeric type and axis order."""
+        """A hash of the voxels that does not depend on the file's format, numeric type or axis order."""
         content = hashlib.sha256(repr(self.voxels.shape).encode())
         dtype = np.float32 if self.voxels.ndim == 4 else self.voxels.dtype
         for index in np.ndindex(self.voxels.T.shape[:-2]):
@@ -90,12 +90,12 @@ def as_image(files: Sequence[Nifti]) -> Scan:
         else:
             warnings.append(Finding(file=str(source), message=f"channel {index} is constant. Check the export."))
     if not varied:
-        raise FileError(first.source, "has one value throughout, so nothing to segment. Export it again.")
+        raise FileError(first.source, "has one value throughout, so there is nothing to segment. Export it again.")
     return Scan(first.source, voxels, grid, first.header, orientation, tuple(warnings))
 
 
 def read_mask(path: Path, like: Scan | None = None) -> Scan:
-    """A mask of whole numbers. With `like`, its voxels must lie where that scan's do."""
+    """Read a mask of whole numbers. If `like` is given, the mask must be on that scan's grid."""
     file = format_of(path).read(path)
     if file.voxels.shape[3] != 1:
         raise FileError(
@@ -113,7 +113,7 @@ def read_mask(path: Path, like: Scan | None = None) -> Scan:
 
 
 def value_counts(mask: np.ndarray) -> dict[int, int]:
-    """Voxels of each non-zero value of an (x, y, z) mask."""
+    """The number of voxels that have each non-zero value in an (x, y, z) mask."""
     inside = mask[bounding_box(mask) or (slice(0, 0),)].T
     values, counts = np.unique(inside[inside != 0], return_counts=True)
     return dict(zip(values.tolist(), counts.tolist(), strict=True))
@@ -156,7 +156,7 @@ def _whole_numbers(values: np.ndarray, path: Path) -> tuple[np.ndarray, list[str
         error = np.abs(values - rounded)
         if (worst := error.max()) > ROUNDING_TOLERANCE:
             example = values[error == worst][0]
-            raise FileError(path, f"holds values like {example:.4g}, so it is interpolated or no mask. {remedy}")
+            raise FileError(path, f"holds values like {example:.4g}, so it was interpolated or is not a mask. {remedy}")
         if worst > 0:
             notes.append(f"holds values up to {worst:.2g} from whole numbers, which were rounded.")
         values = rounded

@@ -1,4 +1,4 @@
-"""Folds by subject that only grow, and the cases that one run may see."""
+"""Split the cases into folds by subject, and choose those that one run may use. A subject never changes fold."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -53,8 +53,8 @@ def split_cases(survey: Survey, settings: Settings, workspace: Workspace) -> Spl
     if survey.dataset.folds and settings.fold != "all":
         listed = set(survey.dataset.folds[settings.fold].train)
         pool = [case for case in pool if case.name in listed or not case.mask]
-    # An order by hash makes subsets nested across budgets, and steady as scans are added. With the fold in it,
-    # one seed's folds do not all train on the same few cases, which would make them poor repeats.
+    # Sorting by a hash makes each smaller labelled subset part of the larger ones, and keeps the order stable as scans
+    # are added. The hash includes the fold, because folds that all trained on the same few cases would be poor repeats.
     drawn = sorted(
         (case for case in pool if case.mask),
         key=lambda case: digest(settings.seed, settings.fold, groups[case.name], case.name),
@@ -81,7 +81,7 @@ def split_cases(survey: Survey, settings: Settings, workspace: Workspace) -> Spl
 
 
 def case_hashes(case: CaseFacts) -> set[str]:
-    """What a model remembers of a case, so as to know the scan or its subject again."""
+    """The hashes that a model stores for a training case, so that the scan or its subject can be recognised later."""
     if case.case.subject:
         return {case.image.voxels, digest("subject", case.case.subject)}
     return {case.image.voxels}
@@ -151,12 +151,12 @@ def _stored_folds(survey: Survey, groups: dict[str, str], workspace: Workspace) 
 
 
 def _inherited(survey: Survey, workspace: Workspace) -> dict[str, int]:
-    """The stored folds of a data folder that has since been moved or copied, known by most of its scans."""
+    """The folds that were stored for this data before it was moved or copied. It is recognised by its scans."""
     scans = {_keys(case)[0] for case in survey.labelled}
     for path in sorted(workspace.splits.glob("*.json")):
         record = StoredFolds.read(path)
         stored = {key for key in record.folds if key.startswith("voxels:")}
-        # A part that was tried first, and is still there, must not decide the folds of the whole.
+        # If a subset of the data was tried first and its folder still exists, its folds must not be used for the whole.
         shared = len(stored & scans)
         if shared > 0.8 * len(stored) and (shared > 0.8 * len(scans) or not record.source.exists()):
             return record.folds

@@ -13,7 +13,7 @@ from segtrial.text import by
 
 
 class Spread(Frozen):
-    """The least, median and greatest of one quantity over the cases. Each has an entry for each axis, or one."""
+    """The least, median and greatest of one quantity over the cases. Each is one number, or one for each axis."""
 
     name: str
     least: tuple[float, ...]

@@ -22,7 +22,7 @@ def score_folders(
     labels: Mapping[str, Sequence[int]] | None = None,
     progress: Progress | None = None,
 ) -> Scores:
-    """Scores for every prediction. All unreadable or unmatched files are named in one error."""
+    """Score every prediction. All unreadable or unmatched files are named in one error."""
     if not 0 <= tolerance_mm < float("inf"):
         raise InputError(f"--tolerance-mm must be 0 or more; received {tolerance_mm}.")
     errors: list[Finding] = []
@@ -59,7 +59,10 @@ def score_folders(
         warnings.append(Finding(file=str(references), message=message))
     names = {value: f"label {value}" for value in sorted({row.label for row in rows})}
     if unpredicted := sorted(names.keys() - {row.label for row in rows if row.predicted_ml}):
-        message = f"holds no {unpredicted} at all. If the model merges or leaves out labels, give its `labels` setting."
+        message = (
+            f"holds no voxel with the value(s) {unpredicted}. "
+            "If the model merges or leaves out labels, give its `labels` setting."
+        )
         warnings.append(Finding(file=str(predictions), message=message))
     names |= {label.value: label.name for label in chosen}
     notes = tuple(sorted(map(str, warnings)))

@@ -49,7 +49,7 @@ def measure(
         dice=dice(predicted, reference) or 0.0,
         hd95_mm=float(max(np.percentile(distances, 95) for distances in directed)),
         assd_mm=float(pooled.mean()),
-        # Headers hold spacings in float32, so a distance of exactly the tolerance may be a hair over it.
+        # Headers hold spacings in float32, so a distance of exactly the tolerance may come out slightly over it.
         nsd=float(np.mean(pooled <= tolerance_mm * (1 + 1e-6))),
         predicted_ml=volumes[0],
         reference_ml=volumes[1],
@@ -57,6 +57,6 @@ def measure(
 
 
 def _border(mask: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    """(n, 3) indices of the voxels with a face on the outside, along the chosen axes."""
+    """The (n, 3) indices of the mask's voxels that have a neighbour outside the mask along one of the chosen axes."""
     cross = ndimage.generate_binary_structure(3, 1)[tuple(slice(None) if used else slice(1, 2) for used in axes)]
     return np.argwhere(mask & ~ndimage.binary_erosion(mask, cross) if axes.any() else mask)

@@ -19,7 +19,7 @@ _PLANES = {"sagittal": 0, "coronal": 1, "axial": 2}
 
 @dataclass(frozen=True)
 class Section:
-    """One slice. The masks share a grid; `grey` may sample the same extent on another."""
+    """One slice. The two masks are on the same grid. `grey` covers the same area, but may have another resolution."""
 
     grey: np.ndarray
     reference: np.ndarray
@@ -29,7 +29,7 @@ class Section:
 
 @dataclass(frozen=True)
 class Outlined:
-    """The same as (x, y, z) volumes."""
+    """An image with its reference and predicted masks, as (x, y, z) volumes."""
 
     image: np.ndarray
     reference: np.ndarray
@@ -37,7 +37,7 @@ class Outlined:
     spacing_mm: Sequence[float]
 
     def section(self, axis: int | None = None) -> Section:
-        """The slice with the most reference, along one axis or along whichever shows most."""
+        """The slice along `axis` with the most reference voxels. By default, the axis that shows the largest area."""
         shown = self.reference if self.reference.any() else self.prediction
         if axis is None:
             axis = max(range(3), key=lambda axis: _fullest_slice(shown, axis)[1] / self.spacing_mm[axis])
@@ -48,7 +48,7 @@ class Outlined:
 
 
 def draw_case(title: str, case: Outlined) -> bytes:
-    """A PNG of three planes."""
+    """A PNG of the case's sagittal, coronal and axial slices."""
     figure = Figure(figsize=(10, 4), layout="constrained")
     figure.suptitle(title, parse_math=False)
     for axes, (plane, axis) in zip(figure.subplots(1, 3), _PLANES.items(), strict=True):
@@ -57,7 +57,7 @@ def draw_case(title: str, case: Outlined) -> bytes:
 
 
 def draw_side_by_side(rows: Mapping[str, Mapping[str, Section]]) -> bytes:
-    """A PNG with a row for each case, of titled slices."""
+    """A PNG with one row of slices for each case. `rows` maps each case's name to its slices by title."""
     columns = max(map(len, rows.values()))
     figure = Figure(figsize=(2.7 * columns, 2.3 * len(rows) + 0.4), layout="constrained")
     for row, (case, sections) in zip(figure.subplots(len(rows), columns, squeeze=False), rows.items(), strict=True):
@@ -89,7 +89,7 @@ def _png(figure: Figure) -> bytes:
 
 
 def _fullest_slice(mask: np.ndarray, axis: int) -> tuple[int, int]:
-    """Its index, and its voxels of foreground."""
+    """The index of the slice with the most foreground, and its number of foreground voxels."""
     if (box := bounding_box(mask)) is None:
         return mask.shape[axis] // 2, 0
     areas = np.count_nonzero(mask[box], axis=tuple(other for other in range(3) if other != axis))

@@ -1,4 +1,4 @@
-"""Other people's models: a `.keras` or `.onnx` file, with a YAML file of the same name that says how to feed it."""
+"""Other people's models: a `.keras` or `.onnx` file, with a YAML file of the same name that describes how to use it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,11 +54,11 @@ class Description(Frozen):
         return axes.upper()
 
     def order(self) -> list[int]:
-        """For each of the model's axes, segtrial's."""
+        """For each of the model's axes, the index of the same axis in segtrial's order."""
         return [next(axis for axis, pair in enumerate(_DIRECTIONS) if code in pair) for code in self.axes]
 
     def run(self, network: Runtime, windows: np.ndarray) -> np.ndarray:
-        """From segtrial's (batch, x, y, z, channels) to its probabilities, through the model's own layout."""
+        """Run the model on (batch, x, y, z, channels) windows, and return probabilities in segtrial's axis order."""
         mirrored = tuple(1 + axis for axis, code in zip(self.order(), self.axes, strict=True) if code in "LPI")
         spatial = [1 + axis for axis in self.order()]
         layout = [0, 4, *spatial] if self.channels_first else [0, *spatial, 4]
@@ -81,7 +81,9 @@ class ForeignModel:
     def read(cls, path: Path) -> Self:
         network, beside = open_runtime(path), path.with_suffix(".yaml")
         if not beside.is_file():
-            raise FileError(path, f"needs {beside.name} beside it, to say how it is fed. Such as:\n  {_EXAMPLE}")
+            raise FileError(
+                path, f"needs {beside.name} beside it, to describe its input and output. For example:\n  {_EXAMPLE}"
+            )
         told = validated(Description, OmegaConf.to_container(read_yaml(beside)), str(beside))
         channels, sides = (
             (network.shape[1], network.shape[2:]) if told.channels_first else (network.shape[4], network.shape[1:4])
@@ -90,10 +92,12 @@ class ForeignModel:
         if not (roi := told.roi or fixed) or not channels:
             found = f"takes tensors of {by(network.shape).replace('native', 'any')}"
             raise FileError(path, f"{found}. In {beside.name}, give the window as roi, and check channels_first.")
-        classes = _tried(path, told, network, (1, *roi, channels)).shape[-1]
+        classes = _test_prediction(path, told, network, (1, *roi, channels)).shape[-1]
         values = told.labels or {f"label {value}": (value,) for value in range(1, classes)}
         if len(values) != classes - 1:
-            raise FileError(beside, f"names {len(values)} label(s), but the model predicts {classes - 1}. Match them.")
+            raise FileError(
+                beside, f"names {len(values)} label(s), but the model predicts {classes - 1}. Correct `labels`."
+            )
         multiple = fixed or np.gcd(told.multiple, roi).tolist()
         grid, spec = Resampling(spacing=told.spacing, thick_as_thin=True), {"name": path.name, "multiple": multiple}
         stage = Stage(
@@ -115,7 +119,7 @@ class ForeignModel:
             raise FileError(self.path, f"takes only windows of {by(self.fixed_roi)}. Leave --roi out.")
         if window.half_precision:
             raise FileError(self.path, "runs in the precision that it was saved in. Leave window.half_precision off.")
-        _tried(
+        _test_prediction(
             self.path,
             self.description,
             self.network,
@@ -124,8 +128,8 @@ class ForeignModel:
         return within_memory(lambda windows: self.description.run(self.network, windows))
 
 
-def _tried(path: Path, told: Description, network: Runtime, shape: tuple[int, ...]) -> np.ndarray:
-    """The scores for a window of noise, which shows a wrong description before any scan is read."""
+def _test_prediction(path: Path, told: Description, network: Runtime, shape: tuple[int, ...]) -> np.ndarray:
+    """Return the scores for a window of noise. This reveals a wrong description before any scan is read."""
     remedy = f"Check roi, multiple, channels_first and outputs in {path.with_suffix('.yaml').name}."
     try:
         scores = told.run(network, np.random.default_rng(0).standard_normal(shape, np.float32))

@@ -1,5 +1,6 @@
 """Open a `.keras` or `.onnx` file without running any code from it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ class Runtime:
     shape: tuple[int | None, ...]
     """The shape of its one input, with None for any size."""
     run: Callable[[np.ndarray], np.ndarray]
-    """Gives the first output, which in a deeply supervised network is the finest."""
+    """Returns the first output. In a deeply supervised network, that is the one with the highest resolution."""
 
 
 def open_runtime(path: Path) -> Runtime:
@@ -64,8 +65,11 @@ def _onnx(path: Path) -> tuple[list, Callable]:
 
 
 def _in_batches_of(size: int, run: Callable) -> Callable:
+    """Let a model with a fixed batch size take any number of windows. The last batch is filled with repeats."""
+
     def predict(windows: np.ndarray) -> np.ndarray:
-        filled = np.resize(windows, (-(-len(windows) // size) * size, *windows.shape[1:]))
-        return np.concatenate([run(part) for part in np.split(filled, len(filled) // size)])[: len(windows)]
+        batches = math.ceil(len(windows) / size)
+        filled = np.resize(windows, (batches * size, *windows.shape[1:]))
+        return np.concatenate([run(part) for part in np.split(filled, batches)])[: len(windows)]
 
     return predict

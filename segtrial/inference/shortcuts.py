@@ -7,38 +7,42 @@ import numpy as np
 from segtrial.inference.windows import Lattice, Predictor
 
 _AIR_MARGIN = 0.1
-"""In normalised intensity, above the scan's background."""
-_HUNCH = 0.2
-"""The foreground probability from which the coarse pass looks closer."""
-_LEAST_SHARE = 0.02
-"""A window with less of a say than this, along any axis, is not needed for a voxel."""
-_COARSE_COST = 0.4
-"""A coarse pass of more than this share of the windows would save little."""
+"""A voxel counts as air if its normalised intensity is at most this far above the scan's background."""
+_MIN_FOREGROUND_PROBABILITY = 0.2
+"""The coarse pass treats a voxel as possible foreground if its foreground probability is over this."""
+_MIN_BLEND_WEIGHT = 0.02
+"""A window is not needed for a voxel if its blending weight there is below this along any axis."""
+_MAX_COARSE_FRACTION = 0.4
+"""The coarse pass is skipped if it needs more than this fraction of the windows, because it would save little."""
 
 
 def not_air(lattice: Lattice) -> np.ndarray:
+    """The windows that contain anything other than air."""
     tissue = np.asarray((lattice.volume > lattice.padding + _AIR_MARGIN).any(axis=3))
     indices = itertools.product(*map(range, lattice.shape))
     return np.reshape([tissue[lattice.box((x, y, z))].any() for x, y, z in indices], lattice.shape)
 
 
 def near_foreground(lattice: Lattice, predictor: Predictor, batch: int, chosen: np.ndarray) -> np.ndarray:
-    """Of the `chosen` windows, those that have a say where a pass with the least overlap finds anything."""
+    """The `chosen` windows that contribute to a voxel where a coarse pass finds possible foreground.
+
+    The coarse pass runs the fewest windows that cover the volume.
+    """
     covering = np.zeros_like(chosen)
     covering[np.ix_(*map(_covering, lattice.starts, lattice.roi))] = True
-    if np.count_nonzero(covering & chosen) > _COARSE_COST * np.count_nonzero(chosen):
+    if np.count_nonzero(covering & chosen) > _MAX_COARSE_FRACTION * np.count_nonzero(chosen):
         return chosen
     found: np.ndarray = np.zeros(lattice.volume.shape[:3], np.float32)
     for index, scores in lattice.predict(predictor, covering & chosen, batch):
-        if (hunch := scores[..., 0] < 1 - _HUNCH).any():
-            found[lattice.box(index)] += hunch
+        if (foreground := scores[..., 0] < 1 - _MIN_FOREGROUND_PROBABILITY).any():
+            found[lattice.box(index)] += foreground
             lattice.keep(index, scores)
-    for starts, shares, size in zip(lattice.starts, lattice.shares, map(int, found.shape), strict=True):
-        say = np.zeros((len(starts), size), np.float32)
-        for row, start, share in zip(say, starts, shares, strict=True):
-            row[start : start + len(share)] = share >= _LEAST_SHARE
-        # Each product takes the first axis, and puts its windows last.
-        found = np.tensordot(found, say, axes=(0, 1))
+    for starts, weights, size in zip(lattice.starts, lattice.shares, map(int, found.shape), strict=True):
+        contributes = np.zeros((len(starts), size), np.float32)
+        for row, start, weight in zip(contributes, starts, weights, strict=True):
+            row[start : start + len(weight)] = weight >= _MIN_BLEND_WEIGHT
+        # Each product removes the first axis of voxels and appends an axis of windows, so three leave only windows.
+        found = np.tensordot(found, contributes, axes=(0, 1))
     return chosen & (found > 0)
 
 

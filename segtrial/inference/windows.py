@@ -11,12 +11,12 @@ from segtrial.data.geometry import Box
 Index = tuple[int, int, int]
 """A window's number along each axis."""
 Predictor = Callable[[np.ndarray], np.ndarray]
-"""From (batch, x, y, z, channels) windows, always of one shape, to (batch, x, y, z, classes) scores."""
+"""Maps (batch, x, y, z, channels) windows to (batch, x, y, z, classes) scores. Every call has the same shape."""
 _KEPT_BYTES = 2**26
 
 
 def window_starts(size: int, roi: int, overlap: float) -> list[int]:
-    """Evenly spread starts on one axis.
+    """The positions at which windows start along one axis, evenly spread.
 
     >>> window_starts(110, 64, 0.5)
     [0, 23, 46]
@@ -37,7 +37,7 @@ def gaussian_weights(side: int) -> np.ndarray:
 
 
 class Lattice:
-    """The windows over an (x, y, z, channels) volume. One smaller than the window is centred in `padding`."""
+    """The windows over an (x, y, z, channels) volume. A volume smaller than a window is padded on all sides."""
 
     def __init__(
         self, volume: np.ndarray, roi: Sequence[int], overlap: float, padding: np.ndarray | float = 0.0
@@ -50,8 +50,8 @@ class Lattice:
             self.volume = np.full((*shape, volume.shape[3]), padding, np.float32)
             self.volume[self.inside] = volume
         self.starts = [window_starts(size, side, overlap) for size, side in zip(shape, roi, strict=True)]
-        self.shares = [_shares(starts, side) for starts, side in zip(self.starts, roi, strict=True)]
-        """For each axis, (windows, voxels of a window): each window's share in the blend."""
+        self.shares = [_blend_weights(starts, side) for starts, side in zip(self.starts, roi, strict=True)]
+        """For each axis, a (windows, window side) array of blending weights. They sum to 1 at every voxel."""
         self.shape = tuple(map(len, self.starts))
         self._kept: dict[Index, np.ndarray] = {}
 
@@ -59,12 +59,12 @@ class Lattice:
         return _box([starts[i] for starts, i in zip(self.starts, index, strict=True)], self.roi)
 
     def keep(self, index: Index, scores: np.ndarray) -> None:
-        """Hold a window's scores for the next `predict`, while there is room."""
+        """Keep a window's scores for the next call of `predict`, unless the memory limit for them is reached."""
         if (len(self._kept) + 1) * scores.nbytes <= _KEPT_BYTES:
             self._kept[index] = scores.copy()
 
     def predict(self, predictor: Predictor, chosen: np.ndarray, batch: int) -> Iterator[tuple[Index, np.ndarray]]:
-        """The scores of the windows that a boolean array of `shape` marks, from the least z to the greatest."""
+        """Yield the index and scores of each window that the boolean array `chosen` marks, in order of increasing z."""
         indices = [(x, y, z) for z, y, x in np.argwhere(chosen.T).tolist()]
         kept, self._kept = self._kept, {}
         fresh = self._compute(predictor, [index for index in indices if index not in kept], batch)
@@ -84,10 +84,12 @@ class Lattice:
 def blend(lattice: Lattice, predictor: Predictor, batch: int, chosen: np.ndarray | None = None) -> Iterator[np.ndarray]:
     """Blended (x, y, z, classes) scores, as slabs that follow each other along z.
 
-    The one buffer is as deep as a window, however long the scan. Windows that are not `chosen` vote background.
+    The buffer is only as deep as one window, however long the scan is. Windows not in `chosen` count as background.
     """
     chosen = np.ones(lattice.shape, bool) if chosen is None else chosen.copy()
-    chosen.flat[0] |= not chosen.any()  # Only a prediction tells how many classes there are.
+    if not chosen.any():
+        # At least one window must run, because only its scores show how many classes there are.
+        chosen.flat[0] = True
     predictions = lattice.predict(predictor, chosen, batch)
     index, scores = next(predictions)
     predictions = itertools.chain([(index, scores)], predictions)
@@ -95,11 +97,11 @@ def blend(lattice: Lattice, predictor: Predictor, batch: int, chosen: np.ndarray
     along_x, along_y, along_z = lattice.shares
     x, y, z = lattice.inside
     for layer, (start, end) in enumerate(itertools.pairwise([*lattice.starts[2], lattice.volume.shape[2]])):
-        # z and the classes as one axis, since NumPy is slow along a short one.
-        depth_shares, rows = np.repeat(along_z[layer], buffer.shape[3]), buffer.reshape(*buffer.shape[:2], -1)
+        # Merge z and the classes into one axis, because NumPy is slow along a short last axis.
+        depth_weights, rows = np.repeat(along_z[layer], buffer.shape[3]), buffer.reshape(*buffer.shape[:2], -1)
         for index, scores in itertools.islice(predictions, int(chosen[..., layer].sum())):
-            shares = np.outer(along_x[index[0]], along_y[index[1]])[..., None] * depth_shares
-            rows[lattice.box(index)[:2]] += np.multiply(shares, scores.reshape(shares.shape), out=shares)
+            weights = np.outer(along_x[index[0]], along_y[index[1]])[..., None] * depth_weights
+            rows[lattice.box(index)[:2]] += np.multiply(weights, scores.reshape(weights.shape), out=weights)
         if not chosen[..., layer].all():
             skipped = np.zeros(buffer.shape[:2], np.float32)
             for i, j in np.argwhere(~chosen[..., layer]).tolist():
@@ -137,8 +139,11 @@ def flip_averaged(predictor: Predictor, axes: Sequence[int]) -> Predictor:
     return predict
 
 
-def _shares(starts: Sequence[int], side: int) -> np.ndarray:
-    """Gaussian weights are a product over the axes, and so is their sum, so each axis is normalised by itself."""
+def _blend_weights(starts: Sequence[int], side: int) -> np.ndarray:
+    """Each window's Gaussian weights along one axis, divided by the sum over all windows.
+
+    The 3D weights are a product over the axes, and so is their sum, so each axis can be normalised separately.
+    """
     weights, total = gaussian_weights(side), np.zeros(starts[-1] + side)
     for start in starts:
         total[start : start + side] += weights

@@ -1,6 +1,6 @@
 """A stride-1 3D convolution whose gradient is fast on every CPU.
 
-On AVX2, oneDNN's 3D filter gradient falls to a reference kernel hundreds of times slower than its 2D one.
+On AVX2, oneDNN's 3D filter gradient falls back to a reference kernel hundreds of times slower than its 2D one.
 The same sum is taken here as one 2D filter gradient for each depth tap, with depth as the batch axis.
 """
 
@@ -10,7 +10,7 @@ from segtrial.networks.runtime import tf
 
 
 def convolve(x: tf.Tensor, kernel: tf.Tensor, sliced: bool) -> tf.Tensor:
-    """(batch, depth, height, width, in) by an odd (d, h, w, in, out) kernel, with zero padding."""
+    """Convolve (batch, depth, height, width, in) with a (d, h, w, in, out) kernel of odd sides, with zero padding."""
     if kernel.shape[0] == 1:
         slices = tf.nn.conv2d(tf.reshape(x, [-1, *x.shape[2:]]), kernel[0], 1, "SAME")
         return tf.reshape(slices, [*x.shape[:-1], kernel.shape[-1]])

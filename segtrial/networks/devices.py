@@ -18,11 +18,11 @@ def training_devices() -> list[str]:
 @functools.cache
 def warn_of_idle_gpu(device_files: Path = Path("/dev")) -> None:
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
-    # A job that asked SLURM for no GPU sees the files of the node's, but has none of its own.
+    # A SLURM job that asked for no GPU can see the device files of the node's GPUs, but may not use them.
     unasked = "SLURM_JOB_ID" in os.environ and "CUDA_VISIBLE_DEVICES" not in os.environ
     if any(device_files.glob("nvidia[0-9]*")) and not (has_gpu() or hidden or unasked):
         logger.warning(
             "THIS MACHINE HAS AN NVIDIA GPU THAT TENSORFLOW CANNOT USE, so this run is on the CPU and far slower. "
             "Install segtrial with its `cuda` extra, and check the driver with nvidia-smi. "
-            "CUDA_VISIBLE_DEVICES=-1 says that you want the CPU."
+            "To use the CPU without this warning, set CUDA_VISIBLE_DEVICES=-1."
         )

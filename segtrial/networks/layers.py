@@ -30,7 +30,7 @@ class ConvBlock(keras.layers.Layer):
 
 
 class Down(keras.layers.Layer):
-    """A convolution whose size is its stride."""
+    """A convolution whose kernel size equals its stride."""
 
     def __init__(self, stride: Sequence[int], inputs: int, outputs: int, name: str | None = None) -> None:
         super().__init__(autocast=False, name=name)
@@ -42,7 +42,7 @@ class Down(keras.layers.Layer):
 
 
 class Up(keras.layers.Layer):
-    """A transposed convolution whose size is its stride."""
+    """A transposed convolution whose kernel size equals its stride."""
 
     def __init__(self, stride: Sequence[int], inputs: int, outputs: int, name: str | None = None) -> None:
         super().__init__(autocast=False, name=name)

@@ -1,4 +1,4 @@
-"""Normalisation and activation, each direction fused into one small XLA function."""
+"""Normalisation and activation. The forward pass and the gradient are each fused into one small XLA function."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ _LEAK = 0.01
 
 
 def normalise_and_activate(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, norm: str) -> tf.Tensor:
-    """Leaky ReLU of the normalised (batch, ..., channels) tensor, with a scale and offset a channel."""
+    """Leaky ReLU of the normalised (batch, ..., channels) tensor, with a scale and offset for each channel."""
     axes = AXES[norm]
 
     @tf.custom_gradient
@@ -24,7 +24,7 @@ def normalise_and_activate(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, no
 
 @tf.function(jit_compile=True, autograph=False)
 def _forward(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, axes: tuple[int]) -> tuple[tf.Tensor, ...]:
-    # Sums over many voxels lose too much in 16 bits.
+    # Sums over many voxels lose too much precision in 16 bits.
     dtype, x = x.dtype, tf.cast(x, tf.float32)
     mean = tf.reduce_mean(x, axes, keepdims=True)
     inverse = tf.math.rsqrt(tf.reduce_mean(tf.square(x - mean), axes, keepdims=True) + _EPSILON)

@@ -13,7 +13,7 @@ _TRIES = 12
 
 
 def training_precision(settings: Settings) -> str:
-    """`auto` leaves a plug-in's network in float32, since its layers may not be written for 16 bits."""
+    """The number type to train in. `auto` gives a plug-in's network float32, as its layers may not support 16 bits."""
     if settings.precision != "auto":
         return settings.precision
     return fastest_precision() if settings.network.name == UNET else "float32"
@@ -24,21 +24,26 @@ def fastest_precision() -> str:
     if gpus := tf.config.get_visible_devices("GPU"):
         details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
         return gpu_precision(min(each.get("compute_capability", (0, 0)) for each in details))
-    # Without these instructions bfloat16 is emulated, which is not worth the time of a probe.
+    # Without these instructions bfloat16 is emulated, so it is not worth timing.
     if not _INSTRUCTIONS & processor_flags():
         return "float32"
     operands = {
         name: (tf.ones([2, 12, 12, 12, 64], name), tf.ones([3, 3, 3, 64, 64], name)) for name in ("float32", "bfloat16")
     }
     fastest = dict.fromkeys(operands, math.inf)
-    # In turns, and the best of many short tries, so that other programs cannot sway the choice.
-    for name, (images, kernel) in [*operands.items()] * _TRIES:
-        started = time.perf_counter()
-        tf.nn.conv3d(images, kernel, [1] * 5, "SAME").numpy()
-        fastest[name] = min(fastest[name], time.perf_counter() - started)
+    # Time the two types alternately and keep the best of many short tries, so that other programs cannot skew this.
+    for _ in range(_TRIES):
+        for name, (images, kernel) in operands.items():
+            started = time.perf_counter()
+            tf.nn.conv3d(images, kernel, [1] * 5, "SAME").numpy()
+            fastest[name] = min(fastest[name], time.perf_counter() - started)
     return min(fastest, key=fastest.__getitem__)
 
 
 def gpu_precision(capability: tuple[int, int]) -> str:
     """Tensor cores came with NVIDIA's compute capability 7.0, and bfloat16 with 8.0."""
-    return "bfloat16" if capability >= (8, 0) else "float16" if capability >= (7, 0) else "float32"
+    if capability >= (8, 0):
+        return "bfloat16"
+    if capability >= (7, 0):
+        return "float16"
+    return "float32"

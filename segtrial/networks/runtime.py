@@ -13,7 +13,7 @@ from segtrial.machine import usable_cores
 # TensorFlow leaves oneDNN off on some processors, where convolutions are then several times slower.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# Threads of their own launch the GPU's kernels, so that the input pipeline cannot hold them up.
+# Dedicated threads launch the GPU's kernels, so that the input pipeline cannot delay them.
 os.environ.setdefault("TF_GPU_THREAD_MODE", "gpu_private")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ["KERAS_BACKEND"] = "tensorflow"
@@ -21,7 +21,7 @@ os.environ["KERAS_BACKEND"] = "tensorflow"
 
 @contextmanager
 def _without_start_up_notices() -> Iterator[None]:
-    """TensorFlow's libraries write notices to the process's stderr before any log level applies."""
+    """Hide the notices that TensorFlow's libraries write to stderr on import, before any log level applies."""
     saved = os.dup(2)
     with tempfile.TemporaryFile() as held:
         os.dup2(held.fileno(), 2)
@@ -40,7 +40,7 @@ with _without_start_up_notices():
 
 __all__ = ["has_gpu", "keras", "tf"]
 
-# Each run traces its own network once, which TensorFlow takes for one function that is traced again and again.
+# Each run traces its own network once. TensorFlow mistakes that for one function being retraced, and would warn.
 tf.get_logger().addFilter(lambda record: "triggered tf.function retracing" not in record.getMessage())
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
@@ -51,7 +51,7 @@ def has_gpu() -> bool:
 
 
 def _keep_freed_memory() -> None:
-    """Each step frees and allocates the same tensors; handing them back to the system costs page faults."""
+    """Make malloc keep freed memory. Each step allocates the same tensors, and new memory costs page faults."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
@@ -60,8 +60,8 @@ def _keep_freed_memory() -> None:
 
 
 def _fit_threads() -> None:
-    """TensorFlow counts the cores of the affinity mask, and knows of no quota."""
-    # It is too late if a notebook has used TensorFlow already, and then its own choice stands.
+    """Limit TensorFlow to the usable cores. By itself it counts the affinity mask's cores, and ignores CPU quotas."""
+    # If a notebook has already used TensorFlow, the thread count can no longer be changed, and is left as it is.
     with suppress(RuntimeError):
         if "TF_NUM_INTRAOP_THREADS" not in os.environ:
             tf.config.threading.set_intra_op_parallelism_threads(usable_cores())

@@ -4,16 +4,16 @@ from segtrial.networks.runtime import tf
 
 
 def classes_first(scores: tf.Tensor) -> tf.Tensor:
-    """(classes, voxels): with a handful of classes last, the processor's vector units would sit idle."""
+    """Rearrange scores as (classes, voxels). With a short class axis last, the processor's vector units sit idle."""
     return tf.transpose(tf.reshape(scores, [-1, scores.shape[-1]]))
 
 
 def log_softmax(logits: tf.Tensor) -> tf.Tensor:
-    """Of (classes, voxels) logits."""
+    """The logarithm of the softmax, for (classes, voxels) logits."""
     return logits - tf.reduce_logsumexp(logits, axis=0, keepdims=True)
 
 
 @tf.function(jit_compile=True, autograph=False)
 def softmax(logits: tf.Tensor) -> tf.Tensor:
-    """Over the last axis."""
+    """The softmax over the last axis."""
     return tf.reshape(tf.transpose(tf.exp(log_softmax(classes_first(logits)))), logits.shape)

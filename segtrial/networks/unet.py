@@ -1,4 +1,4 @@
-"""The U-Net. Thick slices and 2D are other `levels`, not other code."""
+"""The U-Net. Thick slices and 2D need only different `levels`, and use the same code."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _PRIOR_BACKGROUND_LOGIT = 3.0
 
 
 class UNet(keras.layers.Layer):
-    """(batch, x, y, z, channels) images to (batch, x, y, z, classes) logits.
+    """Maps (batch, x, y, z, channels) images to (batch, x, y, z, classes) logits.
 
     The stem folds blocks of voxels into channels and the head unfolds them, so with a stem stride of 2 no
     convolution runs at full resolution. Sides must be multiples of the product of the strides.
@@ -60,7 +60,7 @@ class UNet(keras.layers.Layer):
                 fan_in = math.prod(weight.shape[:-1])
                 weight.assign(rng.normal(0, fan_in**-0.5, weight.shape).astype(np.float32))
         self.head.kernel.assign(0.1 * self.head.kernel)
-        # Most voxels are background; starting there saves the steps that would only learn that.
+        # Most voxels are background. Predicting background from the start saves the steps that would only learn that.
         self.head.bias.assign(_PRIOR_BACKGROUND_LOGIT * np.eye(self.head.bias.shape[0], dtype=np.float32)[0])
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
@@ -78,5 +78,5 @@ class UNet(keras.layers.Layer):
 
 @catalogue.network(UNET)
 def unet(levels: Sequence[Level], channels: int, classes: int, norm: str, sliced: bool, precision: str) -> UNet:
-    """Unlike a plug-in's network, it is shaped by the plan."""
+    """Build the U-Net. Unlike a plug-in's network, it takes its levels from the plan."""
     return UNet(levels, channels, classes, norm, sliced, precision)

@@ -1,4 +1,4 @@
-"""Plots. Each method has its own colour, marker and line style, so that plots also work in grey."""
+"""Plots. Each method has its own colour, marker and line style, so that plots also work in greyscale."""
 
 import io
 from collections import defaultdict
@@ -49,7 +49,9 @@ def learning_plots(summary: ComparisonSummary) -> Iterator[Plot]:
         axes = new_axes("Training seconds", "Dice on a few held-out cases")
         for arm, runs in arms.items():
             for index, run in enumerate(run for run in runs if run.curve):
-                style = _style(summary, arm.method, markersize=3, linewidth=1.1, **({"label": None} if index else {}))
+                style = _style(summary, arm.method, markersize=3, linewidth=1.1)
+                if index > 0:
+                    style["label"] = None  # The legend names each method once.
                 axes.plot(*np.transpose(run.curve), **style)
         if axes.lines:
             axes.set_xlim(left=0)
@@ -70,14 +72,16 @@ def case_plots(summary: ComparisonSummary) -> Iterator[Plot]:
             spread = np.random.default_rng(0).uniform(-0.22, 0.22, len(values))
             axes.plot(x + spread, values, **_style(summary, method, linestyle="none", markersize=3.5, alpha=0.7))
             axes.plot([x - 0.32, x + 0.32], [np.median(values)] * 2, color="black")
-        names = [f"{summary.titles[m]}\n{np.count_nonzero(np.array(v) > 0)} of {len(v)} up" for m, v in gains.items()]
+        names = [
+            f"{summary.titles[m]}\n{np.count_nonzero(np.array(v) > 0)} of {len(v)} higher" for m, v in gains.items()
+        ]
         axes.set_xticks(range(len(names)), names, parse_math=False)
         yield caption, to_svg(axes)
 
 
 def plot_sweep(candidates: Sequence[Candidate], recommended: Candidate) -> bytes:
     """A PNG of Dice against time."""
-    axes = new_axes("Seconds a scan", "Dice")
+    axes = new_axes("Seconds for each scan", "Dice")
     measured = [each for each in candidates if not each.error]
     for index, roi in enumerate(dict.fromkeys(each.roi for each in measured)):
         points = [(each.seconds, each.dice) for each in measured if each.roi == roi]
@@ -92,7 +96,7 @@ def plot_sweep(candidates: Sequence[Candidate], recommended: Candidate) -> bytes
 
 
 def by_setting(summary: ComparisonSummary) -> dict[str, Arms]:
-    """The arms of each variant and number of labelled scans."""
+    """Group the runs by variant and number of labelled scans, and within each group by method."""
     grouped: dict[str, Arms] = defaultdict(dict)
     for arm, runs in summary.arms().items():
         grouped[arm.setting()][arm] = runs
@@ -116,7 +120,7 @@ def to_svg(axes: Axes) -> bytes:
 
 
 def _add_legend(axes: Axes) -> None:
-    """Above the plot, since a dozen curves leave no corner free."""
+    """Put the legend above the plot, because many curves leave no corner free."""
     for text in axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2).get_texts():
         text.set_parse_math(False)
 
@@ -134,7 +138,7 @@ def _dice(runs: Sequence[RunSummary]) -> list[float]:
 
 
 def _style(summary: ComparisonSummary, method: str, **changes: Any) -> dict[str, Any]:
-    """A built-in method looks the same in every report. Those of plug-ins take the styles that follow."""
+    """A built-in method has the same style in every report. Methods from plug-ins take the next styles in order."""
     index = list(dict.fromkeys([*get_args(MethodName), *summary.titles])).index(method)
     choices = {"color": _COLOURS, "marker": _MARKERS, "linestyle": _LINES}
     style = {name: values[index % len(values)] for name, values in choices.items()}

@@ -15,13 +15,13 @@ from segtrial.reporting.tables import comparison_tables, to_csv, to_latex
 from segtrial.storage import atomic_write
 
 MATCHED = {
-    "steps": "Methods were matched by steps; a semi-supervised step costs about twice the time.",
+    "steps": "Methods were matched by steps; a semi-supervised step takes about twice as long.",
     "wall time": "Methods were matched by wall time; the semi-supervised ones took fewer steps.",
 }
 
 
 def report_files(summary: ComparisonSummary) -> dict[str, str]:
-    """File contents by relative path."""
+    """The contents of the report's files, keyed by their relative paths."""
     tables = comparison_tables(summary)
     files = {"settings.yaml": summary.settings}
     for name, rows in tables.items():

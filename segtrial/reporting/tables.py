@@ -34,7 +34,7 @@ def method_rows(methods: Sequence[MethodResult]) -> list[Row]:
 
 
 def comparison_tables(summary: ComparisonSummary) -> dict[str, list[Row]]:
-    """By the names of their files."""
+    """The comparison's tables, keyed by their file names without an extension."""
     tables = {
         "verdicts": _verdict_rows(summary),
         "methods": method_rows(summary.methods()),
@@ -49,7 +49,7 @@ def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
     """CSV in which no text can act as a spreadsheet formula."""
     text = io.StringIO()
     lines = [list(rows[0]), *(row.values() for row in rows)] if rows else []
-    csv.writer(text, lineterminator="\n").writerows(map(_inert, line) for line in lines)
+    csv.writer(text, lineterminator="\n").writerows(map(_without_formula, line) for line in lines)
     return text.getvalue()
 
 
@@ -121,7 +121,7 @@ def _metric_cells(metrics: Mapping[str, float | None]) -> Row:
     }
 
 
-def _inert(cell: object) -> object:
+def _without_formula(cell: object) -> object:
     if not isinstance(cell, str) or cell.removeprefix("-").replace(".", "", 1).isdecimal():
         return cell
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

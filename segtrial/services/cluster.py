@@ -1,4 +1,4 @@
-"""Dask workers for a flow: on this machine, as SLURM jobs, or those of a running scheduler."""
+"""Run a flow on Dask workers: local processes, SLURM jobs, or the workers of a running scheduler."""
 
 import logging
 import os
@@ -21,11 +21,11 @@ from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
-_SHARED = ("PREFECT_", "MLFLOW_", "SEGTRIAL_", "DO_NOT_TRACK")
+_FORWARDED_PREFIXES = ("PREFECT_", "MLFLOW_", "SEGTRIAL_", "DO_NOT_TRACK")
 # Even without a dashboard a scheduler serves HTTP, by default on port 8787.
 _NO_DASHBOARD = {"dashboard": False, "dashboard_address": f"{LOOPBACK}:0"}
 _DASK_SETTINGS = {
-    # A long training may outlive several jobs.
+    # A long run may lose its worker several times, as SLURM jobs reach their time limit.
     "distributed.scheduler.allowed-failures": 20,
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.limit": "1h",
@@ -34,7 +34,10 @@ _DASK_SETTINGS = {
 
 @contextmanager
 def cluster_session(workspace: Workspace, cluster: Cluster, paths: Sequence[Path | str]) -> Iterator[Callable]:
-    """A flow session, and a function that puts a flow on the workers. They must be able to read `paths`."""
+    """Open a flow session, and yield a function that makes a flow run on the workers.
+
+    The workers must be able to read `paths`.
+    """
     if not cluster.remote and cluster.workers == 1:
         with flow_session(workspace):
             yield lambda flow: flow
@@ -54,14 +57,14 @@ def cluster_session(workspace: Workspace, cluster: Cluster, paths: Sequence[Path
 
         from segtrial.services.workers import Setup, require_reach
 
-        patience = {"distributed.scheduler.no-workers-timeout": f"{cluster.wait_minutes} minutes"}
-        stack.enter_context(dask.config.set(_DASK_SETTINGS | patience))
+        waiting = {"distributed.scheduler.no-workers-timeout": f"{cluster.wait_minutes} minutes"}
+        stack.enter_context(dask.config.set(_DASK_SETTINGS | waiting))
         own = None if cluster.scheduler else stack.enter_context(_start(cluster, workspace))
         try:
             client = stack.enter_context(Client(own or cluster.scheduler, set_as_default=False, timeout=20))
         except (OSError, ValueError) as error:
             raise InputError(f"No Dask scheduler answers at {cluster.scheduler}. Check cluster.scheduler.") from error
-        shared = {name: value for name, value in os.environ.items() if name.startswith(_SHARED)}
+        shared = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED_PREFIXES)}
         shared["PREFECT_API_URL"] = str(get_current_settings().api.url)
         if cluster.remote:
             shared.pop("SEGTRIAL_THREADS", None)
@@ -69,7 +72,7 @@ def cluster_session(workspace: Workspace, cluster: Cluster, paths: Sequence[Path
         client.register_plugin(Setup(shared, local_workers, usable_cores(), Snapshot.take()))
         client.forward_logging("segtrial", logging.WARNING)
         if cluster.scheduler:
-            # It outlives this command, and must not keep its passwords.
+            # The scheduler keeps running after this command, so it must not keep the command's passwords.
             stack.callback(client.unregister_worker_plugin, Setup.name)
             stack.callback(client.unforward_logging, "segtrial")
         logger.info("Waiting for a worker.")
@@ -77,11 +80,11 @@ def cluster_session(workspace: Workspace, cluster: Cluster, paths: Sequence[Path
             client.wait_for_workers(1, timeout=60 * cluster.wait_minutes)
         except TimeoutError:
             raise SegtrialError(
-                f"No worker came within {cluster.wait_minutes:g} minutes. Look at the queue and at "
+                f"No worker connected within {cluster.wait_minutes:g} minutes. Look at the job queue and at "
                 f"{workspace.logs}, or raise cluster.wait_minutes."
             ) from None
         require_reach(client, workspace, [Path(path).expanduser().resolve() for path in paths])
-        # By address: a flow copies its runner, and the copy forgets `cluster=` and starts a local one instead.
+        # The runner gets an address, because Prefect copies it, and a copy loses `cluster=` and starts a local cluster.
         address = own.scheduler_address if own else cluster.scheduler
         runner = DaskTaskRunner(address=address, client_kwargs={"security": client.security})
         yield lambda flow: flow.with_options(task_runner=runner)
@@ -91,7 +94,7 @@ def _require_servers(workspace: Workspace) -> None:
     if not os.environ.get("PREFECT_API_URL") or not os.environ.get("MLFLOW_TRACKING_URI", "").startswith("http"):
         raise InputError(
             "Workers on other nodes need a Prefect and an MLflow server, since SQLite must not be opened from "
-            f"several. Start `segtrial up --host 0.0.0.0` on {workspace.root}, or set PREFECT_API_URL and an "
+            f"several nodes. Start `segtrial up --host 0.0.0.0` on {workspace.root}, or set PREFECT_API_URL and an "
             "http(s) MLFLOW_TRACKING_URI."
         )
 
@@ -101,7 +104,7 @@ def _start(cluster: Cluster, workspace: Workspace) -> Any:
         return _slurm_jobs(cluster.slurm, cluster.workers, workspace)
     from distributed import LocalCluster
 
-    # With TLS, since whoever reaches a scheduler may run code on its workers.
+    # TLS is on, because anyone who can reach a scheduler can run code on its workers.
     return LocalCluster(
         n_workers=cluster.workers,
         threads_per_worker=1,
@@ -119,12 +122,12 @@ def _slurm_jobs(slurm: Slurm, count: int, workspace: Workspace) -> Any:
     if not shutil.which("sbatch"):
         raise InputError("cluster.slurm needs `sbatch`, which is not on the PATH. Run this on a login node.")
     if str(workspace.logs) != shlex.quote(str(workspace.logs)):
-        raise InputError(f"{workspace.root}: SLURM's job scripts cannot hold this path. Use only A-Z, 0-9 and _-./")
+        raise InputError(f"{workspace.root}: SLURM job scripts cannot use this path. Use only A-Z, 0-9 and _-./")
     workspace.logs.mkdir(exist_ok=True)
     jobs = SLURMCluster(
         queue=slurm.partition,
         account=slurm.account,
-        # One training at a time in a job, with all its cores.
+        # Dask sees one core, so that a job trains one run at a time. That run uses all of `job_cpu`.
         cores=1,
         job_cpu=slurm.cores,
         memory=f"{slurm.memory_gb}GB",
@@ -140,11 +143,11 @@ def _slurm_jobs(slurm: Slurm, count: int, workspace: Workspace) -> Any:
         scheduler_options=_NO_DASHBOARD,
         silence_logs="critical",
     )
-    # Dask submits in the background, where a refusal would go unseen.
+    # Dask submits jobs in the background and would not report a refusal, so the job script is tested first.
     dry_run = subprocess.run(["sbatch", "--test-only"], input=jobs.job_script(), capture_output=True, text=True)
     if dry_run.returncode:
         jobs.close()
         raise InputError(f"SLURM refuses the workers' job ({dry_run.stderr.strip()}). Check cluster.slurm.")
-    # Adaptive with equal bounds, so that a job that ends is replaced.
+    # Adaptive scaling with equal bounds keeps the number of jobs fixed, and replaces a job that ends.
     jobs.adapt(minimum_jobs=count, maximum_jobs=count)
     return jobs

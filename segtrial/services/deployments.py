@@ -15,10 +15,10 @@ SCHEDULED_TAG = "segtrial-schedule"
 
 
 def make_deployments(service: Service) -> list[RunnerDeployment]:
-    # Before the flows are defined, so that their forms offer the installed plug-ins too.
+    # Load the installed plug-ins before the flows are defined, so that the flows' forms offer them.
     load_installed()
 
-    # Imported here, because they bring TensorFlow, which the runner that imports this module does without.
+    # The flows are imported here because they import TensorFlow. The runner imports this module and must stay small.
     from segtrial.flows.compare import compare_flow
     from segtrial.flows.predict import predict_flow
     from segtrial.flows.retrain import retrain_flow

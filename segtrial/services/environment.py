@@ -40,12 +40,12 @@ class Running(Stored):
 
     variables: dict[str, str]
     public: dict[str, str]
-    """Those that differ for a client on another machine."""
+    """The variables that have other values for a client on another machine."""
     host: str
 
 
 def service_variables(workspace: Workspace, public: bool = False) -> dict[str, str]:
-    """Those of a live `segtrial up`, for each server that the environment does not name itself."""
+    """The variables that reach a running `segtrial up`, except for a server that the environment already names."""
     if not (workspace.running.exists() and workspace.is_locked("up")):
         return {}
     try:
@@ -74,7 +74,7 @@ def workspace_variables(workspace: Workspace) -> dict[str, str]:
 
 
 def _loopback_unproxied() -> dict[str, str]:
-    """Both clients obey a hospital's `http_proxy` even for this machine's own servers."""
+    """Add this machine to `no_proxy`. Otherwise Prefect and MLflow use `http_proxy` even for local servers."""
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     hosts = dict.fromkeys(filter(None, [*exempt.split(","), LOOPBACK, "localhost"]))
     return {} if exempt == "*" else dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(hosts))
@@ -82,7 +82,7 @@ def _loopback_unproxied() -> dict[str, str]:
 
 @contextmanager
 def variables(values: Mapping[str, str]) -> Iterator[None]:
-    """Set environment variables for a block, so that a script may go from one workspace to another."""
+    """Set environment variables inside a `with` block only, so that a script can use several workspaces in turn."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

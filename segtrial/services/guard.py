@@ -1,6 +1,6 @@
 """Run a command, and end it with all its children when this process's stdin closes or it is told to stop.
 
-The parent holds the other end of the pipe, so even its death by SIGKILL leaves no server behind.
+The parent holds the other end of the pipe, so no server is left running even if SIGKILL ends the parent.
 """
 
 import os
@@ -36,7 +36,7 @@ def main() -> int:
     for process in psutil.wait_procs(family, timeout=_GRACE_SECONDS)[1]:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    # A child that crashed leaves orphans, which only its process group still finds.
+    # If the child crashed, its own children can only be found through its process group.
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, signal.SIGKILL)
     return 0 if stop.is_set() else 1

@@ -1,4 +1,4 @@
-"""The process that serves the deployments. It starts a process for each run, so its own memory stays level."""
+"""The process that serves the deployments. It starts a process for each run, so its own memory does not grow."""
 
 import asyncio
 import sys
@@ -21,7 +21,7 @@ _POLL_SECONDS = 2
 
 async def serve(ready: Path, file: Path | None) -> None:
     """Create `ready` once the deployments exist, then serve them until SIGTERM."""
-    # The flows and the plug-ins import TensorFlow, which this long-lived process does without.
+    # The flows and the plug-ins import TensorFlow, so another process loads them and this long-lived one stays small.
     concurrent_runs, deployments = in_own_process(_read_service, file)
     runner = Runner("segtrial", query_seconds=_POLL_SECONDS, prefetch_seconds=0, limit=concurrent_runs)
     served = [await runner.aadd_deployment(deployment) for deployment in deployments]

@@ -50,17 +50,17 @@ class ScheduledModel(Frozen):
 
 class Service(Frozen):
     concurrent_runs: Count = 1
-    """How many runs work at once. The others queue."""
+    """How many runs execute at once. The others wait in a queue."""
     plugins: Plugins = ()
     """Python files or modules for all runs; a relative path starts at the settings file."""
     models: tuple[ScheduledModel, ...] = ()
 
 
 def load_service(file: Path | None, plugins: Sequence[str] = ()) -> Service:
-    """Loads `plugins` and all that the file names. The result lists them together."""
+    """Read the file, and load both `plugins` and the plug-ins that the file names. The result lists all of them."""
     values: Any = OmegaConf.to_container(read_yaml(file)) if file else {}
     folder = file.parent if file else Path()
-    # Before the rest is checked, since it may use the names that they define.
+    # The plug-ins are loaded before the other settings are checked, because those may use names that they define.
     loaded = load(*plugins, *(absolute(name, folder) for name in _take_plugins(values, str(file))))
     service = validated(Service, values, str(file))
     names = [model.name for model in service.models]
@@ -71,7 +71,7 @@ def load_service(file: Path | None, plugins: Sequence[str] = ()) -> Service:
 
 
 def _take_plugins(values: dict[str, Any], source: str) -> Iterator[str]:
-    """Remove the `plugins` of the file and of each model's settings, and give their names."""
+    """Remove the `plugins` of the file and of each model's settings, and yield their names."""
     models = values["models"] if isinstance(values.get("models"), list) else []
     for owner in (values, *(model.get("settings") for model in models if isinstance(model, dict))):
         if isinstance(owner, dict):

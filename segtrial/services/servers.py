@@ -12,8 +12,8 @@ from segtrial.storage import atomic_write
 from segtrial.workspace import Workspace
 
 PREFECT_SECRET, MLFLOW_SECRET = "PREFECT_SERVER_API_AUTH_STRING", "MLFLOW_AUTH_ADMIN_PASSWORD"
-_LEAST_MLFLOW_PASSWORD = 12
-# Without the cache, hashing the password for every request takes a core from training.
+_MIN_PASSWORD_LENGTH = 12
+# Without the cache, hashing the password for every request would use a core that training needs.
 _MLFLOW_AUTH = "[mlflow]\ndefault_permission = READ\nadmin_username = admin\nauth_cache_ttl_seconds = 60\n"
 
 
@@ -24,12 +24,12 @@ class Address:
 
     @property
     def url(self) -> str:
-        """As this machine reaches it."""
+        """The URL at which this machine reaches the server."""
         return self._url({"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host))
 
     @property
     def public_url(self) -> str:
-        """As other people's browsers reach it."""
+        """The URL at which other machines reach the server."""
         return self._url(socket.gethostname() if self.host in ("0.0.0.0", "::") else self.host)
 
     def require_free(self, flag: str) -> None:
@@ -55,12 +55,12 @@ def require_passwords(host: str) -> None:
         )
     if prefect is not None and not prefect.partition(":")[2]:
         raise InputError(f"{PREFECT_SECRET} must be USER:PASSWORD. Correct or unset it.")
-    if mlflow is not None and len(mlflow) < _LEAST_MLFLOW_PASSWORD:
-        raise InputError(f"{MLFLOW_SECRET} must have {_LEAST_MLFLOW_PASSWORD} characters or more. Correct or unset it.")
+    if mlflow is not None and len(mlflow) < _MIN_PASSWORD_LENGTH:
+        raise InputError(f"{MLFLOW_SECRET} must have {_MIN_PASSWORD_LENGTH} characters or more. Correct or unset it.")
 
 
 def prefect_server(workspace: Workspace, address: Address, embedded: bool = False) -> Server:
-    """An embedded server has no UI and no scheduler."""
+    """Start a Prefect server. An embedded one serves a single command, and has no UI and no scheduler."""
     application = ["--factory", "prefect.server.api.server:create_app", "--lifespan", "on"]
     listening = ["--host", address.host, "--port", str(address.port), "--timeout-graceful-shutdown", "3"]
     env = {
@@ -86,7 +86,7 @@ def mlflow_server(workspace: Workspace, address: Address, database_uri: str) -> 
     ]
     env = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     if os.environ.get(MLFLOW_SECRET):
-        # A new user store at each start, since MLflow would keep the first password for ever.
+        # The user database is made anew at each start, because MLflow would otherwise keep the first password.
         (workspace.root / "mlflow-auth.db").unlink(missing_ok=True)
         users = (database_uri.removesuffix("mlflow.db") + "mlflow-auth.db").replace("%", "%%")
         with atomic_write(workspace.root / "mlflow-auth.ini") as file:
@@ -95,7 +95,7 @@ def mlflow_server(workspace: Workspace, address: Address, database_uri: str) -> 
         env["MLFLOW_AUTH_CONFIG_PATH"] = str(workspace.root / "mlflow-auth.ini")
         env["MLFLOW_FLASK_SERVER_SECRET_KEY"] = secrets.token_hex()
     if not _is_loopback(address.host):
-        # A lab's machine goes by many names; the password is what guards it.
+        # A machine may be reached under many host names, so all are allowed. The password protects the server.
         env["MLFLOW_SERVER_ALLOWED_HOSTS"] = os.environ.get("MLFLOW_SERVER_ALLOWED_HOSTS", "*")
     return Server("mlflow", arguments, env, workspace)
 

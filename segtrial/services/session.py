@@ -1,4 +1,4 @@
-"""Prefect and MLflow for one command. Neither is imported before the workspace is known."""
+"""Connect one command to Prefect and MLflow. Neither is imported before the workspace is known."""
 
 import importlib
 import os
@@ -25,14 +25,17 @@ _RECORDING_SECONDS = 10
 
 @contextmanager
 def tracking_session(workspace: Workspace) -> Iterator[None]:
-    """The environment for work that needs MLflow alone."""
+    """Set the environment for work that needs MLflow but not Prefect."""
     with variables(workspace_variables(workspace) | service_variables(workspace)):
         yield
 
 
 @contextmanager
 def flow_session(workspace: Workspace) -> Iterator[None]:
-    """Run flows on the Prefect server of the environment or of `up`, else on one that ends with the block."""
+    """Run flows on the Prefect server that the environment names, or on that of `segtrial up`.
+
+    If there is neither, start a server that stops when the block ends.
+    """
     with tracking_session(workspace), ExitStack() as stack:
         named = os.environ.get("PREFECT_API_URL")
         url = named or _start_embedded(workspace, stack)
@@ -49,7 +52,7 @@ def flow_session(workspace: Workspace) -> Iterator[None]:
 
 
 def open_store(workspace: Workspace) -> "Store":
-    """The MLflow store, once it has answered."""
+    """Open the MLflow store, and check that it answers."""
     from mlflow.exceptions import MlflowException
 
     from segtrial.tracking.store import Store, unusable
@@ -76,7 +79,7 @@ def require_prefect(url: str) -> None:
 
 
 def _prefect_settings(url: str) -> AbstractContextManager:
-    """Prefect reads the environment when it is imported, which in a notebook may have been long ago."""
+    """Point Prefect at `url`. It reads the environment only on import, which a notebook may have done long ago."""
     from prefect.settings import temporary_settings
 
     secret = os.environ.get("PREFECT_API_AUTH_STRING")
@@ -88,7 +91,7 @@ def _start_embedded(workspace: Workspace, stack: ExitStack) -> str:
     if secret := os.environ.get(PREFECT_SECRET):
         shared["PREFECT_API_AUTH_STRING"] = secret
     stack.enter_context(variables(shared))
-    # Two first starts would race on Prefect's migrations.
+    # The lock keeps two commands from migrating Prefect's database at the same time.
     with workspace.lock("prefect"):
         address = Address(LOOPBACK, free_port())
         server = stack.enter_context(prefect_server(workspace, address, embedded=True))
@@ -100,7 +103,10 @@ def _start_embedded(workspace: Workspace, stack: ExitStack) -> str:
 
 
 def _await_records(embedded: bool) -> None:
-    """Task runs reach the server as events, and it records them a moment later. Stopping it sooner loses them."""
+    """Wait until the server has recorded the task runs.
+
+    They reach it as events and are recorded a moment later, so stopping the server too soon would lose them.
+    """
     from prefect import get_client
     from prefect.client.schemas.sorting import TaskRunSort
     from prefect.events.worker import EventsWorker

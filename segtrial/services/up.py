@@ -1,4 +1,4 @@
-"""`segtrial up`: both servers and the deployments, until a signal stops them."""
+"""`segtrial up`: run both servers and the deployments until a signal stops them."""
 
 import logging
 import os
@@ -50,7 +50,10 @@ def run_service(
     announce: Callable[[Addresses], None],
     plugins: Sequence[str] = (),
 ) -> None:
-    """A server that `PREFECT_API_URL` or `MLFLOW_TRACKING_URI` names is used instead of being started."""
+    """Serve until a signal arrives, and call `announce` once everything is ready.
+
+    A server that `PREFECT_API_URL` or `MLFLOW_TRACKING_URI` names is used instead of being started.
+    """
     with ExitStack() as stack:
         try:
             stack.enter_context(workspace.lock("up").acquire(timeout=1))
@@ -60,7 +63,7 @@ def run_service(
         stack.enter_context(variables(workspace_variables(workspace)))
         service = load_service(file, plugins)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            # Under nohup, a hang-up stays ignored.
+            # `nohup` makes a process ignore SIGHUP, and that must not be undone.
             if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):
                 stack.callback(signal.signal, number, signal.signal(number, _interrupt))
         try:
@@ -106,7 +109,7 @@ def _start_servers(
     if own_mlflow:
         mlflow.require_free("--mlflow-port")
     if prefect == mlflow:
-        raise InputError("Prefect and MLflow need a port each. Give another --mlflow-port.")
+        raise InputError("Prefect and MLflow cannot use the same port. Give another --mlflow-port.")
     logger.info("Starting, which can take a minute. The logs are in %s.", workspace.logs)
     starting, shared = [], {}
     with workspace.lock("prefect"):
@@ -131,7 +134,9 @@ def _start_servers(
 def _start_runner(workspace: Workspace, file: Path | None, plugins: Sequence[str], stack: ExitStack) -> Server:
     ready = workspace.root / "locks" / "runner-ready"
     ready.unlink(missing_ok=True)
-    arguments = ["segtrial.services.runner", str(ready), *([str(file)] if file else [])]
+    arguments = ["segtrial.services.runner", str(ready)]
+    if file:
+        arguments.append(str(file))
     env = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO", "PYTHONSAFEPATH": "1", SERVED: "\n".join(plugins)}
     runner = stack.enter_context(Server("runner", arguments, env, workspace))
     stack.callback(ready.unlink, missing_ok=True)

@@ -20,7 +20,7 @@ from segtrial.workspace import Workspace
 
 @dataclass
 class Setup(WorkerPlugin):
-    """Hands over the command's variables and plug-ins. Local workers also divide the cores and GPUs."""
+    """Gives a worker the command's variables and plug-ins. A local worker also gets its part of the cores and GPUs."""
 
     variables: dict[str, str]
     local_workers: int | None
@@ -34,7 +34,7 @@ class Setup(WorkerPlugin):
         os.environ.update(self.variables, TTY_COMPATIBLE="0")
         if self.local_workers:
             os.environ.update(local_share(int(str(worker.name)), self.local_workers, self.cores, _visible_gpus()))
-        # Last, since a plug-in imports TensorFlow, which reads those variables.
+        # The plug-ins are loaded last, because they import TensorFlow, which reads the variables above.
         self.plugins.load()
 
     def teardown(self, worker: Worker) -> None:
@@ -45,16 +45,20 @@ class Setup(WorkerPlugin):
 
 
 def local_share(index: int, workers: int, cores: int, gpus: Sequence[str]) -> dict[str, str]:
-    """All workers get as many cores and GPUs, so that a budget of minutes means the same on each."""
-    share = {"SEGTRIAL_THREADS": str(max(1, cores // workers))}
+    """The variables that give one worker its cores and GPUs.
+
+    Every worker gets the same number of each, so that a budget in minutes means the same on all of them.
+    """
+    limits = {"SEGTRIAL_THREADS": str(max(1, cores // workers))}
     if gpus:
         each = max(1, len(gpus) // workers)
-        share["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[index * each % len(gpus) :][:each])
-    return share
+        first = (index * each) % len(gpus)
+        limits["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first : first + each])
+    return limits
 
 
 def require_reach(client: Client, workspace: Workspace, paths: Sequence[Path]) -> None:
-    """Ask the workers that have come so far what they cannot reach."""
+    """Check that the workers connected so far can reach the files, locks and servers, and run the same code."""
     name = f"reach-{uuid.uuid4().hex}"
     try:
         with workspace.lock(name):
@@ -82,7 +86,7 @@ def _obstacle(workspace: Workspace, lock: str, paths: Sequence[Path], source: st
 
 
 def _visible_gpus() -> list[str]:
-    """Without TensorFlow, which would claim them all."""
+    """List the GPUs without importing TensorFlow, which would claim them all."""
     if (stated := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in stated.split(",") if name]
     with suppress(OSError, subprocess.CalledProcessError):

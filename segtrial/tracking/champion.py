@@ -1,4 +1,4 @@
-"""The `champion` alias of a registered model. Each promoted version remembers the one that it replaced."""
+"""The `champion` alias of a model in the registry. Each promoted version remembers the one that it replaced."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,12 +51,12 @@ def promote(store: Store, name: str, version: str) -> None:
 
 
 def apply_decision(store: Store, name: str, run_id: str, evidence: Evidence) -> Evidence:
-    """Record the evidence and promote the challenger if it says so, unless that version was rolled back."""
+    """Record the evidence and apply its decision. A version that was rolled back is never promoted."""
     version = evidence.version
     if store.client.get_model_version(name, version).tags.get(ROLLED_BACK):
         reason = f"These data and settings give version {version}, which was rolled back."
         evidence = evidence.model_copy(update={"decision": "rejected", "reason": reason})
-    # The evidence first, so that no champion is ever without it.
+    # The evidence is recorded before the promotion, so that every champion has it.
     store.client.log_text(run_id, evidence.model_dump_json(indent=1), "gate.json")
     for key in ("decision", "reason", "left_out", "challenger_dice", "champion_dice"):
         store.client.set_model_version_tag(name, version, f"segtrial.{key}", str(getattr(evidence, key)))
@@ -66,12 +66,12 @@ def apply_decision(store: Store, name: str, run_id: str, evidence: Evidence) -> 
 
 
 def roll_back(store: Store, name: str) -> Champion:
-    """Restore the previous champion. The one taken down is never promoted again."""
+    """Restore the previous champion. The version that is rolled back is never promoted again."""
     with sole_access(store.workspace, name):
         if (current := find_champion(store, name)) is None:
             raise InputError(f"'{name}' has no champion. Check the name and --workspace.")
         if (previous := current.tags.get(_PREVIOUS)) is None:
-            raise InputError(f"Version {current.version} is the first champion of '{name}', so none came before.")
+            raise InputError(f"Version {current.version} is the first champion of '{name}'. There is no earlier one.")
         try:
             store.client.set_registered_model_alias(name, ALIAS, previous)
         except MlflowException as error:

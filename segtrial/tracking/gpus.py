@@ -23,7 +23,7 @@ def gpu_sampler() -> Callable[[], dict[str, float]]:
 
 
 def _utilisation(count: int) -> list[Callable[[], float]]:
-    """TensorFlow does not know it, so it comes from NVIDIA's management library."""
+    """A function for each GPU that reads its utilisation from NVIDIA's library. TensorFlow does not report it."""
     try:
         import pynvml
 
@@ -37,7 +37,7 @@ def _utilisation(count: int) -> list[Callable[[], float]]:
         readers = [lambda handle=handle: float(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu) for handle in handles]
         for read in readers:
             read()
-    except Exception as error:  # A missing package, a missing driver, or a partitioned GPU that cannot tell.
-        logger.warning("GPU utilisation is not logged (%s). It needs the `cuda` extra and a whole GPU.", error)
+    except Exception as error:  # A missing package, a missing driver, or a partitioned GPU that does not report it.
+        logger.warning("GPU utilisation is not logged (%s). It needs the `cuda` extra and an unpartitioned GPU.", error)
         return []
     return list(readers)

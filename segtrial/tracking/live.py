@@ -1,4 +1,4 @@
-"""A run while a process works on it, and what becomes of it if that process dies."""
+"""Keep an MLflow run up to date while a process works on it, and end the run if that process dies."""
 
 import logging
 import shutil
@@ -21,13 +21,13 @@ _UNFINISHED = "unfinished"
 
 @contextmanager
 def live_run(store: Store, log: RunLog, meter: Meter, started: float) -> Iterator[None]:
-    """Keep the run RUNNING, with messages and resource samples flowing, and end it as the block ends."""
+    """Mark the run RUNNING, deliver its messages and resource samples regularly, and end it when the block ends."""
     stop = threading.Event()
 
     def keep_delivering() -> None:
         failing = False
         while not stop.wait(_DELIVERY_SECONDS):
-            # A full disk is reported by the main thread, whose next write meets it too.
+            # A full disk is reported by the main thread, whose next write fails too.
             with suppress(OSError):
                 log.points(meter.take(started))
                 error = deliver(store, log.run_id)
@@ -67,7 +67,7 @@ def reconcile(store: Store) -> None:
         with suppress(Timeout), store.workspace.lock(f"run-{log.run_id}").acquire(timeout=0):
             if (folder / _UNFINISHED).exists():
                 _end(log, "KILLED")
-            # Messages for another store, or for a deleted run, wait until that is back.
+            # Messages for another store, or for a deleted run, are kept until that store or run is back.
             with suppress(MlflowException):
                 if store.has_run(log.run_id) and (error := _flush(store, log)):
                     _warn(store, error)
@@ -87,7 +87,7 @@ def _flush(store: Store, log: RunLog) -> Exception | None:
 
 def _warn(store: Store, error: Exception) -> None:
     logger.warning(
-        "MLflow at %s did not take the log (%s). It is kept in %s and delivered when MLflow is back.",
+        "MLflow at %s did not accept the log (%s). It is kept in %s and delivered when MLflow is back.",
         without_passwords(store.uri),
         without_passwords(str(error))[:200],
         store.workspace.outbox,

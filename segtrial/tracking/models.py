@@ -1,4 +1,4 @@
-"""Models on their way into MLflow, and out of it again to predict or to be exported."""
+"""Log models to MLflow, and load them from it for prediction or export."""
 
 import logging
 import tempfile
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_segmenters(models: Sequence[str], window: WindowChange, workspace: Workspace) -> list[Segmenter]:
-    """Only the card and the weights are read; code inside a model's folder never runs."""
+    """Load the models. Only their descriptions and weights are read; code inside a model's folder never runs."""
     segmenters = []
     for model in models:
         with model_folder(model, workspace) as folder:
@@ -33,7 +33,7 @@ def load_segmenters(models: Sequence[str], window: WindowChange, workspace: Work
 def log_model_folder(folder: Path, name: str, log: RunLog) -> str:
     """Log a model folder as a new version of `name`, and return its URI.
 
-    While MLflow is away the model has no version yet, so the URI names the run.
+    While MLflow is unreachable the model has no version yet, so the URI names the run.
     """
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         save_pyfunc(folder, Path(scratch) / "model")
@@ -61,10 +61,10 @@ def export_model(model: str, target: Path, workspace: Workspace) -> Path:
 
 
 def newest_model(store: Store) -> str:
-    """The URI of the registered model that changed last: its champion if it has one, else its latest version."""
+    """The URI of the model that changed last in the registry: its champion if it has one, else its latest version."""
     models = store.client.search_registered_models(max_results=1, order_by=["last_updated_timestamp DESC"])
     if not models:
-        raise InputError("No model is registered yet. Train one first, or name an exported folder.")
+        raise InputError("No model has been logged yet. Train one first, or name an exported folder.")
     name = models[0].name
     champion = find_champion(store, name)
     uri = f"models:/{name}/{champion.version if champion else 'latest'}"

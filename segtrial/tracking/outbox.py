@@ -25,7 +25,7 @@ _delivering = threading.Lock()
 
 
 class Message(Stored):
-    """One batch for a run. Delivering it twice changes nothing. A folder of the same name holds its files."""
+    """One batch of logs for a run. Delivering it twice is harmless. A folder of the same name holds its files."""
 
     VERSION = 1
 
@@ -66,7 +66,7 @@ class RunLog:
         self._post(Message(status=status))
 
     def files(self, contents: Mapping[str, str | bytes]) -> None:
-        """Artifacts, by their paths in the run."""
+        """Log artifacts. The keys are their paths within the run."""
         path = self._next_path()
         for name, content in contents.items():
             with atomic_write(path.with_suffix("") / name) as file:
@@ -74,7 +74,7 @@ class RunLog:
         Message().write(path)
 
     def model(self, folder: Path, name: str) -> None:
-        """An MLflow model folder, as the run's `model` and as a new version of a registered model."""
+        """Log an MLflow model folder as the run's `model` artifact, and as a new version of `name` in the registry."""
         path = self._next_path()
         shutil.copytree(folder, path.with_suffix("") / "model")
         Message(register_as=name).write(path)
@@ -87,7 +87,7 @@ class RunLog:
 
 
 def deliver(store: Store, run_id: str) -> Exception | None:
-    """Send a run's messages in order. Returns what stopped that, if anything; the rest then stays on disk."""
+    """Send a run's messages in order. If an error stops that, return it, and keep the unsent messages on disk."""
     with _delivering:
         for path in sorted((store.workspace.outbox / run_id).glob("*.json")):
             message, files = Message.read(path), path.with_suffix("")
@@ -96,7 +96,7 @@ def deliver(store: Store, run_id: str) -> Exception | None:
             except Exception as error:  # Each kind of store and transport has exceptions of its own.
                 if getattr(error, "error_code", None) != "INVALID_PARAMETER_VALUE":
                     return error
-                # MLflow will never take this one, so it must not hold up those behind it.
+                # MLflow will never accept this message, so it is set aside to let the later ones through.
                 refused = store.workspace.logs / "refused" / run_id
                 refused.mkdir(parents=True, exist_ok=True)
                 for part in filter(Path.exists, (files, path)):

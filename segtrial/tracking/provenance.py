@@ -1,4 +1,4 @@
-"""Which code ran, and on what."""
+"""Record which version of the code ran, and on which hardware."""
 
 import platform
 import subprocess
@@ -13,7 +13,7 @@ from segtrial.networks.runtime import tf
 
 
 def hardware() -> str:
-    """What a minute of training runs on."""
+    """Describe the cores and GPUs that training uses. Budgets in minutes are comparable only on the same hardware."""
     return ", ".join([f"{usable_cores()} core(s) of {processor_name()}", *_gpu_names()])
 
 

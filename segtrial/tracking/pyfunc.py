@@ -23,7 +23,7 @@ from segtrial.inference.predict import load_scan, predict_scan
 from segtrial.inference.segmenter import Segmenter
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# segtrial itself travels as code inside the model, since it may not be installable by name.
+# segtrial is not listed here. Its code is copied into the model, because it may not be installable by name.
 _REQUIREMENTS = (
     *("mlflow", "tensorflow", "keras", "numpy", "scipy", "nibabel"),
     *("isal", "pydantic", "filelock", "threadpoolctl", "omegaconf", "pyyaml"),
@@ -37,7 +37,7 @@ class SegmentationModel:
         self.segmenter = Segmenter.load(SavedModel.read(folder))
 
     def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> Any:
-        """A mask in the form of the input. Text is always file content: no path is ever opened.
+        """Return a mask in the same form as the input. Text is always read as a file's content, never as a path.
 
         - NIfTI bytes give the bytes of a gzipped NIfTI mask.
         - A table or dictionary with base64 files under `nifti` gives a list of `{"nifti": base64}`.
@@ -85,7 +85,7 @@ def save_pyfunc(model_folder: Path, target: Path) -> None:
             loader_module=__name__,
             data_path=str(model_folder),
             code_paths=[str(code)],
-            # Given whole, so that MLflow neither loads the model to guess them nor looks for pip.
+            # The whole environment is given, so that MLflow neither loads the model to infer it nor looks for pip.
             conda_env={
                 "name": "segtrial",
                 "channels": ["conda-forge"],

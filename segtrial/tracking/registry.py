@@ -1,4 +1,4 @@
-"""Registered models, and models by URI."""
+"""Add versions to MLflow's model registry, and find a model from its URI."""
 
 import re
 import tempfile
@@ -15,7 +15,7 @@ from segtrial.text import is_model_uri, without_passwords
 from segtrial.tracking.store import Store, is_missing, is_taken, unusable
 from segtrial.workspace import Workspace
 
-_REGISTERED = r"models:/([^/@]+)(?:@([^/]+)|/(\d+|latest))/?"
+_MODELS_URI = r"models:/([^/@]+)(?:@([^/]+)|/(\d+|latest))/?"
 
 
 def model_name(settings: Settings, data: Path) -> str:
@@ -43,19 +43,19 @@ def find_version(store: Store, name: str, run_id: str) -> str | None:
 
 
 def locate_model(store: Store, uri: str) -> str:
-    """Where the files of a model URI lie. MLflow's own look-up would ask its global store, not this one."""
+    """The location of a model's files. MLflow's own look-up would ask its global store, not this one."""
     if run := re.fullmatch(r"runs:/(\w+)/(.+)", uri):
         return f"{store.client.get_run(run[1]).info.artifact_uri}/{run[2]}"
-    if not (registered := re.fullmatch(_REGISTERED, uri)):
+    if not (parts := re.fullmatch(_MODELS_URI, uri)):
         raise MlflowException.invalid_parameter_value("it has no version or alias")
-    return store.client.get_model_version_download_uri(registered[1], _version(store, *registered.groups()))
+    return store.client.get_model_version_download_uri(parts[1], _version(store, *parts.groups()))
 
 
 def pinned(store: Store, model: str) -> str:
-    """An alias as the version that it names now, so that a promotion cannot change the model in mid-run."""
+    """Replace an alias with the version that it names now, so that a promotion cannot change the model during a run."""
     with suppress(MlflowException):  # Loading the model explains what is wrong with it.
-        if registered := re.fullmatch(_REGISTERED, model):
-            return f"models:/{registered[1]}/{_version(store, *registered.groups())}"
+        if parts := re.fullmatch(_MODELS_URI, model):
+            return f"models:/{parts[1]}/{_version(store, *parts.groups())}"
     return model
 
 
@@ -70,7 +70,7 @@ def _version(store: Store, name: str, alias: str | None, version: object) -> str
 
 @contextmanager
 def model_folder(model: str, workspace: Workspace) -> Iterator[Path]:
-    """MODEL as a folder: itself, or a temporary copy of what an MLflow URI names."""
+    """Yield the model's local path. A model that is given as an MLflow URI is first copied to a temporary folder."""
     if not is_model_uri(model):
         yield Path(model).expanduser()
         return

@@ -1,4 +1,4 @@
-"""Keep MLflow's artifacts in the workspace, even one that was moved or copied. Its database holds absolute paths."""
+"""Correct the absolute artifact paths in MLflow's database after a workspace was moved or copied."""
 
 import sqlite3
 from contextlib import closing
@@ -30,7 +30,7 @@ def relocate(workspace: Workspace) -> None:
 
 
 def adopt_default_experiment(workspace: Workspace) -> None:
-    """A new database would keep the artifacts of its experiment `Default` under the current folder."""
+    """Keep the artifacts of MLflow's `Default` experiment in the workspace, instead of under the current folder."""
     with closing(sqlite3.connect(workspace.database, timeout=30)) as database, database:
         location = workspace.artifacts.as_uri()
         database.execute("UPDATE experiments SET artifact_location = ? WHERE experiment_id = 0", [location])

@@ -14,7 +14,7 @@ _INTERVAL_SECONDS = 1.0
 
 
 class Meter:
-    """Samples from `with Meter()` on, and keeps them until they are taken."""
+    """Samples resource use inside a `with` block, and keeps the samples until `take` is called."""
 
     def __init__(self) -> None:
         self.started = time.time()
@@ -40,7 +40,7 @@ class Meter:
         return points
 
     def cpu_percent(self) -> float:
-        """The mean so far; 100 is one core."""
+        """The mean CPU use so far, where 100 is one core."""
         return 100 * (time.process_time() - self._cpu_seconds) / (time.time() - self.started)
 
     def _sample(self) -> None:

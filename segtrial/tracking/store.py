@@ -21,7 +21,7 @@ from segtrial.workspace import Workspace
 logger = logging.getLogger(__name__)
 
 DEFAULT_UI = "http://127.0.0.1:5000"
-_PATIENCE_SECONDS, _RETRY_SECONDS = 600, 5
+_WAIT_SECONDS, _RETRY_SECONDS = 600, 5
 
 
 def database_uri(workspace: Workspace) -> str:
@@ -45,7 +45,7 @@ def unusable(uri: str, error: MlflowException) -> InputError:
 
 
 def safe_key(text: str) -> str:
-    """Users' text as part of a metric or parameter name."""
+    """Make a user's text safe to use in the name of a metric or parameter."""
     return re.sub(r"[^\w\- ]", "_", text)[:100]
 
 
@@ -62,7 +62,7 @@ class Store:
         if not workspace.marker.exists():
             raise FileError(workspace.root, "is not a workspace yet. Give --workspace the one that holds the model.")
         uri = database_uri(workspace)
-        # Two first runs would race on the migrations.
+        # The lock keeps two commands from migrating the database at the same time.
         with workspace.lock("mlflow"):
             new = not workspace.database.exists()
             client = MlflowClient(uri, uri)
@@ -72,7 +72,7 @@ class Store:
         return cls(workspace, uri, client)
 
     def create_run(self, experiment: str, name: str, started: float) -> str:
-        """A new run's id. `started` is Unix time in seconds."""
+        """Create a run and return its id. `started` is Unix time in seconds."""
         run = self.client.create_run(self._experiment_id(experiment), int(1000 * started), run_name=name)
         return run.info.run_id
 
@@ -85,15 +85,15 @@ class Store:
             raise
 
     def wait_until_back(self) -> None:
-        """Between the runs of a long comparison, a restart of the server should cost time and not runs."""
-        for attempt in range(_PATIENCE_SECONDS // _RETRY_SECONDS):
+        """Wait until the server answers, so that restarting it delays a long comparison instead of failing its runs."""
+        for attempt in range(_WAIT_SECONDS // _RETRY_SECONDS):
             with suppress(MlflowException):
                 self.client.search_experiments(max_results=1)
                 return
             if not attempt:
                 logger.warning("The next run waits for MLflow at %s to answer.", without_passwords(self.uri))
             time.sleep(_RETRY_SECONDS)
-        raise SegtrialError(f"MLflow at {without_passwords(self.uri)} stayed away. Start it, and run this again.")
+        raise SegtrialError(f"MLflow at {without_passwords(self.uri)} did not answer. Start it, and run this again.")
 
     def ui_url(self) -> str:
         served = self.uri if self.uri.startswith("http") else DEFAULT_UI
@@ -107,7 +107,7 @@ class Store:
     def _experiment_id(self, name: str) -> str:
         experiment = self.client.get_experiment_by_name(name)
         if experiment is None:
-            # Elsewhere, the server knows best where artifacts go.
+            # Any store but the workspace's own database decides for itself where artifacts go.
             own = self.uri == database_uri(self.workspace)
             try:
                 return self.client.create_experiment(

@@ -61,6 +61,6 @@ def test_score_names_unmatched_files(tmp_path, cli):
 def test_score_merges_labels_as_the_model_did(tmp_path, cli):
     mask = blob(values=(1, 2))[1]
     folders = save(tmp_path / "predictions/a.nii", mask.clip(max=1)), save(tmp_path / "references/a.nii", mask)
-    assert "holds no [2] at all" in cli("score", *folders).json["warnings"][0]
+    assert "holds no voxel with the value(s) [2]" in cli("score", *folders).json["warnings"][0]
     merged = cli("score", *folders, "labels={gland: [1, 2]}").json
     assert (merged["metrics"]["dice"], merged["labels"][0]["name"], merged["warnings"]) == (1, "gland", [])

@@ -14,7 +14,7 @@ class Format(NamedTuple):
     file_name: re.Pattern[str]
     """Matches the names of its files. The first group is the name without the extension."""
     read: Callable[[Path], Nifti]
-    """Gives the voxels, their grid, and the file's own header."""
+    """Returns the voxels, their grid, and the file's own header."""
     write: Callable[[Path, np.ndarray, Any], None]
     """Takes the voxels, and the header of the scan whose grid they lie on."""
 
@@ -25,5 +25,8 @@ FORMATS = {
 
 
 def format_of(path: Path) -> Format:
-    """A file of any other name goes to the NIfTI reader, which judges by content and says what else it found."""
+    """The format that the file's name suggests.
+
+    A file with an unknown extension goes to the NIfTI reader, which looks at the content and says what it found.
+    """
     return next((each for each in FORMATS.values() if each.file_name.fullmatch(path.name)), FORMATS["NIfTI"])

@@ -1,4 +1,4 @@
-"""NIfTI bytes in and out. A file's content decides how it is read, never its name."""
+"""Read and write NIfTI files. A file's content decides how it is read, never its name."""
 
 import bz2
 import io
@@ -20,7 +20,7 @@ from segtrial.storage import atomic_write
 from segtrial.text import by
 
 MAX_VOXELS = 2**31
-"""Over all channels. A whole-body CT of 1024x1024x2000 fits."""
+"""The limit for all channels together. A whole-body CT of 1024x1024x2000 fits."""
 MAX_SIDE = 8192
 MAX_CHANNELS = 64
 _MAX_EXTRA_BYTES = 2**28
@@ -46,7 +46,10 @@ class Nifti:
 
 @np.errstate(invalid="ignore", over="ignore")
 def read_nifti(path: Path, content: bytes | None = None) -> Nifti:
-    """Read NIfTI-1, NIfTI-2 or a `.hdr`/`.img` pair. With `content`, `path` only names it in messages."""
+    """Read NIfTI-1, NIfTI-2 or a `.hdr`/`.img` pair.
+
+    If `content` is given, it is read instead of the file, and `path` is only used in messages.
+    """
     try:
         with ExitStack() as files:
             stream = files.enter_context(_opened(path, content))
@@ -65,7 +68,7 @@ def read_nifti(path: Path, content: bytes | None = None) -> Nifti:
             stream.read(offset - position)
             voxels = _read_voxels(stream, header, shape)
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise FileError(path, f"cannot be opened ({error.strerror}). Check the path and rights.") from error
+        raise FileError(path, f"cannot be opened ({error.strerror}). Check its path and permissions.") from error
     except _BROKEN_STREAM as error:
         raise FileError(path, f"is truncated or corrupt ({error}). {_AGAIN}") from error
     except (HeaderDataError, KeyError, ValueError, OverflowError) as error:
@@ -83,7 +86,7 @@ def voxel_file(path: Path) -> Path:
 
 
 def encode_nifti(voxels: np.ndarray, like: nib.Nifti1Header, compress: bool = True) -> bytes:
-    """A single file with `like`'s qform, sform, codes and units. `voxels` is (i, j, k) or (i, j, k, n)."""
+    """The bytes of a file with the qform, sform, codes and units of `like`. `voxels` is (i, j, k) or (i, j, k, n)."""
     kind = nib.Nifti2Image if isinstance(like, nib.Nifti2Header) else nib.Nifti1Image
     content = io.BytesIO()
     with igzip.IGzipFile(fileobj=content, mode="wb", mtime=0) if compress else nullcontext(content) as stream:
@@ -107,7 +110,10 @@ def write_nifti(path: Path, voxels: np.ndarray, like: nib.Nifti1Header) -> None:
 
 
 def written_by_segtrial(path: Path) -> bool:
-    """False too once the voxels were edited: a viewer that corrects a mask keeps its header."""
+    """Whether segtrial wrote this file and nobody has edited its voxels since.
+
+    A viewer keeps the header when it saves a corrected mask, so the header holds a checksum of the voxels.
+    """
     try:
         file = read_nifti(path)
     except FileError:
@@ -137,7 +143,7 @@ def _content(voxels: np.ndarray, like: nib.Nifti1Header, header: Any) -> tuple[n
 def _opened(path: Path, content: bytes | None = None) -> Iterator[Any]:
     with ExitStack() as files:
         stream: Any = files.enter_context(path.open("rb") if content is None else io.BytesIO(content))
-        # Twice, because `gzip *` on a folder of .nii.gz files is a common slip.
+        # Decompress up to twice, because running `gzip *` on a folder of .nii.gz files is a common mistake.
         for _ in range(2):
             magic = stream.read(3)
             stream.seek(0)
@@ -188,7 +194,7 @@ def _checked_shape(header: nib.Nifti1Header, path: Path) -> tuple[int, ...]:
     if math.prod(stated) > MAX_VOXELS or max(stated) > MAX_SIDE:
         raise FileError(
             path,
-            f"claims {by(stated)} voxels; the limits are {MAX_SIDE} a side and {MAX_VOXELS:,} in all. "
+            f"claims {by(stated)} voxels; the limits are {MAX_SIDE} along an axis and {MAX_VOXELS:,} in all. "
             "Crop or downsample it, or export it again if the header is wrong.",
         )
     channels = math.prod(stated[3:])
@@ -234,7 +240,7 @@ def _grid(header: nib.Nifti1Header, shape: tuple[int, ...], path: Path) -> tuple
             try:
                 forms[name] = Grid(shape, to_mm @ _usable(read()))
             except (ValueError, HeaderDataError):
-                warnings.append(f"has an unusable {name}, which was ignored. Check that the scan lies right.")
+                warnings.append(f"has an unusable {name}, which was ignored. Check the scan's orientation.")
     if not forms:
         try:
             grid = Grid(shape, to_mm @ _usable(sized.get_base_affine()))

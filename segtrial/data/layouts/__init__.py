@@ -19,7 +19,7 @@ LAYOUTS = (
     Layout(Path.is_dir, read_folder),
     Layout(Path.exists, read_case_list),
 )
-"""The first that fits reads the data."""
+"""The data is read by the first layout that fits it."""
 
 
 def find_cases(data: Path) -> Dataset:
@@ -33,5 +33,5 @@ def find_cases(data: Path) -> Dataset:
         data = data.parent
     dataset = next(layout for layout in LAYOUTS if layout.fits(data)).read(data)
     if len(dataset.cases) > MAX_CASES:
-        raise FileError(data, f"has {len(dataset.cases):,} cases; the limit is {MAX_CASES:,}. Use a part.")
+        raise FileError(data, f"has {len(dataset.cases):,} cases; the limit is {MAX_CASES:,}. Use fewer cases.")
     return dataset

@@ -65,7 +65,7 @@ def read_case_list(path: Path) -> Dataset:
 
 
 def _rows(path: Path) -> tuple[list[tuple[int, dict[str, str]]], str]:
-    """Line numbers and cells by column for the rows under the header, and a note on columns that may be misnamed."""
+    """Return each row's line number and cells by column, and a warning if some columns may be misnamed."""
     lines = read_text(path).split("\n")
     start, delimiter, columns = _header(lines, path)
     reader = csv.reader(io.StringIO("\n".join(lines[start + 1 :])), delimiter=delimiter, skipinitialspace=True)
@@ -83,7 +83,7 @@ def _rows(path: Path) -> tuple[list[tuple[int, dict[str, str]]], str]:
     headings = next(csv.reader([lines[start]], delimiter=delimiter, skipinitialspace=True))
     unused = [heading.strip() for heading in headings if heading.strip() and not _column(heading)]
     lacking = " or ".join(name for name in _COLUMNS if name not in columns)
-    note = f"has no {lacking} column, and {some(unused)} went unused. Rename a column if it holds that."
+    note = f"has no {lacking} column, and {some(unused)} went unused. Rename a column if it is misnamed."
     return rows, note if unused and lacking else ""
 
 
@@ -114,7 +114,8 @@ def _column(heading: str) -> str | None:
 
 
 def _subject(cell: str) -> str | None:
-    # Spreadsheets drop zeros and add decimals. Joining two subjects by mistake is safe; parting one is not.
+    # Spreadsheets drop leading zeros and add decimals, so such spellings count as one subject. Merging two subjects
+    # by mistake is harmless, but splitting one could put the same person in both training and validation.
     cell = " ".join(unicodedata.normalize("NFKC", cell).split())
     number = re.fullmatch(r"'?(\d+)([.,]0+)?", cell)
     return str(int(number[1])) if number else cell.casefold() or None

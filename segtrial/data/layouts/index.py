@@ -49,7 +49,7 @@ def read_index(path: Path) -> Index:
             try:
                 paths.append(listed_file(text, path))
             except FileError as error:
-                # nnU-Net v1 lists `case.nii.gz` for `case_0000.nii.gz`; the folders then tell all.
+                # nnU-Net v1 lists `case_0000.nii.gz` as `case.nii.gz`. The cases are then found from the folders.
                 if Path(error.file.replace(".nii", "_0000.nii")).is_file():
                     return Index(label_names=label_names, modalities=modalities)
                 errors.append(Finding.of(error))
@@ -105,7 +105,7 @@ def _label_names(labels: Any, path: Path) -> dict[int, str]:
         if "ignore" in labels:
             raise FileError(path, "declares an ignore label. segtrial needs masks that label whole scans.")
         names = {}
-        # nnU-Net's regions list several values; each value takes the name of the narrowest.
+        # nnU-Net's regions list several values; each value is named after the smallest region that has it.
         regions = {name: values if isinstance(values, list) else [values] for name, values in labels.items()}
         for name, values in sorted(regions.items(), key=lambda region: -len(region[1])):
             names.update({int(value): name.strip() for value in values})

@@ -11,7 +11,7 @@ from segtrial.errors import FileError
 
 
 def listed_file(text: str, index: Path) -> Path:
-    """The file that a path in `index` means, even if it was typed on Windows or macOS."""
+    """Find the file that a path in `index` refers to, even if it was typed on Windows or macOS."""
     text = text.strip().strip('"')
     for form in (text, text.replace("\\", "/")):
         for spelling in (form, unicodedata.normalize("NFC", form), unicodedata.normalize("NFD", form)):
@@ -28,7 +28,7 @@ def listed_file(text: str, index: Path) -> Path:
 def name_cases(
     rows: Sequence[tuple[Path, Path | None, str | None]],
 ) -> tuple[list[Case | None], list[Finding]]:
-    """A case for each (image, label, subject), or None and an error where the name is taken."""
+    """A case for each (image, label, subject), or None and an error where its name is already in use."""
     names = [case_name(image) or image.stem for image, _, _ in rows]
     # In `patient1/ct.nii.gz`, `patient2/ct.nii.gz` the folders tell the cases apart.
     if len(set(names)) == 1 and len({image.parent.name for image, _, _ in rows}) == len(rows) > 2:
@@ -50,7 +50,7 @@ def name_cases(
 def listed_folds(splits: dict[str, str]) -> tuple[dict[int, GivenFold] | None, tuple[str, ...]]:
     """Folds and reserved test cases, from each labelled case's `train`, `val`, `test` or fold number.
 
-    Test cases are the ones scored only if nothing else is held out.
+    The test cases become a fold of their own only if there are no `val` cases and no numbered folds.
     """
     kinds = set(splits.values())
     held_out = {int(kind): kind for kind in kinds if kind.isdecimal()}
@@ -67,6 +67,7 @@ def listed_folds(splits: dict[str, str]) -> tuple[dict[int, GivenFold] | None, t
 
 
 def _in_any_letter_case(path: Path) -> Path | None:
+    """The one existing file whose path equals this one when letter case is ignored, or None."""
     found = Path(path.anchor)
     for part in path.parts[1:]:
         try:
