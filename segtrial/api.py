@@ -305,7 +305,7 @@ def export(model: Place, folder: Place, *, workspace: Place | None = None) -> Pa
 
 def clean(*, dry_run: bool = False, unfinished: bool = False, workspace: Place | None = None) -> int:
     """Free the cache and checkpoints, and return the bytes. With `unfinished`, stopped runs go too."""
-    from segtrial.experiments.cleaning import clean_workspace
+    from segtrial.cleaning import clean_workspace
 
     # Only in a real workspace is a folder named `cache` known to be segtrial's.
     if not Workspace.locate(workspace).marker.exists():

@@ -1,6 +1,8 @@
 """The folder that holds all that segtrial stores, and its locks."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -9,6 +11,9 @@ from filelock import FileLock, Timeout
 
 from segtrial.errors import FileError
 from segtrial.storage import Stored
+
+_PROBE_SECONDS = 2
+"""`is_locked` holds a free lock for a moment, which must not be taken for work."""
 
 
 class WorkspaceMarker(Stored):
@@ -84,13 +89,27 @@ class Workspace:
 
     @property
     def flows(self) -> Path:
-        """An empty file for each flow run that began here and has not ended."""
+        """An empty file for each flow run or script's training that began here and has not ended."""
         return self.root / "flows"
 
     @property
     def running(self) -> Path:
         """How to reach the servers of `segtrial up`."""
         return self.root / "up.json"
+
+    @contextmanager
+    def in_use(self, name: str) -> Iterator[None]:
+        """Keep `clean` away from the cache during the block. Raises `Timeout` if `name` is at work already."""
+        marker = self.flows / name
+        with self.lock(f"flow-{name}").acquire(timeout=_PROBE_SECONDS):
+            # `clean` holds this lock while it empties the cache.
+            with self.lock("cache"):
+                self.flows.mkdir(exist_ok=True)
+                marker.touch()
+            try:
+                yield
+            finally:
+                marker.unlink()
 
     def is_locked(self, name: str) -> bool:
         try:

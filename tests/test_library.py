@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from segtrial import library
+from segtrial import api, library
 from tests.support import EXAMPLES, tiny, write_cases
 
 
@@ -38,3 +38,16 @@ def test_a_folder_with_another_model_is_left_alone(phantoms, workspace, tmp_path
 def test_a_profile_is_written_on_request(phantoms, workspace, tmp_path):
     library.train_model(library.prepare(phantoms, tiny(profile=True), workspace=workspace.root), tmp_path / "run")
     assert any((tmp_path / "run" / "profile").rglob("*.pb"))
+
+
+def test_a_folder_is_trained_by_one_caller_and_keeps_the_cache_meanwhile(phantoms, workspace, tmp_path):
+    prepared = library.prepare(phantoms, tiny(steps=1), workspace=workspace.root)
+
+    class Intruder(library.Listener):
+        def on_step(self, progress):
+            assert api.clean(workspace=workspace.root) == 0
+            library.train_model(prepared, tmp_path)
+
+    assert api.clean(workspace=workspace.root) > 0
+    with pytest.raises(library.InputError, match="in use by another training"):
+        library.train_model(prepared, tmp_path, Intruder())

@@ -5,6 +5,9 @@ import time
 from segtrial.data.cases import Dataset
 from segtrial.data.facts import file_states
 from segtrial.data.scans import Finding
+from segtrial.data.survey import Survey, survey_data
+from segtrial.machine import Progress
+from segtrial.workspace import Workspace
 
 
 def settled(dataset: Dataset, seconds: float) -> tuple[Dataset, list[Finding]]:
@@ -19,3 +22,14 @@ def settled(dataset: Dataset, seconds: float) -> tuple[Dataset, list[Finding]]:
     return dataset.model_copy(update={"cases": still}), [
         Finding(file=str(c.images[0]), message=message) for c in changing
     ]
+
+
+def survey_usable(
+    dataset: Dataset, settle_seconds: float, workspace: Workspace, progress: Progress
+) -> tuple[Survey, list[Finding]]:
+    """A survey without the cases that are bad or still arriving, and why each was skipped. One mask must be left."""
+    dataset, arriving = settled(dataset, settle_seconds)
+    survey = survey_data(dataset, workspace, progress)
+    if not any(case.mask and case.mask.counts for case in survey.cases):
+        survey.raise_errors()
+    return survey, [*arriving, *survey.errors]

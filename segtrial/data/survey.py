@@ -84,6 +84,16 @@ def survey_data(dataset: Dataset, workspace: Workspace, progress: Progress | Non
     return Survey(dataset=dataset, cases=tuple(cases), errors=tuple(errors), warnings=tuple(warnings))
 
 
+def keep_survey(survey: Survey, workspace: Workspace) -> Path:
+    """Log what was found, and store the survey where tasks in other processes can read it."""
+    survey.log_warnings()
+    labelled = len(survey.labelled)
+    logger.info("Found %d labelled and %d unlabelled scans.", labelled, len(survey.cases) - labelled)
+    path = workspace.cache / "surveys" / f"{digest(survey)}.json"
+    survey.write(path)
+    return path
+
+
 def refuse_workspace_inside(data: Path, workspace: Workspace) -> None:
     if workspace.root.is_relative_to(data.expanduser().resolve()):
         raise FileError(

@@ -15,6 +15,7 @@ from segtrial.experiments.results import Failure
 from segtrial.experiments.runs import RunFolder, RunSpec
 from segtrial.experiments.summary import ComparisonSummary, Picture
 from segtrial.plugins.catalogue import find_method
+from segtrial.plugins.loading import require_sendable
 from segtrial.storage import digest
 from segtrial.training.plugins_used import plugins_used
 
@@ -44,7 +45,7 @@ def expand(settings: Settings, compare: Comparison) -> list[RunSpec]:
         values = dict(base) | {"seed": seed, "fold": fold, "labelled": labelled, "method": method}
         specs.append(RunSpec(settings=validated(Settings, values, "the comparison"), variant=name))
     for spec in specs:
-        plugins_used(spec.settings)
+        require_sendable(plugins_used(spec.settings))
     return specs
 
 
@@ -52,9 +53,10 @@ def matched_by(specs: Sequence[RunSpec]) -> Literal["steps", "wall time"]:
     return "steps" if specs[0].settings.steps else "wall time"
 
 
-def comparison_identity(asked: SettingsFile, specs: Sequence[RunSpec], survey: Survey) -> str:
+def comparison_identity(requested: SettingsFile, specs: Sequence[RunSpec], survey: Survey) -> str:
     """Comparisons of one identity share a folder, a report and a run in MLflow."""
-    return digest(asked, survey.digest(), sorted({code_digest(spec.settings) for spec in specs}))
+    values = requested.model_dump(mode="json", exclude={"plugins"})
+    return digest(values, survey.digest(), sorted({code_digest(spec.settings) for spec in specs}))
 
 
 def comparison_title(survey: Survey) -> str:
@@ -62,7 +64,7 @@ def comparison_title(survey: Survey) -> str:
 
 
 def summarise_comparison(
-    asked: SettingsFile,
+    requested: SettingsFile,
     survey: Survey,
     specs: Sequence[RunSpec],
     folders: Mapping[str, Path],
@@ -74,7 +76,7 @@ def summarise_comparison(
     return ComparisonSummary(
         title=comparison_title(survey),
         command=shlex.join(["segtrial", "compare", str(survey.dataset.source), "-c", "settings.yaml"]),
-        settings=to_yaml(asked.model_dump(mode="json", exclude={"cluster", "retrain", "tune", "method"})),
+        settings=to_yaml(requested.model_dump(mode="json", exclude={"cluster", "retrain", "tune", "method"})),
         matched_by=matched_by(specs),
         variants=tuple(dict.fromkeys(spec.variant for spec in specs)),
         caveats=tuple(caveats(specs)),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from segtrial.config import Settings
 from segtrial.data.splits import Split
+from segtrial.errors import SegtrialError
 from segtrial.inference.model import SavedModel
 from segtrial.storage import digest
 from segtrial.training.plugins_used import plugin_digest
@@ -27,7 +28,16 @@ def code_digest(settings: Settings) -> str:
     return digest(source_digest(), plugin_digest(settings))
 
 
+def require_same_code(settings: Settings, at_start: str) -> None:
+    """Each run of a comparison imports the code anew. `at_start` is the comparison's own `code_digest`."""
+    if code_digest(settings) != at_start:
+        raise SegtrialError(
+            "segtrial's or a plug-in's source changed during the comparison, so this run would not match the others. "
+            "Restore it to keep the finished runs, and run the command again."
+        )
+
+
 def run_identity(settings: Settings, data_digest: str, split: Split, ancestor: SavedModel | None = None) -> str:
     """A plug-in counts by its source, and not by the place of its file."""
-    asked = settings.model_dump(mode="json", exclude={"plugins"})
-    return digest(asked, data_digest, split.digest(), code_digest(settings), ancestor and ancestor.digest())
+    requested = settings.model_dump(mode="json", exclude={"plugins"})
+    return digest(requested, data_digest, split.digest(), code_digest(settings), ancestor and ancestor.digest())

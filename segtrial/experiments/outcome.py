@@ -1,10 +1,12 @@
 """A run's result, from what its stages returned."""
 
+import statistics
 from collections.abc import Mapping
 
 from segtrial.evaluation.scores import Scores, score_fields
 from segtrial.experiments.breakdown import breakdown
 from segtrial.experiments.results import TrainResult
+from segtrial.experiments.summary import Arm, Cost, RunSummary, learning_curve
 from segtrial.training.recipe import unlabelled_pool
 from segtrial.training.records import TrainedRun
 
@@ -28,3 +30,12 @@ def train_result(
         validation_cases=scores.scored_cases,
         seconds=breakdown(stage_seconds, trained.epochs),
     )
+
+
+def run_summary(
+    arm: Arm, trained: TrainedRun, result: TrainResult, cpu_percent: float, memory_mb: float, hardware: str
+) -> RunSummary:
+    epochs = [epoch.metrics for epoch in trained.epochs]
+    epoch_seconds = statistics.median(metrics["epoch/seconds"] for metrics in epochs)
+    cost = Cost(epoch_seconds=epoch_seconds, cpu_percent=cpu_percent, memory_mb=memory_mb, hardware=hardware)
+    return RunSummary(arm=arm, result=result, cost=cost, curve=learning_curve(epochs))

@@ -1,8 +1,9 @@
 """Retraining: whether anything has changed, how the challenger is set up, and the evidence for the gate."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-from segtrial.config import Retraining, Settings
+from segtrial.config import UNET, Retraining, Settings
 from segtrial.data.survey import Survey
 from segtrial.experiments.gate import decide
 from segtrial.experiments.leakage import unseen_cases
@@ -12,7 +13,7 @@ from segtrial.experiments.runs import RunFolder
 from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator, prepare_cases
-from segtrial.planning.budget import plan_run, with_budget
+from segtrial.planning.budget import plan_run
 from segtrial.storage import Stored, digest
 from segtrial.training.plugins_used import plugin_digest
 from segtrial.training.preparation import select_data
@@ -48,13 +49,21 @@ def request_digest(survey: Survey, settings: Settings, rules: Retraining) -> str
     return digest(*parts)
 
 
+def why_unchanged(last_attempt: Path, request: str, is_logged: Callable[[str], bool]) -> str | None:
+    """A reason if the request repeats the last attempt. `is_logged` tells whether MLflow has a run id."""
+    last = Attempt.read(last_attempt) if last_attempt.exists() else None
+    if last and last.request == request and is_logged(last.run_id):
+        return f"The data and settings are those of the last attempt, which was {last.decision}."
+    return None
+
+
 def challenger_settings(champion: SavedModel, survey: Survey, settings: Settings, workspace: Workspace) -> Settings:
     """The settings with the champion's plan. A challenger that could not be compared with it is refused."""
     settings = with_plan_of(champion.card, settings, all(1 in case.image.shape for case in survey.cases))
     data = select_data(survey, settings, workspace)
-    plan = plan_run(data.split, with_budget(settings), workspace)
+    plan = plan_run(data.split, settings, workspace)
     require_comparable(champion.card, plan, data.labels, survey.channels, settings.window)
-    if not champion.card.plan.levels:
+    if champion.card.plan.network.name != UNET:
         # A plug-in's network may need its plug-in, or take one size only. That must show before the training.
         Segmenter.load(champion, settings.window.model_copy(update={"roi": settings.window.roi or plan.patch}))
     return settings

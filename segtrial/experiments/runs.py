@@ -146,7 +146,7 @@ class RunFolder:
                 f"This training ({name}) is already running in {self.workspace.root}. Wait for it, or change --seed."
             ) from None
         with held:
-            self._part_format_1()
+            self._split_format_1()
             yield
 
     def _format_1(self) -> dict[str, Any]:
@@ -157,7 +157,8 @@ class RunFolder:
         values = json.loads(self.record_path.read_bytes())
         return values if values["format"] == 1 else {}
 
-    def _part_format_1(self) -> None:
+    def _split_format_1(self) -> None:
+        """Format 1 kept the recipe and the summary in run.json. Write each to its own file."""
         old = self._format_1()
         if old.get("card"):
             recipe = {"settings": old["settings"], "card": old["card"], "inputs": old["data_digest"]}

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from segtrial.data.cache import Cache
 from segtrial.data.facts import CaseFacts
@@ -59,7 +60,7 @@ def cases_by_cache(
     wanted: dict[Cache, dict[str, CaseFacts]] = defaultdict(dict)
     for spec in specs:
         data = select_data(survey, spec.settings, workspace)
-        plan = spec.plan or plan_for(data, spec.settings, workspace)
+        plan = cast(Plan, spec.plan)
         cases = wanted[Cache(workspace, plan.resampling, data.labels)]
         for case in cases_to_prepare(data.split, spec.settings):
             # A case that is labelled in any run is prepared with its mask.

@@ -14,6 +14,7 @@ import psutil
 from threadpoolctl import threadpool_limits
 
 from segtrial.config import Frozen, Sweep, Window
+from segtrial.config_file import to_yaml
 from segtrial.data.facts import CaseFacts
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError, SegtrialError
@@ -26,7 +27,7 @@ from segtrial.inference.validation import Validator, prepare_cases
 from segtrial.machine import Progress
 from segtrial.planning.architecture import require_multiple
 from segtrial.processes import ProcessDied, in_own_process
-from segtrial.storage import digest
+from segtrial.storage import atomic_write, digest
 from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -97,6 +98,17 @@ def search_windows(
         for batch in sweep.batches:
             attempt(Candidate(roi=best.roi, overlap=best.overlap, batch=batch))
     return list(done.values())
+
+
+def write_recommendation(
+    candidates: Sequence[Candidate], window: Window, sweep: Sweep, workspace: Workspace, name: str
+) -> tuple[Candidate, Path]:
+    """The recommended candidate, and a settings file that holds it."""
+    if (best := recommend(candidates, sweep.dice_tolerance)) is None:
+        raise SegtrialError(f"No candidate ran to its end. The model's own: {candidates[0].error}")
+    with atomic_write(path := workspace.root / "tuning" / f"{name}.yaml") as file:
+        file.write(to_yaml({"window": best.on(window).model_dump(mode="json")}).encode())
+    return best, path
 
 
 def measure(job: Job, memory_mb: float, limit_seconds: float) -> Candidate:

@@ -37,7 +37,7 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
         compare: What varies between them.
     """
     require_loaded(settings.plugins)
-    specs, asked = expand(settings, compare), SettingsFile(**dict(settings), compare=compare)
+    specs, requested = expand(settings, compare), SettingsFile(**dict(settings), compare=compare)
     with flow_workspace() as workspace, Meter() as meter:
         store, root = Store.open(workspace), workspace.root
         survey_path = check(Path(data), root)
@@ -50,7 +50,7 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
         gather(prepare_all, {name: (survey_path, planned.specs, root, part) for name, part in parts.items()})
         stages = {"stage/check_seconds": checked - meter.started, "stage/prepare_seconds": time.time() - checked}
 
-        with open_comparison(store, survey, asked, specs, meter) as comparison:
+        with open_comparison(store, survey, requested, specs, meter) as comparison:
             log = comparison.log
             log.metrics(stages)
             runs = {
@@ -61,7 +61,7 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
 
             groups = runs_to_draw(specs, folders)
             pictures = gather(illustrate, {f"draw {name}": (survey_path, groups[name], name) for name in groups})
-            summary = summarise_comparison(asked, survey, specs, folders, failures, pictures)
+            summary = summarise_comparison(requested, survey, specs, folders, failures, pictures)
             summary.write(comparison.folder / SUMMARY_FILE)
             result = summary.result(log.run_id, comparison.url, report(comparison.folder, log))
             if failures:

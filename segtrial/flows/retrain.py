@@ -12,7 +12,7 @@ from segtrial.data.scans import Finding
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.experiments.results import RetrainResult
-from segtrial.experiments.retraining import Attempt, attempt_path, challenger_settings, request_digest
+from segtrial.experiments.retraining import Attempt, attempt_path, challenger_settings, request_digest, why_unchanged
 from segtrial.experiments.runs import RunSpec
 from segtrial.flows.train import train_run
 from segtrial.inference.model import SavedModel
@@ -66,17 +66,17 @@ def _retrain(workspace: Workspace, data: Path, name: str, settings: Settings, ru
         survey_path, skipped = collect(data, rules.settle_seconds, workspace.root)
         survey, checked = Survey.read(survey_path), time.time() - meter.started
         request = request_digest(survey, settings, rules)
-        last = Attempt.read(path) if path.exists() else None
-        if last and last.request == request and store.has_run(last.run_id):
-            reason = f"The data and settings are those of the last attempt, which was {last.decision}."
+        if reason := why_unchanged(path, request, store.has_run):
             return _unchanged(store, name, reason, skipped)
         settings = settings.model_copy(update={"name": name})
         with model_folder(f"models:/{name}/{champion.version}", workspace) if champion else nullcontext() as folder:
-            reigning = SavedModel.read(folder) if folder else None
+            champion_model = SavedModel.read(folder) if folder else None
             spec = RunSpec(
-                settings=challenger_settings(reigning, survey, settings, workspace) if reigning else settings
+                settings=challenger_settings(champion_model, survey, settings, workspace)
+                if champion_model
+                else settings
             )
-            ancestor = reigning if rules.start == "champion" else None
+            ancestor = champion_model if rules.start == "champion" else None
             run, trained = train_run(store, survey, spec, meter, ancestor=ancestor, check_seconds=checked)
             if champion and champion.run_id == trained.run_id:
                 return _unchanged(store, name, "These data and settings give the champion itself.", skipped)

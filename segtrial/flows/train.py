@@ -12,7 +12,7 @@ from segtrial.experiments.runs import RunFolder, RunSpec
 from segtrial.inference.model import SavedModel
 from segtrial.orchestration.presence import flow_workspace
 from segtrial.orchestration.runs import conclude, mark_finished, open_run, reuse, tracked
-from segtrial.orchestration.stage import Stages
+from segtrial.orchestration.stage import TaskTimer
 from segtrial.plugins.loading import require_loaded
 from segtrial.tasks.check import check
 from segtrial.tasks.log_model import log_model
@@ -58,12 +58,12 @@ def train_run(
         if run.folder.finished:
             # A comparison gives all its runs' warnings at its end.
             return run.folder, reuse(run, warn=not parent_run_id)
-        with tracked(store, run.log, meter, run.started, run.url):
-            stages = Stages(run.log, check_seconds)
-            prepared = stages.run(prepare, run)
-            trained = stages.run(train, prepared, run.folder.path, run.log)
-            scores = stages.run(validate, trained, run.log)
-            model_uri = stages.run(log_model, trained, run.log)
-            result = conclude(run, trained, scores, model_uri, stages)
+        with tracked(store, run.log, meter, run.record.started, run.url):
+            timer = TaskTimer(run.log, check_seconds)
+            prepared = timer.run(prepare, run)
+            trained = timer.run(train, prepared, run.folder.path, run.log)
+            scores = timer.run(validate, trained, run.log)
+            model_uri = timer.run(log_model, trained, run.log)
+            result = conclude(run, trained, scores, model_uri, timer)
         mark_finished(run, trained, result, meter)
     return run.folder, result

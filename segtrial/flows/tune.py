@@ -17,9 +17,10 @@ from segtrial.tasks.check import check
 from segtrial.tasks.sweep import sweep
 from segtrial.tracking.models import newest_model
 from segtrial.tracking.outbox import RunLog
+from segtrial.tracking.params import as_params
 from segtrial.tracking.registry import model_folder
 from segtrial.tracking.resources import Meter
-from segtrial.tracking.scores import as_params, log_warnings
+from segtrial.tracking.scores import log_warnings
 from segtrial.tracking.store import Store
 
 

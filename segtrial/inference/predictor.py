@@ -6,16 +6,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from segtrial.errors import SegtrialError
+from segtrial.errors import InputError, SegtrialError
 from segtrial.inference.model import ModelCard, SavedModel
 from segtrial.inference.windows import Predictor
-from segtrial.networks.builders import build, build_trained
+from segtrial.networks.builders import build, build_trained, sample_logits
 from segtrial.networks.runtime import keras, tf
 from segtrial.networks.softmax import softmax
 from segtrial.networks.weights import assign, named_weights
 from segtrial.text import by
 
 logger = logging.getLogger(__name__)
+
+_LOGIT_TOLERANCE = 0.02
+"""A fraction of the largest logit. It allows for another processor's rounding."""
 
 
 def build_network(card: ModelCard, sliced: bool = True, precision: str = "float32", seed: int = 0) -> keras.Layer:
@@ -25,10 +28,27 @@ def build_network(card: ModelCard, sliced: bool = True, precision: str = "float3
 
 
 def load_network(model: SavedModel, precision: str = "float32") -> keras.Layer:
-    card = model.card
-    network = build_trained(card.plan.network, (*card.plan.patch, card.channels), card.labels.classes, precision)
+    card, spec = model.card, model.card.plan.network
+    network = build_trained(spec, shape := (*card.plan.patch, card.channels), card.labels.classes, precision)
     assign(named_weights(network), model.weights)
+    if expected := spec.sample_logits:
+        tolerance = _LOGIT_TOLERANCE * np.abs(expected).max()
+        if not np.allclose(sample_logits(network, shape), expected, rtol=0, atol=tolerance):
+            raise InputError(
+                f"The network '{spec.name}' no longer computes what it did when this model was trained. Restore the "
+                "plug-in from that run's artifacts in MLflow, under plugins/, and give a changed network a new name."
+            )
     return network
+
+
+def with_sample_logits(model: SavedModel) -> SavedModel:
+    """A newly trained model, with what `load_network` needs to tell that its plug-in's code has changed."""
+    card, plan = model.card, model.card.plan
+    if not plan.network.needs_plugin:
+        return model
+    logits = sample_logits(load_network(model), (*plan.patch, card.channels))
+    network = plan.network.model_copy(update={"sample_logits": logits})
+    return SavedModel(card.with_stage(plan=plan.model_copy(update={"network": network})), model.weights)
 
 
 def as_predictor(network: Callable[[tf.Tensor], tf.Tensor]) -> Predictor:

@@ -1,7 +1,9 @@
 """From a network's spec to a Keras layer."""
 
 import logging
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -16,6 +18,8 @@ from segtrial.plugins.faults import fault_at, faults_in, place_of
 from segtrial.text import some
 
 logger = logging.getLogger(__name__)
+
+_SAMPLED_LOGITS = 32
 
 
 def build(
@@ -33,19 +37,12 @@ def build(
         network = builder.function(spec.levels, shape[-1], classes, spec.norm, sliced, precision)
         network.initialise(seed)
         return network
-    # Keras numbers the layers of all models in a process in turn, and weights are stored under the layers' names.
-    keras.backend.clear_session(free_memory=False)
-    keras.utils.set_random_seed(seed)
-    keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
-    try:
-        with faults_in(builder.function, f"the {builder}"):
-            model = builder.function(shape[-1], classes)
-            if not isinstance(model, keras.Layer):
-                raise fault_at(builder.function, f"the {builder} must return a keras.Model; it returned {model!r}.")
-            # A subclassed model makes its weights at its first call.
-            logits = model(tf.zeros([1, *shape]), training=False)
-    finally:
-        keras.config.set_dtype_policy("float32")
+    with _fresh_keras(seed, precision), faults_in(builder.function, f"the {builder}"):
+        model = builder.function(shape[-1], classes)
+        if not isinstance(model, keras.Layer):
+            raise fault_at(builder.function, f"the {builder} must return a keras.Model; it returned {model!r}.")
+        # A subclassed model makes its weights at its first call.
+        logits = model(tf.zeros([1, *shape]), training=False)
     expected, found = (1, *shape[:3], classes), tuple(logits.shape) if tf.is_tensor(logits) else type(logits).__name__
     if found != expected:
         raise fault_at(
@@ -94,6 +91,29 @@ def with_layers(spec: NetworkSpec, shape: Sequence[int], classes: int) -> Networ
         logger.warning("%s %s, so its model will need this plug-in to predict.", place, reason)
         return spec
     return spec.model_copy(update={"layers": describe(model)})
+
+
+def sample_logits(network: keras.Layer, shape: Sequence[int]) -> tuple[float, ...]:
+    """A few of the logits for a fixed image of noise. They show whether code still computes what it did."""
+    rng = np.random.default_rng(0)
+    logits = np.asarray(network(rng.standard_normal((1, *shape), np.float32), training=False), np.float32)
+    return tuple(rng.choice(logits.ravel(), _SAMPLED_LOGITS).tolist())
+
+
+@contextmanager
+def _fresh_keras(seed: int, precision: str) -> Iterator[None]:
+    """Seed and name new layers alike each time, then give the caller back its random numbers and dtype policy."""
+    python_state, numpy_state, policy = random.getstate(), np.random.get_state(), keras.config.dtype_policy()
+    # Keras numbers the layers of all models in a process in turn, and weights are stored under the layers' names.
+    keras.backend.clear_session(free_memory=False)
+    keras.utils.set_random_seed(seed)
+    keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(policy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def _slow_layers(model: keras.Layer) -> list[str]:

@@ -14,3 +14,9 @@ class NetworkSpec(Frozen):
     norm: Literal["instance", "channel"] | None = None
     layers: dict[str, Any] | None = None
     """Keras's description of a plug-in's network, if that has only built-in layers. It then needs no plug-in."""
+    sample_logits: tuple[float, ...] = ()
+    """What a trained network that needs its plug-in gives for a fixed image, so that changed code is noticed."""
+
+    @property
+    def needs_plugin(self) -> bool:
+        return self.name != UNET and not self.layers

@@ -22,8 +22,8 @@ from segtrial.text import without_passwords
 from segtrial.tracking.comparisons import parent_run
 from segtrial.tracking.live import reconcile
 from segtrial.tracking.outbox import RunLog
+from segtrial.tracking.params import as_params
 from segtrial.tracking.resources import Meter
-from segtrial.tracking.scores import as_params
 from segtrial.tracking.store import Store
 
 logger = logging.getLogger(__name__)
@@ -38,17 +38,17 @@ class OpenComparison:
 
 @contextmanager
 def open_comparison(
-    store: Store, survey: Survey, asked: SettingsFile, specs: Sequence[RunSpec], meter: Meter
+    store: Store, survey: Survey, requested: SettingsFile, specs: Sequence[RunSpec], meter: Meter
 ) -> Iterator[OpenComparison]:
     """The comparison's folder, and its parent run in MLflow, which ends as the block does."""
     workspace = store.workspace
-    folder = workspace.root / "comparisons" / comparison_identity(asked, specs, survey)
-    parent = parent_run(store, folder, asked.experiment, comparison_title(survey), meter.started)
+    folder = workspace.root / "comparisons" / comparison_identity(requested, specs, survey)
+    parent = parent_run(store, folder, requested.experiment, comparison_title(survey), meter.started)
     if workspace.is_locked(f"run-{parent.run_id}"):
         raise InputError(f"This comparison is already running in {workspace.root}. Wait for it, or change --seed.")
     log, url = RunLog(workspace, parent.run_id, parent.attempt), store.run_url(parent.run_id)
     with tracked(store, log, meter, parent.started, url):
-        log.params(as_params(asked) | {"data.digest": survey.digest()})
+        log.params(as_params(requested) | {"data.digest": survey.digest()})
         yield OpenComparison(folder, log, url)
 
 

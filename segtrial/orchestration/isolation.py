@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from prefect.context import hydrated_context, serialize_context
 
-from segtrial.processes import in_own_process
+from segtrial.processes import ProcessDied, in_own_process
 
 T = TypeVar("T")
 
@@ -18,6 +18,18 @@ T = TypeVar("T")
 def in_flow_process(function: Callable[..., T], *arguments: Any) -> T:
     """Like `in_own_process`, but the tasks that `function` calls belong to this flow run."""
     return in_own_process(_in_context, serialize_context(), function, arguments)
+
+
+def in_process_with_retry(run_name: str, function: Callable[..., T], *arguments: Any) -> T:
+    """A run whose process dies is started once more, and then resumes from its checkpoint."""
+    try:
+        return in_flow_process(function, *arguments)
+    except ProcessDied:
+        logging.getLogger(__name__).warning("The process of a run died (%s), so it is started once more.", run_name)
+    try:
+        return in_flow_process(function, *arguments)
+    except ProcessDied as error:
+        raise ProcessDied(f"{error} If memory ran out, lower batch or patch.") from None
 
 
 def _in_context(context: dict[str, Any], function: Callable[..., T], arguments: tuple) -> T:

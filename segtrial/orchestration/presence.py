@@ -18,16 +18,8 @@ _UUID = "-".join("[0-9a-f]" * digits for digits in (8, 4, 4, 4, 12))
 def flow_workspace() -> Iterator[Workspace]:
     """The workspace, marked as in use by the current flow run."""
     workspace = Workspace.open()
-    marker = workspace.flows / str(flow_run.id)
-    with workspace.lock(f"flow-{marker.name}"):
-        # `clean` holds this lock while it empties the cache.
-        with workspace.lock("cache"):
-            workspace.flows.mkdir(exist_ok=True)
-            marker.touch()
-        try:
-            yield workspace
-        finally:
-            marker.unlink()
+    with workspace.in_use(str(flow_run.id)):
+        yield workspace
 
 
 def reconcile_flows(workspace: Workspace) -> None:

@@ -27,21 +27,23 @@ _LONG_SECONDS, _UPDATE_SECONDS = 5.0, 15.0
 uncached_task = task(cache_policy=NO_CACHE, persist_result=False)
 
 
-class Stages:
+class TaskTimer:
     """Calls a run's tasks, and logs the seconds of each under the task's name."""
 
     def __init__(self, log: RunLog, check_seconds: float | None) -> None:
         self.log, self.seconds = log, dict[str, float]()
         if check_seconds is not None:
-            self.seconds["check"] = check_seconds
-            log.metrics({"stage/check_seconds": check_seconds})
+            self._note("check", check_seconds)
 
-    def run(self, stage: Task[Arguments, T], *arguments: Arguments.args, **keywords: Arguments.kwargs) -> T:
+    def run(self, work: Task[Arguments, T], *arguments: Arguments.args, **keywords: Arguments.kwargs) -> T:
         started = time.perf_counter()
-        with timed(self.log, stage.name):
-            outcome = cast(Callable[Arguments, T], stage)(*arguments, **keywords)
-        self.seconds[stage.name] = time.perf_counter() - started
+        outcome = cast(Callable[Arguments, T], work)(*arguments, **keywords)
+        self._note(work.name, time.perf_counter() - started)
         return outcome
+
+    def _note(self, name: str, seconds: float) -> None:
+        self.seconds[name] = seconds
+        self.log.metrics({f"stage/{name}_seconds": seconds})
 
 
 @contextmanager

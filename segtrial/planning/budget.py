@@ -48,6 +48,7 @@ def with_budget(settings: Settings) -> Settings:
 
 def plan_run(split: Split, settings: Settings, workspace: Workspace) -> Plan:
     """The plan is the same for all runs of a fold, whatever their method, seed and number of labelled scans."""
+    settings = with_budget(settings)
     speed = measured_speed(workspace) if settings.minutes else None
     return make_plan(plan_images(split), settings, step_flops(settings, device(), speed), _CONTEXT_FLOPS[device()])
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from segtrial.errors import InputError
@@ -27,6 +28,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     "network": {"unet": "segtrial.networks.unet"},
 }
 """The module that defines each. It is imported at its first use, because it brings TensorFlow."""
+_TAKEN = "the {} is defined already, in {}. Give it another name."
 _NAME = r"[A-Za-z][\w.-]{0,49}"
 
 
@@ -117,11 +119,12 @@ def network(name: str, *, multiple: int | Sequence[int] = 1) -> Callable[[Functi
 
 def add(definition: Definition) -> None:
     """A module may define a name again, as a notebook does when a cell is run twice. Another module may not."""
-    module, known = definition.function.__module__, _definitions.get((definition.kind, definition.name))
-    owner = BUILT_IN[definition.kind].get(definition.name) or (known.function.__module__ if known else module)
-    if owner != module:
-        other = "segtrial" if definition.built_in or not known else place_of(known.function)
-        raise fault_at(definition.function, f"the {definition} is defined already, in {other}. Give it another name.")
+    known = _definitions.get((definition.kind, definition.name))
+    if definition.built_in:
+        if definition.function.__module__ != BUILT_IN[definition.kind][definition.name]:
+            raise fault_at(definition.function, _TAKEN.format(definition, "segtrial"))
+    elif known and not _same_origin(known.function, definition.function):
+        raise fault_at(definition.function, _TAKEN.format(definition, place_of(known.function)))
     _definitions[definition.kind, definition.name] = definition
 
 
@@ -192,3 +195,9 @@ def _adding(name: str, define: Callable[[Callable[..., Any]], Definition]) -> Ca
         return function
 
     return decorate
+
+
+def _same_origin(*functions: Callable[..., Any]) -> bool:
+    """One file is two modules when it is loaded as a plug-in and is also imported by name."""
+    files = {Path(inspect.unwrap(function).__code__.co_filename).resolve() for function in functions}
+    return len(files) == 1 or len({function.__module__ for function in functions}) == 1

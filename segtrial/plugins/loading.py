@@ -17,7 +17,7 @@ import cloudpickle
 from segtrial.errors import FileError, InputError
 from segtrial.plugins import catalogue
 from segtrial.plugins.faults import faults_of
-from segtrial.plugins.sources import refresh_sources, sources
+from segtrial.plugins.sources import mark_received, refresh_sources, sources
 from segtrial.text import read_text
 
 SERVED = "SEGTRIAL_PLUGINS"
@@ -27,6 +27,7 @@ _FILE_MODULE = "segtrial_plugin_"
 
 _loaded: dict[str, str | None] = {}
 """Each file with the text that it had when it was run, and each module with None."""
+_served_errors: list[InputError] = []
 
 
 def is_file(plugin: str) -> bool:
@@ -53,16 +54,34 @@ def load(*plugins: str | Path) -> tuple[str, ...]:
 
 
 def load_served() -> None:
-    load(*os.environ.get(SERVED, "").splitlines())
+    """A plug-in that was broken after `up` began must not stop flows that use none, so its error waits."""
+    _served_errors.clear()
+    for plugin in os.environ.get(SERVED, "").splitlines():
+        try:
+            load(plugin)
+        except InputError as error:
+            _served_errors.append(error)
 
 
 def require_loaded(plugins: Iterable[str]) -> None:
     """Flows call this in place of `load`, because their settings may come from anyone who can reach Prefect."""
+    if _served_errors:
+        raise _served_errors[0]
     if missing := [plugin for plugin in plugins if absolute(plugin) not in _loaded]:
         raise InputError(
             f"The plug-in {missing[0]} is not loaded, and a flow never loads code that its settings name. "
             "Start `segtrial up` with --plugin, or in Python call `extend.load` first."
         )
+
+
+def require_sendable(definitions: Iterable[catalogue.Definition]) -> None:
+    """Refuse a definition that a `Snapshot` would leave out."""
+    for definition in definitions:
+        if error := _pickling_error(definition):
+            raise InputError(
+                f"The {definition} cannot be sent to another process ({error}). Put it in a file of its own, "
+                "and name that in the `plugins` setting."
+            ) from error
 
 
 @dataclass(frozen=True)
@@ -76,16 +95,7 @@ class Snapshot:
 
     @classmethod
     def take(cls) -> Self:
-        definitions = catalogue.from_plugins()
-        for definition in definitions:
-            sources(definition.function)
-            try:
-                cloudpickle.dumps(definition)
-            except Exception as error:  # Any object may refuse, in any way.
-                raise InputError(
-                    f"The {definition} cannot be sent to another process ({error}). Put it in a file of its own, "
-                    "and name that in the `plugins` setting."
-                ) from error
+        definitions = [each for each in catalogue.from_plugins() if not _pickling_error(each)]
         import_path = [str(Path(entry).absolute()) for entry in sys.path] if definitions else []
         return cls(dict(_loaded), import_path, cloudpickle.dumps(definitions))
 
@@ -99,6 +109,7 @@ class Snapshot:
         with faults_of("a plug-in", "In another process"):
             definitions = cloudpickle.loads(self.definitions)
         for definition in definitions:
+            mark_received(definition.function)
             catalogue.add(definition)
 
 
@@ -109,6 +120,17 @@ def unload() -> None:
         if module == "__main__" or module.startswith(_FILE_MODULE):
             catalogue.forget(module)
     _loaded.clear()
+    _served_errors.clear()
+
+
+def _pickling_error(definition: catalogue.Definition) -> Exception | None:
+    # Read first, so that they are pickled with the function.
+    sources(definition.function)
+    try:
+        cloudpickle.dumps(definition)
+    except Exception as error:  # Any object may refuse, in any way.
+        return error
+    return None
 
 
 def _run_file(file: str, text: str) -> None:
@@ -124,13 +146,14 @@ def _run_file(file: str, text: str) -> None:
         sys.path.append(folder)
     sys.modules[module.__name__] = module
     linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+    before = catalogue.from_plugins()
     try:
         with faults_of("the plug-in", file):
             exec(compile(text, file, "exec", dont_inherit=True), vars(module))
     except FileError:
         catalogue.forget(module.__name__)
         raise
-    if not catalogue.from_plugins():
+    if catalogue.from_plugins() == before:
         raise FileError(file, "defines no method, loss or network. Decorate a function, as docs/extending.md shows.")
     _loaded[file] = text
 

@@ -1,6 +1,8 @@
 """The source code behind a plug-in's function. It is logged with a run, and is part of the run's identity."""
 
 import ast
+import dis
+import functools
 import importlib.util
 import inspect
 import linecache
@@ -8,13 +10,18 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from segtrial.errors import FileError
 from segtrial.plugins.faults import is_library
 
-_KEPT = "segtrial_sources"
+_KEPT, _RECEIVED = "segtrial_sources", "segtrial_received"
+
+_imported_texts: dict[str, tuple[ModuleSpec, str]] = {}
+"""Each imported file's text when it was first seen. `importlib.reload` gives its module a new spec."""
 
 
 def sources(function: Callable[..., Any]) -> dict[str, str]:
@@ -25,43 +32,111 @@ def sources(function: Callable[..., Any]) -> dict[str, str]:
     """
     # Kept on the function, so that they travel with it to other processes, and no later edit changes them.
     if not hasattr(function, _KEPT):
-        setattr(function, _KEPT, _read(function))
+        refresh_sources(function)
     return getattr(function, _KEPT)
 
 
 def refresh_sources(function: Callable[..., Any]) -> None:
-    """Read them now. For a notebook's function that is again, since the cells that it refers to may have changed."""
-    if _is_loose(function):
-        vars(function).pop(_KEPT, None)
-    sources(function)
-
-
-def _is_loose(thing: Any) -> bool:
-    return getattr(thing, "__module__", "") == "__main__" or "<" in getattr(thing, "__qualname__", "")
-
-
-def _read(function: Callable[..., Any]) -> dict[str, str]:
-    package = function.__module__.partition(".")[0]
-    texts: dict[str, str] = {}
-    if _is_loose(function):
-        parts: dict[str, str] = {}
-        _add_thing(function.__name__, function, parts, texts)
-        texts[f"{function.__name__}.py"] = "\n".join(parts.values())
-    else:
-        _add_module(sys.modules[function.__module__], package, texts)
-    return texts
-
-
-def _add_module(module: ModuleType, package: str, texts: dict[str, str]) -> None:
-    """Libraries are left out, but not the rest of the plug-in's own package when that is installed."""
-    file = vars(module).get("__file__") or ""
-    if not file.lower().endswith(".py") or (is_library(file) and module.__name__.partition(".")[0] != package):
+    """Read them again, since a notebook's cell may have been run again, or a module reloaded."""
+    if hasattr(function, _RECEIVED):
         return
-    name = "/".join(Path(file).parts[-1 - module.__name__.count(".") - file.endswith("__init__.py") :])
-    if name not in texts:
-        texts[name] = "".join(linecache.getlines(file))
-        for imported in _imported(texts[name], module):
-            _add_module(imported, package, texts)
+    reader = _Reader(function.__module__.partition(".")[0])
+    reader.add(function.__name__, function)
+    if reader.definitions:
+        reader.files[f"{function.__name__}.py"] = "\n".join(reader.definitions.values())
+    setattr(function, _KEPT, reader.files)
+
+
+def mark_received(function: Callable[..., Any]) -> None:
+    """Keep the texts that came with a script's function. This process cannot read a notebook's cells for itself."""
+    if not _is_importable(function):
+        setattr(function, _RECEIVED, True)
+
+
+class _Reader:
+    """Follows all that a function refers to. Libraries are left out, except for the plug-in's own `package`."""
+
+    def __init__(self, package: str) -> None:
+        self.package = package
+        self.files: dict[str, str] = {}
+        self.definitions: dict[str, str] = {}
+        """The text of each thing that no importable file defines, by the name under which it is used."""
+        self._entered: list[Any] = []
+
+    def add(self, name: str, thing: Any) -> None:
+        if isinstance(thing, ModuleType):
+            self._add_module(thing)
+        elif _is_importable(thing):
+            self._add_module(sys.modules[thing.__module__])
+        elif not any(thing is each for each in self._entered):
+            text, parts = _taken_apart(name, thing)
+            self.definitions.setdefault(f"{name} {text}", text)
+            if parts:
+                self._entered.append(thing)
+            for part_name, part in parts.items():
+                self.add(part_name, part)
+
+    def _add_module(self, module: ModuleType) -> None:
+        file = vars(module).get("__file__") or ""
+        own_package = module.__name__.partition(".")[0] == self.package
+        if not file.lower().endswith(".py") or (is_library(file) and not own_package):
+            return
+        folders = module.__name__.count(".")
+        if Path(file).name == "__init__.py":
+            folders += 1
+        name = Path(file).relative_to(Path(file).parents[folders]).as_posix()
+        if name not in self.files:
+            self.files[name] = _text_of_module(module, file)
+            for imported in _imported(self.files[name], module):
+                self._add_module(imported)
+
+
+def _is_importable(thing: Any) -> bool:
+    """Whether it is a function or class at the top of a module other than the running script."""
+    if not (inspect.isclass(thing) or inspect.isroutine(inspect.unwrap(thing))):
+        return False
+    module = getattr(thing, "__module__", None)
+    return module != "__main__" and module in sys.modules and "<" not in getattr(thing, "__qualname__", "")
+
+
+def _taken_apart(name: str, thing: Any) -> tuple[str, dict[str, Any]]:
+    """A thing's own text, and the things that it is made of or refers to, by name."""
+    if inspect.isfunction(function := inspect.unwrap(thing)):
+        return _text_of_function(function), _referred_to(function)
+    if isinstance(thing, property):
+        return "", {name: thing.fget}
+    if inspect.ismethod(thing):
+        return "", {name: thing.__func__, f"{name}.self": thing.__self__}
+    if inspect.isclass(thing):
+        members = {key: value for key, value in vars(thing).items() if inspect.isfunction(value) or key[0] != "_"}
+        text, parts = f"class {thing.__name__}:\n", members | {"bases": thing.__bases__}
+    elif isinstance(thing, functools.partial):
+        text, parts = f"{name} = partial\n", {"func": thing.func, "args": thing.args, **thing.keywords}
+    elif type(thing).__repr__ is object.__repr__:
+        text, parts = f"{name} = {type(thing).__name__}()\n", {"class": type(thing), **getattr(thing, "__dict__", {})}
+    else:
+        text = f"{name} = {re.sub(r' at 0x[0-9a-f]+', '', repr(thing))}\n"
+        if isinstance(thing, dict | list | tuple):
+            items = thing.items() if isinstance(thing, dict) else enumerate(thing)
+            parts = {str(key): item for key, item in items if not isinstance(item, int | float | str)}
+        else:
+            parts = {} if type(thing).__module__ == "builtins" else {"class": type(thing)}
+    return text, {f"{name}.{key}": part for key, part in parts.items()}
+
+
+def _text_of_module(module: ModuleType, file: str) -> str:
+    if module.__spec__ is None:
+        # A plug-in's own file, whose text was put there when it was run.
+        return "".join(linecache.getlines(file))
+    text = importlib.util.decode_source(Path(file).read_bytes()) if Path(file).exists() else None
+    spec, first_text = _imported_texts.get(file, (None, ""))
+    if spec is not module.__spec__:
+        _imported_texts[file] = (module.__spec__, text or "")
+    elif text not in (None, first_text):
+        raise FileError(
+            file, "has changed since Python imported it. Restart Python, or reload it with importlib.reload."
+        )
+    return _imported_texts[file][1]
 
 
 def _imported(text: str, module: ModuleType) -> Iterator[ModuleType]:
@@ -78,46 +153,27 @@ def _imported(text: str, module: ModuleType) -> Iterator[ModuleType]:
             yield from (sys.modules[name] for name in names if name in sys.modules)
 
 
-def _add_thing(name: str, thing: Any, parts: dict[str, str], texts: dict[str, str]) -> None:
-    """Add what a loose function refers to by `name`: its text to `parts`, or the files of its module to `texts`."""
-    if name in parts:
-        return
-    if isinstance(thing, ModuleType):
-        _add_module(thing, "", texts)
-    elif not (inspect.isclass(thing) or inspect.isroutine(inspect.unwrap(thing))):
-        shown = getattr(thing, "__dict__", thing) if type(thing).__repr__ is object.__repr__ else thing
-        parts[name] = f"{name} = {re.sub(r' at 0x[0-9a-f]+', '', repr(shown))}\n"
-    elif not _is_loose(thing := inspect.unwrap(thing)):
-        if module := sys.modules.get(getattr(thing, "__module__", "")):
-            _add_module(module, "", texts)
-    elif inspect.isclass(thing):
-        parts[name] = f"class {thing.__name__}:\n"
-        for member, value in vars(thing).items():
-            if inspect.isfunction(value) or not member.startswith("_"):
-                _add_thing(f"{name}.{member}", value, parts, texts)
-    elif inspect.isfunction(thing):
-        parts[name] = _text_of(thing)
-        for used, value in _referred_to(thing).items():
-            _add_thing(used, value, parts, texts)
-
-
 def _referred_to(function: Any) -> dict[str, Any]:
-    found = {name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__}
+    used = _global_names(function.__code__)
+    found = {name: function.__globals__[name] for name in used if name in function.__globals__}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The cell is still empty.
             found[name] = cell.cell_contents
-    # Defaults such as `weight=weight` are not in the text.
-    return found | {f"{function.__name__}_default_{i}": value for i, value in enumerate(function.__defaults__ or ())}
+    # The value of a default such as `weight=weight` is not in the text.
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.default is not parameter.empty:
+            found[f"{function.__name__}.{name}"] = parameter.default
+    return found
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _global_names(constant)
 
 
-def _text_of(function: Any) -> str:
+def _text_of_function(function: Any) -> str:
     try:
         return inspect.getsource(function)
     except OSError:

@@ -3,12 +3,11 @@
 import logging
 from pathlib import Path
 
-from segtrial.data.arrivals import settled
+from segtrial.data.arrivals import survey_usable
 from segtrial.data.layouts import find_cases
 from segtrial.data.scans import Finding
-from segtrial.data.survey import survey_data
+from segtrial.data.survey import keep_survey
 from segtrial.orchestration.stage import progress, uncached_task
-from segtrial.tasks.check import keep_survey
 from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -17,12 +16,8 @@ logger = logging.getLogger(__name__)
 @uncached_task
 def collect(data: Path, settle_seconds: float, workspace: Path) -> tuple[Path, list[Finding]]:
     """Returns the path of the survey, and what was skipped."""
-    dataset, arriving = settled(find_cases(data), settle_seconds)
     with progress("Checking") as update:
-        survey = survey_data(dataset, Workspace(workspace), update)
-    if not any(case.mask and case.mask.counts for case in survey.cases):
-        survey.raise_errors()
-    skipped = [*arriving, *survey.errors]
+        survey, skipped = survey_usable(find_cases(data), settle_seconds, Workspace(workspace), update)
     for finding in skipped:
         logger.warning("Skipped %s", finding)
     return keep_survey(survey, Workspace(workspace)), skipped

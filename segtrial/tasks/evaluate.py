@@ -11,7 +11,7 @@ from segtrial.inference.validation import prepare_cases, validate_model
 from segtrial.orchestration.artifacts import show_scores
 from segtrial.orchestration.stage import progress, timed, uncached_task
 from segtrial.tracking.outbox import RunLog
-from segtrial.tracking.scores import as_params
+from segtrial.tracking.params import as_params
 
 
 @uncached_task

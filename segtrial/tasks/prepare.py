@@ -5,8 +5,7 @@ import logging
 from segtrial.orchestration.runs import OpenRun
 from segtrial.orchestration.stage import progress, uncached_task
 from segtrial.text import by
-from segtrial.tracking.scores import log_preparation
-from segtrial.training.preparation import prepare_run
+from segtrial.tracking.params import log_preparation
 from segtrial.training.recipe import case_counts
 from segtrial.training.records import PreparedRun
 
@@ -15,15 +14,10 @@ logger = logging.getLogger(__name__)
 
 @uncached_task
 def prepare(run: OpenRun) -> PreparedRun:
-    folder, settings, plan = run.folder, run.spec.settings, run.plan
+    settings, plan = run.spec.settings, run.plan
     run.log.tags({"data.path": run.data.source} | ({"segtrial.variant": run.spec.variant} if run.spec.variant else {}))
-    ancestor = folder.ancestor if folder.ancestor.exists() else None
     with progress("Preparing") as update:
-        prepared = prepare_run(
-            run.data, settings, plan, folder.workspace, ancestor=ancestor, earlier=folder.recipe(), progress=update
-        )
-    # Before the log, since MLflow's parameters cannot change when the run resumes.
-    prepared.recipe.write(folder.recipe_path)
+        prepared = run.prepare(update)
     log_preparation(run.log, prepared)
     counts = ", ".join(f"{count} {part}" for part, count in case_counts(run.data.split, settings).items() if count)
     spacing, patch = by(plan.resampling.spacing), by(plan.patch)

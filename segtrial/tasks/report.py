@@ -7,8 +7,8 @@ from segtrial.orchestration.artifacts import show_lists, show_table
 from segtrial.orchestration.stage import uncached_task
 from segtrial.reporting.report import MATCHED, by_heading, report_files, write_report
 from segtrial.reporting.tables import method_rows
+from segtrial.tracking.comparisons import log_comparison
 from segtrial.tracking.outbox import RunLog
-from segtrial.tracking.scores import log_comparison
 
 
 @uncached_task

@@ -2,13 +2,17 @@
 
 import re
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from segtrial.errors import InputError
-from segtrial.experiments.summary import SUMMARY_FILE, ComparisonSummary
+from segtrial.experiments.summary import SUMMARY_FILE, Arm, ComparisonSummary
+from segtrial.reporting.report import by_heading
 from segtrial.storage import Stored
 from segtrial.text import without_passwords
-from segtrial.tracking.store import Store
+from segtrial.tracking.outbox import RunLog
+from segtrial.tracking.scores import log_warnings
+from segtrial.tracking.store import Store, safe_key
 
 
 class ComparisonRecord(Stored):
@@ -41,3 +45,14 @@ def fetch_summary(store: Store, run_id: str) -> ComparisonSummary:
         raise InputError(f"Run {run_id} is not a finished comparison. {remedy}")
     with tempfile.TemporaryDirectory() as folder:
         return ComparisonSummary.read(Path(store.client.download_artifacts(run_id, SUMMARY_FILE, folder)))
+
+
+def log_comparison(log: RunLog, summary: ComparisonSummary, files: Mapping[str, str]) -> None:
+    """The report's files, each method's Dice, and the verdicts."""
+    log.files({**files, SUMMARY_FILE: summary.dumps()})
+    for each in summary.methods():
+        key = f"{each.method} {Arm(each.variant, each.labelled, each.method).setting()}".replace(",", "")
+        log.metrics({f"dice/{safe_key(key)}": each.metrics["dice"]} if each.metrics else {})
+    lines = [f"{heading}. {each.text}" for heading, group in by_heading(summary.contrasts()).items() for each in group]
+    log.tags({"segtrial.verdict": "\n".join(lines) or "none", "segtrial.matched_by": summary.matched_by})
+    log_warnings(log, summary.warnings())

@@ -1,5 +1,6 @@
 """One file that holds all a run needs to go on."""
 
+import math
 import os
 import zipfile
 from pathlib import Path
@@ -48,7 +49,9 @@ def read_checkpoint(path: Path) -> tuple[Checkpoint, dict[str, np.ndarray]]:
 
 def _format_1_names(count: int) -> list[str]:
     """It held four arrays for each weight, and two numbers of the optimiser, or six with float16's loss scale."""
-    weights = format_1.weight_names((count - 2) // 48 * 12 + 8)
+    # A U-Net has 12 weights for each level, less 4. Rounding up passes over the loss scale's numbers.
+    levels = math.ceil((count - 2) / 4 / 12)
+    weights = format_1.weight_names(12 * levels - 4)
     scaling = ("iteration", "learning_rate", "step_counter", "dynamic_scale") if count > 4 * len(weights) + 2 else ()
     return [
         *(f"{owner}/{name}" for owner in ("student", "teacher") for name in weights),

@@ -91,7 +91,8 @@ class Learner:
         )
         losses = checked_losses(self._method)(context, group)
         if penalties := self.student.losses:
-            losses = losses | {"regularisation": tf.add_n([tf.cast(each, tf.float32) for each in penalties])}
+            penalty = tf.add_n([tf.cast(each, tf.float32) for each in penalties])
+            losses = losses | {"regularisation": losses.get("regularisation", 0.0) + penalty}
         return losses, tally(*context.noted[0], group.classes) if context.noted else {}
 
     def weights(self) -> dict[str, np.ndarray]:

@@ -1,19 +1,21 @@
 """The plug-ins that a run uses. One that is loaded but not used does not change the run."""
 
 from segtrial.config import Settings
+from segtrial.errors import InputError
 from segtrial.plugins import catalogue
-from segtrial.plugins.sources import sources
+from segtrial.plugins.sources import refresh_sources, sources
 from segtrial.storage import digest
 
 
+def require_names(settings: Settings) -> None:
+    """Refuse a method, loss or network that nothing defines."""
+    for kind, name in _chosen(settings).items():
+        catalogue.require_known(kind, name)
+
+
 def plugins_used(settings: Settings) -> list[catalogue.Definition]:
-    """Raises `InputError` for a name that nothing defines."""
-    chosen: dict[catalogue.Kind, str] = {
-        "method": settings.method,
-        "loss": settings.loss,
-        "network": settings.network.name,
-    }
-    return [catalogue.find(kind, name) for kind, name in chosen.items() if name not in catalogue.BUILT_IN[kind]]
+    chosen = _chosen(settings).items()
+    return [catalogue.find(kind, name) for kind, name in chosen if name not in catalogue.BUILT_IN[kind]]
 
 
 def plugin_sources(settings: Settings) -> dict[str, str]:
@@ -30,3 +32,15 @@ def plugin_digest(settings: Settings) -> str:
     """It covers their texts, but not where the files lie. It is empty for a run without plug-ins."""
     texts = sorted(plugin_sources(settings).values())
     return digest(texts) if texts else ""
+
+
+def require_unchanged(settings: Settings, prepared_with: str) -> None:
+    """In a notebook, a cell may be edited between `prepare` and `train_model`."""
+    for definition in plugins_used(settings):
+        refresh_sources(definition.function)
+    if plugin_digest(settings) != prepared_with:
+        raise InputError("A plug-in has changed since this run was prepared. Call `prepare` again.")
+
+
+def _chosen(settings: Settings) -> dict[catalogue.Kind, str]:
+    return {"method": settings.method, "loss": settings.loss, "network": settings.network.name}

@@ -17,7 +17,7 @@ from segtrial.planning.budget import plan_run, with_budget
 from segtrial.planning.plan import Plan
 from segtrial.plugins.catalogue import find_method
 from segtrial.storage import digest
-from segtrial.training.plugins_used import plugin_digest, plugins_used
+from segtrial.training.plugins_used import plugin_digest, require_names
 from segtrial.training.recipe import cases_to_prepare, checked_labels, descended_from, make_card
 from segtrial.training.records import PreparedRun, Recipe, RunData
 from segtrial.workspace import Workspace
@@ -25,7 +25,7 @@ from segtrial.workspace import Workspace
 
 def select_data(survey: Survey, settings: Settings, workspace: Workspace) -> RunData:
     """Settings that cannot work are refused here, before they leave a failed run behind."""
-    plugins_used(settings)
+    require_names(settings)
     split, source = split_cases(survey, settings, workspace), survey.dataset.source
     if find_method(settings.method).unlabelled and not split.unlabelled:
         raise InputError(
@@ -39,7 +39,7 @@ def select_data(survey: Survey, settings: Settings, workspace: Workspace) -> Run
 
 def plan_for(data: RunData, settings: Settings, workspace: Workspace) -> Plan:
     """The run's plan. A plug-in's network is tried on the planned patch, and refused if it cannot take that."""
-    plan = plan_run(data.split, with_budget(settings), workspace)
+    plan = plan_run(data.split, settings, workspace)
     shape = (*plan.patch, len(data.split.labelled[0].image.channels))
     return plan.model_copy(update={"network": with_layers(plan.network, shape, data.labels.classes)})
 
@@ -62,15 +62,17 @@ def prepare_run(
     """
     cache = Cache(workspace, plan.resampling, data.labels)
     cache.prepare(cases_to_prepare(data.split, settings), progress)
+    plugins = plugin_digest(settings)
     if earlier:
-        return PreparedRun(earlier, data, workspace, ancestor)
+        return PreparedRun(earlier, data, workspace, plugins, ancestor)
     card = make_card(data.split, plan, cache, settings, data.modalities)
     if ancestor:
         card = descended_from(SavedModel.read(ancestor).card, card)
     for_this_machine = {"groups": settings.groups or len(training_devices()), "precision": training_precision(settings)}
+    requested = settings.model_dump(mode="json", exclude_defaults=True, exclude={"plugins"})
     recipe = Recipe(
         settings=with_budget(settings).model_copy(update=for_this_machine),
         card=card,
-        inputs=digest(data.digest, data.split.digest(), plugin_digest(settings)),
+        inputs=digest(data.digest, data.split.digest(), requested, plugins),
     )
-    return PreparedRun(recipe, data, workspace, ancestor)
+    return PreparedRun(recipe, data, workspace, plugins, ancestor)

@@ -41,7 +41,7 @@ class Recipe(Stored):
     """As requested, with the budget, the precision and the number of groups filled in. The plan is in `card`."""
     card: ModelCard
     inputs: str
-    """A digest of the data, the split and the plug-ins' source."""
+    """A digest of the data, the split, the requested settings and the plug-ins' source."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,14 @@ class PreparedRun:
     recipe: Recipe
     data: RunData
     workspace: Workspace
+    plugin_digest: str
     ancestor: Path | None = None
     """The folder of the model whose weights it starts from."""
 
     def cached(self, cases: Sequence[CaseFacts]) -> list[PreparedCase]:
+        """The cases in the cache. Any that `clean` has removed since are prepared again."""
         card = self.recipe.card
-        return list(map(Cache(self.workspace, card.plan.resampling, card.labels).locate, cases))
+        return Cache(self.workspace, card.plan.resampling, card.labels).prepare(cases)
 
 
 class Epoch(Frozen):

@@ -1,18 +1,24 @@
 """The second stage of a run: train it, and save the averaged weights."""
 
 import logging
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
+
+from filelock import Timeout
 
 from segtrial.errors import FileError
 from segtrial.inference.model import SavedModel
-from segtrial.inference.predictor import as_predictor
+from segtrial.inference.predictor import as_predictor, with_sample_logits
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
+from segtrial.storage import digest
 from segtrial.training.learner import Learner
 from segtrial.training.learning_curve import LearningCurve
 from segtrial.training.loop import Listener, fit
 from segtrial.training.patches import Patches
+from segtrial.training.plugins_used import require_unchanged
 from segtrial.training.post_processing import choose_post_processing
 from segtrial.training.recipe import unlabelled_pool
 from segtrial.training.records import (
@@ -37,8 +43,13 @@ def train_model(prepared: PreparedRun, folder: Path | str, listener: Listener | 
         folder: Where the checkpoint and the model are written. If it holds this run's checkpoint, training resumes.
         listener: Is told of each step and each epoch.
     """
-    folder, listener = Path(folder).expanduser().absolute(), listener or Listener()
-    _claim(folder, prepared.recipe)
+    folder = Path(folder).expanduser().absolute()
+    require_unchanged(prepared.recipe.settings, prepared.plugin_digest)
+    with _claimed(folder, prepared) as recipe:
+        return _train(replace(prepared, recipe=recipe), folder, listener or Listener())
+
+
+def _train(prepared: PreparedRun, folder: Path, listener: Listener) -> TrainedRun:
     card, settings, split = prepared.recipe.card, prepared.recipe.settings, prepared.data.split
     labelled, unlabelled = prepared.cached(split.labelled), prepared.cached(unlabelled_pool(split, settings))
     learner = Learner(card, settings, SavedModel.read(prepared.ancestor).weights if prepared.ancestor else None)
@@ -50,17 +61,23 @@ def train_model(prepared: PreparedRun, folder: Path | str, listener: Listener | 
         done = fit(learner, Patches(labelled, unlabelled, card, settings), checkpoint, listening, curve)
     if split.tuning and settings.keep_largest is None:
         card = choose_post_processing(card, learner.teacher, prepared.cached(split.tuning), prepared.workspace)
-    SavedModel(card, learner.weights()).write(folder / MODEL_FOLDER)
+    with_sample_logits(SavedModel(card, learner.weights())).write(folder / MODEL_FOLDER)
     logger.info("Trained %s for %d steps in %.0f seconds.", settings.method, done.step, done.train_seconds)
     return TrainedRun(prepared, folder / MODEL_FOLDER, card.keep_largest, done.step, done.train_seconds, done.epochs)
 
 
-def _claim(folder: Path, recipe: Recipe) -> None:
-    """Another run's checkpoint must not be resumed, nor its model overwritten."""
-    if (path := folder / RECIPE_FILE).exists():
-        if Recipe.read(path) != Recipe.loads(recipe.dumps(), path):
+@contextmanager
+def _claimed(folder: Path, prepared: PreparedRun) -> Iterator[Recipe]:
+    """Hold the folder, and give the recipe to follow: that of the run's first start, even on another machine."""
+    with ExitStack() as held:
+        try:
+            held.enter_context(prepared.workspace.in_use(f"training-{digest(folder.resolve())}"))
+        except Timeout:
+            raise FileError(folder, "is in use by another training. Wait for it, or give another folder.") from None
+        if not (path := folder / RECIPE_FILE).exists():
+            if taken := [name for name in (CHECKPOINT_FILE, MODEL_FOLDER) if (folder / name).exists()]:
+                raise FileError(folder, f"already holds '{taken[0]}', which is not this run's. Give another folder.")
+            prepared.recipe.write(path)
+        if (recipe := Recipe.read(path)).inputs != prepared.recipe.inputs:
             raise FileError(folder, "holds a run with other data, settings or plug-ins. Give another folder.")
-    elif taken := [name for name in (CHECKPOINT_FILE, MODEL_FOLDER) if (folder / name).exists()]:
-        raise FileError(folder, f"already holds '{taken[0]}', which is not this run's. Give another folder.")
-    else:
-        recipe.write(path)
+        yield recipe

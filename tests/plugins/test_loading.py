@@ -1,5 +1,7 @@
+import importlib
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -128,6 +130,66 @@ def test_an_edit_reaches_the_next_load_but_not_the_processes_of_this_one(tmp_pat
     assert in_own_process(plugin_digest, settings) == plugin_digest(settings) == before
     extend.load(file)
     assert (plugin_digest(settings) != before, "mine" in catalogue.names("method")) == (True, False)
+
+
+def test_a_helper_that_changed_after_its_import_is_refused_until_it_is_reloaded(tmp_path):
+    (helper := tmp_path / "edited_helper.py").write_text("WEIGHT = 1")
+    extend.load(file := write_plugin(tmp_path, f"import edited_helper\n{LOSS}"))
+    before = plugin_digest(Settings(loss="mine"))
+    helper.write_text("WEIGHT = 20")
+    with pytest.raises(InputError, match=r"edited_helper\.py: has changed since Python imported it"):
+        extend.load(file)
+    importlib.reload(sys.modules["edited_helper"])
+    extend.load(file)
+    assert plugin_digest(Settings(loss="mine")) != before
+
+
+def test_a_plugin_may_import_another_that_is_loaded(tmp_path):
+    first = write_plugin(tmp_path, LOSS, "imported_plugin.py")
+    extend.load(first, write_plugin(tmp_path, f"import imported_plugin\n{METHOD}"))
+    assert "imported_plugin.py" in plugin_sources(Settings(method="mine"))
+    catalogue.forget("imported_plugin")
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "def used(x, *, weight=VALUE): return weight",
+        "class Scale:\n    def __call__(self, x): return x * VALUE\nused = Scale()",
+        "class Base:\n    def get(self): return VALUE\nclass used(Base): ...",
+        "import functools\nused = functools.partial(lambda x, y: x * VALUE, 2)",
+        "used = {'a': [lambda x: x * VALUE]}",
+    ],
+)
+def test_a_notebooks_function_is_known_by_all_that_it_reaches(cell):
+    def digest_with(value, shape):
+        loss = '@extend.loss("mine")\ndef mine(logits, targets, valid): return used(logits.shape)'
+        exec(f"{cell}\n{loss}", {"__name__": "__main__", "extend": extend, "VALUE": value, "shape": shape})
+        return plugin_digest(Settings(loss="mine"))
+
+    assert digest_with(1, shape=1) == digest_with(1, shape=2) != digest_with(2, shape=1)
+
+
+def test_a_cell_that_is_edited_after_prepare_is_refused(phantoms, workspace, tmp_path):
+    exec(LOSS.replace("(logits)", "(logits) * K"), cells := {"__name__": "__main__", "extend": extend, "K": 1})
+    prepared = library.prepare(phantoms, tiny(loss="mine"), workspace=workspace.root)
+    cells["K"] = 2
+    with pytest.raises(InputError, match="Call `prepare` again"):
+        library.train_model(prepared, tmp_path)
+
+
+def test_only_a_definition_that_is_used_must_be_sendable():
+    exec(LOSS.replace("(logits)", "(LOCK)"), {"__name__": "__main__", "extend": extend, "LOCK": threading.Lock()})
+    assert in_own_process(catalogue.names, "loss") == list(catalogue.BUILT_IN["loss"])
+    with pytest.raises(InputError, match="cannot be sent to another process"):
+        expand(tiny(loss="mine"), Comparison())
+
+
+def test_a_served_plugin_that_is_broken_fails_the_flow_and_not_its_import(tmp_path, monkeypatch):
+    monkeypatch.setenv(loading.SERVED, write_plugin(tmp_path, "1 / 0"))
+    loading.load_served()
+    with pytest.raises(InputError, match="line 4: the plug-in raised ZeroDivisionError"):
+        loading.require_loaded([])
 
 
 def test_a_function_at_the_prompt_is_known_by_the_values_that_it_uses():

@@ -1,4 +1,5 @@
 import json
+from random import getstate
 
 import numpy as np
 import pytest
@@ -161,6 +162,22 @@ def test_only_a_model_with_its_own_code_needs_the_plugin(phantoms, workspace, tm
             Segmenter.load(saved)
         extend.load(*settings.plugins)
     np.testing.assert_array_equal(Segmenter.load(saved).predictor(images), expected)
+
+
+def test_a_model_is_refused_once_its_networks_code_computes_something_else(phantoms, workspace, tmp_path):
+    body = f"{START}    return Twice(classes)\n{OWN_LAYER}"
+    saved = SavedModel.read(train(phantoms, workspace, settings_for(tmp_path, body), tmp_path / "run").model)
+    extend.load(write_plugin(tmp_path, f"{body}# Only a comment"))
+    Segmenter.load(saved)
+    extend.load(write_plugin(tmp_path, body.replace("2 * self", "3 * self")))
+    with pytest.raises(InputError, match="no longer computes what it did"):
+        Segmenter.load(saved)
+
+
+def test_building_a_network_leaves_the_callers_random_numbers_alone(phantoms, workspace, tmp_path):
+    before = getstate()
+    library.prepare(phantoms, settings_for(tmp_path, STATEFUL), workspace=workspace.root)
+    assert getstate() == before
 
 
 def as_predictor_of(saved, settings):

@@ -1,0 +1,41 @@
+"""What a run was given, as MLflow's parameters and files."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from segtrial.config import Frozen
+from segtrial.config_file import to_yaml
+from segtrial.tracking.outbox import RunLog
+from segtrial.training.plugins_used import plugin_digest, plugin_sources
+from segtrial.training.recipe import case_counts, resolve
+from segtrial.training.records import PreparedRun
+
+
+def log_preparation(log: RunLog, prepared: PreparedRun) -> None:
+    """The resolved settings, the split, and the source of the plug-ins."""
+    settings, split = resolve(prepared.recipe.settings, prepared.recipe.card), prepared.data.split
+    digests = {"data.digest": prepared.data.digest, "split.digest": split.digest()}
+    counts = {f"cases.{part}": count for part, count in case_counts(split, settings).items()}
+    log.params(as_params(settings) | digests | counts)
+    log.files({"settings.yaml": to_yaml(settings), "split.json": json.dumps(split.names(), indent=1)})
+    if sources := plugin_sources(settings):
+        log.files({f"plugins/{name}": text for name, text in sources.items()})
+        log.tags({"version.plugin_digest": plugin_digest(settings)})
+
+
+def as_params(settings: Frozen, prefix: str = "") -> dict[str, str]:
+    """Settings under the dotted names that the command line takes."""
+    return dict(_flattened(settings, prefix))
+
+
+def _flattened(settings: Frozen, prefix: str) -> Iterator[tuple[str, str]]:
+    plain: dict[str, Any] = settings.model_dump(mode="json")
+    for name, value in settings:
+        if isinstance(value, Frozen):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield (
+                prefix + name,
+                value if isinstance(value, str) else json.dumps(plain[name], ensure_ascii=False),
+            )
