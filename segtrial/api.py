@@ -44,7 +44,7 @@ __all__ = [
 
 Place = Path | str
 DEMO_SETTINGS = {
-    "labelled": 4,
+    "labelled": 2,
     "steps": 250,
     "epoch_steps": 25,  # Short, so that the learning curves have several points.
     "batch": 2,
@@ -90,9 +90,13 @@ def init(
 
     from segtrial.planning.budget import plan_run, with_budget
     from segtrial.planning.explain import explain_plan
+    from segtrial.planning.stages import choose_stages
+    from segtrial.training.recipe import checked_labels
 
     settings = with_budget(settings)
-    text = explain_plan(plan_run(split, settings, space), split, settings, survey.dataset.modalities).encode()
+    stages = choose_stages(split, checked_labels(survey, settings), settings, space)
+    plan = plan_run(split, settings, space, stages.box_mm)
+    text = explain_plan(plan, split, settings, survey.dataset.modalities, stages.reason).encode()
     path = Path(_absolute(out or f"{source.name}.yaml"))
     if path.is_dir() or (path.exists() and path.read_bytes() != text):
         raise FileError(path, "exists. Remove it, or give another --out.")
@@ -160,7 +164,9 @@ def demo(
     """`compare` on phantoms that are generated in the workspace."""
     from segtrial.data.phantoms import write_phantoms
 
-    data = write_phantoms(Workspace.open(workspace).root / "phantoms", _DEMO_LABELLED, _DEMO_UNLABELLED)
+    data = write_phantoms(
+        Workspace.open(workspace).root / "varied-phantoms", _DEMO_LABELLED, _DEMO_UNLABELLED, varied=True
+    )
     return compare(data, settings or Settings.model_validate(DEMO_SETTINGS), comparison, cluster, workspace=workspace)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from segtrial.experiments.runs import RunFolder
+from segtrial.training.records import LOCATOR_FOLDER
 from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ def clean_workspace(workspace: Workspace, dry_run: bool = False, unfinished: boo
         run = RunFolder(folder := record.parent)
         with suppress(Timeout), run.lock().acquire(timeout=0):
             if run.finished:
-                leftovers = (run.checkpoint, *folder.glob(".*.partial"), *folder.glob("tmp*"))
+                leftovers = (run.checkpoint, folder / LOCATOR_FOLDER, *folder.glob(".*.partial"), *folder.glob("tmp*"))
                 freed += sum(_remove(path, dry_run) for path in leftovers)
             elif unfinished:
                 freed += _remove(folder, dry_run)

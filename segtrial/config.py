@@ -14,6 +14,8 @@ MethodName = Literal["supervised", "mean-teacher", "mixmatch", "copy-paste"]
 
 BASELINE = "supervised"
 """The method that is the default, and that a comparison measures the others against."""
+AUTO = "auto"
+"""In place of a method's name, it asks for the one that suits the data and the budget."""
 UNET = "unet"
 ON_DISK = {"stored": True}
 """The context in which pydantic reads and writes a stored record."""
@@ -51,9 +53,10 @@ class NameOf:
     """Marks text that names a method, loss or network, so that a form offers those that are loaded."""
 
     kind: catalogue.Kind
+    also: tuple[str, ...] = ()
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
-        return handler(schema) | {"enum": catalogue.names(self.kind)}
+        return handler(schema) | {"enum": [*catalogue.names(self.kind), *self.also]}
 
 
 Listed = BeforeValidator(_listed)
@@ -192,8 +195,8 @@ class Settings(Frozen):
     # First, because it decides whether the names below can be checked yet. No form shows it, as it names code to run.
     plugins: SkipJsonSchema[Plugins] = ()
     """Python files or modules that define your own methods, losses and networks."""
-    method: Annotated[str, NameOf("method")] = BASELINE
-    """How to train. The built-in methods other than `supervised` also learn from unlabelled scans."""
+    method: Annotated[str, NameOf("method", also=(AUTO,))] = BASELINE
+    """How to train. All built-in methods but `supervised` also learn from unlabelled scans. `auto` chooses one."""
     loss: Annotated[str, NameOf("loss")] = "dice-ce"
     """The loss on labelled patches. `dice-ce` is soft Dice plus cross-entropy."""
     labelled: Count | None = None
@@ -216,6 +219,8 @@ class Settings(Frozen):
     """How many labelled cases are set aside to choose the post-processing. They count towards `labelled`."""
     dimensions: Annotated[Literal[2, 3], BeforeValidator(_whole_number)] = 3
     """3 trains on blocks, 2 on whole slices."""
+    stages: Annotated[Literal[1, 2], BeforeValidator(_whole_number)] | None = None
+    """2 first locates the structures coarsely, then outlines them finely in a box round them. Planned if empty."""
     normalisation: Literal["ct", "zscore"] | None = None
     """`ct` uses one window for all scans, `zscore` each scan's own statistics. Planned if empty."""
     spacing: Spacing | None = None
@@ -264,6 +269,8 @@ class Settings(Frozen):
         """A stored record must open without its plug-ins, and those that these settings name may not be loaded yet."""
         kind: Any = info.field_name
         name = value.name if kind == "network" else value
+        if (kind, name) == ("method", AUTO):
+            return value
         if info.context != ON_DISK and not info.data.get("plugins") and not catalogue.is_known(kind, name):
             raise ValueError(f"there is no {kind} '{name}'. {catalogue.choices(kind)}")
         return value
@@ -272,6 +279,8 @@ class Settings(Frozen):
     def _consistent(self) -> Self:
         if self.steps and self.minutes:
             raise ValueError("give steps or minutes, not both")
+        if self.stages == 2 and self.steps == 1:
+            raise ValueError("two stages need at least 2 steps")
         if self.labelled and self.tuning_cases >= self.labelled:
             raise ValueError("tuning_cases count towards labelled, so they must be fewer")
         values = [value for merged in (self.labels or {}).values() for value in merged]

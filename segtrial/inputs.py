@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from segtrial.config import Settings
+from segtrial.config import AUTO, Settings
 from segtrial.plugins.catalogue import require_known
 from segtrial.plugins.loading import load
 from segtrial.workspace import Workspace
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 def with_plugins_loaded(settings: Settings) -> Settings:
     """Load the plug-ins, check the names that the settings use, and give the plug-ins their full paths."""
     loaded = load(*settings.plugins)
-    require_known("method", settings.method)
+    if settings.method != AUTO:
+        require_known("method", settings.method)
     require_known("loss", settings.loss)
     require_known("network", settings.network.name)
     return settings.model_copy(update={"plugins": loaded})

@@ -20,6 +20,7 @@ from segtrial.inference.loading import read_model
 from segtrial.inference.predict import Predictions, predict_files
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inputs import survey_of, with_plugins_loaded, workspace_for
+from segtrial.planning.method import with_method
 from segtrial.progress import show_progress
 from segtrial.training.loop import Listener
 from segtrial.training.preparation import plan_for, prepare_run, select_data
@@ -44,6 +45,7 @@ def prepare(data: Path | str, settings: Settings = Settings(), *, workspace: Pat
     survey = survey_of(data, space)
     survey.raise_errors()
     survey.log_warnings()
+    settings = with_method(survey, settings, space)
     selected = select_data(survey, settings, space)
     plan = plan_for(selected, settings, space)
     with show_progress("Preparing") as update:

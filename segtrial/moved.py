@@ -90,6 +90,9 @@ MOVED = {
     "training.losses:guess_from": "training.losses:pseudo_labels_from",
     "training.methods:Method": "plugins.catalogue:Method",
     "training.methods:load_method": "plugins.catalogue:find_method",
+    "training.methods.copy_paste:CAUTION": "moved:_COPY_PASTE_CAUTION",
+    "training.methods.copy_paste:RAMP": "training.methods.self_training:RAMP",
+    "training.methods.copy_paste:WEIGHT": "training.methods.self_training:WEIGHT",
     "training.organ": "training.patches.organ",
     "training.patches:Sightings": "training.records:Sightings",
     "training.recipe:ct_channels": "planning.normalisation:ct_channels",
@@ -156,6 +159,9 @@ def _look_up(old: str, name: str) -> Any:
 def _module(name: str) -> ModuleType:
     return importlib.import_module(f"segtrial.{name}")
 
+
+_COPY_PASTE_CAUTION = 0.0
+"""Copy-paste no longer adds anything to the teacher's background logit."""
 
 # Functions whose successors take other arguments.
 

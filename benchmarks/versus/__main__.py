@@ -124,7 +124,8 @@ class Stages:
         data, model = build(bed, self.public, self.scratch / bed)[0], self.scratch / "models" / bed
         labels = THREE_CLASSES if bed.startswith("patient") else None
         if not (model / "model.json").exists():
-            settings = {"labels": labels, "steps": 800} | (FINER if bed == "patient-chest" else {})
+            # One stage, since MONAI's side runs the same network over the whole scan.
+            settings = {"labels": labels, "steps": 800, "stages": 1} | (FINER if bed == "patient-chest" else {})
             self.ours("train", data=data, scratch=self.scratch / "workspace", model=model, **settings)
         return data, model, labels
 

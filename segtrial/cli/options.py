@@ -96,7 +96,7 @@ class Shared:
 @dataclass(frozen=True, kw_only=True)
 class One(Shared):
     method: str | None = None
-    """supervised (the default), mean-teacher, mixmatch, copy-paste, or a plug-in's method."""
+    """supervised (the default), mean-teacher, mixmatch, copy-paste, self-training, a plug-in's method, or auto."""
     labelled: int | None = None
     """Keep this many training cases' labels and treat the rest as unlabelled."""
 
@@ -108,7 +108,7 @@ class One(Shared):
 @dataclass(frozen=True, kw_only=True)
 class Many(Shared):
     methods: Annotated[str | None, Parameter(alias="--method")] = None
-    """Methods to compare, such as supervised,mixmatch. Default: all the built-in ones."""
+    """Methods to compare, such as supervised,mixmatch. Default: the built-in ones but self-training."""
     seeds: int | None = None
     """How many seeds. Default: 1."""
     folds: str | None = None

@@ -77,7 +77,7 @@ def training(result: TrainResult, common: Common) -> None:
 
 
 def comparison(result: CompareResult, common: Common) -> None:
-    from segtrial.reporting.report import MATCHED, by_heading
+    from segtrial.reporting.report import by_heading, reading_notes
     from segtrial.reporting.tables import method_rows
 
     notes = [
@@ -85,7 +85,13 @@ def comparison(result: CompareResult, common: Common) -> None:
         for heading, contrasts in by_heading(result.verdicts).items()
     ]
     facts = {"Report": result.report, **_where(result.run_url, common)}
-    show(result, common, [method_rows(result.methods)], facts, [*notes, MATCHED[result.matched_by] + "\n"])
+    show(
+        result,
+        common,
+        [method_rows(result.methods)],
+        facts,
+        [*notes, *reading_notes(result.verdicts, result.matched_by), ""],
+    )
 
 
 def tuning(result: TuneResult, common: Common) -> None:

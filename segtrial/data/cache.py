@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from segtrial.data.arrays import map_array
+from segtrial.data.boxes import corners
 from segtrial.data.components import main_cluster_fraction
 from segtrial.data.facts import CaseFacts, ImageFacts, image_facts, load_mask
 from segtrial.data.formats.nifti import MAX_VOXELS
+from segtrial.data.geometry import Box
 from segtrial.data.intensity import AIR_HU, Intensity, describe
 from segtrial.data.labels import LabelEncoding
 from segtrial.data.resampling import Resampling
@@ -53,22 +55,31 @@ class PreparedCase:
     facts: CaseFacts
     image_path: Path
     classes_path: Path | None
+    box: Box = ()
+    """The part of the scan that the methods below give, which must hold the whole mask. All of it if empty."""
 
     def image(self) -> np.ndarray:
         """Raw (x, y, z, channels) voxels on the model's grid, memory-mapped."""
-        return map_array(self.image_path)
+        return map_array(self.image_path)[self.box]
 
     def classes(self) -> np.ndarray:
         """The (x, y, z) class map on the model's grid, memory-mapped."""
         assert self.classes_path is not None
-        return map_array(self.classes_path)
+        return map_array(self.classes_path)[self.box]
 
     def image_entry(self) -> ImageEntry:
-        return ImageEntry.read(self.image_path.with_suffix(".json"))
+        """The intensities are those of the whole scan, also for a box."""
+        entry = ImageEntry.read(self.image_path.with_suffix(".json"))
+        return _image_entry(self.image(), entry.intensities) if self.box else entry
 
     def classes_entry(self) -> ClassesEntry:
         assert self.classes_path is not None
-        return ClassesEntry.read(self.classes_path.with_suffix(".json"))
+        entry = ClassesEntry.read(self.classes_path.with_suffix(".json"))
+        if not self.box:
+            return entry
+        first, _ = corners(self.box)
+        points = {index: tuple(map(tuple, (found - first).tolist())) for index, found in entry.points.items()}
+        return entry.model_copy(update={"points": points})
 
 
 @dataclass(frozen=True)
@@ -98,7 +109,7 @@ class Cache:
             if image_facts(scan).digest != case.facts.image.digest:
                 raise FileError(scan.source, "changed after it was checked. Run the command again.")
             voxels = resample_scan(scan, case.facts.image, self.resampling)
-            _store(case.image_path, voxels, _image_entry(voxels))
+            _store(case.image_path, voxels, _image_entry(voxels, describe(voxels)))
         if case.classes_path and not _whole(case.classes_path):
             classes = self.labels.to_classes(load_mask(case.facts, self.workspace))
             classes = self.resampling.classes(classes, case.facts.image.spacing)
@@ -161,8 +172,7 @@ def _is_ct(facts: ImageFacts) -> bool:
     return all(channel.ct for channel in facts.channels)
 
 
-def _image_entry(voxels: np.ndarray) -> ImageEntry:
-    intensities = describe(voxels)
+def _image_entry(voxels: np.ndarray, intensities: tuple[Intensity, ...]) -> ImageEntry:
     first = intensities[0]
     candidates = np.random.default_rng(0).integers(voxels.shape[:3], size=(20 * _POINTS, 3))
     inside = voxels[(*candidates.T, 0)] > first.low + 0.1 * (first.high - first.low)

@@ -1,5 +1,6 @@
 """What a scan's intensities are like, and how they are normalised for a network."""
 
+import statistics
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ from segtrial.config import Frozen
 
 AIR_HU = -1024.0
 _CONTEXT_HU, _LEAST_DEVIATION_HU = 200.0, 80.0
+_MOST_DEVIATIONS = 5.0
 _SAMPLE_VOXELS = 200_000
 
 
@@ -60,6 +62,23 @@ def fit_window(foreground: np.ndarray) -> CtWindow:
         high=max(high, mean + _CONTEXT_HU),
         mean=mean,
         deviation=max(clipped.std(), _LEAST_DEVIATION_HU),
+    )
+
+
+def shared_window(windows: Sequence[CtWindow]) -> CtWindow:
+    """One window for several labels, from the window of each. It suits the typical label, and reaches them all.
+
+    A window fitted to all labelled voxels at once would follow the largest label. Beside a bone, soft organs would
+    then have almost no contrast.
+    """
+    means = [window.mean for window in windows]
+    mean, deviation = statistics.median_low(means), statistics.median_low(window.deviation for window in windows)
+    low, high = min(window.low for window in windows), max(window.high for window in windows)
+    return CtWindow(
+        low=max(low, min(mean - _MOST_DEVIATIONS * deviation, *means)),
+        high=min(high, max(mean + _MOST_DEVIATIONS * deviation, *means)),
+        mean=mean,
+        deviation=deviation,
     )
 
 

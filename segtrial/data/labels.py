@@ -74,6 +74,6 @@ def choose_labels(names: Mapping[int, str], selection: Mapping[str, Sequence[int
         labels = [Label(name=name, values=(value,)) for value, name in names.items()]
     if len(labels) >= MAX_CLASSES:
         raise InputError(
-            f"The masks hold {len(labels)} labels; the limit is {MAX_CLASSES}. Select some with the labels setting."
+            f"The masks hold {len(labels)} labels; the limit is {MAX_CLASSES - 1}. Select some with `labels`."
         )
     return LabelEncoding(tuple(sorted(labels, key=lambda label: label.value)))

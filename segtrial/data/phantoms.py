@@ -15,10 +15,16 @@ from segtrial.data.formats.nifti import write_nifti
 
 _FIELD_MM = 64.0
 _ORGAN, _LESION = 1.0, 0.45
+_MOST_TURN, _MOST_BEND = 1.2, 0.02
+"""In radians about each axis, and in mm sideways for each square mm along the organ."""
 
 
-def make_phantom(seed: int | tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """An (x, y, z) image, its mask and their affine, with voxels of 1.6 to 2.6 mm."""
+def make_phantom(seed: int | tuple[int, ...], varied: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """An (x, y, z) image, its mask and their affine, with voxels of 1.6 to 2.6 mm.
+
+    `varied` phantoms differ as patients and scanners do, more widely than a few labelled ones can show: in the
+    organ's direction, bend and size, and in noise and shading.
+    """
     rng = np.random.default_rng(seed)
     spacing = np.array([*[rng.uniform(1.6, 2.2)] * 2, rng.uniform(1.8, 2.6)])
     shape = np.rint(_FIELD_MM * rng.uniform(1.0, 1.15, 3) / spacing).astype(int)
@@ -26,6 +32,11 @@ def make_phantom(seed: int | tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, n
     turned = Rotation.from_rotvec(rng.normal(0, 0.25, 3)).as_matrix()
     local = (points - rng.uniform(-6, 6, 3)) @ turned
     radii = np.array([23.0, 13.0, 11.0]) * rng.uniform(0.9, 1.15, 3)
+    noise, shading = 0.1, 0.003
+    if varied:
+        local = local @ Rotation.from_rotvec(rng.uniform(-1, 1, 3) * _MOST_TURN).as_matrix() / rng.uniform(0.75, 1.1)
+        local[..., 1] += rng.uniform(-1, 1) * _MOST_BEND * local[..., 0] ** 2
+        noise, shading = rng.uniform(0.05, 0.45), 0.01
     reach = np.linalg.norm(local / radii, axis=-1)
     lesion = np.linalg.norm(local - [rng.uniform(-8, 8), 0, 0], axis=-1) < rng.uniform(7, 8.5)
     mask = np.where(lesion, 2, reach < 1).astype(np.uint8)
@@ -35,17 +46,17 @@ def make_phantom(seed: int | tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, n
     for brightness in (_ORGAN, _LESION) * 4:
         ball = np.linalg.norm(points - free[rng.integers(len(free))], axis=-1) < rng.uniform(5, 7.5)
         image[ball & (reach > 1.2)] = brightness
-    image = ndimage.gaussian_filter(image, 0.5) + points @ rng.normal(0, 0.003, 3) + rng.normal(0, 0.1, shape)
+    image = ndimage.gaussian_filter(image, 0.5) + points @ rng.normal(0, shading, 3) + rng.normal(0, noise, shape)
     return ((image + 1) * rng.uniform(200, 600)).astype(np.float32), mask, np.diag([*spacing, 1.0])
 
 
-def write_phantoms(folder: Path, labelled: int, unlabelled: int = 0, seed: int = 0) -> Path:
+def write_phantoms(folder: Path, labelled: int, unlabelled: int = 0, seed: int = 0, varied: bool = False) -> Path:
     """Fill `images/` and `labels/`, leaving files that are already there."""
     for index in range(labelled + unlabelled):
         name = f"phantom_{index:03d}.nii.gz"
         if (folder / "images" / name).exists():
             continue
-        image, mask, affine = make_phantom((seed, index))
+        image, mask, affine = make_phantom((seed, index), varied)
         header = nib.Nifti1Image(image, affine).header
         if index < labelled:
             write_nifti(folder / "labels" / name, mask, header)

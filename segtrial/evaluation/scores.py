@@ -26,11 +26,21 @@ class CaseScore(Frozen):
     missed: bool
 
 
+class BoxScore(Frozen):
+    """How well a two-stage model's box was placed in one case."""
+
+    case: str
+    reference_in_box: float | None
+    """The fraction of the reference's foreground that lay in the final box. None if it has no foreground."""
+    note: str | None
+
+
 class Scores(Frozen):
     cases: tuple[CaseScore, ...]
     label_names: dict[int, str]
     scored_cases: tuple[str, ...]
     warnings: tuple[str, ...] = ()
+    boxes: tuple[BoxScore, ...] = ()
     pictures: dict[str, bytes] = Field(default={}, repr=False, exclude=True)
     """PNGs of the worst, median and best case, if they were asked for."""
 

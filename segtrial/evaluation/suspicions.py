@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping
 
 from segtrial.evaluation.scores import Scores
+from segtrial.text import some
 
 _TOO_GOOD = 0.99
 _FEW_CASES = 5
+_IN_BOX = 0.9
 _COLLAPSED, _FLOODED = 0.1, 4.0
 """The pseudo-labels' foreground, as a multiple of the true foreground in the labelled patches."""
 
@@ -14,6 +16,7 @@ def doubt_scores(scores: Scores) -> Iterator[str]:
     count = len(scores.scored_cases)
     if 0 < count < _FEW_CASES:
         yield f"Only {count} case(s) were scored, so the figures may be far off. Hold out at least {_FEW_CASES}."
+    yield from _doubt_boxes(scores)
     means = scores.by_label()
     for value, name in scores.label_names.items() if count else ():
         rows = [row for row in scores.cases if row.label == value]
@@ -29,9 +32,37 @@ def doubt_scores(scores: Scores) -> Iterator[str]:
 
 
 def doubt_pseudo_labels(last_epoch: Mapping[str, float]) -> Iterator[str]:
-    pseudo, true = last_epoch.get("guess/foreground_share"), last_epoch.get("guess/labelled_foreground_share")
-    if pseudo is not None and true and not _COLLAPSED <= pseudo / true <= _FLOODED:
+    """For the foreground as a whole."""
+    if doubt := _doubt_fraction(last_epoch, "", "The pseudo-labels"):
+        yield doubt
+
+
+def doubts_by_label(epoch: Mapping[str, float], label_names: Mapping[int, str]) -> dict[int, str]:
+    """The same for each label, by its value."""
+    doubts = {
+        value: _doubt_fraction(epoch, f"/{value}", f"The pseudo-labels of '{name}'")
+        for value, name in label_names.items()
+    }
+    return {value: doubt for value, doubt in doubts.items() if doubt}
+
+
+def _doubt_fraction(epoch: Mapping[str, float], suffix: str, subject: str) -> str | None:
+    pseudo, true = epoch.get(f"guess/foreground_share{suffix}"), epoch.get(f"guess/labelled_foreground_share{suffix}")
+    if pseudo is None or not true or _COLLAPSED <= pseudo / true <= _FLOODED:
+        return None
+    return (
+        f"{subject} collapsed: they fill {pseudo:.2%} of the unlabelled patches, where the masks fill {true:.2%} of "
+        "the labelled ones. Train longer, or lower unlabelled_weight."
+    )
+
+
+def _doubt_boxes(scores: Scores) -> Iterator[str]:
+    for note in dict.fromkeys(box.note for box in scores.boxes if box.note):
+        cases = [box.case for box in scores.boxes if box.note == note]
+        yield f"{some(cases)}: {'each ' if len(cases) > 1 else 'it '}{note}"
+    missed = [box.case for box in scores.boxes if box.reference_in_box is not None and box.reference_in_box < _IN_BOX]
+    if missed:
         yield (
-            f"The pseudo-labels collapsed: {pseudo:.2%} of the unlabelled patches is foreground, against {true:.2%} "
-            "of the labelled ones. Train longer, or lower unlabelled_weight."
+            f"In {some(missed)}, over {1 - _IN_BOX:.0%} of the reference lay outside the box that the first stage "
+            "placed. Train longer, or set stages=1."
         )

@@ -14,13 +14,13 @@ _REMEDIES = {
 }
 
 
-def breakdown(stages: Mapping[str, float], epochs: Sequence[Epoch]) -> dict[str, float]:
+def breakdown(stages: Mapping[str, float], epochs: Sequence[Epoch], locating_seconds: float = 0.0) -> dict[str, float]:
     """Seconds by kind of work, from the seconds of each stage and the metrics of each epoch."""
 
     def total(key: str) -> float:
         return sum(epoch.metrics.get(key, 0.0) for epoch in epochs)
 
-    trained, curve = total("epoch/seconds"), total("validation/seconds")
+    trained, curve = locating_seconds + total("epoch/seconds"), total("validation/seconds")
     waited, saved = total("epoch/input_wait_seconds"), total("epoch/logging_seconds")
     return {
         "reading": stages.get("check", 0.0) + stages.get("prepare", 0.0),

@@ -11,12 +11,13 @@ from segtrial.text import some
 
 
 def with_plan_of(card: ModelCard, settings: Settings, single_slices: bool) -> Settings:
-    """The champion's plan, for all that the settings leave open. A change between 2D and 3D plans anew."""
+    """The champion's plan, for all that the settings leave open. A change of dimensions or stages plans anew."""
     plan = card.plan
     was_2d = None in plan.resampling.spacing and 1 in plan.patch
-    if was_2d != (settings.dimensions == 2 or single_slices):
+    if was_2d != (settings.dimensions == 2 or single_slices) or settings.stages not in (None, len(card.stages)):
         return settings
     planned = {
+        "stages": len(card.stages),
         "spacing": plan.resampling.spacing,
         "slices_last": plan.resampling.slices_last,
         "patch": plan.patch,

@@ -28,7 +28,8 @@ def train_result(
         steps=trained.steps,
         train_seconds=trained.train_seconds,
         validation_cases=scores.scored_cases,
-        seconds=breakdown(stage_seconds, trained.epochs),
+        seconds=breakdown(stage_seconds, trained.epochs, trained.locating_seconds),
+        stages=len(trained.prepared.recipe.card.stages),
     )
 
 
@@ -38,4 +39,4 @@ def run_summary(
     epochs = [epoch.metrics for epoch in trained.epochs]
     epoch_seconds = statistics.median(metrics["epoch/seconds"] for metrics in epochs)
     cost = Cost(epoch_seconds=epoch_seconds, cpu_percent=cpu_percent, memory_mb=memory_mb, hardware=hardware)
-    return RunSummary(arm=arm, result=result, cost=cost, curve=learning_curve(epochs))
+    return RunSummary(arm=arm, result=result, cost=cost, curve=learning_curve(epochs, trained.locating_seconds))

@@ -32,6 +32,7 @@ class TrainResult(ScoreResult):
     validation_cases: tuple[str, ...]
     seconds: dict[str, float] = {}
     """Where the time went."""
+    stages: int = 1
     variant: str = ""
 
 

@@ -14,6 +14,7 @@ from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator, prepare_cases
 from segtrial.planning.budget import plan_run
+from segtrial.planning.stages import choose_stages
 from segtrial.storage import Stored, digest
 from segtrial.training.plugins_used import plugin_digest
 from segtrial.training.preparation import select_data
@@ -61,7 +62,7 @@ def challenger_settings(champion: SavedModel, survey: Survey, settings: Settings
     """The settings with the champion's plan. A challenger that could not be compared with it is refused."""
     settings = with_plan_of(champion.card, settings, all(1 in case.image.shape for case in survey.cases))
     data = select_data(survey, settings, workspace)
-    plan = plan_run(data.split, settings, workspace)
+    plan = plan_run(data.split, settings, workspace, choose_stages(data.split, data.labels, settings, workspace).box_mm)
     require_comparable(champion.card, plan, data.labels, survey.channels, settings.window)
     if champion.card.plan.network.name != UNET:
         # A plug-in's network may need its plug-in, or take one size only. That must show before the training.

@@ -26,7 +26,7 @@ class RunSpec(Frozen):
     settings: Settings
     variant: str = ""
     plan: Plan | None = None
-    """A comparison plans once for each fold and variant, so that workers of any speed train the same network."""
+    """A comparison plans once for all its methods, so that workers of any speed train the same network."""
 
     @property
     def arm(self) -> Arm:

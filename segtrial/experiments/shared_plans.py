@@ -1,4 +1,4 @@
-"""The work that the runs of a comparison share: one plan for each fold and variant, and one preparation."""
+"""The work that the runs of a comparison share: one plan for each fold, variant and box, and one preparation."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,7 +11,8 @@ from segtrial.data.survey import Survey
 from segtrial.experiments.identity import run_identity
 from segtrial.experiments.runs import RunFolder, RunSpec
 from segtrial.planning.budget import expected_seconds
-from segtrial.planning.plan import Plan
+from segtrial.planning.plan import BoxSize, Plan
+from segtrial.planning.stages import choose_stages
 from segtrial.training.preparation import plan_for, select_data
 from segtrial.training.recipe import cases_to_prepare
 from segtrial.workspace import Workspace
@@ -33,18 +34,22 @@ def plan_comparison(
 ) -> PlannedComparison:
     """Refuses the comparison if any of its runs could not start. `is_logged` tells whether MLflow has a run id."""
     plans: dict[tuple, Plan] = {}
-    finished = set()
+    boxes: dict[tuple, BoxSize | None] = {}
+    keys, finished = {}, set()
     for spec in specs:
         data = select_data(survey, spec.settings, workspace)
+        if (subset := (spec.variant, data.split.digest())) not in boxes:
+            boxes[subset] = choose_stages(data.split, data.labels, spec.settings, workspace).box_mm
+        keys[spec.name] = (spec.variant, spec.settings.fold, boxes[subset])
         run = RunFolder(workspace.runs / run_identity(spec.settings, data.digest, data.split))
         if recipe := run.recipe():
             # New runs follow those that they are added to, even on a faster machine.
-            plans.setdefault((spec.variant, spec.settings.fold), recipe.card.plan)
+            plans.setdefault(keys[spec.name], recipe.card.plan)
         if run.finished and is_logged(run.read().run_id):
             finished.add(spec.name)
     planned, seconds = [], {}
     for spec in specs:
-        if (key := (spec.variant, spec.settings.fold)) not in plans:
+        if (key := keys[spec.name]) not in plans:
             plans[key] = plan_for(select_data(survey, spec.settings, workspace), spec.settings, workspace)
         planned.append(spec.model_copy(update={"plan": plans[key]}))
         if spec.name not in finished:

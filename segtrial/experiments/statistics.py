@@ -13,6 +13,8 @@ LEVEL = 0.05
 Repeat = tuple[int | str, int]
 """A fold and a seed, which together also fix the labelled subset."""
 
+ONE_SEED = "With one seed no verdict is possible. Add --seeds 3 to get one; the finished runs are reused."
+
 
 class Difference(Frozen):
     """Mean Dice less that of a baseline, over the repeats that both have."""
@@ -37,7 +39,7 @@ class Difference(Frozen):
     def words(self) -> str:
         """Such as '+0.015 Dice (0.004 to 0.026), better'."""
         if self.interval is None or self.p is None:
-            return f"{self.mean:+.3f} Dice; no verdict is possible with one seed"
+            return f"{self.mean:+.3f} Dice"
         verdict: str = self.verdict
         if verdict == "not distinguishable":
             verdict += f" with {self.seeds} seeds"

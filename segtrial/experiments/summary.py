@@ -174,9 +174,9 @@ class ComparisonSummary(Stored):
             )
 
 
-def learning_curve(epochs: Sequence[Mapping[str, float]]) -> tuple[tuple[float, float], ...]:
-    """Training seconds and Dice, from the metrics of each epoch."""
-    elapsed = itertools.accumulate(metrics["epoch/seconds"] for metrics in epochs)
+def learning_curve(epochs: Sequence[Mapping[str, float]], start: float = 0.0) -> tuple[tuple[float, float], ...]:
+    """Training seconds and Dice, from the metrics of each epoch. The first epoch began after `start` seconds."""
+    elapsed = (start + seconds for seconds in itertools.accumulate(metrics["epoch/seconds"] for metrics in epochs))
     pairs = zip(elapsed, epochs, strict=True)
     return tuple((seconds, metrics["validation/dice"]) for seconds, metrics in pairs if "validation/dice" in metrics)
 

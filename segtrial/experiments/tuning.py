@@ -65,7 +65,8 @@ def search_windows(
     loaded = read_model(model)
     segmenter = Segmenter.load(loaded, window)
     own = Candidate(roi=segmenter.roi, overlap=window.overlap, batch=window.batch)
-    largest = np.max([case.image().shape[:3] for case in prepare_cases(segmenter, cases, workspace)], axis=0).tolist()
+    prepare_cases(segmenter, cases, workspace)
+    largest = np.max([segmenter.searched_shape(case.image) for case in cases], axis=0).tolist()
     fixed = isinstance(loaded, ForeignModel) and loaded.fixed_roi
     rois = sweep.rois or ([own.roi] if fixed else growing_rois(own.roi, loaded.card.plan.network.multiple, largest))
     # Each gets a batch of about as many voxels. A planned window that covers every scan needs only one overlap.

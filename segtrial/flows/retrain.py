@@ -17,6 +17,7 @@ from segtrial.experiments.runs import RunSpec
 from segtrial.flows.train import train_run
 from segtrial.inference.model import SavedModel
 from segtrial.orchestration.presence import flow_workspace
+from segtrial.planning.method import with_method
 from segtrial.plugins.loading import require_loaded
 from segtrial.tasks.collect import collect
 from segtrial.tasks.judge import judge
@@ -65,6 +66,7 @@ def _retrain(workspace: Workspace, data: Path, name: str, settings: Settings, ru
     with Meter() as meter:
         survey_path, skipped = collect(data, rules.settle_seconds, workspace.root)
         survey, checked = Survey.read(survey_path), time.time() - meter.started
+        settings = with_method(survey, settings, workspace)
         request = request_digest(survey, settings, rules)
         if reason := why_unchanged(path, request, store.has_run):
             return _unchanged(store, name, reason, skipped)

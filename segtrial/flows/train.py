@@ -13,6 +13,7 @@ from segtrial.inference.model import SavedModel
 from segtrial.orchestration.presence import flow_workspace
 from segtrial.orchestration.runs import conclude, mark_finished, open_run, reuse, tracked
 from segtrial.orchestration.stage import TaskTimer
+from segtrial.planning.method import with_method
 from segtrial.plugins.loading import require_loaded
 from segtrial.tasks.check import check
 from segtrial.tasks.log_model import log_model
@@ -35,9 +36,9 @@ def train_flow(data: str, settings: Settings = Settings(), resume: str = "") -> 
     require_loaded(settings.plugins)
     with flow_workspace() as workspace, Meter() as meter:
         earlier = RunFolder.find(workspace, resume) if resume else None
-        spec = RunSpec(settings=earlier.read().requested if earlier else settings)
         survey = Survey.read(check(Path(data), workspace.root))
         checked = time.time() - meter.started
+        spec = RunSpec(settings=earlier.read().requested if earlier else with_method(survey, settings, workspace))
         _, result = train_run(Store.open(workspace), survey, spec, meter, resume=earlier, check_seconds=checked)
     return result
 

@@ -4,9 +4,10 @@ import hashlib
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+from pydantic import Field, model_validator
 
 from segtrial.config import Frozen, Window
 from segtrial.data.arrays import read_arrays
@@ -18,6 +19,8 @@ from segtrial.planning.plan import Plan
 from segtrial.storage import Stored, atomic_write, digest
 
 Range = tuple[float, float]
+_LOCATOR = "@locator/"
+"""What the names of a first stage's weights begin with."""
 
 
 class Stage(Frozen):
@@ -32,8 +35,8 @@ class ModelCard(Stored):
     VERSION = 2
     MIGRATIONS = {1: format_1.migrate_card}
 
-    stages: tuple[Stage]
-    """The last one draws the mask."""
+    stages: Annotated[tuple[Stage, ...], Field(min_length=1, max_length=2)]
+    """The last one draws the mask. One before it is the locator, which places the box in which the last one works."""
     labels: LabelEncoding
     flips: tuple[Literal["x", "y", "z"], ...]
     """The axes that training mirrored."""
@@ -67,6 +70,22 @@ class ModelCard(Stored):
     def channels(self) -> int:
         return len(self.normalisation)
 
+    @property
+    def kept_classes(self) -> list[int]:
+        """The class indices of `keep_largest`."""
+        return [index for index, label in enumerate(self.labels, start=1) if label.value in self.keep_largest]
+
+    @property
+    def locator(self) -> Self | None:
+        """The first of two stages, as a model of its own."""
+        return self.model_copy(update={"stages": self.stages[:1]}) if len(self.stages) > 1 else None
+
+    @model_validator(mode="after")
+    def _boxed(self) -> Self:
+        if len(self.stages) > 1 and len(self.plan.box_mm or ()) != 3:
+            raise ValueError("a second stage needs a box")
+        return self
+
     def with_stage(self, **changes: Any) -> Self:
         """The card with these fields of its last stage changed."""
         return self.model_copy(update={"stages": (*self.stages[:-1], self.stages[-1].model_copy(update=changes))})
@@ -82,6 +101,24 @@ class ModelCard(Stored):
 class SavedModel:
     card: ModelCard
     weights: dict[str, np.ndarray]
+
+    @classmethod
+    def of_stages(cls, card: ModelCard, last: dict[str, np.ndarray], locator: "SavedModel | None") -> Self:
+        first = locator.weights if locator else {}
+        return cls(card, last | {_LOCATOR + name: weight for name, weight in first.items()})
+
+    @property
+    def locator(self) -> Self | None:
+        """The first of two stages, as a model of its own."""
+        if self.card.locator is None:
+            return None
+        own = {name.removeprefix(_LOCATOR): w for name, w in self.weights.items() if name.startswith(_LOCATOR)}
+        return type(self)(self.card.locator, own)
+
+    @property
+    def last_weights(self) -> dict[str, np.ndarray]:
+        """Those of the stage that draws the mask."""
+        return {name: weight for name, weight in self.weights.items() if not name.startswith(_LOCATOR)}
 
     def digest(self) -> str:
         return digest(self.card, {name: hashlib.sha256(w.tobytes()).hexdigest() for name, w in self.weights.items()})

@@ -17,6 +17,7 @@ from segtrial.data.formats import format_of
 from segtrial.data.formats.nifti import voxel_file, write_nifti, written_by_segtrial
 from segtrial.data.scans import Finding, Scan, read_image
 from segtrial.errors import FileError, InputError
+from segtrial.inference.locating import Search
 from segtrial.inference.restore import restore_classes, restore_probabilities
 from segtrial.inference.segmenter import Segmenter
 from segtrial.machine import Progress, ahead
@@ -68,15 +69,19 @@ def load_scan(models: Sequence[Segmenter], scan: Scan) -> Loaded:
 
 def predict_scan(models: Sequence[Segmenter], loaded: Loaded, probabilities: bool = False) -> Prediction:
     scan, facts, first = loaded.scan, loaded.facts, models[0]
-    unfamiliar = dict.fromkeys(message for model in models for message in model.unfamiliar(facts))
-    warnings = [*scan.warnings, *(Finding(file=str(scan.source), message=message) for message in unfamiliar)]
-    for warning in warnings:
-        logger.warning("%s", warning)
+    searches: list[Search] = []
     if probabilities or models[1:]:
-        scores = [model.scores(voxels, facts) for model, voxels in zip(models, loaded.voxels, strict=True)]
+        pairs = zip(models, loaded.voxels, strict=True)
+        scores = [model.scores(voxels, facts, searches.append) for model, voxels in pairs]
         classes = first.post_processed(restore_classes(scores, facts.shape), facts)
     else:
-        classes = first.classes(loaded.voxels[0], facts)
+        classes = first.classes(loaded.voxels[0], facts, searches.append)
+    messages = [message for model in models for message in model.unfamiliar(facts)]
+    member = "for one model of the ensemble, " if models[1:] else ""
+    messages += [member + search.note for search in searches if search.note]
+    warnings = [*scan.warnings, *(Finding(file=str(scan.source), message=text) for text in dict.fromkeys(messages))]
+    for warning in warnings:
+        logger.warning("%s", warning)
     return Prediction(
         scan.as_stored(first.card.labels.to_values(classes)),
         scan.as_stored(restore_probabilities(scores, facts.shape)) if probabilities else None,

@@ -28,9 +28,10 @@ def build_network(card: ModelCard, sliced: bool = True, precision: str = "float3
 
 
 def load_network(model: SavedModel, precision: str = "float32") -> keras.Layer:
+    """The network of the stage that draws the mask."""
     card, spec = model.card, model.card.plan.network
     network = build_trained(spec, shape := (*card.plan.patch, card.channels), card.labels.classes, precision)
-    assign(named_weights(network), model.weights)
+    assign(named_weights(network), model.last_weights)
     if expected := spec.sample_logits:
         tolerance = _LOGIT_TOLERANCE * np.abs(expected).max()
         if not np.allclose(sample_logits(network, shape), expected, rtol=0, atol=tolerance):

@@ -6,11 +6,14 @@ from typing import Self
 import numpy as np
 
 from segtrial.config import UNET, Window
+from segtrial.data.cache import model_spacing
 from segtrial.data.components import drop_strays
 from segtrial.data.facts import ImageFacts
-from segtrial.data.intensity import background, describe, normalise
+from segtrial.data.geometry import Box
+from segtrial.data.intensity import Intensity, background, describe, normalise
 from segtrial.errors import FileError, InputError
 from segtrial.inference.foreign import ForeignModel
+from segtrial.inference.locating import Locator, Search, on_whole_grid, outline
 from segtrial.inference.model import ModelCard, SavedModel
 from segtrial.inference.predictor import as_predictor, load_network
 from segtrial.inference.restore import restore_slabs
@@ -20,17 +23,21 @@ from segtrial.networks.precision import fastest_precision
 from segtrial.planning.architecture import require_multiple
 from segtrial.text import by
 
+OnSearch = Callable[[Search], None]
+"""Is told where a two-stage model looked."""
 _FAR_SPACING, _FAR_CONTRAST = 2.0, 10.0
 
 
 class Segmenter:
-    """A predictor with its preprocessing, scan windows and post-processing.
+    """A predictor with its preprocessing, scan windows and post-processing, and with the locator of two stages.
 
     Its methods take raw (x, y, z, channels) voxels on the model's grid.
     """
 
-    def __init__(self, card: ModelCard, predictor: Predictor, window: Window | None = None) -> None:
-        self.card, self.predictor, self.window = card, predictor, window or card.window
+    def __init__(
+        self, card: ModelCard, predictor: Predictor, window: Window | None = None, locator: Locator | None = None
+    ) -> None:
+        self.card, self.predictor, self.window, self.locator = card, predictor, window or card.window, locator
         self.roi = self.window.roi or card.plan.patch
         require_multiple("window", self.roi, card.plan.network.multiple)
         if self.window.flip_average:
@@ -46,14 +53,19 @@ class Segmenter:
         if window.half_precision and name != UNET:
             raise InputError(f"The network '{name}' predicts in float32 only. Leave window.half_precision off.")
         network = load_network(model, fastest_precision() if window.half_precision else "float32")
-        segmenter = cls(model.card, as_predictor(network), window)
+        segmenter = cls(model.card, as_predictor(network), window, load_locator(model.locator, model.card))
         if name != UNET and segmenter.roi != model.card.plan.patch:
             _require_window(network, name, (*segmenter.roi, model.card.channels))
         return segmenter
 
-    def slabs(self, voxels: np.ndarray) -> Iterator[np.ndarray]:
-        """(x, y, z, classes) probabilities on the model's grid, a few z at a time."""
-        own, normalisation, window = describe(voxels), self.card.normalisation, self.window
+    def slabs(
+        self, voxels: np.ndarray, own: Sequence[Intensity] | None = None, window: Window | None = None
+    ) -> Iterator[np.ndarray]:
+        """The last stage's (x, y, z, classes) probabilities for all of `voxels`, a few z at a time.
+
+        If the voxels are only a part of a scan, `own` describes the whole scan's intensities.
+        """
+        own, normalisation, window = own or describe(voxels), self.card.normalisation, window or self.window
         padding = normalise(background(own), own, normalisation)
         lattice = Lattice(normalise(voxels, own, normalisation), self.roi, window.overlap, padding)
         chosen = not_air(lattice) if window.skip_air else np.ones(lattice.shape, bool)
@@ -61,19 +73,42 @@ class Segmenter:
             chosen = near_foreground(lattice, self.predictor, window.batch, chosen)
         return blend(lattice, self.predictor, window.batch, chosen)
 
-    def scores(self, voxels: np.ndarray, facts: ImageFacts) -> np.ndarray:
+    def scores(self, voxels: np.ndarray, facts: ImageFacts, on_search: OnSearch | None = None) -> np.ndarray:
         """All the probabilities at once, in RAS order."""
         axes = self.card.plan.resampling.axes(facts.spacing)
-        return np.concatenate(list(self.slabs(voxels)), axis=2).transpose(*np.argsort(axes), 3)
+        slabs = self._through_all_stages(voxels, facts, on_search)
+        return np.concatenate(list(slabs), axis=2).transpose(*np.argsort(axes), 3)
 
-    def classes(self, voxels: np.ndarray, facts: ImageFacts) -> np.ndarray:
+    def classes(self, voxels: np.ndarray, facts: ImageFacts, on_search: OnSearch | None = None) -> np.ndarray:
         """The post-processed (x, y, z) class map on the scan's original grid."""
         axes = self.card.plan.resampling.axes(facts.spacing)
-        classes = restore_slabs(self.slabs(voxels), voxels.shape[:3], [facts.shape[axis] for axis in axes])
+        slabs = self._through_all_stages(voxels, facts, on_search)
+        classes = restore_slabs(slabs, voxels.shape[:3], [facts.shape[axis] for axis in axes])
         return self.post_processed(classes.transpose(np.argsort(axes)), facts)
 
+    def searched_shape(self, facts: ImageFacts) -> tuple[int, ...]:
+        """The voxels of a scan over which the last stage's windows go, before any widening."""
+        plan = self.card.plan
+        size = np.divide(plan.box_mm or np.inf, model_spacing(facts, plan.resampling))
+        return tuple(np.minimum(np.ceil(size), plan.resampling.shape(facts.shape, facts.spacing)).astype(int).tolist())
+
+    def _through_all_stages(
+        self, voxels: np.ndarray, facts: ImageFacts, on_search: OnSearch | None
+    ) -> Iterator[np.ndarray]:
+        if self.locator is None:
+            return self.slabs(voxels)
+        own, shape, spacing = describe(voxels), voxels.shape[:3], model_spacing(facts, self.card.plan.resampling)
+
+        def scores_in(box: Box) -> np.ndarray:
+            return np.concatenate(list(self.slabs(voxels[box], own)), axis=2)
+
+        search, scores = outline(scores_in, self.locator.place_box(voxels, spacing, self.roi), shape, spacing)
+        if on_search:
+            on_search(search)
+        return on_whole_grid(search.box, scores, shape, self.card.labels.classes)
+
     def post_processed(self, classes: np.ndarray, facts: ImageFacts) -> np.ndarray:
-        if chosen := [i for i, label in enumerate(self.card.labels, 1) if label.value in self.card.keep_largest]:
+        if chosen := self.card.kept_classes:
             drop_strays(classes, chosen, facts.spacing)
         return classes
 
@@ -105,6 +140,13 @@ class Segmenter:
                 expected = "CT in Hounsfield units" if window else f"spreads of {least:.4g} to {most:.4g}"
                 found = f"has intensities from {channel.low:.4g} to {channel.high:.4g}"
                 yield f"{found}; the model was trained on {expected}. {advice}"
+
+
+def load_locator(first: SavedModel | None, card: ModelCard) -> Locator | None:
+    """`first` is the first stage of the model that `card` describes, if that has two."""
+    if first is None or card.plan.box_mm is None:
+        return None
+    return Locator(Segmenter.load(first).slabs, first.card.plan.resampling, card.plan.box_mm)
 
 
 def require_flips(flips: Sequence[str]) -> None:

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from segtrial.data.boxes import rescaled
 from segtrial.data.cache import Cache, PreparedCase
 from segtrial.data.facts import CaseFacts, load_mask
 from segtrial.evaluation.metrics import dice
 from segtrial.evaluation.pictures import Outlined, draw_case
-from segtrial.evaluation.scores import Scores, score_case
+from segtrial.evaluation.scores import BoxScore, Scores, score_case
 from segtrial.evaluation.suspicions import doubt_scores
+from segtrial.inference.locating import Search
 from segtrial.inference.segmenter import Segmenter
 from segtrial.machine import Progress
 from segtrial.workspace import Workspace
@@ -22,6 +24,8 @@ class Validator:
         self.segmenter, self.workspace, self.labels = segmenter, workspace, segmenter.card.labels
         self.seconds = 0.0
         """Spent on predicting so far."""
+        self.searches: dict[str, BoxScore] = {}
+        """By the case's name, for a model of two stages."""
 
     @threadpool_limits.wrap(limits=1, user_api="blas")
     def score(
@@ -39,7 +43,9 @@ class Validator:
             rows += score_case(case.facts.name, predicted, reference, names, case.facts.image.spacing, tolerance_mm)
             if progress:
                 progress(done / len(cases))
-        scores = Scores(cases=tuple(rows), label_names=names, scored_cases=tuple(c.facts.name for c in cases))
+        scored = tuple(case.facts.name for case in cases)
+        boxes = tuple(self.searches[name] for name in scored if name in self.searches)
+        scores = Scores(cases=tuple(rows), label_names=names, scored_cases=scored, boxes=boxes)
         drawn = self.pictures(cases, scores) if pictures else {}
         return scores.model_copy(update={"warnings": tuple(doubt_scores(scores)), "pictures": drawn})
 
@@ -71,10 +77,21 @@ class Validator:
         return Outlined(image, reference, predicted, spacing)
 
     def _class_maps(self, case: PreparedCase) -> tuple[np.ndarray, np.ndarray]:
-        started = time.perf_counter()
-        predicted = self.segmenter.classes(case.image(), case.facts.image)
+        started, searches = time.perf_counter(), list[Search]()
+        predicted = self.segmenter.classes(case.image(), case.facts.image, searches.append)
         self.seconds += time.perf_counter() - started
-        return predicted, self.labels.to_classes(load_mask(case.facts, self.workspace))
+        reference = self.labels.to_classes(load_mask(case.facts, self.workspace))
+        for search in searches:
+            self.searches[case.facts.name] = self._box_score(case, search, reference)
+        return predicted, reference
+
+    def _box_score(self, case: PreparedCase, search: Search, reference: np.ndarray) -> BoxScore:
+        turned = reference.transpose(self.segmenter.card.plan.resampling.axes(case.facts.image.spacing))
+        inside = (
+            np.count_nonzero(turned[rescaled(search.box, case.image().shape[:3], turned.shape)]) if search.box else 0
+        )
+        total = np.count_nonzero(turned)
+        return BoxScore(case=case.facts.name, reference_in_box=inside / total if total else None, note=search.note)
 
 
 def validate_model(

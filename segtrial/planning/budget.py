@@ -4,6 +4,8 @@ import logging
 import math
 import time
 
+import numpy as np
+
 from segtrial.config import Settings
 from segtrial.data.facts import ImageFacts
 from segtrial.data.splits import Split
@@ -11,7 +13,7 @@ from segtrial.machine import processor_name, usable_cores
 from segtrial.networks.devices import warn_of_idle_gpu
 from segtrial.networks.runtime import has_gpu, tf
 from segtrial.planning.architecture import training_flops
-from segtrial.planning.plan import Plan, make_plan
+from segtrial.planning.plan import BoxSize, Plan, fingerprint, make_plan
 from segtrial.plugins.catalogue import find_method
 from segtrial.storage import Stored, digest
 from segtrial.workspace import Workspace
@@ -26,6 +28,12 @@ _FLOPS_PER_STEP_SQUARED = {"cpu": 12e6, "gpu": 100e6}
 _EFFICIENCY = 0.6
 """The fraction of a plain matrix product's speed that a training step reaches."""
 _PROBE_SECONDS = 0.7
+_LOCATOR_COST = 0.5
+"""A step of the first stage costs this fraction of the second's cheapest."""
+_LOCATOR_STEPS, _LOCATOR_MINUTES = 0.2, 0.15
+"""The first stage's fraction of a budget of steps, and of one of minutes."""
+_MOST_LOCATOR_STEPS, _MOST_LOCATOR_MINUTES = 4000, 10.0
+_LEAST_FOREGROUND_VOXELS = 300
 
 
 class Speed(Stored):
@@ -46,11 +54,41 @@ def with_budget(settings: Settings) -> Settings:
     return settings.model_copy(update={"minutes": _DEFAULT_MINUTES[device()]})
 
 
-def plan_run(split: Split, settings: Settings, workspace: Workspace) -> Plan:
-    """The plan is the same for all runs of a fold, whatever their method, seed and number of labelled scans."""
+def plan_run(split: Split, settings: Settings, workspace: Workspace, box_mm: BoxSize | None = None) -> Plan:
+    """The plan of the stage that draws the mask, in whole scans or in a box. All methods get the same."""
     settings = with_budget(settings)
+    if box_mm:
+        _, settings = divide_budget(settings)
     speed = measured_speed(workspace) if settings.minutes else None
-    return make_plan(plan_images(split), settings, step_flops(settings, device(), speed), _CONTEXT_FLOPS[device()])
+    flops = step_flops(settings, device(), speed)
+    return make_plan(plan_images(split), settings, flops, _CONTEXT_FLOPS[device()], box_mm)
+
+
+def plan_locator(split: Split, slices_last: bool, foreground_ml: float) -> Plan:
+    """The plan of a first stage: the smallest U-Net, on as coarse a grid as leaves the foreground visible."""
+    images, settings = plan_images(split), Settings(slices_last=slices_last)
+    flops = _LOCATOR_COST * _CONTEXT_FLOPS[device()]
+    plan = make_plan(images, settings, 0, flops)
+    coarsest_mm = (1000 * foreground_ml / _LEAST_FOREGROUND_VOXELS) ** (1 / 3)
+    limits = np.maximum(fingerprint(images, settings).spacing_mm, coarsest_mm).round(1)
+    spacing = tuple(
+        size and min(size, limit) for size, limit in zip(plan.resampling.spacing, limits.tolist(), strict=True)
+    )
+    if spacing == plan.resampling.spacing:
+        return plan
+    return make_plan(images, settings.model_copy(update={"spacing": spacing}), 0, flops)
+
+
+def divide_budget(settings: Settings) -> tuple[Settings, Settings]:
+    """The settings with the first stage's part of the budget, and with the second's."""
+    if settings.steps:
+        first = min(math.ceil(_LOCATOR_STEPS * settings.steps), _MOST_LOCATOR_STEPS)
+        return settings.model_copy(update={"steps": first}), settings.model_copy(
+            update={"steps": settings.steps - first}
+        )
+    total = settings.minutes or 0
+    minutes = min(_LOCATOR_MINUTES * total, _MOST_LOCATOR_MINUTES)
+    return settings.model_copy(update={"minutes": minutes}), settings.model_copy(update={"minutes": total - minutes})
 
 
 def plan_images(split: Split) -> list[ImageFacts]:

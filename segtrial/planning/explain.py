@@ -15,8 +15,11 @@ from segtrial.planning.plan import Plan, fingerprint
 from segtrial.text import by
 
 
-def explain_plan(plan: Plan, split: Split, settings: Settings, modalities: tuple[str, ...] | None) -> str:
-    found = fingerprint(plan_images(split), settings)
+def explain_plan(
+    plan: Plan, split: Split, settings: Settings, modalities: tuple[str, ...] | None, stages_reason: str = ""
+) -> str:
+    found = fingerprint(plan_images(split), settings, plan.box_mm)
+    region = "the box" if plan.box_mm else "a median scan"
     spacing = np.array([size or own for size, own in zip(plan.resampling.spacing, found.spacing_mm, strict=True)])
     median = by(found.spacing_mm.round(2))
     ct = ct_channels(split.labelled, settings, modalities)
@@ -26,6 +29,10 @@ def explain_plan(plan: Plan, split: Split, settings: Settings, modalities: tuple
             getattr(settings, budget),
             f"The values below were planned for this budget on this {device().upper()}, from "
             f"{len(plan_images(split))} training scans. For another budget, run `segtrial init` again or delete them.",
+        ),
+        "stages": (
+            2 if plan.box_mm else 1,
+            f"{stages_reason} The values below are those of the second stage." if plan.box_mm else stages_reason,
         ),
         "normalisation": (
             None if len(set(ct)) > 1 else "ct" if ct[0] else "zscore",
@@ -47,7 +54,7 @@ def explain_plan(plan: Plan, split: Split, settings: Settings, modalities: tuple
         ),
         "patch": (
             plan.patch,
-            f"It spans {by((spacing * plan.patch).round())} mm of a median scan of {by(found.extent_mm.round())} mm.",
+            f"It spans {by((spacing * plan.patch).round())} mm, where {region} spans {by(found.extent_mm.round())} mm.",
         ),
         "batch": (plan.batch, "The budget affords this many patches in a step of the U-Net."),
     }

@@ -1,6 +1,6 @@
 """The plan: the grid, patch, batch and network of a run, from its training images and the cost of a step.
 
-It reads no mask, so all runs of a fold get the same plan, whatever their seed and number of labelled scans.
+It reads no mask. Two runs of a fold get the same plan unless their labelled scans call for different boxes.
 """
 
 import itertools
@@ -28,12 +28,17 @@ _BATCH = {2: (8, 64), 3: (2, 8)}
 """The least and the greatest batch, by dimensions."""
 _MOST_SLICE_SIDE = 1024
 
+BoxSize = tuple[float, ...]
+"""In mm, in the model's axis order."""
+
 
 class Plan(Frozen):
     resampling: Resampling
     patch: Size
     batch: int
     network: NetworkSpec
+    box_mm: BoxSize | None = None
+    """The size of the box in which this stage works, which the stage before it places. None for the whole scan."""
 
     @property
     def levels(self) -> tuple[Level, ...]:
@@ -55,29 +60,37 @@ class Fingerprint:
     channels: int
 
 
-def fingerprint(images: Sequence[ImageFacts], settings: Settings) -> Fingerprint:
+def fingerprint(images: Sequence[ImageFacts], settings: Settings, box_mm: BoxSize | None = None) -> Fingerprint:
+    """With a box, it describes only as much of each scan as the box holds."""
     slices_last = _slices_disagree(images) if settings.slices_last is None else settings.slices_last
     orders = np.array([slice_order(image.spacing) if slices_last else (0, 1, 2) for image in images])
     spacings = np.take_along_axis(np.array([image.spacing for image in images]), orders, axis=1)
     shapes = np.take_along_axis(np.array([image.shape for image in images]), orders, axis=1)
     spacing, flat = np.median(spacings, axis=0), np.flatnonzero(np.median(shapes, axis=0) == 1)
     stepped = slice_order(spacing.tolist())[2] if settings.dimensions == 2 else None
+    extents = np.minimum(shapes * spacings, box_mm or np.inf)
     return Fingerprint(
         spacing_mm=spacing,
-        extent_mm=np.median(shapes * spacings, axis=0),
-        largest_mm=np.max(shapes * spacings, axis=0),
+        extent_mm=np.median(extents, axis=0),
+        largest_mm=np.max(extents, axis=0),
         slice_axis=int(flat[-1]) if len(flat) else stepped,
         slices_last=slices_last,
         channels=len(images[0].channels),
     )
 
 
-def make_plan(images: Sequence[ImageFacts], settings: Settings, step_flops: float, needed_flops: float = 0) -> Plan:
+def make_plan(
+    images: Sequence[ImageFacts],
+    settings: Settings,
+    step_flops: float,
+    needed_flops: float = 0,
+    box_mm: BoxSize | None = None,
+) -> Plan:
     """Spend a step's operations on context first, then on resolution, then on the network, patch and batch.
 
     Even if `step_flops` is lower, a step may cost up to `needed_flops` to give the smallest network enough context.
     """
-    found = fingerprint(images, settings)
+    found = fingerprint(images, settings, box_mm)
     if settings.dimensions == 2 and settings.patch and settings.patch[found.slice_axis or 0] != 1:
         axis = "xyz"[found.slice_axis or 0]
         raise InputError(f"dimensions=2 needs a patch of 1 on {axis}; received {list(settings.patch)}.")
@@ -121,6 +134,7 @@ def make_plan(images: Sequence[ImageFacts], settings: Settings, step_flops: floa
         batch=settings.batch
         or int(np.clip(step_flops // training_flops(patch, levels, found.channels), least_batch, most_batch)),
         network=network,
+        box_mm=box_mm,
     )
 
 

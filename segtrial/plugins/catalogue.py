@@ -23,6 +23,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "mean-teacher": "segtrial.training.methods.mean_teacher",
         "mixmatch": "segtrial.training.methods.mixmatch",
         "copy-paste": "segtrial.training.methods.copy_paste",
+        "self-training": "segtrial.training.methods.self_training",
     },
     "loss": {"dice-ce": "segtrial.training.losses"},
     "network": {"unet": "segtrial.networks.unet"},
@@ -53,6 +54,7 @@ class Method(Definition):
     teacher: bool
     cost: float
     title: str
+    whole_masks: bool = False
 
     @property
     def losses(self) -> Callable[..., Any]:
@@ -74,7 +76,13 @@ _definitions: dict[tuple[Kind, str], Definition] = {}
 
 
 def method(
-    name: str, *, unlabelled: bool = False, teacher: bool = True, cost: float | None = None, title: str | None = None
+    name: str,
+    *,
+    unlabelled: bool = False,
+    teacher: bool = True,
+    cost: float | None = None,
+    title: str | None = None,
+    whole_masks: bool = False,
 ) -> Callable[[Function], Function]:
     """Add a training method: a function `(context, group)` that returns named losses, whose sum is minimised.
 
@@ -84,9 +92,13 @@ def method(
         teacher: Whether the teacher guides it. If so, unlabelled patches are drawn where the teacher finds foreground.
         cost: The time of a step, in supervised steps, for estimates. By default 2 with unlabelled patches, else 1.
         title: Its name in reports. By default `name` with a capital letter.
+        whole_masks: Whether the teacher segments whole unlabelled scans between epochs, and `group.pseudo_classes`
+            holds those masks after post-processing.
     """
     cost = cost or (2.0 if unlabelled else 1.0)
-    return _adding(name, lambda f: Method(name, f, unlabelled, teacher, cost, title or name[0].upper() + name[1:]))
+    return _adding(
+        name, lambda f: Method(name, f, unlabelled, teacher, cost, title or name[0].upper() + name[1:], whole_masks)
+    )
 
 
 def loss(name: str) -> Callable[[Function], Function]:
@@ -191,6 +203,8 @@ def _adding(name: str, define: Callable[[Callable[..., Any]], Definition]) -> Ca
             raise InputError(f"'{name}' must be a plain function; received {function!r}. Call it from a function.")
         if not (isinstance(name, str) and re.fullmatch(_NAME, name, re.ASCII)):
             raise fault_at(function, f"{name!r} cannot be a name. Use a letter, then up to 49 letters, digits or _.-")
+        if name == "auto":
+            raise fault_at(function, "the name 'auto' asks segtrial to choose. Give another name.")
         add(define(function))
         return function
 

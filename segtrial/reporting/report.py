@@ -9,6 +9,7 @@ from pathlib import Path
 import jinja2
 
 from segtrial.experiments.results import Contrast
+from segtrial.experiments.statistics import ONE_SEED
 from segtrial.experiments.summary import Arm, ComparisonSummary
 from segtrial.reporting import plots
 from segtrial.reporting.tables import comparison_tables, to_csv, to_latex
@@ -30,7 +31,7 @@ def report_files(summary: ComparisonSummary) -> dict[str, str]:
     environment.filters["base64"] = _base64
     page = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8")).render(
         summary=summary,
-        matched=MATCHED[summary.matched_by],
+        matched=" ".join(reading_notes(summary.contrasts(), summary.matched_by)),
         verdicts=by_heading(summary.contrasts()),
         tables=tables,
         files=files,
@@ -46,6 +47,14 @@ def write_report(files: Mapping[str, str], folder: Path) -> Path:
         with atomic_write(folder / name) as file:
             file.write(text.encode())
     return folder / "report.html"
+
+
+def reading_notes(contrasts: Sequence[Contrast], matched_by: str) -> list[str]:
+    """How the methods were matched and, if a verdict is missing, how to get one."""
+    notes = [MATCHED[matched_by]]
+    if any(contrast.verdict == "no verdict" for contrast in contrasts):
+        notes.append(ONE_SEED)
+    return notes
 
 
 def by_heading(contrasts: Sequence[Contrast]) -> dict[str, list[Contrast]]:

@@ -22,4 +22,9 @@ def prepare(run: OpenRun) -> PreparedRun:
     counts = ", ".join(f"{count} {part}" for part, count in case_counts(run.data.split, settings).items() if count)
     spacing, patch = by(plan.resampling.spacing), by(plan.patch)
     logger.info("Plan: %s mm, %d patches of %s a step; %s.", spacing, plan.batch, patch, counts)
+    if locator := prepared.recipe.card.locator:
+        coarse = by(locator.plan.resampling.spacing)
+        logger.info(
+            "That is inside a box of %s mm, which a first stage at %s mm places.", by(plan.box_mm or ()), coarse
+        )
     return prepared

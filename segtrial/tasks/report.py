@@ -5,7 +5,7 @@ from pathlib import Path
 from segtrial.experiments.summary import SUMMARY_FILE, ComparisonSummary
 from segtrial.orchestration.artifacts import show_lists, show_table
 from segtrial.orchestration.stage import uncached_task
-from segtrial.reporting.report import MATCHED, by_heading, report_files, write_report
+from segtrial.reporting.report import by_heading, reading_notes, report_files, write_report
 from segtrial.reporting.tables import method_rows
 from segtrial.tracking.comparisons import log_comparison
 from segtrial.tracking.outbox import RunLog
@@ -18,7 +18,11 @@ def report(folder: Path, log: RunLog) -> Path:
     log_comparison(log, summary, files := report_files(summary))
     verdicts = {heading: [each.text for each in group] for heading, group in by_heading(summary.contrasts()).items()}
     failed = [f"{failure.run}: {failure.error}" for failure in summary.failures]
-    notes = {"Failed runs": failed, "Warnings": summary.warnings(), "Budget": [MATCHED[summary.matched_by]]}
+    notes = {
+        "Failed runs": failed,
+        "Warnings": summary.warnings(),
+        "Notes": reading_notes(summary.contrasts(), summary.matched_by),
+    }
     show_lists("verdict", verdicts | notes)
     show_table("methods", method_rows(summary.methods()))
     return write_report(files, folder)

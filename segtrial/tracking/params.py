@@ -6,6 +6,7 @@ from typing import Any
 
 from segtrial.config import Frozen
 from segtrial.config_file import to_yaml
+from segtrial.text import by
 from segtrial.tracking.outbox import RunLog
 from segtrial.training.plugins_used import plugin_digest, plugin_sources
 from segtrial.training.recipe import case_counts, resolve
@@ -19,6 +20,8 @@ def log_preparation(log: RunLog, prepared: PreparedRun) -> None:
     counts = {f"cases.{part}": count for part, count in case_counts(split, settings).items()}
     log.params(as_params(settings) | digests | counts)
     log.files({"settings.yaml": to_yaml(settings), "split.json": json.dumps(split.names(), indent=1)})
+    if locator := (card := prepared.recipe.card).locator:
+        log.params({"box_mm": by(card.plan.box_mm or ()), "locator.spacing": by(locator.plan.resampling.spacing)})
     if sources := plugin_sources(settings):
         log.files({f"plugins/{name}": text for name, text in sources.items()})
         log.tags({"version.plugin_digest": plugin_digest(settings)})

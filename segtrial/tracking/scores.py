@@ -1,6 +1,7 @@
 """Scores and warnings in the form in which MLflow shows them."""
 
 import logging
+import statistics
 from collections.abc import Mapping, Sequence
 
 from segtrial.evaluation.scores import Scores
@@ -18,6 +19,9 @@ def log_scores(log: RunLog, scores: Scores, pictures: Mapping[str, bytes]) -> No
         for metric, mean in means.items()
     }
     log.metrics(scores.summary() | by_label)
+    if held := [box.reference_in_box for box in scores.boxes if box.reference_in_box is not None]:
+        log.metrics({"box/mean_reference_inside": statistics.mean(held), "box/least_reference_inside": min(held)})
+        log.files({"boxes.csv": to_csv([box.model_dump() for box in scores.boxes])})
     log.files(
         {
             "cases.csv": to_csv(scores.rows()),

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from segtrial.config import Settings
+from segtrial.config import BASELINE, Settings
 from segtrial.errors import FileError, SegtrialError
 from segtrial.inference.model import ModelCard
 from segtrial.inference.predictor import build_network
@@ -89,7 +89,8 @@ class Learner:
             unlabelled_weight=self._settings.unlabelled_weight,
             loss=checked_losses(find("loss", self._settings.loss)),
         )
-        losses = checked_losses(self._method)(context, group)
+        awaits_masks = self._method.whole_masks and not group.views.shape[1]
+        losses = checked_losses(find_method(BASELINE) if awaits_masks else self._method)(context, group)
         if penalties := self.student.losses:
             penalty = tf.add_n([tf.cast(each, tf.float32) for each in penalties])
             losses = losses | {"regularisation": losses.get("regularisation", 0.0) + penalty}

@@ -24,9 +24,11 @@ class LearningCurve:
         steps = min(settings.epoch_steps, settings.steps or settings.epoch_steps)
         allowance = _COST_FRACTION * 3 * steps * plan.batch * math.prod(plan.patch)
         passes = 2 ** len(segmenter.card.flips) if segmenter.window.flip_average else 1
-        windows = [
-            count_windows(c.image().shape[:3], segmenter.roi, segmenter.window.overlap) for c in cases[:_MOST_CASES]
-        ]
+        shapes = [segmenter.searched_shape(case.facts.image) for case in cases[:_MOST_CASES]]
+        windows = [count_windows(shape, segmenter.roi, segmenter.window.overlap) for shape in shapes]
+        if segmenter.locator:
+            # Placing the box costs about as much as outlining in it.
+            passes += 1
         costs = np.cumsum([passes * math.prod(segmenter.roi) * count for count in windows])
         # Two epochs' allowance buys a steadier curve than one's.
         self.cases = cases[: max(1, int(np.sum(costs <= 2 * allowance)))]

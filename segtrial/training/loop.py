@@ -17,8 +17,9 @@ from segtrial.training.learner import Learner
 from segtrial.training.patches import Patches
 from segtrial.training.patches.scouting import Scout
 from segtrial.training.pseudo_labels import pseudo_label_metrics
-from segtrial.training.records import Epoch
+from segtrial.training.records import Epoch, PseudoMasks
 
+_MASK = "pseudo_mask/{}"
 _WARM_UP_STEPS = 50
 _LEAST_STEPS_A_MINUTE = 300
 """The warm-up takes at most a tenth of a run. For a budget of minutes, this estimates the run's steps."""
@@ -66,20 +67,23 @@ def fit(
 
     `validate` gets each epoch's number and may return a Dice. Its time is outside the budget.
     """
-    settings, done = patches.settings, Checkpoint()
+    settings, done, masks = patches.settings, Checkpoint(), PseudoMasks()
     if checkpoint_path.exists():
         done, state = read_checkpoint(checkpoint_path)
+        masks = {index: state.pop(_MASK.format(index)) for index in done.sightings if _MASK.format(index) in state}
         learner.restore(state)
         for epoch in done.epochs:
             listener.on_epoch(epoch)
     schedule, scout = Schedule(settings), Scout(patches, learner.teacher)
-    stream = iter(patches.dataset(done.step, done.sightings))
+    stream = iter(patches.dataset(done.step, done.sightings, masks))
     step, progress = done.step, schedule.progress(done.step, done.train_seconds)
-    patches_a_step = patches.card.plan.batch * (settings.groups or 1) * (2 if patches.unlabelled else 1)
     started = time.perf_counter()
     while progress < 1:
         totals: Counter[str] = Counter()
         tallied: Counter[str] = Counter()
+        patches_a_step = (
+            patches.card.plan.batch * (settings.groups or 1) * (2 if patches.draws_unlabelled(masks) else 1)
+        )
         waiting, saving = 0.0, time.perf_counter() - started
         while True:
             asked = time.perf_counter()
@@ -91,13 +95,15 @@ def fit(
             _require_finite(losses, step, rate)
             totals.update({**losses, "total": sum(losses.values())})
             tallied.update(tallies)
-            progress = schedule.progress(step, done.train_seconds + time.perf_counter() - started)
+            before, progress = progress, schedule.progress(step, done.train_seconds + time.perf_counter() - started)
             listener.on_step(min(progress, 1.0))
-            if (whole := step % settings.epoch_steps == 0) or progress >= 1 or time_limit.near.is_set():
+            whole = step % settings.epoch_steps == 0 or scout.first_masks_due(before, progress)
+            if whole or progress >= 1 or time_limit.near.is_set():
                 break
-        if (sightings := scout(done.sightings, progress) if whole else done.sightings) is not done.sightings:
+        sightings, masks = scout(done.sightings, masks, progress) if whole else (done.sightings, masks)
+        if sightings is not done.sightings:
             # Groups that were drawn ahead knew only the old sightings, and a resumed run would not repeat them.
-            stream = iter(patches.dataset(step, sightings))
+            stream = iter(patches.dataset(step, sightings, masks))
         seconds, steps = time.perf_counter() - started, step - done.step
         metrics = {f"loss/{name}": total / steps for name, total in totals.items()} | {
             "learning_rate": rate,
@@ -105,7 +111,7 @@ def fit(
             "epoch/patches_per_second": steps * patches_a_step / seconds,
             "epoch/input_wait_seconds": waiting,
             "epoch/logging_seconds": saving,
-            **pseudo_label_metrics(tallied, steps),
+            **pseudo_label_metrics(tallied, steps, patches.card.labels),
         }
         paused = time.perf_counter()
         if not time_limit.near.is_set() and (dice := validate(len(done.epochs) + 1)) is not None:
@@ -113,7 +119,8 @@ def fit(
         started = time.perf_counter()
         epoch = Epoch(step=step, ended=time.time(), metrics=metrics)
         done = Checkpoint(epochs=(*done.epochs, epoch), train_seconds=done.train_seconds + seconds, sightings=sightings)
-        write_checkpoint(checkpoint_path, done, learner.state())
+        named_masks = {_MASK.format(index): mask for index, mask in masks.items()}
+        write_checkpoint(checkpoint_path, done, learner.state() | named_masks)
         listener.on_epoch(epoch)
         progress = schedule.progress(step, done.train_seconds)
         if time_limit.near.is_set():

@@ -6,15 +6,18 @@ from segtrial.plugins import catalogue
 from segtrial.training.patches.sampling import UNKNOWN
 
 _SMOOTHING_VOXELS = 1.0
+_LOG_DICE_WEIGHT = 0.15
+"""The logarithm alone makes the first hundred steps slower."""
 _LEAST_FOREGROUND = 0.002
 
 
 @catalogue.loss("dice-ce")
 @tf.function(jit_compile=True, autograph=False)
 def segmentation_losses(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
-    """Cross-entropy, and soft Dice without background. Targets are probabilities, hard or soft.
+    """Cross-entropy, and the shortfall of soft Dice for the labels that the targets hold.
 
-    `valid` is (batch, x, y, z): 1 for the voxels that count and 0 for the others. All count if it is not given.
+    Targets are probabilities, hard or soft. `valid` is (batch, x, y, z): 1 for the voxels that count and 0 for the
+    others. All count if it is not given.
     """
     valid = tf.ones(logits.shape[:-1]) if valid is None else valid
     counts = tf.reshape(valid > 0, [-1])
@@ -24,10 +27,15 @@ def segmentation_losses(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor 
     # Dice over the whole batch, because a single patch often lacks a label altogether.
     overlap = tf.reduce_sum(probabilities * targets, axis=1)[1:]
     total = tf.reduce_sum(probabilities + targets, axis=1)[1:]
+    dice = (2 * overlap + _SMOOTHING_VOXELS) / (total + _SMOOTHING_VOXELS)
+    # The gradient of Dice fades as a label's probabilities do, so a small organ that falls behind would be lost for
+    # good. That of its logarithm does not fade (Wong et al. 2018).
+    shortfall = 1 - dice - _LOG_DICE_WEIGHT * tf.math.log(dice)
+    present = tf.reduce_sum(targets, axis=1)[1:] > 0
     voxels = tf.maximum(tf.reduce_sum(valid), 1.0)
     return {
         "cross_entropy": -tf.reduce_sum(tf.reduce_sum(targets * log_probabilities, axis=0)) / voxels,
-        "dice": 1 - tf.reduce_mean((2 * overlap + _SMOOTHING_VOXELS) / (total + _SMOOTHING_VOXELS)),
+        "dice": tf.reduce_mean(tf.where(present, shortfall, 0.0)),
     }
 
 

@@ -1,23 +1,46 @@
-"""Choose the post-processing on tuning cases, which neither train the model nor score it."""
+"""Say what a run's post-processing does, and choose it on tuning cases if the run has any."""
 
 from collections.abc import Callable, Sequence
 
+from segtrial.config import Settings
 from segtrial.data.cache import PreparedCase
+from segtrial.inference.locating import Locator
 from segtrial.inference.model import ModelCard
 from segtrial.inference.predictor import as_predictor
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
+from segtrial.text import some
 from segtrial.workspace import Workspace
 
 
+def describe_post_processing(card: ModelCard, settings: Settings, masks: int) -> str:
+    """What the post-processing does and why, for the user. `masks` counts the labelled scans."""
+    names = some([label.name for label in card.labels if label.value in card.keep_largest])
+    keeps = f"Post-processing keeps only the largest cluster of {names}" if names else "There is no post-processing"
+    if settings.keep_largest is not None:
+        return f"{keeps}, as keep_largest says."
+    if settings.tuning_cases:
+        return f"{keeps}, as chosen on the tuning cases."
+    if names:
+        return (
+            f"{keeps}, since each is in one piece in the {masks} labelled mask(s). "
+            "If other scans may hold several, as with lesions, set keep_largest=[]."
+        )
+    return f"{keeps}, since the labelled masks do not show any label to be one organ. keep_largest turns it on."
+
+
 def choose_post_processing(
-    card: ModelCard, network: Callable, cases: Sequence[PreparedCase], workspace: Workspace
+    card: ModelCard,
+    network: Callable,
+    cases: Sequence[PreparedCase],
+    workspace: Workspace,
+    locator: Locator | None = None,
 ) -> ModelCard:
     """Keep only a label's main cluster where that raises its Dice. A tie leaves the card's rule."""
     predictor = as_predictor(network)
 
     def dice_with(values: tuple[int, ...]) -> dict[int, float]:
-        segmenter = Segmenter(card.model_copy(update={"keep_largest": values}), predictor)
+        segmenter = Segmenter(card.model_copy(update={"keep_largest": values}), predictor, locator=locator)
         return Validator(segmenter, workspace).dice_by_label(cases)
 
     values = tuple(label.value for label in card.labels)

@@ -13,12 +13,13 @@ from segtrial.machine import Progress
 from segtrial.networks.builders import with_layers
 from segtrial.networks.devices import training_devices
 from segtrial.networks.precision import training_precision
-from segtrial.planning.budget import plan_run, with_budget
+from segtrial.planning.budget import plan_locator, plan_run, with_budget
 from segtrial.planning.plan import Plan
+from segtrial.planning.stages import choose_stages, foreground_ml
 from segtrial.plugins.catalogue import find_method
 from segtrial.storage import digest
 from segtrial.training.plugins_used import plugin_digest, require_names
-from segtrial.training.recipe import cases_to_prepare, checked_labels, descended_from, make_card
+from segtrial.training.recipe import cases_to_prepare, checked_labels, descended_from, make_card, with_locator
 from segtrial.training.records import PreparedRun, Recipe, RunData
 from segtrial.workspace import Workspace
 
@@ -39,7 +40,8 @@ def select_data(survey: Survey, settings: Settings, workspace: Workspace) -> Run
 
 def plan_for(data: RunData, settings: Settings, workspace: Workspace) -> Plan:
     """The run's plan. A plug-in's network is tried on the planned patch, and refused if it cannot take that."""
-    plan = plan_run(data.split, settings, workspace)
+    box_mm = choose_stages(data.split, data.labels, settings, workspace).box_mm
+    plan = plan_run(data.split, settings, workspace, box_mm)
     shape = (*plan.patch, len(data.split.labelled[0].image.channels))
     return plan.model_copy(update={"network": with_layers(plan.network, shape, data.labels.classes)})
 
@@ -66,6 +68,9 @@ def prepare_run(
     if earlier:
         return PreparedRun(earlier, data, workspace, plugins, ancestor)
     card = make_card(data.split, plan, cache, settings, data.modalities)
+    if plan.box_mm:
+        coarse = plan_locator(data.split, plan.resampling.slices_last, foreground_ml(data.split.labelled, data.labels))
+        card = with_locator(card, coarse)
     if ancestor:
         card = descended_from(SavedModel.read(ancestor).card, card)
     for_this_machine = {"groups": settings.groups or len(training_devices()), "precision": training_precision(settings)}
@@ -75,4 +80,6 @@ def prepare_run(
         card=card,
         inputs=digest(data.digest, data.split.digest(), requested, plugins),
     )
+    if card.locator:
+        Cache(workspace, card.locator.plan.resampling, data.labels).prepare(data.split.labelled, progress)
     return PreparedRun(recipe, data, workspace, plugins, ancestor)

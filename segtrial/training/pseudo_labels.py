@@ -1,7 +1,8 @@
 """Figures on a semi-supervised method's pseudo-labels, which show why it helps or fails."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+from segtrial.data.labels import Label
 from segtrial.networks.runtime import tf
 
 _EVERY = (slice(None), *[slice(None, None, 2)] * 3)
@@ -16,18 +17,21 @@ def tally(pseudo: tf.Tensor, logits: tf.Tensor, target: tf.Tensor, classes: tf.T
     the student should have given. `classes` are the labelled patches' true ones.
     """
     pseudo, ours, theirs = pseudo[_EVERY], tf.argmax(logits[_EVERY], -1), tf.argmax(target[_EVERY], -1)
-    found = tf.argmax(pseudo, -1) > 0
+    likeliest, true = tf.argmax(pseudo, -1), classes[_EVERY]
+    found = likeliest > 0
     voxels = {
         "found": found,
         "confidence": tf.where(found, tf.reduce_max(pseudo, -1), 0.0),
         "agreed": (ours == theirs) & (ours > 0),
         "disputed": ours != theirs,
-        "true": classes[_EVERY] > 0,
+        "true": true > 0,
     }
+    for index in range(1, pseudo.shape[-1]):
+        voxels |= {f"found {index}": likeliest == index, f"true {index}": true == index}
     return {name: tf.reduce_mean(tf.cast(values, tf.float32)) for name, values in voxels.items()}
 
 
-def pseudo_label_metrics(totals: Mapping[str, float], steps: int) -> dict[str, float]:
+def pseudo_label_metrics(totals: Mapping[str, float], steps: int, labels: Iterable[Label] = ()) -> dict[str, float]:
     """An epoch's metrics from its summed tallies. Those of the foreground are left out while there is none."""
     if not totals:
         return {}
@@ -36,4 +40,7 @@ def pseudo_label_metrics(totals: Mapping[str, float], steps: int) -> dict[str, f
         metrics["confidence"] = totals["confidence"] / totals["found"]
     if claimed := totals["agreed"] + totals["disputed"]:
         metrics["agreement"] = totals["agreed"] / claimed
+    for index, label in enumerate(labels, start=1):
+        metrics[f"foreground_share/{label.value}"] = totals[f"found {index}"] / steps
+        metrics[f"labelled_foreground_share/{label.value}"] = totals[f"true {index}"] / steps
     return {f"guess/{name}": value for name, value in metrics.items()}

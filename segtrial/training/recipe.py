@@ -1,6 +1,7 @@
 """What is decided before a run's first step: its labels and cases, and the card of the model that it will give."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,19 +10,21 @@ from segtrial.config import Network, Settings
 from segtrial.data.cache import Cache, PreparedCase
 from segtrial.data.components import in_one_piece
 from segtrial.data.facts import CaseFacts
-from segtrial.data.intensity import Normalisation, fit_window
+from segtrial.data.intensity import Normalisation, fit_window, shared_window
 from segtrial.data.labels import LabelEncoding, choose_labels
 from segtrial.data.splits import Split, case_hashes
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
+from segtrial.inference.locating import LOCATOR_WINDOW
 from segtrial.inference.model import ModelCard, Stage
 from segtrial.planning.normalisation import ct_channels
 from segtrial.planning.plan import Plan
+from segtrial.planning.stages import volume_ml
 from segtrial.plugins.catalogue import find_method
 
 logger = logging.getLogger(__name__)
-_ONE_PIECE_CASES = 5
-"""Fewer cases than this do not show that a label is always in one piece."""
+_FEW_CASES, _LIKE_VOLUMES = 5, 4.0
+"""In so few masks lesions may be single by chance. Unlike organs, they are often absent or differ by this factor."""
 
 
 def checked_labels(survey: Survey, settings: Settings) -> LabelEncoding:
@@ -60,12 +63,18 @@ def make_card(
         stages=(Stage(plan=plan, normalisation=normalisation, window=settings.window),),
         labels=cache.labels,
         flips=settings.augment.flips,
-        keep_largest=_keep_largest(fractions, settings),
+        keep_largest=_keep_largest(fractions, split.labelled, cache.labels, settings),
         usual_spacing=np.median([case.image.spacing for case in seen], axis=0).tolist(),
         spacing_range=np.stack([spacings.min(axis=0), spacings.max(axis=0)], axis=1).tolist(),
         contrast_range=np.stack([spreads.min(axis=0), spreads.max(axis=0)], axis=1).tolist(),
         trained_on=tuple(sorted({mark for case in seen + split.tuning for mark in case_hashes(case)})),
     )
+
+
+def with_locator(card: ModelCard, plan: Plan) -> ModelCard:
+    """The card with a first stage before its own."""
+    stage = Stage(plan=plan, normalisation=card.normalisation, window=LOCATOR_WINDOW)
+    return card.model_copy(update={"stages": (stage, *card.stages)})
 
 
 def resolve(settings: Settings, card: ModelCard) -> Settings:
@@ -74,6 +83,7 @@ def resolve(settings: Settings, card: ModelCard) -> Settings:
     kinds = {"ct" if window else "zscore" for window in card.normalisation}
     return settings.model_copy(
         update={
+            "stages": len(card.stages),
             "spacing": plan.resampling.spacing,
             "slices_last": plan.resampling.slices_last,
             "patch": plan.patch,
@@ -90,22 +100,30 @@ def descended_from(ancestor: ModelCard, card: ModelCard) -> ModelCard:
     """The card of a model that starts from another's weights, and so has seen all that the other has."""
 
     def shape(of: ModelCard) -> tuple:
-        return of.plan.network.name, of.plan.levels, [label.values for label in of.labels], of.channels
+        return len(of.stages), of.plan.network.name, of.plan.levels, [label.values for label in of.labels], of.channels
 
     if shape(ancestor) != shape(card):
         raise InputError(
-            "The champion has other labels or channels, or another network, so its weights do not fit. "
+            "The champion has other labels, channels, stages or network, so its weights do not fit. "
             "Set retrain.start=scratch."
         )
     seen = tuple(sorted({*ancestor.trained_on, *card.trained_on}))
-    return card.with_stage(normalisation=ancestor.normalisation).model_copy(update={"trained_on": seen})
+    last = card.with_stage(normalisation=ancestor.normalisation).stages[-1]
+    return card.model_copy(update={"stages": (*ancestor.stages[:-1], last), "trained_on": seen})
 
 
 def _normalisation(labelled: Sequence[PreparedCase], ct: Sequence[bool]) -> Normalisation:
     if not any(ct):
         return (None,) * len(ct)
-    foreground = np.concatenate([np.reshape(case.classes_entry().foreground, (-1, len(ct))) for case in labelled])
-    return tuple(fit_window(foreground[:, channel]) if is_ct else None for channel, is_ct in enumerate(ct))
+    samples = defaultdict(list)
+    for case in labelled:
+        for index, points in case.classes_entry().points.items():
+            samples[index].append(case.image()[tuple(np.transpose(points))])
+    by_label = [np.concatenate(parts, dtype=float) for parts in samples.values()]
+    return tuple(
+        shared_window([fit_window(sample[:, channel]) for sample in by_label]) if is_ct else None
+        for channel, is_ct in enumerate(ct)
+    )
 
 
 def _main_fractions(labelled: Sequence[PreparedCase], labels: LabelEncoding) -> dict[int, list[float]]:
@@ -125,9 +143,15 @@ def _main_fractions(labelled: Sequence[PreparedCase], labels: LabelEncoding) -> 
     return fractions
 
 
-def _keep_largest(fractions: dict[int, list[float]], settings: Settings) -> tuple[int, ...]:
-    if settings.keep_largest is None:
-        return tuple(
-            value for value, found in fractions.items() if len(found) >= _ONE_PIECE_CASES and in_one_piece(found)
-        )
-    return settings.keep_largest
+def _keep_largest(
+    fractions: dict[int, list[float]], labelled: Sequence[CaseFacts], labels: LabelEncoding, settings: Settings
+) -> tuple[int, ...]:
+    if settings.keep_largest is not None:
+        return settings.keep_largest
+    chosen = []
+    for label in labels:
+        found, volumes = fractions[label.value], [volume_ml(case, label.values) for case in labelled]
+        like_an_organ = len(found) >= _FEW_CASES or max(volumes) <= _LIKE_VOLUMES * min(volumes)
+        if found and in_one_piece(found) and like_an_organ:
+            chosen.append(label.value)
+    return tuple(chosen)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from segtrial.config import Frozen, Settings
 from segtrial.data.cache import Cache, Point, PreparedCase
 from segtrial.data.facts import CaseFacts
@@ -14,10 +16,13 @@ from segtrial.storage import Stored
 from segtrial.workspace import Workspace
 
 RECIPE_FILE, CHECKPOINT_FILE, MODEL_FOLDER, PROFILE_FOLDER = "recipe.json", "checkpoint.npz", "model", "profile"
-"""What `train_model` writes into its folder."""
+LOCATOR_FOLDER = "locator"
+"""What `train_model` writes into its folder. The last holds a first stage's checkpoint, and the boxes."""
 
 Sightings = dict[int, tuple[Point, ...]]
 """Voxels at which the teacher found foreground, by the index of the unlabelled scan. The oldest search is first."""
+PseudoMasks = dict[int, np.ndarray]
+"""The teacher's (x, y, z) class maps by the same index, each cut down to the box round its sightings."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +60,10 @@ class PreparedRun:
     ancestor: Path | None = None
     """The folder of the model whose weights it starts from."""
 
-    def cached(self, cases: Sequence[CaseFacts]) -> list[PreparedCase]:
-        """The cases in the cache. Any that `clean` has removed since are prepared again."""
+    def cached(self, cases: Sequence[CaseFacts], stage: int = -1) -> list[PreparedCase]:
+        """The cases on a stage's grid. Any that `clean` has removed since are prepared again."""
         card = self.recipe.card
-        return Cache(self.workspace, card.plan.resampling, card.labels).prepare(cases)
+        return Cache(self.workspace, card.stages[stage].plan.resampling, card.labels).prepare(cases)
 
 
 class Epoch(Frozen):
@@ -78,4 +83,11 @@ class TrainedRun:
     """The model's post-processing, which tuning cases may have chosen after the training."""
     steps: int
     train_seconds: float
+    """Of all stages, as `steps` is."""
     epochs: tuple[Epoch, ...]
+    """Those of the stage that draws the mask."""
+
+    @property
+    def locating_seconds(self) -> float:
+        """The part of `train_seconds` that went on a first stage, and on placing its boxes."""
+        return max(0.0, self.train_seconds - sum(epoch.metrics["epoch/seconds"] for epoch in self.epochs))

@@ -1,7 +1,7 @@
 """The third stage of a run: score its model on the held-out cases."""
 
 from segtrial.evaluation.scores import Scores
-from segtrial.evaluation.suspicions import doubt_pseudo_labels
+from segtrial.evaluation.suspicions import doubt_pseudo_labels, doubts_by_label
 from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
@@ -19,9 +19,10 @@ def score_run(trained: TrainedRun, progress: Progress | None = None, *, pictures
     untaught = [label.name for label in prepared.data.labels if taught.isdisjoint(label.values)]
     # A timed run's last epoch may be a single step.
     whole = [epoch for epoch in trained.epochs if epoch.step % settings.epoch_steps == 0] or trained.epochs
+    collapsed = doubts_by_label(whole[-1].metrics, scores.label_names).values()
     warnings = (
         *(f"No labelled training case holds '{name}', so the model could not learn it." for name in untaught),
         *scores.warnings,
-        *doubt_pseudo_labels(whole[-1].metrics),
+        *(collapsed or doubt_pseudo_labels(whole[-1].metrics)),
     )
     return scores.model_copy(update={"warnings": warnings})

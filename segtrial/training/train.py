@@ -14,15 +14,17 @@ from segtrial.inference.predictor import as_predictor, with_sample_logits
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
 from segtrial.storage import digest
+from segtrial.training.first_stage import run_first_stage
 from segtrial.training.learner import Learner
 from segtrial.training.learning_curve import LearningCurve
+from segtrial.training.listeners import CollapseWarner, PartOfRun
 from segtrial.training.loop import Listener, fit
 from segtrial.training.patches import Patches
 from segtrial.training.plugins_used import require_unchanged
-from segtrial.training.post_processing import choose_post_processing
-from segtrial.training.recipe import unlabelled_pool
+from segtrial.training.post_processing import choose_post_processing, describe_post_processing
 from segtrial.training.records import (
     CHECKPOINT_FILE,
+    LOCATOR_FOLDER,
     MODEL_FOLDER,
     PROFILE_FOLDER,
     RECIPE_FILE,
@@ -51,19 +53,26 @@ def train_model(prepared: PreparedRun, folder: Path | str, listener: Listener | 
 
 def _train(prepared: PreparedRun, folder: Path, listener: Listener) -> TrainedRun:
     card, settings, split = prepared.recipe.card, prepared.recipe.settings, prepared.data.split
-    labelled, unlabelled = prepared.cached(split.labelled), prepared.cached(unlabelled_pool(split, settings))
-    learner = Learner(card, settings, SavedModel.read(prepared.ancestor).weights if prepared.ancestor else None)
-    validator = Validator(Segmenter(card, as_predictor(learner.teacher)), prepared.workspace)
-    curve = LearningCurve(validator, prepared.cached(split.validation), settings)
-    if (checkpoint := folder / CHECKPOINT_FILE).exists():
+    ancestor = SavedModel.read(prepared.ancestor) if prepared.ancestor else None
+    if (checkpoint := folder / CHECKPOINT_FILE).exists() or (folder / LOCATOR_FOLDER).exists():
         logger.info("Resuming from the last checkpoint.")
+    first = run_first_stage(prepared, ancestor.locator if ancestor else None, folder / LOCATOR_FOLDER, listener)
+    learner = Learner(card, first.settings, ancestor.last_weights if ancestor else None)
+    validator = Validator(Segmenter(card, as_predictor(learner.teacher), locator=first.locator), prepared.workspace)
+    curve = LearningCurve(validator, prepared.cached(split.validation), first.settings)
+    listener = CollapseWarner(PartOfRun(listener, first.progress, 1.0), card.labels, settings.epoch_steps)
     with tracing(folder / PROFILE_FOLDER, listener) if settings.profile else nullcontext(listener) as listening:
-        done = fit(learner, Patches(labelled, unlabelled, card, settings), checkpoint, listening, curve)
+        done = fit(
+            learner, Patches(first.labelled, first.unlabelled, card, first.settings), checkpoint, listening, curve
+        )
     if split.tuning and settings.keep_largest is None:
-        card = choose_post_processing(card, learner.teacher, prepared.cached(split.tuning), prepared.workspace)
-    with_sample_logits(SavedModel(card, learner.weights())).write(folder / MODEL_FOLDER)
-    logger.info("Trained %s for %d steps in %.0f seconds.", settings.method, done.step, done.train_seconds)
-    return TrainedRun(prepared, folder / MODEL_FOLDER, card.keep_largest, done.step, done.train_seconds, done.epochs)
+        tuning = prepared.cached(split.tuning)
+        card = choose_post_processing(card, learner.teacher, tuning, prepared.workspace, first.locator)
+    with_sample_logits(SavedModel.of_stages(card, learner.weights(), first.model)).write(folder / MODEL_FOLDER)
+    steps, seconds = first.steps + done.step, first.seconds + done.train_seconds
+    logger.info("Trained %s for %d steps in %.0f seconds.", settings.method, steps, seconds)
+    logger.info("%s", describe_post_processing(card, settings, len(split.labelled)))
+    return TrainedRun(prepared, folder / MODEL_FOLDER, card.keep_largest, steps, seconds, done.epochs)
 
 
 @contextmanager
@@ -75,7 +84,7 @@ def _claimed(folder: Path, prepared: PreparedRun) -> Iterator[Recipe]:
         except Timeout:
             raise FileError(folder, "is in use by another training. Wait for it, or give another folder.") from None
         if not (path := folder / RECIPE_FILE).exists():
-            if taken := [name for name in (CHECKPOINT_FILE, MODEL_FOLDER) if (folder / name).exists()]:
+            if taken := [name for name in (CHECKPOINT_FILE, LOCATOR_FOLDER, MODEL_FOLDER) if (folder / name).exists()]:
                 raise FileError(folder, f"already holds '{taken[0]}', which is not this run's. Give another folder.")
             prepared.recipe.write(path)
         if (recipe := Recipe.read(path)).inputs != prepared.recipe.inputs:

@@ -56,7 +56,7 @@ def test_compare_is_a_parent_with_a_fair_child_for_each_method(compared, prefect
     tasks = httpx.post(f"{prefect_api}/task_runs/filter", json={"flow_runs": {"id": flow_run}}).json()
     assert [task["state_type"] for task in tasks if task["name"].startswith("train")] == ["COMPLETED"] * 4
     summary = next(artifact["data"] for artifact in found if artifact["key"] == "verdict")
-    assert ("no verdict is possible" in summary, "<script>" in summary) == (True, False)
+    assert (summary.count("no verdict is possible"), "<script>" in summary) == (1, False)
 
 
 def test_the_report_opens_alone_and_names_stay_text(compared):

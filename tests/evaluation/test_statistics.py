@@ -27,7 +27,7 @@ def test_only_shared_repeats_are_paired_and_one_seed_gives_no_verdict():
     baseline = {(0, 0): 0.5, (1, 0): 0.6, (0, 1): 0.9}
     found = differences(baseline, {"a": {(0, 0): 0.6, (1, 0): 0.7}, "b": {(2, 2): 1.0}})
     assert (list(found), found["a"].pairs, found["a"].verdict) == (["a"], 2, "no verdict")
-    assert found["a"].words() == "+0.100 Dice; no verdict is possible with one seed"
+    assert found["a"].words() == "+0.100 Dice"
 
 
 def simulate(seeds, gain, trials):

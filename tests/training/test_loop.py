@@ -10,7 +10,7 @@ from segtrial.inference.validation import Validator
 from segtrial.training.checkpoint import read_checkpoint
 from segtrial.training.learner import Learner
 from segtrial.training.loop import Schedule, fit
-from segtrial.training.post_processing import choose_post_processing
+from segtrial.training.post_processing import choose_post_processing, describe_post_processing
 from tests.support import Recorder, assert_same_arrays, blob, save, set_up, tiny, write_cases
 
 
@@ -30,14 +30,17 @@ def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(phantoms, w
     assert_same_arrays(resumed.state(), unbroken.state())
 
 
-def test_scouting_and_a_time_limit_in_mid_epoch_keep_a_run_repeatable(data, workspace, tmp_path):
+@pytest.mark.parametrize("method", ["mean-teacher", "copy-paste"])
+def test_scouting_and_a_time_limit_in_mid_epoch_keep_a_run_repeatable(data, workspace, tmp_path, method):
     class Clock(Recorder):
         def on_step(self, progress):
-            if progress == 7 / 12:
+            if progress == 35 / 60:
                 time_limit.near.set()
 
     write_cases(data, 4, shape=(60, 40, 12))
-    settings = tiny(method="copy-paste", fold="all", labelled=1, steps=12, epoch_steps=3, spacing=[1, 1, 1], batch=2)
+    settings = tiny(
+        method=method, fold="all", labelled=1, steps=60, epoch_steps=15, spacing=[1, 1, 1], batch=2, learning_rate=0.03
+    )
     *_, card, patches = set_up(data, workspace, settings)
     unbroken, resumed = Learner(card, settings), Learner(card, settings)
     done = fit(unbroken, patches, tmp_path / "a.npz", Recorder())
@@ -46,7 +49,7 @@ def test_scouting_and_a_time_limit_in_mid_epoch_keep_a_run_repeatable(data, work
     with pytest.raises(time_limit.TimeLimit):
         fit(resumed, patches, tmp_path / "b.npz", Clock())
     time_limit.near.clear()
-    assert read_checkpoint(tmp_path / "b.npz")[0].step == 7
+    assert read_checkpoint(tmp_path / "b.npz")[0].step == 35
     fit(resumed, patches, tmp_path / "b.npz", Recorder())
     assert_same_arrays(resumed.state(), unbroken.state())
 
@@ -110,3 +113,34 @@ def test_tuning_cases_choose_the_post_processing(data, workspace, stray_is_true,
         return (windows - 2) * [-9, 9]
 
     assert choose_post_processing(card, bright, cache.prepare(split.tuning), workspace).keep_largest == chosen
+
+
+@pytest.mark.parametrize(
+    ("lengths", "chosen", "said"),
+    [
+        ([4], (1,), "keeps only the largest cluster of label 1, since each is in one piece in the 1 labelled"),
+        ([4, 8], (1,), "keeps only the largest cluster of label 1"),
+        ([2, 10], (), "There is no post-processing"),
+        ([4, 0], (), "There is no post-processing"),
+    ],
+    ids=["one mask", "two alike", "two unlike", "absent from one"],
+)
+def test_post_processing_begins_with_the_first_mask_unless_it_looks_like_a_lesion(
+    data, workspace, lengths, chosen, said
+):
+    write_cases(data, len(lengths))
+    for index, length in enumerate(lengths):
+        save(data / "labels" / f"case{index}.nii.gz", (np.indices((12, 10, 8))[0] < length).astype(np.uint8))
+    card = set_up(data, workspace, settings := tiny(fold="all", spacing=[1, 1, 1]))[2]
+    assert card.keep_largest == chosen
+    assert said in describe_post_processing(card, settings, len(lengths))
+
+
+def test_the_ct_window_suits_the_typical_label_and_not_the_largest(data, workspace):
+    image, mask = np.full((20, 12, 8), -1000, np.int16), np.zeros((20, 12, 8), np.uint8)
+    for value, (place, density) in enumerate({(0, 12): 900, (13, 14): 30, (16, 17): 50}.items(), start=1):
+        mask[slice(*place)], image[slice(*place)] = value, density
+    save(data / "images" / "a.nii", image)
+    save(data / "labels" / "a.nii", mask)
+    [window] = set_up(data, workspace, tiny(fold="all", spacing=[1, 1, 1]))[2].normalisation
+    assert dict(window) == {"low": -170, "high": 900, "mean": 50, "deviation": 80}

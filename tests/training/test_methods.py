@@ -1,24 +1,33 @@
-from typing import get_args
-
 import numpy as np
 import pytest
 
-from segtrial.config import MethodName
+from segtrial.data.geometry import bounding_box
+from segtrial.data.labels import Label, LabelEncoding
 from segtrial.networks.runtime import tf
 from segtrial.plugins.catalogue import find_method
 from segtrial.training.learner import Learner
+from segtrial.training.listeners import CollapseWarner
 from segtrial.training.losses import on_augmented, segmentation_losses
 from segtrial.training.methods import Context, copy_paste, mixmatch
 from segtrial.training.patches import Group
 from segtrial.training.patches.sampling import BACKGROUND
 from segtrial.training.pseudo_labels import pseudo_label_metrics, tally
-from tests.support import set_up, tiny
+from segtrial.training.records import Epoch
+from tests.support import Recorder, blob, set_up, tiny, write_cases
 
-SEMI_SUPERVISED = [method for method in get_args(MethodName) if method != "supervised"]
+BY_PATCH, BY_MASK = ["mean-teacher", "mixmatch"], ["copy-paste", "self-training"]
+SEMI_SUPERVISED = BY_PATCH + BY_MASK
 
 
 def tensors(group):
     return Group(*map(tf.constant, group))
+
+
+def group_of(patches, index):
+    """With a made-up mask of the first unlabelled scan, if the method needs one."""
+    if patches.settings.method in BY_PATCH:
+        return tensors(patches.group(index))
+    return tensors(patches.group(index, {0: ((5, 5, 5),)}, {0: np.ones((6, 6, 6), np.uint8)}))
 
 
 def gradients(learner, group, weights):
@@ -30,10 +39,10 @@ def gradients(learner, group, weights):
 @pytest.mark.parametrize("method", SEMI_SUPERVISED)
 def test_the_unlabelled_batch_moves_the_student_and_nothing_moves_the_teacher(phantoms, workspace, method):
     *_, card, patches = set_up(phantoms, workspace, settings := tiny(method=method))
-    learner, group = Learner(card, settings), tensors(patches.group(0))
+    learner, group = Learner(card, settings), group_of(patches, 0)
     first, again, other = (
         np.concatenate([np.ravel(part) for part in gradients(learner, batch, learner.student.weights)])
-        for batch in (group, group, group._replace(views=tf.constant(patches.group(1).views)))
+        for batch in (group, group, group._replace(views=group_of(patches, 1).views))
     )
     np.testing.assert_array_equal(first, again)
     assert np.abs(first - other).max() > 1e-5
@@ -46,11 +55,11 @@ def test_the_unlabelled_loss_has_a_gradient_of_its_own(phantoms, workspace, meth
     gain = tf.Variable([1.0, -1.0, 0.5])
     context = Context(lambda x: x * gain, lambda x: 2 * x * gain, tf.constant(0.9), 3, None)
     with tf.GradientTape() as tape:
-        loss = find_method(method).losses(context, tensors(patches.group(0)))["consistency"]
+        loss = find_method(method).losses(context, group_of(patches, 0))["consistency"]
     assert np.abs(tape.gradient(loss, gain)).max() > 1e-3
 
 
-@pytest.mark.parametrize("method", SEMI_SUPERVISED)
+@pytest.mark.parametrize("method", BY_PATCH)
 def test_known_background_overrules_the_teacher(phantoms, workspace, method):
     *_, patches = set_up(phantoms, workspace, tiny(method=method))
     group = patches.group(0)
@@ -74,7 +83,21 @@ def test_losses_have_known_values_for_soft_targets():
     targets = tf.broadcast_to([0.75, 0.25], [1, 10, 10, 10, 2])
     losses = segmentation_losses(tf.zeros_like(targets), targets)
     assert float(losses["cross_entropy"]) == pytest.approx(np.log(2), abs=1e-5)
-    assert float(losses["dice"]) == pytest.approx(1 - (2 * 125 + 1) / (500 + 250 + 1), abs=1e-5)
+    dice = (2 * 125 + 1) / (500 + 250 + 1)
+    assert float(losses["dice"]) == pytest.approx(1 - dice - 0.15 * np.log(dice), abs=1e-5)
+
+
+def test_a_label_that_has_fallen_behind_is_still_pulled():
+    classes = np.zeros((1, 40, 40, 40), int)
+    classes[0, :10, :10, :10], classes[0, 20:30, :10, :10] = 1, 2
+    targets = np.eye(3, dtype="f")[classes]
+    # Label 1 has a probability of a half on its own voxels, and label 2 of 0.002, where Dice alone barely pulls.
+    logits = tf.constant(np.where(targets, [0, 0, np.log(1 / 499)], [0, -20, -20]), tf.float32)
+    with tf.GradientTape() as tape:
+        tape.watch(logits)
+        loss = segmentation_losses(logits, targets)["dice"]
+    pull = -np.sum(tape.gradient(loss, logits) * targets, axis=(0, 1, 2, 3))
+    assert pull[2] > 0.4 * pull[1] > 0
 
 
 def test_voxels_that_are_not_valid_change_no_loss():
@@ -90,12 +113,15 @@ def test_voxels_that_are_not_valid_change_no_loss():
     )
 
 
-@pytest.mark.parametrize(("lead", "expected"), [(0.6, 0), (0.8, 1)])
-def test_copy_paste_takes_a_doubtful_find_for_background(phantoms, workspace, lead, expected):
-    *_, patches = set_up(phantoms, workspace, tiny(method="copy-paste", augment={"spatial_share": 0}))
-    context = Context(lambda x: x * [1, 1, 1], lambda x: 0 * x + [0, lead, -9], tf.constant(0.9), 3, None)
-    copy_paste.losses(context, tensors(patches.group(0)))
-    assert (np.argmax(context.noted[0][2], -1) == expected).all()
+def test_copy_paste_swaps_images_and_pseudo_labels_alike(phantoms, workspace):
+    *_, patches = set_up(phantoms, workspace, tiny(method="copy-paste", batch=2))
+    own = np.broadcast_to(np.arange(2).reshape(2, 1, 1, 1), (2, 16, 16, 16))
+    group = group_of(patches, 0)._replace(views=np.stack([own[..., None]] * 2).astype("f"), lookup=BACKGROUND - own)
+    context = Context(lambda x: x * [1, 1, 1], None, tf.constant(0.9), 3, None)
+    copy_paste.losses(context, tensors(group))
+    _, images, targets = context.noted[0]
+    np.testing.assert_array_equal(images[..., 0], np.argmax(targets, -1))
+    assert np.sum(images[0, ..., 0]) == 11**3
 
 
 def test_mixmatch_leaves_the_labelled_patches_as_they_are(phantoms, workspace):
@@ -145,3 +171,29 @@ def test_pseudo_labels_are_logged_as_fraction_confidence_and_agreement():
     expected = {"foreground_share": 0.5, "labelled_foreground_share": 1, "confidence": 0.7, "agreement": 1 / 3}
     found = pseudo_label_metrics({name: float(value) for name, value in totals.items()}, steps=1)
     assert found == pytest.approx({f"guess/{name}": value for name, value in expected.items()})
+
+
+def test_a_whole_mask_moves_with_the_augmented_view(data, workspace):
+    augment = {"spatial_share": 1, "intensity": 0, "flips": ["x", "y"]}
+    settings = tiny(method="self-training", labelled=1, fold="all", spacing=[1, 1, 1], augment=augment)
+    *_, patches = set_up(write_cases(data, 2, shape=(24, 20, 16), values=(1, 2, 1)), workspace, settings)
+    assert patches.group(0).views.shape[1] == 0
+    mask = blob(shape=(24, 20, 16), values=(1, 2, 1))[1]
+    group = tensors(patches.group(0, {0: tuple(map(tuple, np.argwhere(mask)))}, {0: mask[bounding_box(mask)]}))
+    classes = np.array(group.pseudo_classes)
+    assert set(np.unique(classes)) == {0, 1, 2}
+    assert np.corrcoef(classes.ravel() > 0, np.ravel(group.views[1]) > 2)[0, 1] > 0.8
+
+
+def test_a_vanishing_label_is_named_once_while_the_run_goes_on(warnings_logged):
+    labels = LabelEncoding((Label(name="big", values=(1,)), Label(name="small", values=(4,))))
+    totals = tally(
+        tf.one_hot(np.ones((1, 2, 2, 2), int), 3), *[tf.zeros([1, 2, 2, 2, 3])] * 2, np.full((1, 2, 2, 2), 2)
+    )
+    metrics = pseudo_label_metrics({name: float(value) for name, value in totals.items()}, 1, labels)
+    assert (metrics["guess/foreground_share/1"], metrics["guess/foreground_share/4"]) == (1, 0)
+    warner = CollapseWarner(Recorder(), labels, epoch_steps=10)
+    for step in (10, 50, 60):
+        warner.on_step(step / 100)
+        warner.on_epoch(Epoch(step=step, ended=0, metrics=metrics))
+    assert [text.partition(" collapsed")[0] for text in warnings_logged] == ["At step 50: The pseudo-labels of 'small'"]

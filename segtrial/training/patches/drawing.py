@@ -12,10 +12,11 @@ from segtrial.data.intensity import background, normalise
 from segtrial.inference.model import ModelCard
 from segtrial.machine import usable_cores
 from segtrial.networks.runtime import has_gpu, tf
+from segtrial.plugins.catalogue import find_method
 from segtrial.training.patches.augment import change_intensity, draw_offsets
 from segtrial.training.patches.organ import Organ
 from segtrial.training.patches.sampling import BACKGROUND, Warp, crop, nearest_voxels
-from segtrial.training.records import Sightings
+from segtrial.training.records import PseudoMasks, Sightings
 
 VIEWS = 2
 _LABELLED, _UNLABELLED, _METHOD = range(3)
@@ -36,7 +37,7 @@ class Group(NamedTuple):
     views: tf.Tensor
     """(2, batch, x, y, z, channels): unlabelled patches as they are, and augmented."""
     lookup: tf.Tensor
-    """(batch, x, y, z) int32: each augmented voxel's flat index in the plain view, `UNKNOWN` or `BACKGROUND`."""
+    """(batch, x, y, z) int32: each augmented voxel's index in the flat plain view, or a code of `sampling`."""
     draws: tf.Tensor
     """(2 * batch, 3) uniform numbers from 0 to 1. They come from NumPy, so they are the same on every device."""
 
@@ -44,6 +45,11 @@ class Group(NamedTuple):
     def valid(self) -> tf.Tensor:
         """(batch, x, y, z) float32: 1 where a labelled patch's class is known. A mask covers its whole scan."""
         return tf.ones(self.classes.shape)
+
+    @property
+    def pseudo_classes(self) -> tf.Tensor:
+        """(batch, x, y, z) int32, for a method with `whole_masks`: the teacher's masks of the augmented views."""
+        return BACKGROUND - self.lookup
 
 
 class _Source:
@@ -68,13 +74,20 @@ class Patches:
     ) -> None:
         self.labelled, self.unlabelled = [*map(_Source, labelled)], [*map(_Source, unlabelled)]
         self.card, self.settings = card, settings
+        self._needs_masks = find_method(settings.method).whole_masks
         self.patch = np.array(card.plan.patch)
         self.organ = Organ.learned_from(labelled, card.plan.resampling) if unlabelled and settings.one_organ else None
 
-    def dataset(self, first_step: int, sightings: Sightings | None = None) -> tf.data.Dataset:
+    def draws_unlabelled(self, masks: PseudoMasks | None) -> bool:
+        """A method that learns from the teacher's whole masks gets no unlabelled patches before there are any."""
+        return bool(masks if self._needs_masks else self.unlabelled)
+
+    def dataset(
+        self, first_step: int, sightings: Sightings | None = None, masks: PseudoMasks | None = None
+    ) -> tf.data.Dataset:
         """An endless, ordered stream of each step's groups, from `first_step` on."""
         batch, channels = self.card.plan.batch, self.card.channels
-        unlabelled = batch if self.unlabelled else 0
+        unlabelled = batch if self.draws_unlabelled(masks) else 0
         specs = Group(
             tf.TensorSpec((batch, *self.patch, channels), tf.float32),
             tf.TensorSpec((batch, *self.patch), tf.uint8),
@@ -83,7 +96,7 @@ class Patches:
             tf.TensorSpec((2 * batch, 3), tf.float32),
         )
 
-        draw = functools.partial(self.group, sightings=sightings)
+        draw = functools.partial(self.group, sightings=sightings, masks=masks)
         count = self.settings.groups or 1
 
         def read(index: tf.Tensor) -> Group:
@@ -103,13 +116,15 @@ class Patches:
             return steps.apply(tf.data.experimental.prefetch_to_device("/GPU:0", 2))
         return steps.prefetch(2)
 
-    def group(self, index: int, sightings: Sightings | None = None) -> Group:
+    def group(self, index: int, sightings: Sightings | None = None, masks: PseudoMasks | None = None) -> Group:
         """The NumPy arrays of one group. Its labelled patches are the same whatever the method."""
         batch = self.card.plan.batch
         samples = range(index * batch, (index + 1) * batch)
         images, classes = (np.stack(part) for part in zip(*map(self._labelled, samples), strict=True))
-        if self.unlabelled:
-            pairs, lookups = zip(*(self._unlabelled(sample, sightings or {}) for sample in samples), strict=True)
+        if self.draws_unlabelled(masks):
+            known = sightings or {}
+            drawn = (self._masked(each, known, masks) if masks else self._unlabelled(each, known) for each in samples)
+            pairs, lookups = zip(*drawn, strict=True)
             views, lookup = np.stack(pairs, axis=1), np.stack(lookups)
         else:
             views, lookup = np.empty((VIEWS, 0, *images.shape[1:]), np.float32), np.empty((0, *self.patch), np.int32)
@@ -154,6 +169,19 @@ class Patches:
         strength = _UNLABELLED_INTENSITY * augment.intensity
         strong = change_intensity(rng, np.flip(warped, mirrored), self.card.plan.resampling, strength)
         return np.stack([plain, strong]), np.flip(lookup, mirrored)
+
+    def _masked(self, sample: int, sightings: Sightings, masks: PseudoMasks) -> tuple[np.ndarray, np.ndarray]:
+        """Like `_unlabelled`, from a scan of which the teacher has drawn a mask."""
+        rng, augment = self._rng(_UNLABELLED, sample), self.settings.augment
+        index = list(masks)[rng.integers(len(masks))]
+        source, points = self.unlabelled[index], np.array(sightings[index])
+        start, offsets, mirrored = self._place(rng, source, points if self._at_foreground(sample) else None, augment)
+        in_mask = start - points.min(axis=0)
+        warp = self._warp(in_mask, offsets)
+        classes = warp.nearest(masks[index], 0) if warp else crop(masks[index], in_mask, self.patch, 0)
+        plain, warped = self._image(source, start, None), self._image(source, start, self._warp(start, offsets))
+        strong = change_intensity(rng, np.flip(warped, mirrored), self.card.plan.resampling, augment.intensity)
+        return np.stack([plain, strong]), BACKGROUND - np.flip(classes, mirrored).astype(np.int32)
 
     def _at_foreground(self, sample: int) -> bool:
         # Counted, not drawn, so that even a batch of two has its fraction of foreground.

@@ -1,21 +1,32 @@
 """Where the teacher finds foreground in the unlabelled scans. On whole CT, a random patch seldom holds any."""
 
+import logging
 import math
 
 import numpy as np
 
 from segtrial.config import Window
+from segtrial.data.cache import Point, PreparedCase, model_spacing
+from segtrial.data.components import drop_strays
+from segtrial.data.geometry import bounding_box
 from segtrial.inference.predictor import as_predictor
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.windows import count_windows
 from segtrial.networks.runtime import keras
 from segtrial.plugins.catalogue import find_method
 from segtrial.training.patches.drawing import Patches
-from segtrial.training.records import Sightings
+from segtrial.training.records import PseudoMasks, Sightings
 
-_START = 0.1
-"""The fraction of the run before which the teacher knows too little."""
-_COST_FRACTION = 0.06
+logger = logging.getLogger(__name__)
+
+_START, _MASKS_START = 0.1, 0.4
+"""The fractions of the run before which the teacher knows too little to search, and to draw masks.
+
+The student keeps the faults of the first masks that it is given, so those must be good already.
+"""
+_COST_FRACTION, _MASKS_COST_FRACTION = 0.06, 0.15
+_LEAST_MASKS = 32
+"""The teacher improves, so masks from earlier epochs are kept only as far as is needed to have this many."""
 _OVERLAP = 0.25
 _POINTS = 32
 _WHOLE_FRACTION = 0.4
@@ -26,35 +37,67 @@ class Scout:
     """After each epoch it searches a few unlabelled scans, in turn, at a small fraction of the epoch's cost."""
 
     def __init__(self, patches: Patches, teacher: keras.Layer) -> None:
-        guided = find_method(patches.settings.method).teacher
-        self.cases = [source.case for source in patches.unlabelled] if guided else []
-        self.organ, card, self.count = patches.organ, patches.card, 0
-        shapes = [case.image().shape[:3] for case in self.cases]
-        if not shapes or math.prod(card.plan.patch) > _WHOLE_FRACTION * np.median(np.prod(shapes, axis=1)):
+        method = find_method(patches.settings.method)
+        self.cases = [source.case for source in patches.unlabelled] if method.teacher or method.whole_masks else []
+        self.organ, self.card, self.count, self.draws_masks = patches.organ, patches.card, 0, method.whole_masks
+        shapes, patch = [case.image().shape[:3] for case in self.cases], self.card.plan.patch
+        if not shapes:
             return
-        self.segmenter = Segmenter(card, as_predictor(teacher), Window(overlap=_OVERLAP, coarse_pass=False))
-        windows = np.mean([count_windows(shape, card.plan.patch, _OVERLAP) for shape in shapes])
+        if math.prod(patch) > _WHOLE_FRACTION * np.median(np.prod(shapes, axis=1)) and not self.draws_masks:
+            return
+        self.segmenter = Segmenter(self.card, as_predictor(teacher), Window(overlap=_OVERLAP, coarse_pass=False))
+        windows = np.mean([count_windows(shape, patch, _OVERLAP) for shape in shapes])
         # For each labelled patch, a step makes seven passes: two forward and backward, and one of the teacher.
-        passes = 7 * card.plan.batch * patches.settings.epoch_steps
-        self.count = min(len(shapes), math.ceil(_COST_FRACTION * passes / windows))
+        passes = 7 * self.card.plan.batch * patches.settings.epoch_steps
+        fraction = _MASKS_COST_FRACTION if self.draws_masks else _COST_FRACTION
+        self.count = min(len(shapes), math.ceil(fraction * passes / windows))
 
-    def __call__(self, known: Sightings, progress: float) -> Sightings:
-        """`known` is ordered from the oldest search to the newest, and so is the result."""
-        if not self.count or not _START <= progress < 1:
-            return known
+    def first_masks_due(self, before: float, progress: float) -> bool:
+        """Whether a step between these fractions of the run ends its epoch, so that a short run gets masks too."""
+        return self.draws_masks and before < _MASKS_START <= progress
+
+    def __call__(self, known: Sightings, masks: PseudoMasks, progress: float) -> tuple[Sightings, PseudoMasks]:
+        """Both are ordered from the oldest search to the newest. If no scan is searched, they are returned as is."""
+        if not self.count or not (_MASKS_START if self.draws_masks else _START) <= progress < 1:
+            return known, masks
         due = [index for index in range(len(self.cases)) if index not in known] + list(known)
-        fresh = {index: self._search(index) for index in due[: self.count]}
-        return {index: points for index, points in known.items() if index not in fresh} | fresh
+        known, masks = dict(known), dict(masks)
+        for index in due[: self.count]:
+            known.pop(index, None)
+            masks.pop(index, None)
+            case = self.cases[index]
+            scores = np.concatenate(list(self.segmenter.slabs(case.image(), case.image_entry().intensities)), axis=2)
+            classes = self._mask(scores, case) if self.draws_masks else self._likeliest(scores, case)
+            known[index] = _points(classes, seed=index)
+            if self.draws_masks and (box := bounding_box(classes)):
+                masks[index] = classes[box].copy()
+        if self.draws_masks and not masks:
+            logger.warning("The teacher finds nothing in the unlabelled scans yet, so they are not used. Train longer.")
+        return known, dict(list(masks.items())[-max(self.count, _LEAST_MASKS) :])
 
-    def _search(self, index: int) -> tuple[tuple[int, int, int], ...]:
-        case = self.cases[index]
-        foreground = np.concatenate([1 - slab[..., 0] for slab in self.segmenter.slabs(case.image())], axis=2)
+    def _likeliest(self, scores: np.ndarray, case: PreparedCase) -> np.ndarray:
+        """An (x, y, z) class map of each label's likeliest place."""
+        foreground = 1 - scores[..., 0]
         # The threshold is relative. Early on the teacher is unsure, but its likeliest place beats a random one.
         found = foreground > foreground.max() / 2
         if self.organ:
             found = self.organ.among(found, case)
-        if not len(where := np.argwhere(found)):
-            return ()
-        drawn = np.random.default_rng(index).choice(len(where), min(_POINTS, len(where)), replace=False)
-        # With the outermost voxels, so that the points span all that was found.
-        return tuple(map(tuple, where[[*drawn, *where.argmin(axis=0), *where.argmax(axis=0)]].tolist()))
+        classes = np.zeros(found.shape, np.uint8)
+        classes[found] = 1 + scores[found][:, 1:].argmax(axis=-1)
+        return classes
+
+    def _mask(self, scores: np.ndarray, case: PreparedCase) -> np.ndarray:
+        classes = scores.argmax(axis=-1).astype(np.uint8)
+        spacing = model_spacing(case.facts.image, self.card.plan.resampling)
+        drop_strays(classes, self.card.kept_classes, spacing)
+        return classes
+
+
+def _points(classes: np.ndarray, seed: int) -> tuple[Point, ...]:
+    """Equally many voxels of each class, and the outermost ones, so that the points span all that was found."""
+    if not len(where := np.argwhere(classes)):
+        return ()
+    rng, found = np.random.default_rng(seed), classes[tuple(where.T)]
+    present = np.unique(found)
+    drawn = [rng.choice(np.flatnonzero(found == index), math.ceil(_POINTS / len(present))) for index in present]
+    return tuple(map(tuple, where[np.concatenate([*drawn, where.argmin(axis=0), where.argmax(axis=0)])].tolist()))

@@ -1,0 +1,106 @@
+"""Two stages at work: the first places a box, and the second draws the mask inside it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from segtrial.config import Window
+from segtrial.data.boxes import box_around, centre_of_most, corners, grown
+from segtrial.data.components import drop_strays
+from segtrial.data.geometry import Box, bounding_box
+from segtrial.data.resampling import Resampling
+
+Slabs = Callable[..., Iterator[np.ndarray]]
+"""A stage's `Segmenter.slabs`."""
+
+LOCATOR_WINDOW = Window(overlap=0.1, coarse_pass=False)
+"""Placing a box needs no exact borders, so the windows barely overlap."""
+_THOROUGH_WINDOW = Window(skip_air=False, coarse_pass=False)
+_SURE, _FAINT = 0.5, 0.1
+"""The foreground probabilities that count as a find, in the first search and in the wider one."""
+_WIDENINGS, _WIDENING = 2, 0.25
+_SLAB_DEPTH = 16
+
+NOTHING_FOUND = "shows none of the model's structures, even in a wider search, so its mask is empty."
+NOTHING_IN_BOX = "shows none of the model's structures where the first stage pointed, so its mask is empty."
+FAINT_FIND = "gave the first stage only a faint find, in a wider search. Check the mask with care."
+WIDENED = "has a structure at the edge of the box that the first stage placed, so the box was widened."
+CUT_OFF = "has a structure at the edge of its box even after that was widened. Check whether the mask is cut off."
+
+
+@dataclass(frozen=True)
+class Search:
+    """Where a two-stage model looked in one scan."""
+
+    box: Box | None
+    """On the second stage's grid. None if the first stage found nothing."""
+    note: str | None = None
+    """What the user should know, as a sentence whose subject is the scan."""
+
+
+@dataclass(frozen=True)
+class Locator:
+    """Its methods take raw (x, y, z, channels) voxels on the second stage's grid, and their size in mm."""
+
+    slabs: Slabs
+    grid: Resampling
+    """The first stage's."""
+    box_mm: Sequence[float]
+
+    def place_box(self, voxels: np.ndarray, spacing_mm: Sequence[float], least_size: Sequence[int]) -> Search:
+        # The voxels are in the model's axis order already.
+        coarse = self.grid.model_copy(update={"slices_last": False}).image(voxels, spacing_mm)
+        found, note = self._foreground(coarse, LOCATOR_WINDOW) > _SURE, None
+        if not found.any():
+            found, note = self._foreground(coarse, _THOROUGH_WINDOW) > _FAINT, FAINT_FIND
+        if not found.any():
+            return Search(None, NOTHING_FOUND)
+        size, zoom = np.divide(self.box_mm, spacing_mm), np.divide(voxels.shape[:3], found.shape)
+        centre = centre_of_most(found, size / zoom) * zoom
+        return Search(box_around(centre, np.maximum(size, least_size), voxels.shape[:3]), note)
+
+    def _foreground(self, coarse: np.ndarray, window: Window) -> np.ndarray:
+        return np.concatenate([1 - slab[..., 0] for slab in self.slabs(coarse, window=window)], axis=2)
+
+
+def outline(
+    scores_in: Callable[[Box], np.ndarray], placed: Search, shape: Sequence[int], spacing_mm: Sequence[float]
+) -> tuple[Search, np.ndarray | None]:
+    """Run the second stage in the box, and widen each side that a structure touches.
+
+    Returns the final search, and the (x, y, z, classes) probabilities in its box.
+    """
+    box, note = placed.box, placed.note
+    if box is None:
+        return placed, None
+    for widenings in range(_WIDENINGS + 1):
+        scores = scores_in(box)
+        classes = scores.argmax(axis=-1).astype(np.uint8)
+        # A stray speck at the edge is no reason to look further.
+        drop_strays(classes, range(1, scores.shape[-1]), spacing_mm)
+        if (found := bounding_box(classes)) is None:
+            return Search(box, NOTHING_IN_BOX), scores
+        low, high = corners(found)
+        step = _WIDENING * np.array(classes.shape)
+        wider = grown(box, np.where(low == 0, step, 0), np.where(high == classes.shape, step, 0), shape)
+        if wider == box:
+            return Search(box, note), scores
+        if widenings < _WIDENINGS:
+            box, note = wider, placed.note or WIDENED
+    return Search(box, CUT_OFF), scores
+
+
+def on_whole_grid(
+    box: Box | None, scores: np.ndarray | None, shape: Sequence[int], classes: int
+) -> Iterator[np.ndarray]:
+    """Slabs along z of the whole scan's probabilities. All that lies outside the box is background."""
+    for first in range(0, shape[2], _SLAB_DEPTH):
+        end = min(first + _SLAB_DEPTH, shape[2])
+        slab = np.zeros((*shape[:2], end - first, classes), np.float32)
+        slab[..., 0] = 1
+        if box and scores is not None:
+            x, y, z = box
+            if (low := max(first, z.start)) < (high := min(end, z.stop)):
+                slab[x, y, low - first : high - first] = scores[:, :, low - z.start : high - z.start]
+        yield slab

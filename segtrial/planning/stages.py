@@ -1,0 +1,99 @@
+"""One stage or two, and the size of the second one's box. Of all masks, this reads only the run's labelled ones."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from segtrial.config import Settings
+from segtrial.data.components import in_one_piece, main_cluster, main_cluster_fraction
+from segtrial.data.facts import CaseFacts, load_mask
+from segtrial.data.geometry import bounding_box
+from segtrial.data.labels import LabelEncoding
+from segtrial.data.resampling import slice_order
+from segtrial.data.splits import Split
+from segtrial.errors import InputError
+from segtrial.planning.budget import plan_images, with_budget
+from segtrial.planning.plan import BoxSize, fingerprint
+from segtrial.text import by
+from segtrial.workspace import Workspace
+
+_MOST_INSPECTED = 30
+_ROOM_FACTOR, _ROOM_MM = 1.15, 40.0
+"""The box exceeds the largest labelled foreground by both, for larger patients and a first stage that is off centre."""
+_ROUNDING_MM = 16
+_MOST_OF_SCAN = 0.35
+_LEAST_STEPS, _LEAST_MINUTES = 600, 3
+
+
+@dataclass(frozen=True)
+class StageChoice:
+    box_mm: BoxSize | None
+    """None for one stage."""
+    reason: str
+
+
+@dataclass(frozen=True)
+class _Foreground:
+    extent_mm: np.ndarray
+    """Of the box round all its labels, in the model's axis order."""
+    compact: float
+    """The fraction of its most scattered label that lies in one cluster: the label's own, or that of all labels."""
+
+
+def choose_stages(split: Split, labels: LabelEncoding, settings: Settings, workspace: Workspace) -> StageChoice:
+    if reason := _why_not_to_look(with_budget(settings)):
+        return StageChoice(None, reason)
+    scans = fingerprint(plan_images(split), settings)
+    inspected = [case for case in split.labelled if foreground_ml([case], labels)][:_MOST_INSPECTED]
+    if not inspected:
+        raise InputError("The labelled training cases hold no foreground. Raise --labelled, or try another --seed.")
+    found = [_foreground(case, labels, scans.slices_last, workspace) for case in inspected]
+    largest = np.max([each.extent_mm for each in found], axis=0)
+    box_mm = tuple((np.ceil((_ROOM_FACTOR * largest + _ROOM_MM) / _ROUNDING_MM) * _ROUNDING_MM).tolist())
+    of_scan = np.prod(np.minimum(box_mm, scans.extent_mm) / scans.extent_mm)
+    box = f"A box of {by(box_mm)} mm holds the labelled structures with room to spare, and is {of_scan:.0%} of a scan"
+    if settings.stages == 2:
+        return StageChoice(box_mm, f"Set by you. {box}.")
+    if not in_one_piece([each.compact for each in found]):
+        return StageChoice(None, "The labelled structures are scattered, so a box could leave some of them out.")
+    if of_scan > _MOST_OF_SCAN:
+        return StageChoice(None, f"{box}, so locating them first would save little.")
+    return StageChoice(box_mm, f"{box}. A coarse model places that box, and a fine one draws the mask inside it.")
+
+
+def foreground_ml(cases: Sequence[CaseFacts], labels: LabelEncoding) -> float:
+    """The median volume of all labels together, over the cases that have any."""
+    values = [value for label in labels for value in label.values]
+    volumes = [volume for case in cases if (volume := volume_ml(case, values))]
+    return float(np.median(volumes)) if volumes else 0.0
+
+
+def volume_ml(case: CaseFacts, values: Sequence[int]) -> float:
+    counts = case.mask.counts if case.mask else {}
+    return sum(counts.get(value, 0) for value in values) * math.prod(case.image.spacing) / 1000
+
+
+def _why_not_to_look(settings: Settings) -> str | None:
+    """A reason for one stage that needs no look at the masks."""
+    if settings.stages:
+        return "Set by you." if settings.stages == 1 else None
+    if settings.spacing or settings.patch:
+        return "You set the spacing or the patch, which are taken to be for whole scans. Set stages=2 for a box."
+    if settings.dimensions == 2:
+        return "A 2D model sees whole slices at full resolution."
+    if (settings.steps or math.inf) < _LEAST_STEPS or (settings.minutes or math.inf) < _LEAST_MINUTES:
+        return f"A budget under {_LEAST_STEPS} steps or {_LEAST_MINUTES} minutes is too small to divide."
+    return None
+
+
+def _foreground(case: CaseFacts, labels: LabelEncoding, slices_last: bool, workspace: Workspace) -> _Foreground:
+    mask, spacing = load_mask(case, workspace), case.image.spacing
+    classes = labels.to_classes(mask[bounding_box(mask)])
+    classes = classes[bounding_box(classes)]
+    main = main_cluster(classes > 0, spacing)
+    masks = (classes == index for index in np.unique(classes) if index)
+    compact = min(max(main[own].mean(), main_cluster_fraction(own, spacing)) for own in masks)
+    order = slice_order(spacing) if slices_last else (0, 1, 2)
+    return _Foreground(np.multiply(classes.shape, spacing)[list(order)], compact)

@@ -1,0 +1,143 @@
+"""Train the first of two stages, and cut the training scans down to the boxes in which the second learns."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from segtrial.config import Settings
+from segtrial.data.boxes import box_around, box_between, corners, grown
+from segtrial.data.cache import PreparedCase, model_spacing
+from segtrial.data.geometry import Box, bounding_box
+from segtrial.errors import InputError
+from segtrial.inference.locating import Locator
+from segtrial.inference.model import SavedModel
+from segtrial.inference.segmenter import load_locator
+from segtrial.planning.budget import divide_budget
+from segtrial.planning.plan import Plan
+from segtrial.storage import Stored
+from segtrial.text import some
+from segtrial.training.learner import Learner
+from segtrial.training.listeners import PartOfRun
+from segtrial.training.loop import Listener, fit
+from segtrial.training.patches import Patches
+from segtrial.training.recipe import unlabelled_pool
+from segtrial.training.records import CHECKPOINT_FILE, PreparedRun
+
+logger = logging.getLogger(__name__)
+
+_JITTER = 0.1
+"""Training boxes grow by this fraction on each side, so that they hold all that a box placed off centre would show."""
+_PLACING_FRACTION = 0.12
+"""The most of a budget of minutes that goes on placing boxes in unlabelled scans."""
+
+Corners = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+class PlacedBoxes(Stored):
+    """Kept, so that a resumed run learns from the same boxes."""
+
+    VERSION = 1
+
+    boxes: dict[int, Corners | None]
+    """By the unlabelled scan's index. None where the first stage found nothing."""
+    seconds: float
+
+
+@dataclass(frozen=True)
+class FirstStage:
+    """What a run has when its second stage begins. With one stage, that is the whole scans and the whole budget."""
+
+    labelled: Sequence[PreparedCase]
+    unlabelled: Sequence[PreparedCase]
+    settings: Settings
+    """With the budget that is left."""
+    model: SavedModel | None = None
+    locator: Locator | None = None
+    steps: int = 0
+    seconds: float = 0.0
+    progress: float = 0.0
+    """The fraction of the run that is done."""
+
+
+def run_first_stage(prepared: PreparedRun, ancestor: SavedModel | None, folder: Path, listener: Listener) -> FirstStage:
+    """`ancestor` is the first stage of the model that the run starts from. What `folder` holds is not done again."""
+    card, settings, split = prepared.recipe.card, prepared.recipe.settings, prepared.data.split
+    labelled, unlabelled = prepared.cached(split.labelled), prepared.cached(unlabelled_pool(split, settings))
+    if card.locator is None:
+        return FirstStage(labelled, unlabelled, settings)
+    first, second = divide_budget(settings)
+    # Every method and network gets the same first stage, so that they differ only in the second.
+    first = first.model_copy(update={name: getattr(Settings(), name) for name in ("method", "loss", "network")})
+    progress = (first.steps or first.minutes or 0) / (settings.steps or settings.minutes or 1)
+    coarse = prepared.cached(split.labelled, stage=0)
+    if not any(case.classes_entry().points for case in coarse):
+        raise InputError("The labelled structures are too thin for a coarse first stage to see. Set stages=1.")
+    learner = Learner(card.locator, first, ancestor.weights if ancestor else None)
+    patches = Patches(coarse, [], card.locator, first)
+    done = fit(learner, patches, folder / CHECKPOINT_FILE, PartOfRun(listener, 0, progress, "locator/"))
+    model = SavedModel(card.locator, learner.weights())
+    locator = load_locator(model, card)
+    assert locator is not None
+    if not (path := folder / "boxes.json").exists():
+        _place_boxes(locator, unlabelled, card.plan, settings).write(path)
+    placed = PlacedBoxes.read(path)
+    seconds = done.train_seconds + placed.seconds
+    if settings.minutes and second.minutes:
+        # A slow start must still leave the second stage something to learn in.
+        second = second.model_copy(update={"minutes": max(settings.minutes - seconds / 60, second.minutes / 2)})
+    return FirstStage(
+        labelled=[_cut(case, _box_of_mask(case, card.plan)) for case in labelled],
+        unlabelled=[_cut(unlabelled[index], box and box_between(*box)) for index, box in placed.boxes.items()],
+        settings=second,
+        model=model,
+        locator=locator,
+        steps=done.step,
+        seconds=seconds,
+        progress=progress,
+    )
+
+
+# NumPy's idle BLAS threads spin, which takes cores from TensorFlow.
+@threadpool_limits.wrap(limits=1, user_api="blas")
+def _place_boxes(locator: Locator, cases: Sequence[PreparedCase], plan: Plan, settings: Settings) -> PlacedBoxes:
+    boxes: dict[int, Corners | None] = {}
+    started = time.perf_counter()
+    # In a random order, so that a pool which is cut short is a fair sample.
+    for index in np.random.default_rng(settings.seed).permutation(len(cases)).tolist():
+        case = cases[index]
+        box = locator.place_box(case.image(), model_spacing(case.facts.image, plan.resampling), plan.patch).box
+        boxes[index] = (tuple(part.start for part in box), tuple(part.stop for part in box)) if box else None
+        if settings.minutes and time.perf_counter() - started > _PLACING_FRACTION * 60 * settings.minutes:
+            break
+    if len(boxes) < len(cases):
+        logger.warning(
+            "The budget allowed for locating %d of the %d unlabelled scans, and the others are not used. "
+            "Raise --minutes to use more.",
+            len(boxes),
+            len(cases),
+        )
+    if lost := [cases[index].facts.name for index, box in boxes.items() if box is None]:
+        logger.warning("The first stage found nothing in %s, so all of each scan is searched instead.", some(lost))
+    return PlacedBoxes(boxes=boxes, seconds=time.perf_counter() - started)
+
+
+def _box_of_mask(case: PreparedCase, plan: Plan) -> Box | None:
+    """None for a mask without foreground, whose whole scan then teaches what the background is."""
+    if (found := bounding_box(classes := case.classes())) is None or plan.box_mm is None:
+        return None
+    low, high = corners(found)
+    size = np.divide(plan.box_mm, model_spacing(case.facts.image, plan.resampling))
+    return box_around((low + high) / 2, np.maximum(size, np.maximum(plan.patch, high - low + 2)), classes.shape)
+
+
+def _cut(case: PreparedCase, box: Box | None) -> PreparedCase:
+    if not box:
+        return case
+    low, high = corners(box)
+    margin = _JITTER * (high - low)
+    return replace(case, box=grown(box, margin, margin, case.image().shape[:3]))

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+
+from segtrial.data.boxes import centre_of_most, corners
+from segtrial.data.resampling import Resampling
+from segtrial.inference import locating
+from segtrial.inference.locating import Locator, Search, on_whole_grid, outline
+
+SHAPE, SPACING = (60, 50, 40), (2.0, 2.0, 2.0)
+
+
+def scores_of(foreground):
+    return np.stack([1 - foreground, foreground], axis=-1).astype(np.float32)
+
+
+def place(voxels, box_mm=(40, 40, 40)):
+    locator = Locator(lambda coarse, window: [scores_of(coarse[..., 0])], Resampling(spacing=(4, 4, 4)), box_mm)
+    return locator.place_box(voxels[..., None], SPACING, (8, 8, 8))
+
+
+def volume(*boxes, value=1.0):
+    voxels = np.zeros(SHAPE, np.float32)
+    for box in boxes:
+        voxels[box] = value
+    return voxels
+
+
+def test_the_box_is_centred_on_the_main_find_whatever_lies_elsewhere():
+    placed = place(volume(np.s_[30:42, 10:18, 20:28], np.s_[2:6, 40:44, 2:6]))
+    assert placed == Search(np.s_[26:46, 4:24, 14:34])
+
+
+def test_a_box_stays_inside_the_scan_and_holds_a_window():
+    assert place(volume(np.s_[0:4, 46:50, 18:22]), (40, 4, 400)).box == np.s_[0:20, 42:50, 0:40]
+
+
+@pytest.mark.parametrize(("value", "note"), [(0.3, locating.FAINT_FIND), (0.05, locating.NOTHING_FOUND)])
+def test_the_search_is_widened_before_it_is_given_up(value, note):
+    placed = place(volume(np.s_[30:42, 10:18, 20:28], value=value))
+    assert (placed.note, placed.box is None) == (note, note == locating.NOTHING_FOUND)
+
+
+@pytest.mark.parametrize(
+    ("organ", "x", "note"),
+    [
+        (np.s_[24:36, 24:30, 14:20], (20, 40), None),
+        (np.s_[24:43, 24:30, 14:20], (20, 45), locating.WIDENED),
+        (np.s_[12:30, 24:30, 14:20], (8, 40), locating.WIDENED),
+        (np.s_[24:59, 24:30, 14:20], (20, 52), locating.CUT_OFF),
+        (np.s_[24:36, 24:30, 0:20], (20, 40), None),
+        (np.s_[0:5, 0:5, 0:5], (20, 40), locating.NOTHING_IN_BOX),
+    ],
+)
+def test_a_side_that_a_structure_touches_is_widened(organ, x, note):
+    scores = scores_of(volume(organ))
+    search, found = outline(scores.__getitem__, Search(np.s_[20:40, 15:35, 0:25]), SHAPE, SPACING)
+    assert search == Search(np.s_[x[0] : x[1], 15:35, 0:25], note)
+    expected = scores_of(volume(organ) * volume(search.box))
+    np.testing.assert_array_equal(np.concatenate(list(on_whole_grid(search.box, found, SHAPE, 2)), axis=2), expected)
+
+
+def test_a_speck_at_the_edge_widens_nothing():
+    scores = scores_of(volume(np.s_[14:20, 24:30, 14:20], np.s_[49:51, 20:22, 14:16]))
+    placed = Search(np.s_[10:50, 15:35, 0:25])
+    assert outline(scores.__getitem__, placed, SHAPE, SPACING)[0] == placed
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_find_that_fits_the_box_lies_inside_it(seed):
+    rng = np.random.default_rng(seed)
+    size = rng.integers(4, 12, 3)
+    low = rng.integers(0, np.subtract(SHAPE, size), endpoint=True)
+    voxels = volume(tuple(map(slice, low, low + size)))
+    np.testing.assert_allclose(centre_of_most(voxels > 0, size + 3), low + size / 2, atol=0.5)
+    first, end = corners(place(voxels).box)
+    assert (first <= low).all()
+    assert (end >= low + size).all()

@@ -1,0 +1,197 @@
+import logging
+import shutil
+from types import SimpleNamespace
+
+import mlflow.pyfunc
+import numpy as np
+import pytest
+import yaml
+
+from segtrial import api, library
+from segtrial.config import Settings
+from segtrial.data.splits import split_cases
+from segtrial.experiments.lineage import with_plan_of
+from segtrial.inference.locating import NOTHING_FOUND
+from segtrial.inference.model import SavedModel
+from segtrial.planning.method import with_method
+from segtrial.planning.stages import choose_stages
+from segtrial.tracking.store import Store
+from segtrial.training.recipe import checked_labels
+from segtrial.workspace import Workspace
+from tests.support import TINY_PAIRS, assert_same_arrays, load, save, survey, tiny
+
+SHAPE, AFFINE = (32, 24, 16), np.diag([10.0, 10, 10, 1])
+
+
+def write_scans(root, count=10, extra=None, size=3):
+    """A bright cube at a random place in a scan of 320x240x160 mm."""
+    for index in range(count):
+        rng, mask = np.random.default_rng(index), np.zeros(SHAPE, np.uint8)
+        low = rng.integers(1, np.subtract(SHAPE, size))
+        mask[tuple(map(slice, low, low + size))] = 1
+        if extra:
+            mask[tuple(map(slice, far := (low + 16) % [29, 21, 13], far + size))] = extra
+        save(root / "images" / f"case{index}.nii", (rng.integers(0, 50, SHAPE) + 100 * (mask > 0)).astype("i2"), AFFINE)
+        save(root / "labels" / f"case{index}.nii", mask, AFFINE)
+    return root
+
+
+def two_stages(**changes):
+    return tiny(**{"stages": 2, "spacing": [10, 10, 10], "patch": [8, 8, 8], "batch": 2} | changes)
+
+
+def train(data, workspace, settings, folder, listener=None):
+    return library.train_model(library.prepare(data, settings, workspace=workspace.root), folder, listener)
+
+
+@pytest.mark.parametrize(
+    ("options", "changes", "box_mm", "reason"),
+    [
+        ({}, {}, (80, 80, 80), "is 4% of a scan"),
+        ({"size": 14}, {}, None, "would save little"),
+        ({"extra": 1}, {}, None, "scattered"),
+        ({}, {"steps": 100}, None, "too small to divide"),
+        ({}, {"patch": [16, 16, 16]}, None, "You set the spacing or the patch"),
+        ({}, {"dimensions": 2}, None, "2D"),
+        ({}, {"stages": 1}, None, "Set by you"),
+        ({"size": 14}, {"stages": 2, "steps": 100}, (208, 208, 208), "Set by you"),
+    ],
+)
+def test_the_stages_follow_from_the_masks_and_the_budget(data, workspace, options, changes, box_mm, reason):
+    found, settings = survey(write_scans(data, **options), workspace), Settings(**changes)
+    choice = choose_stages(
+        split_cases(found, settings, workspace), checked_labels(found, settings), settings, workspace
+    )
+    assert (choice.box_mm, reason in choice.reason) == (box_mm, True), choice
+
+
+def test_init_explains_the_stages_and_its_file_gives_the_same_plan(data, workspace, tmp_path):
+    text = api.init(write_scans(data), Settings(steps=800), tmp_path / "s.yaml", workspace=workspace.root).read_text()
+    assert "A box of 80x80x80 mm" in text
+    written, planned = (
+        library.prepare(data, settings, workspace=workspace.root).recipe.card
+        for settings in (Settings(**yaml.safe_load(text)), Settings(steps=800))
+    )
+    assert (written.stages, len(written.stages)) == (planned.stages, 2)
+
+
+@pytest.mark.parametrize("method", ["mean-teacher", "self-training"])
+def test_a_run_that_is_killed_in_either_stage_ends_with_the_same_weights(data, workspace, tmp_path, method):
+    class Killer(library.Listener):
+        def __init__(self, at):
+            self.at = at
+
+        def on_step(self, progress):
+            if progress > self.at:
+                raise KeyboardInterrupt
+
+    settings = two_stages(steps=50, epoch_steps=4, labelled=3, method=method, learning_rate=0.03)
+    unbroken = train(write_scans(data), workspace, settings, tmp_path / "unbroken")
+    for at, began_second in ((0.12, False), (0.72, True)):
+        with pytest.raises(KeyboardInterrupt):
+            train(data, workspace, settings, tmp_path / "broken", Killer(at))
+        assert (tmp_path / "broken" / "locator" / "checkpoint.npz").exists()
+        assert (tmp_path / "broken" / "checkpoint.npz").exists() == began_second
+    resumed = train(data, workspace, settings, tmp_path / "broken")
+    assert "loss/consistency" in resumed.epochs[-1].metrics
+    assert (resumed.steps, unbroken.steps) == (50, 50)
+    assert_same_arrays(SavedModel.read(resumed.model).weights, SavedModel.read(unbroken.model).weights)
+
+
+@pytest.fixture(scope="module")
+def run(prefect_api, tmp_path_factory):
+    root = tmp_path_factory.mktemp("stages")
+    data, workspace = write_scans(root / "data"), Workspace.open(root / "workspace")
+    settings = two_stages(
+        steps=300, epoch_steps=30, labelled=4, method="self-training", learning_rate=0.01, name="data"
+    )
+    result = api.train(data, settings, workspace=workspace.root)
+    [model] = workspace.runs.glob("*/model")
+    return SimpleNamespace(data=data, workspace=workspace, settings=settings, result=result, model=model)
+
+
+def test_two_stages_are_one_run_within_one_budget(run):
+    assert (run.result.stages, run.result.steps, run.result.metrics["dice"] > 0.8) == (2, 300, True)
+    logged = Store.open(run.workspace).client.get_run(run.result.run_id).data
+    assert (logged.params["stages"], logged.params["box_mm"]) == ("2", "80x80x80")
+    assert logged.metrics["box/least_reference_inside"] == 1
+    assert {"locator/loss/dice", "loss/dice", "guess/foreground_share/1"} <= logged.metrics.keys()
+
+
+def test_no_held_out_or_hidden_mask_steers_a_box(run, tmp_path):
+    data = shutil.copytree(run.data, tmp_path / "data")
+    split = split_cases(survey(run.data, run.workspace), run.settings, run.workspace)
+    others = [case.name for case in split.unlabelled + split.validation]
+    assert len(others) == 6
+    for name in others:
+        # Larger, and elsewhere.
+        mask = load(data / "labels" / f"{name}.nii")
+        save(data / "labels" / f"{name}.nii", np.roll(mask, 16, 0) | np.roll(mask, (12, 8), (1, 2)), AFFINE)
+    trained = train(data, Workspace.open(tmp_path / "workspace"), run.settings, tmp_path / "run")
+    ours, theirs = SavedModel.read(trained.model), SavedModel.read(run.model)
+    assert ours.card == theirs.card
+    assert_same_arrays(ours.weights, theirs.weights)
+    scores = library.score(trained)
+    assert [row.predicted_ml for row in scores.cases] == [row.predicted_ml for row in run.result.cases]
+    assert any("of the reference lay outside the box" in warning for warning in scores.warnings)
+
+
+def test_a_scan_with_nothing_to_find_gives_an_empty_mask_and_a_warning(run, tmp_path):
+    scan = save(tmp_path / "empty.nii", np.random.default_rng(0).integers(0, 50, SHAPE).astype("i2"), AFFINE)
+    done = library.predict(run.model, scan, tmp_path / "out")
+    assert not load(done.outputs[0]).any()
+    assert [(warning.file, "its mask is empty" in warning.message) for warning in done.warnings] == [(str(scan), True)]
+    flat = library.predict(run.model, save(tmp_path / "flat.nii", np.indices(SHAPE, "i2")[0] % 2, AFFINE), tmp_path)
+    assert NOTHING_FOUND in [warning.message for warning in flat.warnings]
+
+
+def test_every_use_of_the_model_gives_the_same_mask(run, tmp_path):
+    at, uri = {"workspace": run.workspace.root}, run.result.model_uri
+    scan = run.data / "images" / f"{run.result.validation_cases[0]}.nii"
+    expected = load(api.predict(uri, scan, tmp_path / "a", **at).outputs[0])
+    assert expected.any()
+    exported = api.export(uri, tmp_path / "export", **at)
+    ensemble = api.predict([uri, exported], scan, tmp_path / "b", probabilities=True, **at)
+    np.testing.assert_array_equal(load(ensemble.outputs[0]), expected)
+    np.testing.assert_allclose(load(ensemble.probabilities[0]).sum(axis=-1), 1, atol=1e-5)
+    served = mlflow.pyfunc.load_model(str(exported)).predict({"image": load(scan), "affine": AFFINE})
+    np.testing.assert_array_equal(served, expected)
+    assert api.validate(uri, run.data, **at).cases == run.result.cases
+    tuned = api.tune(uri, run.data, api.Sweep(overlaps=[0.5], batches=[]), **at)
+    assert [candidate.roi for candidate in tuned.candidates] == [(8, 8, 8)]
+    assert tuned.recommended.dice == pytest.approx(run.result.metrics["dice"])
+
+
+def test_a_challenger_starts_from_both_of_the_champions_stages(run):
+    at = {"workspace": run.workspace.root}
+    rules = api.Retraining(start="champion", settle_seconds=0)
+    assert api.retrain(run.data, run.settings, rules, **at).decision == "promoted"
+    challenger = api.retrain(run.data, Settings(steps=5, learning_rate=1e-5, labelled=4), rules, **at).challenger
+    assert challenger.stages == 2
+    assert challenger.metrics["dice"] == pytest.approx(run.result.metrics["dice"], abs=0.02)
+    assert with_plan_of(SavedModel.read(run.model).card, Settings(stages=1), False) == Settings(stages=1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "method"),
+    [
+        ({}, "supervised"),
+        ({"labelled": 6}, "supervised"),
+        ({"labelled": 2, "steps": 100}, "supervised"),
+        ({"labelled": 2}, "self-training"),
+        ({"labelled": 2, "stages": 1}, "mean-teacher"),
+    ],
+)
+def test_auto_follows_the_data_and_the_budget_and_a_supervised_run_names_it(data, workspace, caplog, changes, method):
+    found = survey(write_scans(data), workspace)
+    assert with_method(found, Settings(method="auto", **changes), workspace).method == method
+    logging.getLogger("segtrial.planning.method").addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, "segtrial.planning.method"):
+        with_method(found, Settings(**changes), workspace)
+    logging.getLogger("segtrial.planning.method").removeHandler(caplog.handler)
+    assert (f"`--method auto` would learn from them, with {method}" in caplog.text) == (method != "supervised")
+
+
+def test_the_result_names_the_method_that_auto_chose(run, cli):
+    done = cli("train", run.data, "--method", "auto", "--steps", "1", *TINY_PAIRS, "--workspace", run.workspace.root)
+    assert done.json["method"] == "supervised"
