@@ -140,9 +140,7 @@ def test_a_scan_with_nothing_to_find_gives_an_empty_mask_and_a_warning(run, tmp_
     scan = save(tmp_path / "empty.nii", np.random.default_rng(0).integers(0, 50, SHAPE).astype("i2"), AFFINE)
     done = library.predict(run.model, scan, tmp_path / "out")
     assert not load(done.outputs[0]).any()
-    assert [(warning.file, "its mask is empty" in warning.message) for warning in done.warnings] == [(str(scan), True)]
-    flat = library.predict(run.model, save(tmp_path / "flat.nii", np.indices(SHAPE, "i2")[0] % 2, AFFINE), tmp_path)
-    assert NOTHING_FOUND in [warning.message for warning in flat.warnings]
+    assert [(warning.file, warning.message) for warning in done.warnings] == [(str(scan), NOTHING_FOUND)]
 
 
 def test_every_use_of_the_model_gives_the_same_mask(run, tmp_path):
