@@ -200,7 +200,7 @@ class Settings(Frozen):
     loss: Annotated[str, NameOf("loss")] = "dice-ce"
     """The loss on labelled patches. `dice-ce` is soft Dice plus cross-entropy."""
     labelled: Count | None = None
-    """Keep this many training cases' labels and treat the rest as unlabelled. All if empty."""
+    """Keep this many training cases' masks and treat the rest as unlabelled. All if empty."""
     fold: Fold = 0
     """The fold to hold out, 0 to 4, or `all` to train on every case and report no Dice."""
     seed: int = Field(default=0, ge=0, lt=2**31)

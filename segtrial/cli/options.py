@@ -98,7 +98,7 @@ class One(Shared):
     method: str | None = None
     """supervised (the default), mean-teacher, mixmatch, copy-paste, self-training, a plug-in's method, or auto."""
     labelled: int | None = None
-    """Keep this many training cases' labels and treat the rest as unlabelled."""
+    """Keep this many training cases' masks and treat the rest as unlabelled."""
 
     def flags(self) -> dict[str, Any]:
         return super().flags() | {"method": self.method, "labelled": self.labelled}

@@ -10,7 +10,7 @@ import numpy as np
 
 from segtrial.data.arrays import map_array
 from segtrial.data.boxes import corners
-from segtrial.data.components import main_cluster_fraction
+from segtrial.data.components import largest_cluster_fraction
 from segtrial.data.facts import CaseFacts, ImageFacts, image_facts, load_mask
 from segtrial.data.formats.nifti import MAX_VOXELS
 from segtrial.data.geometry import Box
@@ -123,7 +123,7 @@ class Cache:
         return ClassesEntry(
             points={index: _sample(where[found == index], _POINTS).tolist() for index in present},
             foreground=case.image()[tuple(_sample(where, _INTENSITIES).T)].tolist(),
-            main_share={index: main_cluster_fraction(classes == index, spacing) for index in present},
+            main_share={index: largest_cluster_fraction(classes == index, spacing) for index in present},
         )
 
     def _refuse_if_too_large(self, cases: Sequence[PreparedCase]) -> None:

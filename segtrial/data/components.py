@@ -9,11 +9,11 @@ from segtrial.data.geometry import bounding_box
 
 GAP_MM = 20.0
 """A thin organ is often predicted in pieces; pieces about this close count as one."""
-_ONE_PIECE_SHARE = 0.95
+_ONE_PIECE_FRACTION = 0.95
 _CELL_MM = 4.0
 
 
-def main_cluster(mask: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
+def largest_cluster(mask: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
     """The cluster of a boolean (x, y, z) mask with the most voxels."""
     kept = np.zeros_like(mask)
     if box := bounding_box(mask):
@@ -29,23 +29,23 @@ def main_cluster(mask: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
     return kept
 
 
-def main_cluster_fraction(mask: np.ndarray, spacing: Sequence[float]) -> float:
-    return float(np.count_nonzero(main_cluster(mask, spacing)) / np.count_nonzero(mask))
+def largest_cluster_fraction(mask: np.ndarray, spacing: Sequence[float]) -> float:
+    return float(np.count_nonzero(largest_cluster(mask, spacing)) / np.count_nonzero(mask))
 
 
-def in_one_piece(shares: Sequence[float]) -> bool:
-    """Whether the main cluster holds nearly all of a structure in nine cases of ten, from its share in each."""
-    return bool(np.mean(np.greater_equal(shares, _ONE_PIECE_SHARE)) >= 0.9)
+def in_one_piece(fractions: Sequence[float]) -> bool:
+    """Whether the largest cluster holds nearly all of a structure in nine cases of ten, from its fraction in each."""
+    return bool(np.mean(np.greater_equal(fractions, _ONE_PIECE_FRACTION)) >= 0.9)
 
 
 def drop_strays(classes: np.ndarray, indices: Iterable[int], spacing: Sequence[float]) -> None:
-    """Keep only the main cluster of each of these classes, in place. A stray takes the class around it."""
+    """Keep only the largest cluster of each of these classes, in place. A stray takes the class around it."""
     if (box := bounding_box(classes)) is None:
         return
     classes = classes[_widened(box)]
     for index in indices:
         mask = classes == index
-        stray = mask & ~main_cluster(mask, spacing)
+        stray = mask & ~largest_cluster(mask, spacing)
         if (own := bounding_box(stray)) is None:
             continue
         near, stray = classes[_widened(own)], stray[_widened(own)]

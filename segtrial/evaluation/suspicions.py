@@ -63,6 +63,6 @@ def _doubt_boxes(scores: Scores) -> Iterator[str]:
     missed = [box.case for box in scores.boxes if box.reference_in_box is not None and box.reference_in_box < _IN_BOX]
     if missed:
         yield (
-            f"In {some(missed)}, over {1 - _IN_BOX:.0%} of the reference lay outside the box that the first stage "
+            f"In {some(missed)}, over {1 - _IN_BOX:.0%} of the reference lay outside the box that the locator "
             "placed. Train longer, or set stages=1."
         )

@@ -23,9 +23,9 @@ _WIDENINGS, _WIDENING = 2, 0.25
 _SLAB_DEPTH = 16
 
 NOTHING_FOUND = "shows none of the model's structures, even in a wider search, so its mask is empty."
-NOTHING_IN_BOX = "shows none of the model's structures where the first stage pointed, so its mask is empty."
-FAINT_FIND = "gave the first stage only a faint find, in a wider search. Check the mask with care."
-WIDENED = "has a structure at the edge of the box that the first stage placed, so the box was widened."
+NOTHING_IN_BOX = "shows none of the model's structures where the locator pointed, so its mask is empty."
+FAINT_FIND = "gave the locator only a faint find, in a wider search. Check the mask with care."
+WIDENED = "has a structure at the edge of the box that the locator placed, so the box was widened."
 CUT_OFF = "has a structure at the edge of its box even after that was widened. Check whether the mask is cut off."
 
 
@@ -34,7 +34,7 @@ class Search:
     """Where a two-stage model looked in one scan."""
 
     box: Box | None
-    """On the second stage's grid. None if the first stage found nothing."""
+    """On the second stage's grid. None if the locator found nothing."""
     note: str | None = None
     """What the user should know, as a sentence whose subject is the scan."""
 
@@ -45,7 +45,7 @@ class Locator:
 
     slabs: Slabs
     grid: Resampling
-    """The first stage's."""
+    """The locator's."""
     box_mm: Sequence[float]
 
     def place_box(self, voxels: np.ndarray, spacing_mm: Sequence[float], least_size: Sequence[int]) -> Search:

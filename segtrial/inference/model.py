@@ -20,7 +20,7 @@ from segtrial.storage import Stored, atomic_write, digest
 
 Range = tuple[float, float]
 _LOCATOR = "@locator/"
-"""What the names of a first stage's weights begin with."""
+"""What the names of a locator's weights begin with."""
 
 
 class Stage(Frozen):
@@ -41,7 +41,7 @@ class ModelCard(Stored):
     flips: tuple[Literal["x", "y", "z"], ...]
     """The axes that training mirrored."""
     keep_largest: tuple[int, ...]
-    """Mask values for which post-processing keeps only the main cluster."""
+    """Mask values for which post-processing keeps only the largest cluster."""
     usual_spacing: tuple[float, ...]
     """The training scans' median voxel size in mm. An array that comes without an affine is taken to have it."""
     spacing_range: tuple[Range, ...]

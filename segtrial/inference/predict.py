@@ -73,6 +73,8 @@ def predict_scan(models: Sequence[Segmenter], loaded: Loaded, probabilities: boo
     if probabilities or models[1:]:
         pairs = zip(models, loaded.voxels, strict=True)
         scores = [model.scores(voxels, facts, searches.append) for model, voxels in pairs]
+        # A model whose locator found nothing is sure of the background, and would outvote the others.
+        scores = [each for each in scores if each[..., 1:].any()] or scores
         classes = first.post_processed(restore_classes(scores, facts.shape), facts)
     else:
         classes = first.classes(loaded.voxels[0], facts, searches.append)

@@ -143,7 +143,7 @@ class Segmenter:
 
 
 def load_locator(first: SavedModel | None, card: ModelCard) -> Locator | None:
-    """`first` is the first stage of the model that `card` describes, if that has two."""
+    """`first` is the locator of the model that `card` describes, if that has two stages."""
     if first is None or card.plan.box_mm is None:
         return None
     return Locator(Segmenter.load(first).slabs, first.card.plan.resampling, card.plan.box_mm)

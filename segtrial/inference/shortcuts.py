@@ -37,7 +37,7 @@ def near_foreground(lattice: Lattice, predictor: Predictor, batch: int, chosen: 
         if (foreground := scores[..., 0] < 1 - _MIN_FOREGROUND_PROBABILITY).any():
             found[lattice.box(index)] += foreground
             lattice.keep(index, scores)
-    for starts, weights, size in zip(lattice.starts, lattice.shares, map(int, found.shape), strict=True):
+    for starts, weights, size in zip(lattice.starts, lattice.weights, map(int, found.shape), strict=True):
         contributes = np.zeros((len(starts), size), np.float32)
         for row, start, weight in zip(contributes, starts, weights, strict=True):
             row[start : start + len(weight)] = weight >= _MIN_BLEND_WEIGHT

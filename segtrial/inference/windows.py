@@ -50,7 +50,7 @@ class Lattice:
             self.volume = np.full((*shape, volume.shape[3]), padding, np.float32)
             self.volume[self.inside] = volume
         self.starts = [window_starts(size, side, overlap) for size, side in zip(shape, roi, strict=True)]
-        self.shares = [_blend_weights(starts, side) for starts, side in zip(self.starts, roi, strict=True)]
+        self.weights = [_blend_weights(starts, side) for starts, side in zip(self.starts, roi, strict=True)]
         """For each axis, a (windows, window side) array of blending weights. They sum to 1 at every voxel."""
         self.shape = tuple(map(len, self.starts))
         self._kept: dict[Index, np.ndarray] = {}
@@ -94,7 +94,7 @@ def blend(lattice: Lattice, predictor: Predictor, batch: int, chosen: np.ndarray
     index, scores = next(predictions)
     predictions = itertools.chain([(index, scores)], predictions)
     buffer = np.zeros((*lattice.volume.shape[:2], lattice.roi[2], scores.shape[-1]), np.float32)
-    along_x, along_y, along_z = lattice.shares
+    along_x, along_y, along_z = lattice.weights
     x, y, z = lattice.inside
     for layer, (start, end) in enumerate(itertools.pairwise([*lattice.starts[2], lattice.volume.shape[2]])):
         # Merge z and the classes into one axis, because NumPy is slow along a short last axis.

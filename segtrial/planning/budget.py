@@ -29,9 +29,9 @@ _EFFICIENCY = 0.6
 """The fraction of a plain matrix product's speed that a training step reaches."""
 _PROBE_SECONDS = 0.7
 _LOCATOR_COST = 0.5
-"""A step of the first stage costs this fraction of the second's cheapest."""
+"""A step of the locator costs this fraction of the second stage's cheapest."""
 _LOCATOR_STEPS, _LOCATOR_MINUTES = 0.2, 0.15
-"""The first stage's fraction of a budget of steps, and of one of minutes."""
+"""The locator's fraction of a budget of steps, and of one of minutes."""
 _MOST_LOCATOR_STEPS, _MOST_LOCATOR_MINUTES = 4000, 10.0
 _LEAST_FOREGROUND_VOXELS = 300
 
@@ -65,7 +65,7 @@ def plan_run(split: Split, settings: Settings, workspace: Workspace, box_mm: Box
 
 
 def plan_locator(split: Split, slices_last: bool, foreground_ml: float) -> Plan:
-    """The plan of a first stage: the smallest U-Net, on as coarse a grid as leaves the foreground visible."""
+    """The plan of a locator: the smallest U-Net, on as coarse a grid as leaves the foreground visible."""
     images, settings = plan_images(split), Settings(slices_last=slices_last)
     flops = _LOCATOR_COST * _CONTEXT_FLOPS[device()]
     plan = make_plan(images, settings, 0, flops)
@@ -80,7 +80,7 @@ def plan_locator(split: Split, slices_last: bool, foreground_ml: float) -> Plan:
 
 
 def divide_budget(settings: Settings) -> tuple[Settings, Settings]:
-    """The settings with the first stage's part of the budget, and with the second's."""
+    """The settings with the locator's part of the budget, and with the second stage's."""
     if settings.steps:
         first = min(math.ceil(_LOCATOR_STEPS * settings.steps), _MOST_LOCATOR_STEPS)
         return settings.model_copy(update={"steps": first}), settings.model_copy(

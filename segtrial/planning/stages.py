@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from segtrial.config import Settings
-from segtrial.data.components import in_one_piece, main_cluster, main_cluster_fraction
+from segtrial.data.components import in_one_piece, largest_cluster, largest_cluster_fraction
 from segtrial.data.facts import CaseFacts, load_mask
 from segtrial.data.geometry import bounding_box
 from segtrial.data.labels import LabelEncoding
@@ -21,9 +21,11 @@ from segtrial.workspace import Workspace
 
 _MOST_INSPECTED = 30
 _ROOM_FACTOR, _ROOM_MM = 1.15, 40.0
-"""The box exceeds the largest labelled foreground by both, for larger patients and a first stage that is off centre."""
+"""The box exceeds the largest labelled foreground by both, for larger patients and a locator that is off centre."""
 _ROUNDING_MM = 16
 _MOST_OF_SCAN = 0.35
+_LEAST_OF_FOREGROUND = 0.05
+"""A smaller label that lies apart from the others would not move the box, which ignores specks."""
 _LEAST_STEPS, _LEAST_MINUTES = 600, 3
 
 
@@ -46,6 +48,8 @@ def choose_stages(split: Split, labels: LabelEncoding, settings: Settings, works
     if reason := _why_not_to_look(with_budget(settings)):
         return StageChoice(None, reason)
     scans = fingerprint(plan_images(split), settings)
+    if scans.slice_axis is not None and not settings.stages:
+        return StageChoice(None, "A 2D model sees whole slices at full resolution.")
     inspected = [case for case in split.labelled if foreground_ml([case], labels)][:_MOST_INSPECTED]
     if not inspected:
         raise InputError("The labelled training cases hold no foreground. Raise --labelled, or try another --seed.")
@@ -60,7 +64,7 @@ def choose_stages(split: Split, labels: LabelEncoding, settings: Settings, works
         return StageChoice(None, "The labelled structures are scattered, so a box could leave some of them out.")
     if of_scan > _MOST_OF_SCAN:
         return StageChoice(None, f"{box}, so locating them first would save little.")
-    return StageChoice(box_mm, f"{box}. A coarse model places that box, and a fine one draws the mask inside it.")
+    return StageChoice(box_mm, f"{box}. A coarse locator places that box, and a fine network draws the mask inside it.")
 
 
 def foreground_ml(cases: Sequence[CaseFacts], labels: LabelEncoding) -> float:
@@ -81,8 +85,6 @@ def _why_not_to_look(settings: Settings) -> str | None:
         return "Set by you." if settings.stages == 1 else None
     if settings.spacing or settings.patch:
         return "You set the spacing or the patch, which are taken to be for whole scans. Set stages=2 for a box."
-    if settings.dimensions == 2:
-        return "A 2D model sees whole slices at full resolution."
     if (settings.steps or math.inf) < _LEAST_STEPS or (settings.minutes or math.inf) < _LEAST_MINUTES:
         return f"A budget under {_LEAST_STEPS} steps or {_LEAST_MINUTES} minutes is too small to divide."
     return None
@@ -92,8 +94,10 @@ def _foreground(case: CaseFacts, labels: LabelEncoding, slices_last: bool, works
     mask, spacing = load_mask(case, workspace), case.image.spacing
     classes = labels.to_classes(mask[bounding_box(mask)])
     classes = classes[bounding_box(classes)]
-    main = main_cluster(classes > 0, spacing)
-    masks = (classes == index for index in np.unique(classes) if index)
-    compact = min(max(main[own].mean(), main_cluster_fraction(own, spacing)) for own in masks)
+    largest = largest_cluster(foreground := classes > 0, spacing)
+    fractions = []
+    for own in (classes == index for index in np.unique(classes) if index):
+        noticed = own.sum() >= _LEAST_OF_FOREGROUND * foreground.sum()
+        fractions.append(max(largest[own].mean(), largest_cluster_fraction(own, spacing) if noticed else 0))
     order = slice_order(spacing) if slices_last else (0, 1, 2)
-    return _Foreground(np.multiply(classes.shape, spacing)[list(order)], compact)
+    return _Foreground(np.multiply(classes.shape, spacing)[list(order)], min(fractions))

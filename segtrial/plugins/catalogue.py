@@ -92,7 +92,7 @@ def method(
         teacher: Whether the teacher guides it. If so, unlabelled patches are drawn where the teacher finds foreground.
         cost: The time of a step, in supervised steps, for estimates. By default 2 with unlabelled patches, else 1.
         title: Its name in reports. By default `name` with a capital letter.
-        whole_masks: Whether the teacher segments whole unlabelled scans between epochs, and `group.pseudo_classes`
+        whole_masks: Whether the teacher segments whole unlabelled scans between epochs, and `group.pseudo_labels`
             holds those masks after post-processing.
     """
     cost = cost or (2.0 if unlabelled else 1.0)

@@ -24,7 +24,5 @@ def prepare(run: OpenRun) -> PreparedRun:
     logger.info("Plan: %s mm, %d patches of %s a step; %s.", spacing, plan.batch, patch, counts)
     if locator := prepared.recipe.card.locator:
         coarse = by(locator.plan.resampling.spacing)
-        logger.info(
-            "That is inside a box of %s mm, which a first stage at %s mm places.", by(plan.box_mm or ()), coarse
-        )
+        logger.info("That is inside a box of %s mm, which a locator at %s mm places.", by(plan.box_mm or ()), coarse)
     return prepared

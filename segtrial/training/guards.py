@@ -11,7 +11,7 @@ from segtrial.training.methods import Losses
 
 
 def checked_losses(definition: Definition) -> Callable[..., Losses]:
-    """A method's or a loss's function. A single loss that it returns is given the function's registered name."""
+    """A method's or a loss's function. A single loss that it returns is given the function's name in the catalogue."""
     if definition.built_in:
         return definition.function
 

@@ -17,9 +17,9 @@ from segtrial.training.learner import Learner
 from segtrial.training.patches import Patches
 from segtrial.training.patches.scouting import Scout
 from segtrial.training.pseudo_labels import pseudo_label_metrics
-from segtrial.training.records import Epoch, PseudoMasks
+from segtrial.training.records import Epoch, PseudoLabels
 
-_MASK = "pseudo_mask/{}"
+_MASK = "pseudo_label/{}"
 _WARM_UP_STEPS = 50
 _LEAST_STEPS_A_MINUTE = 300
 """The warm-up takes at most a tenth of a run. For a budget of minutes, this estimates the run's steps."""
@@ -67,7 +67,7 @@ def fit(
 
     `validate` gets each epoch's number and may return a Dice. Its time is outside the budget.
     """
-    settings, done, masks = patches.settings, Checkpoint(), PseudoMasks()
+    settings, done, masks = patches.settings, Checkpoint(), PseudoLabels()
     if checkpoint_path.exists():
         done, state = read_checkpoint(checkpoint_path)
         masks = {index: state.pop(_MASK.format(index)) for index in done.sightings if _MASK.format(index) in state}

@@ -36,7 +36,7 @@ def choose_post_processing(
     workspace: Workspace,
     locator: Locator | None = None,
 ) -> ModelCard:
-    """Keep only a label's main cluster where that raises its Dice. A tie leaves the card's rule."""
+    """Keep only a label's largest cluster where that raises its Dice. A tie leaves the card's rule."""
     predictor = as_predictor(network)
 
     def dice_with(values: tuple[int, ...]) -> dict[int, float]:

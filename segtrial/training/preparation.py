@@ -1,4 +1,4 @@
-"""The first stage of a run: choose its cases, plan it, and resample its scans."""
+"""Prepare a run: choose its cases, plan it, and resample its scans."""
 
 from pathlib import Path
 

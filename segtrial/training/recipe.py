@@ -72,7 +72,7 @@ def make_card(
 
 
 def with_locator(card: ModelCard, plan: Plan) -> ModelCard:
-    """The card with a first stage before its own."""
+    """The card with a locator before its own."""
     stage = Stage(plan=plan, normalisation=card.normalisation, window=LOCATOR_WINDOW)
     return card.model_copy(update={"stages": (stage, *card.stages)})
 

@@ -17,12 +17,12 @@ from segtrial.workspace import Workspace
 
 RECIPE_FILE, CHECKPOINT_FILE, MODEL_FOLDER, PROFILE_FOLDER = "recipe.json", "checkpoint.npz", "model", "profile"
 LOCATOR_FOLDER = "locator"
-"""What `train_model` writes into its folder. The last holds a first stage's checkpoint, and the boxes."""
+"""What `train_model` writes into its folder. The last holds a locator's checkpoint, and the boxes."""
 
 Sightings = dict[int, tuple[Point, ...]]
 """Voxels at which the teacher found foreground, by the index of the unlabelled scan. The oldest search is first."""
-PseudoMasks = dict[int, np.ndarray]
-"""The teacher's (x, y, z) class maps by the same index, each cut down to the box round its sightings."""
+PseudoLabels = dict[int, np.ndarray]
+"""Whole scans' pseudo-labels as (x, y, z) class maps, by the same index, cut down to their sightings."""
 
 
 @dataclass(frozen=True)
@@ -89,5 +89,5 @@ class TrainedRun:
 
     @property
     def locating_seconds(self) -> float:
-        """The part of `train_seconds` that went on a first stage, and on placing its boxes."""
+        """The part of `train_seconds` that went on a locator, and on placing its boxes."""
         return max(0.0, self.train_seconds - sum(epoch.metrics["epoch/seconds"] for epoch in self.epochs))

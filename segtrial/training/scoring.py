@@ -1,4 +1,4 @@
-"""The third stage of a run: score its model on the held-out cases."""
+"""Score a trained run's model on the held-out cases."""
 
 from segtrial.evaluation.scores import Scores
 from segtrial.evaluation.suspicions import doubt_pseudo_labels, doubts_by_label

@@ -1,4 +1,4 @@
-"""The second stage of a run: train it, and save the averaged weights."""
+"""Train a prepared run, and save the averaged weights."""
 
 import logging
 from collections.abc import Iterator
@@ -14,10 +14,10 @@ from segtrial.inference.predictor import as_predictor, with_sample_logits
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
 from segtrial.storage import digest
-from segtrial.training.first_stage import run_first_stage
 from segtrial.training.learner import Learner
 from segtrial.training.learning_curve import LearningCurve
 from segtrial.training.listeners import CollapseWarner, PartOfRun
+from segtrial.training.locator import run_locator
 from segtrial.training.loop import Listener, fit
 from segtrial.training.patches import Patches
 from segtrial.training.plugins_used import require_unchanged
@@ -56,7 +56,7 @@ def _train(prepared: PreparedRun, folder: Path, listener: Listener) -> TrainedRu
     ancestor = SavedModel.read(prepared.ancestor) if prepared.ancestor else None
     if (checkpoint := folder / CHECKPOINT_FILE).exists() or (folder / LOCATOR_FOLDER).exists():
         logger.info("Resuming from the last checkpoint.")
-    first = run_first_stage(prepared, ancestor.locator if ancestor else None, folder / LOCATOR_FOLDER, listener)
+    first = run_locator(prepared, ancestor.locator if ancestor else None, folder / LOCATOR_FOLDER, listener)
     learner = Learner(card, first.settings, ancestor.last_weights if ancestor else None)
     validator = Validator(Segmenter(card, as_predictor(learner.teacher), locator=first.locator), prepared.workspace)
     curve = LearningCurve(validator, prepared.cached(split.validation), first.settings)

@@ -123,7 +123,7 @@ def test_an_ensemble_is_the_mean_of_its_models_probabilities(card, tmp_path):
         predict_files([models[0], thresholding(doubled)], scan, tmp_path)
 
 
-def test_the_main_cluster_keeps_near_pieces_and_drops_far_ones(card, tmp_path):
+def test_the_largest_cluster_keeps_near_pieces_and_drops_far_ones(card, tmp_path):
     image = np.full((60, 8, 8), 25, np.int16)
     image[2:10, 2:6, 2:6] = image[15:17, 2:6, 2:6] = image[50:53, 2:6, 2:6] = 125
     model = thresholding(regridded(card, spacing=(1, 1, 1)).model_copy(update={"keep_largest": (7,)}))

@@ -91,7 +91,7 @@ def test_planned_models_learn_and_are_scored_on_whole_volumes(data, workspace, t
     assert scores.by_label()[4]["dice"] > 0.8
 
 
-def test_only_a_label_that_is_in_one_piece_keeps_its_main_cluster(data, workspace):
+def test_only_a_label_that_is_in_one_piece_keeps_its_largest_cluster(data, workspace):
     write_cases(data, 5, shape=(40, 10, 8))
     mask = blob(shape=(40, 10, 8), values=(1, 2))[1]
     mask[34:36, 2:7, 2:5] = 2

@@ -180,7 +180,7 @@ def test_a_whole_mask_moves_with_the_augmented_view(data, workspace):
     assert patches.group(0).views.shape[1] == 0
     mask = blob(shape=(24, 20, 16), values=(1, 2, 1))[1]
     group = tensors(patches.group(0, {0: tuple(map(tuple, np.argwhere(mask)))}, {0: mask[bounding_box(mask)]}))
-    classes = np.array(group.pseudo_classes)
+    classes = np.array(group.pseudo_labels)
     assert set(np.unique(classes)) == {0, 1, 2}
     assert np.corrcoef(classes.ravel() > 0, np.ravel(group.views[1]) > 2)[0, 1] > 0.8
 

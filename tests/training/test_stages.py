@@ -65,6 +65,20 @@ def test_the_stages_follow_from_the_masks_and_the_budget(data, workspace, option
     assert (choice.box_mm, reason in choice.reason) == (box_mm, True), choice
 
 
+def test_a_speck_of_a_label_apart_and_single_slices_keep_one_stage(data, workspace):
+    def reason(folder):
+        found, settings = survey(folder, workspace), Settings(fold="all")
+        split = split_cases(found, settings, workspace)
+        return choose_stages(split, checked_labels(found, settings), settings, workspace).reason
+
+    mask = np.zeros((64, 48, 32), np.uint8)
+    mask[2:6, 2:6, 2:6], mask[12, 4, 4] = 1, 2
+    for name, voxels in (("speck", mask), ("slices", np.minimum(mask[:, :, 2:3], 1))):
+        save(data / name / "images" / "a.nii", 100 * voxels.astype("i2"), AFFINE)
+        save(data / name / "labels" / "a.nii", voxels, AFFINE)
+    assert ("scattered" in reason(data / "speck"), "2D" in reason(data / "slices")) == (True, True)
+
+
 def test_init_explains_the_stages_and_its_file_gives_the_same_plan(data, workspace, tmp_path):
     text = api.init(write_scans(data), Settings(steps=800), tmp_path / "s.yaml", workspace=workspace.root).read_text()
     assert "A box of 80x80x80 mm" in text

@@ -3,7 +3,7 @@
 from segtrial.networks.runtime import tf
 from segtrial.plugins.catalogue import method
 from segtrial.training.methods import Context, Losses
-from segtrial.training.methods.self_training import learn_masks
+from segtrial.training.methods.self_training import learn_pseudo_labels
 from segtrial.training.patches import Group
 
 BOX_SIDE = 2 / 3
@@ -11,12 +11,12 @@ BOX_SIDE = 2 / 3
 
 @method("copy-paste", unlabelled=True, whole_masks=True, cost=1.7)
 def losses(context: Context, group: Group) -> Losses:
-    images, classes = group.views[1], group.pseudo_classes
+    images, classes = group.views[1], group.pseudo_labels
     box = draw_box(images.shape[1:4], group.draws[0])
     # Both patches are unlabelled. Pasting between labelled and unlabelled ones, as BCP does, measured worse.
     images = tf.where(box, tf.roll(images, 1, 0), images)
     classes = tf.where(box[..., 0], tf.roll(classes, 1, 0), classes)
-    return learn_masks(context, group, images, classes)
+    return learn_pseudo_labels(context, group, images, classes)
 
 
 def draw_box(shape: tf.TensorShape, draws: tf.Tensor) -> tf.Tensor:

@@ -16,7 +16,7 @@ from segtrial.plugins.catalogue import find_method
 from segtrial.training.patches.augment import change_intensity, draw_offsets
 from segtrial.training.patches.organ import Organ
 from segtrial.training.patches.sampling import BACKGROUND, Warp, crop, nearest_voxels
-from segtrial.training.records import PseudoMasks, Sightings
+from segtrial.training.records import PseudoLabels, Sightings
 
 VIEWS = 2
 _LABELLED, _UNLABELLED, _METHOD = range(3)
@@ -47,8 +47,8 @@ class Group(NamedTuple):
         return tf.ones(self.classes.shape)
 
     @property
-    def pseudo_classes(self) -> tf.Tensor:
-        """(batch, x, y, z) int32, for a method with `whole_masks`: the teacher's masks of the augmented views."""
+    def pseudo_labels(self) -> tf.Tensor:
+        """(batch, x, y, z) int32, for a method with `whole_masks`: the classes to teach on the augmented views."""
         return BACKGROUND - self.lookup
 
 
@@ -78,12 +78,12 @@ class Patches:
         self.patch = np.array(card.plan.patch)
         self.organ = Organ.learned_from(labelled, card.plan.resampling) if unlabelled and settings.one_organ else None
 
-    def draws_unlabelled(self, masks: PseudoMasks | None) -> bool:
+    def draws_unlabelled(self, masks: PseudoLabels | None) -> bool:
         """A method that learns from the teacher's whole masks gets no unlabelled patches before there are any."""
         return bool(masks if self._needs_masks else self.unlabelled)
 
     def dataset(
-        self, first_step: int, sightings: Sightings | None = None, masks: PseudoMasks | None = None
+        self, first_step: int, sightings: Sightings | None = None, masks: PseudoLabels | None = None
     ) -> tf.data.Dataset:
         """An endless, ordered stream of each step's groups, from `first_step` on."""
         batch, channels = self.card.plan.batch, self.card.channels
@@ -116,7 +116,7 @@ class Patches:
             return steps.apply(tf.data.experimental.prefetch_to_device("/GPU:0", 2))
         return steps.prefetch(2)
 
-    def group(self, index: int, sightings: Sightings | None = None, masks: PseudoMasks | None = None) -> Group:
+    def group(self, index: int, sightings: Sightings | None = None, masks: PseudoLabels | None = None) -> Group:
         """The NumPy arrays of one group. Its labelled patches are the same whatever the method."""
         batch = self.card.plan.batch
         samples = range(index * batch, (index + 1) * batch)
@@ -170,7 +170,7 @@ class Patches:
         strong = change_intensity(rng, np.flip(warped, mirrored), self.card.plan.resampling, strength)
         return np.stack([plain, strong]), np.flip(lookup, mirrored)
 
-    def _masked(self, sample: int, sightings: Sightings, masks: PseudoMasks) -> tuple[np.ndarray, np.ndarray]:
+    def _masked(self, sample: int, sightings: Sightings, masks: PseudoLabels) -> tuple[np.ndarray, np.ndarray]:
         """Like `_unlabelled`, from a scan of which the teacher has drawn a mask."""
         rng, augment = self._rng(_UNLABELLED, sample), self.settings.augment
         index = list(masks)[rng.integers(len(masks))]

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from segtrial.data.cache import PreparedCase, model_spacing
-from segtrial.data.components import GAP_MM, in_one_piece, main_cluster
+from segtrial.data.components import GAP_MM, in_one_piece, largest_cluster
 from segtrial.data.geometry import bounding_box
 from segtrial.data.resampling import Resampling
 
@@ -22,12 +22,12 @@ class Organ:
 
     @classmethod
     def learned_from(cls, labelled: Sequence[PreparedCase], resampling: Resampling) -> Self | None:
-        """None unless, in nine of ten masks, every label lies in the main cluster of the whole foreground."""
+        """None unless, in nine of ten masks, every label lies in the largest cluster of the whole foreground."""
         extents, together = [], []
         for case in labelled[:_MOST_INSPECTED]:
             if box := bounding_box(whole := case.classes()):
                 classes, spacing = whole[box], model_spacing(case.facts.image, resampling)
-                main = main_cluster(classes > 0, spacing)
+                main = largest_cluster(classes > 0, spacing)
                 fractions = [main[classes == index].mean() for index in np.unique(classes) if index]
                 together.append(min(fractions))
                 extents.append(np.multiply(classes.shape, spacing))
@@ -35,7 +35,7 @@ class Organ:
 
     def among(self, found: np.ndarray, case: PreparedCase) -> np.ndarray:
         """The part of a boolean (x, y, z) mask that is most likely the organ."""
-        return main_cluster(found, model_spacing(case.facts.image, self.resampling))
+        return largest_cluster(found, model_spacing(case.facts.image, self.resampling))
 
     def out_of_reach(self, points: np.ndarray, shape: np.ndarray, case: PreparedCase) -> np.ndarray:
         """The voxels of a box of `shape` to which an organ that was seen at (n, 3) points cannot extend."""

@@ -15,18 +15,18 @@ from segtrial.inference.windows import count_windows
 from segtrial.networks.runtime import keras
 from segtrial.plugins.catalogue import find_method
 from segtrial.training.patches.drawing import Patches
-from segtrial.training.records import PseudoMasks, Sightings
+from segtrial.training.records import PseudoLabels, Sightings
 
 logger = logging.getLogger(__name__)
 
 _START, _MASKS_START = 0.1, 0.4
-"""The fractions of the run before which the teacher knows too little to search, and to draw masks.
+"""The fractions of the run before which the teacher knows too little to search, and to draw pseudo-labels.
 
-The student keeps the faults of the first masks that it is given, so those must be good already.
+The student keeps the faults of the first pseudo-labels that it is given, so those must be good already.
 """
 _COST_FRACTION, _MASKS_COST_FRACTION = 0.06, 0.15
 _LEAST_MASKS = 32
-"""The teacher improves, so masks from earlier epochs are kept only as far as is needed to have this many."""
+"""The teacher improves, so older pseudo-labels are kept only as far as is needed to cover this many scans."""
 _OVERLAP = 0.25
 _POINTS = 32
 _WHOLE_FRACTION = 0.4
@@ -56,7 +56,7 @@ class Scout:
         """Whether a step between these fractions of the run ends its epoch, so that a short run gets masks too."""
         return self.draws_masks and before < _MASKS_START <= progress
 
-    def __call__(self, known: Sightings, masks: PseudoMasks, progress: float) -> tuple[Sightings, PseudoMasks]:
+    def __call__(self, known: Sightings, masks: PseudoLabels, progress: float) -> tuple[Sightings, PseudoLabels]:
         """Both are ordered from the oldest search to the newest. If no scan is searched, they are returned as is."""
         if not self.count or not (_MASKS_START if self.draws_masks else _START) <= progress < 1:
             return known, masks

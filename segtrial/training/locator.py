@@ -1,4 +1,4 @@
-"""Train the first of two stages, and cut the training scans down to the boxes in which the second learns."""
+"""Train a model's locator, and cut the training scans down to the boxes in which its second stage learns."""
 
 import logging
 import time
@@ -44,12 +44,12 @@ class PlacedBoxes(Stored):
     VERSION = 1
 
     boxes: dict[int, Corners | None]
-    """By the unlabelled scan's index. None where the first stage found nothing."""
+    """By the unlabelled scan's index. None where the locator found nothing."""
     seconds: float
 
 
 @dataclass(frozen=True)
-class FirstStage:
+class Located:
     """What a run has when its second stage begins. With one stage, that is the whole scans and the whole budget."""
 
     labelled: Sequence[PreparedCase]
@@ -64,19 +64,19 @@ class FirstStage:
     """The fraction of the run that is done."""
 
 
-def run_first_stage(prepared: PreparedRun, ancestor: SavedModel | None, folder: Path, listener: Listener) -> FirstStage:
-    """`ancestor` is the first stage of the model that the run starts from. What `folder` holds is not done again."""
+def run_locator(prepared: PreparedRun, ancestor: SavedModel | None, folder: Path, listener: Listener) -> Located:
+    """`ancestor` is the locator of the model that the run starts from. What `folder` holds is not done again."""
     card, settings, split = prepared.recipe.card, prepared.recipe.settings, prepared.data.split
     labelled, unlabelled = prepared.cached(split.labelled), prepared.cached(unlabelled_pool(split, settings))
     if card.locator is None:
-        return FirstStage(labelled, unlabelled, settings)
+        return Located(labelled, unlabelled, settings)
     first, second = divide_budget(settings)
-    # Every method and network gets the same first stage, so that they differ only in the second.
+    # Every method and network gets the same locator, so that they differ only in the second stage.
     first = first.model_copy(update={name: getattr(Settings(), name) for name in ("method", "loss", "network")})
     progress = (first.steps or first.minutes or 0) / (settings.steps or settings.minutes or 1)
     coarse = prepared.cached(split.labelled, stage=0)
     if not any(case.classes_entry().points for case in coarse):
-        raise InputError("The labelled structures are too thin for a coarse first stage to see. Set stages=1.")
+        raise InputError("The labelled structures are too thin for a coarse locator to see. Set stages=1.")
     learner = Learner(card.locator, first, ancestor.weights if ancestor else None)
     patches = Patches(coarse, [], card.locator, first)
     done = fit(learner, patches, folder / CHECKPOINT_FILE, PartOfRun(listener, 0, progress, "locator/"))
@@ -90,9 +90,10 @@ def run_first_stage(prepared: PreparedRun, ancestor: SavedModel | None, folder: 
     if settings.minutes and second.minutes:
         # A slow start must still leave the second stage something to learn in.
         second = second.model_copy(update={"minutes": max(settings.minutes - seconds / 60, second.minutes / 2)})
-    return FirstStage(
+    boxed = [_cut(unlabelled[index], box_between(*box)) for index, box in placed.boxes.items() if box]
+    return Located(
         labelled=[_cut(case, _box_of_mask(case, card.plan)) for case in labelled],
-        unlabelled=[_cut(unlabelled[index], box and box_between(*box)) for index, box in placed.boxes.items()],
+        unlabelled=boxed or [unlabelled[index] for index in placed.boxes],
         settings=second,
         model=model,
         locator=locator,
@@ -122,7 +123,9 @@ def _place_boxes(locator: Locator, cases: Sequence[PreparedCase], plan: Plan, se
             len(cases),
         )
     if lost := [cases[index].facts.name for index, box in boxes.items() if box is None]:
-        logger.warning("The first stage found nothing in %s, so all of each scan is searched instead.", some(lost))
+        # The second stage knows only the inside of boxes, so it would teach itself the look-alikes in such scans.
+        outcome = "they are not used" if any(boxes.values()) else "training uses these scans whole"
+        logger.warning("The locator found nothing in %s, so %s.", some(lost), outcome)
     return PlacedBoxes(boxes=boxes, seconds=time.perf_counter() - started)
 
 
