@@ -3,6 +3,9 @@ PYTHON ?= python3
 UV := $(shell command -v uv >/dev/null 2>&1 && uv --version >/dev/null 2>&1 && echo uv || echo .tools/bin/uv)
 BIN := .venv/bin
 
+# Extras to add, as in `make install EXTRAS=cuda`. Later installs keep them. uv picks a Python that pyproject.toml admits.
+EXTRAS ?=
+
 # The public scans of docs/benchmarks.md, and the stages to run; all if empty.
 DATA ?= $(SEGTRIAL_TEST_DATA)
 STAGES ?=
@@ -10,7 +13,7 @@ STAGES ?=
 .PHONY: install demo test lint bench
 
 install: $(filter .tools/%,$(UV))
-	$(UV) sync --locked
+	$(UV) sync --locked --inexact $(addprefix --extra ,$(EXTRAS))
 
 .tools/bin/uv:
 	$(PYTHON) -m venv .tools

@@ -2,7 +2,7 @@
 
     python -m benchmarks.accuracy BED PUBLIC_DATA SCRATCH [flags and settings of `segtrial train`]
 
-Choose defaults on `abdomens-tuning` only. It shares no seed and no pancreas shape with `abdomens`.
+Check defaults on `abdomens-tuning`, not on the others. It shares no seed and no pancreas shape with `abdomens`.
 """
 
 import json

@@ -84,6 +84,9 @@ services:
     environment:
       <<: *private
       SEGTRIAL_WORKSPACE: /workspace
+      SEGTRIAL_PREDICTIONS: /out
+      # The Prefect server is on this machine too.
+      SEGTRIAL_PREFECT_PICTURES: "1"
       PREFECT_API_URL: http://prefect:4200/api
       PREFECT_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?}
       MLFLOW_TRACKING_URI: http://mlflow:5000
@@ -94,6 +97,7 @@ services:
     volumes:
       - workspace:/workspace
       - ${SEGTRIAL_DATA:?name the folder that holds your data sets}:/data:ro
+      - ./predictions:/out
       - ./models.yaml:/etc/segtrial/models.yaml:ro
     depends_on:
       prefect: {condition: service_healthy}

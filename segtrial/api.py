@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from segtrial.browsing import models, runs
 from segtrial.config import Cluster, Comparison, Retraining, Settings, Sweep, WindowChange
 from segtrial.errors import FileError, InputError, SegtrialError
 from segtrial.inputs import survey_of, with_plugins_loaded, workspace_for
@@ -38,8 +39,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Cluster", "Comparison", "InputError", "Retraining", "SegtrialError", "Settings", "Sweep", "WindowChange",
-    "check", "clean", "compare", "demo", "download", "export", "init", "predict", "report", "resume", "retrain",
-    "rollback", "score", "train", "tune", "validate",
+    "check", "clean", "compare", "demo", "download", "export", "init", "models", "predict", "report", "resume",
+    "retrain", "rollback", "runs", "score", "train", "tune", "validate",
 ]  # fmt: skip
 
 Place = Path | str
@@ -66,13 +67,15 @@ def download(task: str, folder: Place) -> Path:
         return download_task(task, Path(_absolute(folder)), update)
 
 
-def check(data: Place, *, workspace: Place | None = None) -> CheckResult:
-    """Read every file. Problems are returned, not raised."""
+def check(
+    data: Place, *, labels: Mapping[str, Sequence[int]] | None = None, workspace: Place | None = None
+) -> CheckResult:
+    """Read every file. Problems are returned, not raised. `labels` are as in `Settings`."""
     from segtrial.data.scans import Finding
     from segtrial.data.summary import CheckResult, summarise
 
     try:
-        return summarise(survey_of(data, workspace_for(data, workspace)))
+        return summarise(survey_of(data, workspace_for(data, workspace)), labels)
     except FileError as error:
         return CheckResult(errors=(Finding.of(error),))
 
@@ -191,16 +194,18 @@ def validate(
     window: WindowChange = WindowChange(),
     *,
     tolerance_mm: float = 2.0,
+    keep_largest: Sequence[int] | None = None,
     experiment: str = "segtrial",
     workspace: Place | None = None,
 ) -> ValidateResult:
-    """Score a model on the labelled cases that it never learned from."""
+    """Score a model on the labelled cases that it never learned from. `keep_largest` replaces its own."""
     from segtrial.services.session import flow_session
 
     with flow_session(workspace_for(data, workspace)):
         from segtrial.flows.validate import validate_flow
 
-        return validate_flow(_absolute(data), str(model), window, tolerance_mm, experiment)
+        kept = None if keep_largest is None else tuple(keep_largest)
+        return validate_flow(_absolute(data), str(model), window, tolerance_mm, experiment, kept)
 
 
 def tune(
@@ -228,6 +233,7 @@ def predict(
     window: WindowChange = WindowChange(),
     *,
     probabilities: bool = False,
+    keep_largest: Sequence[int] | None = None,
     cluster: Cluster = Cluster(),
     workspace: Place | None = None,
 ) -> Predictions:
@@ -250,12 +256,12 @@ def predict(
             from segtrial.flows.predict import predict_flow
 
             flow = on_workers(predict_flow)
-            return flow(_absolute(scans), first, _absolute(out), window, probabilities, others, keep_going=True)
+            return flow(_absolute(scans), first, _absolute(out), window, probabilities, others, True, keep_largest)
     with tracking_session(space := Workspace.locate(workspace)):
         from segtrial.inference.predict import predict_files
         from segtrial.tracking.models import load_segmenters
 
-        segmenters = load_segmenters(models, window, space)
+        segmenters = load_segmenters(models, window, space, keep_largest)
     with show_progress("Predicting") as update:
         return predict_files(segmenters, scans, out, probabilities, update)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
+from segtrial.errors import FileError
 from segtrial.experiments.runs import RunFolder
 from segtrial.training.records import LOCATOR_FOLDER
 from segtrial.workspace import Workspace
@@ -29,7 +30,12 @@ def clean_workspace(workspace: Workspace, dry_run: bool = False, unfinished: boo
     for record in sorted(workspace.runs.glob("*/run.json")):
         run = RunFolder(folder := record.parent)
         with suppress(Timeout), run.lock().acquire(timeout=0):
-            if run.finished:
+            try:
+                finished = run.finished
+            except FileError as error:
+                logger.warning("%s Its run was left as it is.", error)
+                continue
+            if finished:
                 leftovers = (run.checkpoint, folder / LOCATOR_FOLDER, *folder.glob(".*.partial"), *folder.glob("tmp*"))
                 freed += sum(_remove(path, dry_run) for path in leftovers)
             elif unfinished:

@@ -1,13 +1,30 @@
 """The typed settings and their defaults. Sizes and spacings are in (x, y, z) order: right, front, head."""
 
-from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from segtrial.plugins import catalogue
+from segtrial.setting_types import (
+    ON_DISK,
+    Count,
+    ExperimentName,
+    Fold,
+    Fraction,
+    Frozen,
+    LabelValues,
+    Listed,
+    ModelName,
+    Name,
+    NameOf,
+    Plugins,
+    Positive,
+    Section,
+    Size,
+    Spacing,
+    whole_number,
+)
 
 MethodName = Literal["supervised", "mean-teacher", "mixmatch", "copy-paste"]
 """The methods that `compare` runs unless others are named."""
@@ -17,73 +34,8 @@ BASELINE = "supervised"
 AUTO = "auto"
 """In place of a method's name, it asks for the one that suits the data and the budget."""
 UNET = "unet"
-ON_DISK = {"stored": True}
-"""The context in which pydantic reads and writes a stored record."""
 FOLDS = 5
 MAX_CLASSES = 200
-
-
-def _listed(value: Any) -> Any:
-    """Let `96,96,64` and a single value stand for a list."""
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",")]
-    return [value] if isinstance(value, int | float) else value
-
-
-def _not_yes_or_no(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("expected a number")
-    return value
-
-
-def _whole_number(value: Any) -> Any:
-    return int(value) if isinstance(value, str) and value.isdecimal() else value
-
-
-def _as_texts(value: Any) -> Any:
-    """Let one path stand for a list, and a `Path` for its text. A comma may be part of a path."""
-    values = [value] if isinstance(value, str | PurePath) else value
-    if not isinstance(values, list | tuple):
-        return values
-    return [str(each) if isinstance(each, PurePath) else each for each in values]
-
-
-@dataclass(frozen=True)
-class NameOf:
-    """Marks text that names a method, loss or network, so that a form offers those that are loaded."""
-
-    kind: catalogue.Kind
-    also: tuple[str, ...] = ()
-
-    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
-        return handler(schema) | {"enum": [*catalogue.names(self.kind), *self.also]}
-
-
-Listed = BeforeValidator(_listed)
-Count = Annotated[int, Field(ge=1), BeforeValidator(_not_yes_or_no)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Positive = Annotated[float, Field(gt=0)]
-Side = Annotated[int, Field(ge=1, le=2048)]
-Size = Annotated[tuple[Side, Side, Side], Listed]
-Spacing = Annotated[tuple[Positive | None, Positive | None, Positive | None], Listed]
-Fold = Annotated[Annotated[int, Field(ge=0)] | Literal["all"], BeforeValidator(_whole_number)]
-Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
-ModelName = Annotated[Name, Field(pattern=r"^[^/:@\\%#?]+$")]
-LabelValues = Annotated[tuple[Count, ...], Listed, Field(min_length=1)]
-Plugins = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
-
-
-class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
-
-
-class Section(Frozen):
-    """A group of settings. In YAML, a heading with nothing under it reads as null."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty(cls, values: Any) -> Any:
-        return {} if values is None else values
 
 
 class Level(Frozen):
@@ -209,7 +161,7 @@ class Settings(Frozen):
     """Train for this many steps, repeatably, instead of for a time."""
     minutes: Positive | None = None
     """Training wall time. Without steps or minutes: 10 on a CPU, 120 on a GPU."""
-    experiment: Name = "segtrial"
+    experiment: ExperimentName = "segtrial"
     """The MLflow experiment."""
     name: ModelName | None = None
     """The name in MLflow's model registry. The data folder's name if empty."""
@@ -217,9 +169,9 @@ class Settings(Frozen):
     """Labels to learn, each a name with the mask values that it merges. All in the data if empty."""
     tuning_cases: int = Field(default=0, ge=0)
     """How many labelled cases are set aside to choose the post-processing. They count towards `labelled`."""
-    dimensions: Annotated[Literal[2, 3], BeforeValidator(_whole_number)] = 3
+    dimensions: Annotated[Literal[2, 3], BeforeValidator(whole_number)] = 3
     """3 trains on blocks, 2 on whole slices."""
-    stages: Annotated[Literal[1, 2], BeforeValidator(_whole_number)] | None = None
+    stages: Annotated[Literal[1, 2], BeforeValidator(whole_number)] | None = None
     """2 first locates the structures coarsely, then outlines them finely in a box round them. Planned if empty."""
     normalisation: Literal["ct", "zscore"] | None = None
     """`ct` uses one window for all scans, `zscore` each scan's own statistics. Planned if empty."""
@@ -358,7 +310,7 @@ class Retraining(Section):
     tolerance: Fraction = 0.02
     """How far any one label's Dice may fall."""
     minimum_dice: Fraction = 0.5
-    """The mean Dice that the first champion needs."""
+    """The mean Dice that every champion needs."""
     start: Literal["scratch", "champion"] = "scratch"
     """Train from random weights, or from the champion's."""
     settle_seconds: float = Field(default=3.0, ge=0, le=3600)

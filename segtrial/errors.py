@@ -1,5 +1,7 @@
 """Failures that segtrial explains in words instead of with a traceback."""
 
+import errno
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -20,3 +22,20 @@ class FileError(InputError):
 
     def __str__(self) -> str:
         return f"{self.file}: {self.message}"
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that led to it."""
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Also for SQLite's own words, and for an error that only wraps such a one."""
+    return any(
+        getattr(each, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        or "database or disk is full" in str(each)
+        or "No space left on device" in str(each)
+        for each in causes(error)
+    )

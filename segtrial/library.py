@@ -11,6 +11,7 @@ Each function takes the frozen record that the one before returned. The flows ru
 """
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from segtrial.config import Settings, WindowChange
@@ -20,13 +21,14 @@ from segtrial.inference.loading import read_model
 from segtrial.inference.predict import Predictions, predict_files
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inputs import survey_of, with_plugins_loaded, workspace_for
+from segtrial.machine import Progress
 from segtrial.planning.method import with_method
-from segtrial.progress import show_progress
+from segtrial.progress import show_messages, show_progress
+from segtrial.training import train
 from segtrial.training.loop import Listener
 from segtrial.training.preparation import plan_for, prepare_run, select_data
 from segtrial.training.records import Epoch, PreparedRun, TrainedRun
 from segtrial.training.scoring import score_run
-from segtrial.training.train import train_model
 
 __all__ = [
     "Epoch", "InputError", "Listener", "PreparedRun", "SegtrialError", "Settings", "TrainedRun", "WindowChange",
@@ -41,6 +43,7 @@ def prepare(data: Path | str, settings: Settings = Settings(), *, workspace: Pat
 
     The workspace holds the folds and the cache, and is chosen as on the command line.
     """
+    show_messages()
     settings, space = with_plugins_loaded(settings), workspace_for(data, workspace)
     survey = survey_of(data, space)
     survey.raise_errors()
@@ -50,6 +53,28 @@ def prepare(data: Path | str, settings: Settings = Settings(), *, workspace: Pat
     plan = plan_for(selected, settings, space)
     with show_progress("Preparing") as update:
         return prepare_run(selected, settings, plan, space, progress=update)
+
+
+def train_model(prepared: PreparedRun, folder: Path | str, listener: Listener | None = None) -> TrainedRun:
+    """Train until the budget is spent.
+
+    Args:
+        prepared: What `prepare` returned.
+        folder: Where the checkpoint and the model are written. If it holds this run's checkpoint, training resumes.
+        listener: Is told of each step and each epoch. Without one, progress is shown.
+    """
+    if listener:
+        return train.train_model(prepared, folder, listener)
+    with show_progress("Training") as update:
+        return train.train_model(prepared, folder, _ProgressListener(update))
+
+
+class _ProgressListener(Listener):
+    def __init__(self, update: Progress) -> None:
+        self.update = update
+
+    def on_step(self, progress: float) -> None:
+        self.update(progress)
 
 
 def score(trained: TrainedRun) -> ScoreResult:
@@ -62,12 +87,18 @@ def score(trained: TrainedRun) -> ScoreResult:
 
 
 def predict(
-    model: Path | str, scans: Path | str, out: Path | str, window: WindowChange = WindowChange()
+    model: Path | str,
+    scans: Path | str,
+    out: Path | str,
+    window: WindowChange = WindowChange(),
+    *,
+    keep_largest: Sequence[int] | None = None,
 ) -> Predictions:
     """Write masks for a file or a folder, with a model on disk. Bad scans are listed in `errors`."""
     if not (scans := Path(scans).expanduser()).exists():
         raise FileError(scans, "does not exist. Give a scan or a folder of scans.")
+    show_messages()
     saved = read_model(Path(model).expanduser())
-    segmenter = Segmenter.load(saved, window.on(saved.card.window))
+    segmenter = Segmenter.load(saved, window.on(saved.card.window), keep_largest)
     with show_progress("Predicting") as update:
         return predict_files([segmenter], scans, Path(out).expanduser().absolute(), progress=update)

@@ -68,6 +68,21 @@ def ahead(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Res
             yield pending.pop(0).result()
 
 
+def free_memory() -> int:
+    """The bytes that this process can still take, within its container's limit and its own."""
+    # Imported here, because an exported model may run without psutil, and Windows lacks resource.
+    import resource
+
+    import psutil
+
+    memory, limits = psutil.Process().memory_info(), [psutil.virtual_memory().available]
+    if (container := _text(Path("/sys/fs/cgroup/memory.max"))).isdecimal():
+        limits.append(int(container) - memory.rss)
+    if (own := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limits.append(own - memory.vms)
+    return min(limits)
+
+
 def processor_name() -> str:
     return _cpu_info("model name") or platform.processor() or platform.machine()
 

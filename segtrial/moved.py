@@ -11,6 +11,7 @@ from typing import Any
 # `old module: new module`, or `old module:name: new module:name`. A name's own line comes before its module's.
 MOVED = {
     "config:Experiment": "config:SettingsFile",
+    "config:Side": "setting_types:Side",
     "config:Share": "config:Fraction",
     "data.architecture": "planning.architecture",
     "data.architecture:require_divisible": "moved:_require_divisible",
@@ -49,6 +50,7 @@ MOVED = {
     "evaluation.sweep:TuneResult": "experiments.results:TuneResult",
     "evaluation.sweep:plot_sweep": "reporting.plots:plot_sweep",
     "evaluation.tables": "reporting.tables",
+    "evaluation.tables:to_csv": "tabular:to_csv",
     "evaluation.tables:study_tables": "reporting.tables:comparison_tables",
     "flows.fan_out": "orchestration.fan_out",
     "flows.fan_out:shares": "orchestration.fan_out:scan_parts",

@@ -1,5 +1,6 @@
 """A function in a process of its own, which frees all its memory when it ends and may die without harm."""
 
+import errno
 import logging
 import os
 import signal
@@ -16,7 +17,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from segtrial import time_limit
-from segtrial.errors import SegtrialError
+from segtrial.errors import SegtrialError, is_disk_full
 from segtrial.plugins.loading import Snapshot
 
 T = TypeVar("T")
@@ -105,10 +106,11 @@ def _answer(plugins: Snapshot, call: bytes, parent: Connection) -> Any:
     except (SegtrialError, time_limit.TimeLimit) as error:
         return error
     except Exception as error:
-        # Not every library's errors can be pickled.
-        failure = SegtrialError(f"{type(error).__name__}: {error}")
-        failure.add_note(traceback.format_exc())
-        return failure
+        if is_disk_full(error):
+            return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), getattr(error, "filename", None))
+        # Not every library's errors can be pickled, so the traceback goes to the log.
+        logger.error("%s", traceback.format_exc().rstrip())
+        return SegtrialError(f"{type(error).__name__}: {error}")
     finally:
         logger.handlers = []
 

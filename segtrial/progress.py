@@ -1,4 +1,4 @@
-"""Show progress and the time left: as a bar in a terminal, and otherwise as an occasional log line."""
+"""Show messages and progress. Progress is a bar in a terminal, and otherwise an occasional log line."""
 
 import logging
 import time
@@ -8,12 +8,36 @@ from datetime import timedelta
 
 import rich.progress
 from rich.console import Console
+from rich.control import Control
+from rich.segment import ControlType
 
 from segtrial.machine import Progress
+from segtrial.text import without_passwords
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 logger = logging.getLogger(__name__)
 _LINE_SECONDS = 15.0
+
+
+class TerminalHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix, style = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(
+            record.levelno, ("", None)
+        )
+        if console.is_terminal:
+            # Clear the line first, because a run in another process may have drawn its progress bar there.
+            console.control(Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2)))
+        console.print(prefix + without_passwords(record.getMessage()), style=style, soft_wrap=True)
+
+
+def show_messages() -> None:
+    """Show segtrial's log in a script or notebook, unless that has set up logging itself."""
+    ours = logging.getLogger("segtrial")
+    handlers = [*ours.handlers, *logging.getLogger().handlers]
+    # Prefect and TensorFlow add handlers of their own when they are imported.
+    if all(type(handler).__module__.startswith(("prefect.", "absl.")) for handler in handlers):
+        ours.addHandler(TerminalHandler())
+        ours.setLevel(ours.level or logging.INFO)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, ClassVar, Self
 
-from pydantic import BaseModel, SerializationInfo, ValidationInfo, model_serializer, model_validator
+from pydantic import BaseModel, SerializationInfo, ValidationError, ValidationInfo, model_serializer, model_validator
 
 from segtrial.config import ON_DISK, Frozen
 from segtrial.errors import FileError
@@ -95,6 +95,9 @@ class Stored(Frozen):
         except _NewerFormat as error:
             raise FileError(source, f"holds {error}. Upgrade segtrial.") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
+            if isinstance(error, ValidationError) and {each["type"] for each in error.errors()} == {"extra_forbidden"}:
+                field = error.errors()[0]["loc"][-1]
+                raise FileError(source, f"has the field '{field}' of a newer version. Upgrade segtrial.") from None
             raise FileError(
                 source, f"is not a whole {cls.__name__} record. Restore it from a backup, or delete it."
             ) from error

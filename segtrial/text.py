@@ -1,5 +1,6 @@
 """Read text files in the encodings that people save them in, and format values for messages."""
 
+import ipaddress
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,6 +15,13 @@ MAX_TEXT_BYTES = 16 * 2**20
 def is_model_uri(model: str) -> bool:
     """Whether `model` is an MLflow URI. Anything else is a path."""
     return model.startswith(("models:/", "runs:/"))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def read_text(path: Path) -> str:
@@ -45,6 +53,11 @@ def some(names: list[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def quoted(names: Iterable[str]) -> str:
+    """Like `some`, for names that may hold spaces or commas."""
+    return some([f"'{name}'" for name in names])
+
+
 def without_passwords(text: str) -> str:
     """Text with the password of every URI in it masked."""
     return re.sub(r"(://[^/\s:]*):\S*@", r"\1:***@", text)
@@ -53,3 +66,8 @@ def without_passwords(text: str) -> str:
 def without_credentials(url: str) -> str:
     """The URL without its user, password and trailing slash, for use in a link."""
     return re.sub(r"//[^/]*@", "//", url).rstrip("/")
+
+
+def markdown_text(text: object) -> str:
+    """With entities in place of all that could act as Markdown or HTML."""
+    return re.sub(r"[\\`*_\[\]|!~\n:#]|^[-+]|[&<>\"']", lambda found: f"&#{ord(found[0])};", str(text))

@@ -98,7 +98,7 @@ class Workspace:
         return self.root / "up.json"
 
     @contextmanager
-    def in_use(self, name: str) -> Iterator[None]:
+    def in_use(self, name: str) -> Iterator[Path]:
         """Keep `clean` away from the cache during the block. Raises `Timeout` if `name` is at work already."""
         marker = self.flows / name
         with self.lock(f"flow-{name}").acquire(timeout=_PROBE_SECONDS):
@@ -107,7 +107,7 @@ class Workspace:
                 self.flows.mkdir(exist_ok=True)
                 marker.touch()
             try:
-                yield
+                yield marker
             finally:
                 marker.unlink()
 

@@ -4,10 +4,12 @@ import os
 import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import absl.logging
+import numpy as np
 import pytest
 
 from segtrial import api
@@ -17,7 +19,7 @@ from segtrial.services.environment import variables, workspace_variables
 from segtrial.services.process import LOOPBACK, answers, free_port
 from segtrial.services.servers import Address, prefect_server
 from segtrial.workspace import Workspace
-from tests.support import tiny
+from tests.support import thresholding, tiny
 
 # Before any test imports Prefect or MLflow: no telemetry, and none of the developer's own servers.
 for name in [name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW_", "SEGTRIAL_WORKSPACE"))]:
@@ -104,6 +106,35 @@ def warnings_logged():
     logging.getLogger("segtrial").addHandler(handler)
     yield texts
     logging.getLogger("segtrial").removeHandler(handler)
+
+
+@pytest.fixture
+def stand_in(prefect_api, monkeypatch):
+    """All of a run is real but its network, which is a threshold. The lower that is, the worse the model.
+
+    The threshold follows from the run's data and settings, unless the test sets `level`.
+    """
+    from segtrial.inference.model import SavedModel
+    from segtrial.inference.segmenter import Segmenter
+    from segtrial.training.records import MODEL_FOLDER, Epoch, TrainedRun
+
+    state = SimpleNamespace(level=None, trainings=0)
+
+    def train_model(prepared, folder, listener):
+        recipe = prepared.recipe
+        level = state.level or np.random.default_rng(int(recipe.inputs, 16)).uniform(0.2, 1.1)
+        SavedModel(recipe.card, {"level": np.array([level])}).write(folder / MODEL_FOLDER)
+        state.trainings += 1
+        epoch = Epoch(step=2, ended=time.time(), metrics={"epoch/seconds": 1.0, "epoch/input_wait_seconds": 0.0})
+        return TrainedRun(prepared, folder / MODEL_FOLDER, recipe.card.keep_largest, 2, 1.0, (epoch,))
+
+    monkeypatch.setattr("segtrial.tasks.train.train_model", train_model)
+    monkeypatch.setattr(
+        Segmenter, "_load", lambda model, window: thresholding(model.card, window, model.weights["level"][0])
+    )
+    # Drawing would take most of such a run's time.
+    monkeypatch.setattr("segtrial.evaluation.pictures._png", lambda *arguments: b"")
+    return state
 
 
 @pytest.fixture(scope="session")

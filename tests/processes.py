@@ -86,3 +86,24 @@ def up(workspace, environment, *flags):
         secret = environment.get("PREFECT_SERVER_API_AUTH_STRING")
         prefect = PrefectApi(f"{addresses['prefect_url']}/api/", secret and tuple(secret.split(":")))
         yield SimpleNamespace(**addresses, process=process, prefect=prefect, workspace=workspace)
+
+
+def artifacts_of(url, flow_run=None):
+    """The contents of a flow run's artifacts by their keys. By default, those of the run that started last."""
+    prefect = PrefectApi(f"{url}/")
+    flow_run = flow_run or prefect.post("flow_runs/filter", sort="START_TIME_DESC", limit=1)[0]["id"]
+    found = prefect.post("artifacts/filter", artifacts={"flow_run_id": {"any_": [flow_run]}})
+    return {artifact["key"]: artifact["data"] for artifact in found}
+
+
+@contextmanager
+def browser_page(**options):
+    """A page in Chromium that reaches this machine only."""
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update"]
+        page = playwright.chromium.launch(executable_path=program("chromium"), args=quiet).new_page(**options)
+        page.route(lambda url: url.startswith("http") and "//127.0.0.1:" not in url, lambda route: route.abort())
+        yield page

@@ -112,3 +112,8 @@ def write_plugin(folder, body, name="mine.py"):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / name).write_text(PLUGIN_HEAD + textwrap.dedent(body).lstrip("\n"))
     return str(folder / name)
+
+
+def for_blobs(**changes):
+    """Settings for the scans of `write_cases`."""
+    return tiny(**{"spacing": [1, 1, 1], "patch": [12, 10, 8], "keep_largest": []} | changes)

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common, Data, One, Pairs, load_settings
+from segtrial.cli.options import Common, Config, Data, One, Pairs, load_settings, only
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +25,10 @@ def download(
     output.show({"path": path}, common, facts={"Data": path})
 
 
-def check(data: Data, /, *, common: Common = Common()) -> int:
+def check(data: Data, /, *pairs: Pairs, config: Config = None, common: Common = Common()) -> int:
     """Read every file, list every problem, and summarise the data."""
-    result = api.check(data, workspace=common.workspace)
+    labels = load_settings(config, only(pairs, "labels"), {}).labels
+    result = api.check(data, labels=labels, workspace=common.workspace)
     for warning in result.warnings:
         logger.warning("%s", warning)
     code = output.report_errors(result.errors)

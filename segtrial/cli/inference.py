@@ -26,13 +26,17 @@ def validate(
     """Score a model on the labelled cases that it never learned from."""
     given = flags.flags() | {"tolerance_mm": tolerance_mm, "experiment": experiment}
     settings = load_settings(
-        flags.config, only(pairs, "window", "tolerance_mm", "experiment", "plugins"), given, flags.plugin
+        flags.config,
+        only(pairs, "window", "keep_largest", "tolerance_mm", "experiment", "plugins"),
+        given,
+        flags.plugin,
     )
     result = api.validate(
         model,
         data,
         _window_change(settings),
         tolerance_mm=settings.tolerance_mm,
+        keep_largest=settings.keep_largest,
         experiment=settings.experiment,
         workspace=common.workspace,
     )
@@ -78,7 +82,9 @@ def predict(
 ) -> int:
     """Write masks for a file or a folder, on each scan's own grid."""
     given = flags.flags() | {"cluster.workers": workers}
-    settings = load_settings(flags.config, only(pairs, "window", "cluster", "plugins"), given, flags.plugin)
+    settings = load_settings(
+        flags.config, only(pairs, "window", "keep_largest", "cluster", "plugins"), given, flags.plugin
+    )
     models = [model, *(ensemble or [])]
     result = api.predict(
         models,
@@ -86,10 +92,14 @@ def predict(
         out,
         _window_change(settings),
         probabilities=probabilities,
+        keep_largest=settings.keep_largest,
         cluster=settings.cluster,
         workspace=common.workspace,
     )
-    facts = {"Windows": output.windows(result.windows[0]), "Wrote": f"{len(result.outputs)} mask(s) to {out}"}
+    facts = {
+        "Windows": output.windows(result.windows[0]),
+        "Wrote": f"{len(result.outputs) - result.reused} mask(s) to {out}",
+    }
     output.show(result, common, facts=facts)
     return output.report_errors(result.errors)
 

@@ -11,14 +11,12 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 
 from cyclopts import App, CycloptsError, Parameter
-from rich.control import Control
-from rich.segment import ControlType
 
 from segtrial import time_limit
-from segtrial.cli import data, inference, service, training
+from segtrial.cli import data, inference, records, service, training
 from segtrial.cli.output import print_json
-from segtrial.errors import InputError, SegtrialError
-from segtrial.progress import console
+from segtrial.errors import InputError, SegtrialError, causes, is_disk_full
+from segtrial.progress import TerminalHandler
 from segtrial.text import without_passwords
 
 app = App(
@@ -38,6 +36,8 @@ _COMMANDS: tuple[Callable[..., int | None], ...] = (
     training.train,
     training.compare,
     training.report,
+    records.runs,
+    records.models,
     inference.validate,
     inference.tune,
     inference.predict,
@@ -55,24 +55,13 @@ app.register_install_completion_command()
 logger = logging.getLogger("segtrial")
 
 
-class _TerminalHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix, style = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(
-            record.levelno, ("", None)
-        )
-        if console.is_terminal:
-            # Clear the line first, because a run in another process may have drawn its progress bar there.
-            console.control(Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2)))
-        console.print(prefix + without_passwords(record.getMessage()), style=style, soft_wrap=True)
-
-
 def run(arguments: Sequence[str]) -> int:
     """Run one command, and return its exit code.
 
     The code is 0 for success, 2 for bad input or settings, 75 after SIGUSR1, 130 after Ctrl-C, and otherwise 1.
     """
-    if not any(isinstance(handler, _TerminalHandler) for handler in logger.handlers):
-        logger.addHandler(_TerminalHandler())
+    if not any(isinstance(handler, TerminalHandler) for handler in logger.handlers):
+        logger.addHandler(TerminalHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
@@ -94,6 +83,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    if not hasattr(signal, "SIGUSR1"):
+        sys.exit("segtrial needs Linux, or macOS on Apple silicon. On Windows, install it inside WSL 2.")
     time_limit.listen()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Escape characters that the terminal cannot encode, instead of failing while the result is printed.
@@ -107,14 +98,13 @@ def main() -> None:
 
 
 def _explain(error: Exception) -> tuple[int, str]:
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if is_disk_full(error):
+        file = next(filter(None, (getattr(each, "filename", None) for each in causes(error))), "to the workspace")
         return 1, (
-            f"There is no room to write {error.filename} ({error.strerror}). The last checkpoint is intact: "
+            f"There is no room to write {file}. The last checkpoint is intact: "
             "free some space and run the same command again."
         )
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
         return 2, f"{error.filename}: cannot be used ({error.strerror}). Check the path and its permissions."
-    if "database or disk is full" in str(error):
-        return 1, "The workspace's disk is full. Free some space and run the same command again."
     sys.stderr.write(without_passwords(traceback.format_exc()))
     return 1, f"{type(error).__name__}: {error}"

@@ -98,19 +98,23 @@ class Cache:
     def prepare(self, cases: Sequence[CaseFacts], progress: Progress | None = None) -> list[PreparedCase]:
         """Resample what the cache lacks. Each case is finished by a rename, so a kill loses only those in hand."""
         located = [self.locate(case) for case in cases]
-        missing = [case for case in located if not (_whole(case.image_path) and _whole(case.classes_path))]
+        missing = [
+            case
+            for case in located
+            if not (_whole(case.image_path, ImageEntry) and _whole(case.classes_path, ClassesEntry))
+        ]
         self._refuse_if_too_large(missing)
         map_scans(self._prepare, missing, progress)
         return located
 
     def _prepare(self, case: PreparedCase) -> None:
-        if not _whole(case.image_path):
+        if not _whole(case.image_path, ImageEntry):
             scan = read_image(case.facts.case.images)
             if image_facts(scan).digest != case.facts.image.digest:
                 raise FileError(scan.source, "changed after it was checked. Run the command again.")
             voxels = resample_scan(scan, case.facts.image, self.resampling)
             _store(case.image_path, voxels, _image_entry(voxels, describe(voxels)))
-        if case.classes_path and not _whole(case.classes_path):
+        if case.classes_path and not _whole(case.classes_path, ClassesEntry):
             classes = self.labels.to_classes(load_mask(case.facts, self.workspace))
             classes = self.resampling.classes(classes, case.facts.image.spacing)
             _store(case.classes_path, classes, self._classes_entry(classes, case))
@@ -184,8 +188,16 @@ def _sample(rows: np.ndarray, most: int) -> np.ndarray:
     return rows[np.random.default_rng(0).choice(len(rows), min(most, len(rows)), replace=False)]
 
 
-def _whole(path: Path | None) -> bool:
-    return path is None or (path.exists() and path.with_suffix(".json").exists())
+def _whole(path: Path | None, kind: type[Stored]) -> bool:
+    """False for a missing or damaged entry, which is then made again."""
+    if path is None:
+        return True
+    try:
+        map_array(path)
+        kind.read(path.with_suffix(".json"))
+    except (FileNotFoundError, FileError, ValueError, EOFError):
+        return False
+    return True
 
 
 def _store(path: Path, array: np.ndarray, entry: Stored) -> None:

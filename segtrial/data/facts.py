@@ -1,5 +1,8 @@
 """Facts about a case's image and mask. They are cached by the files' paths, sizes and modification times."""
 
+import math
+import zipfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -66,9 +69,10 @@ def image_facts(scan: Scan, hashed: bool = True) -> ImageFacts:
 def case_facts(case: Case, workspace: Workspace) -> CaseFacts | list[Finding]:
     """The facts of a valid case, or the errors of a bad one. Errors are not cached."""
     path = workspace.cache / "facts" / f"{digest(case, file_states(case))}.json"
-    if path.exists():
+    # A damaged entry of the cache is made again.
+    with suppress(FileNotFoundError, FileError):
         facts = CaseFacts.read(path)
-        if facts.mask is None or _mask_path(facts.mask, workspace).exists():
+        if facts.mask is None or zipfile.is_zipfile(_mask_path(facts.mask, workspace)):
             return facts
     errors, image, mask = [], None, None
     try:
@@ -89,6 +93,12 @@ def case_facts(case: Case, workspace: Workspace) -> CaseFacts | list[Finding]:
     )
     facts.write(path)
     return facts
+
+
+def volume_ml(case: CaseFacts, values: Sequence[int]) -> float:
+    """Of the voxels that have one of these mask values."""
+    counts = case.mask.counts if case.mask else {}
+    return sum(counts.get(value, 0) for value in values) * math.prod(case.image.spacing) / 1000
 
 
 def file_states(case: Case) -> list[tuple[int, int]]:

@@ -162,7 +162,7 @@ def _whole_numbers(values: np.ndarray, path: Path) -> tuple[np.ndarray, list[str
         values = rounded
     found = list(value_counts(values))
     if len(found) >= MAX_CLASSES:
-        raise FileError(path, f"holds {len(found):,} different values; the limit is {MAX_CLASSES}. {remedy}")
+        raise FileError(path, f"holds {len(found):,} values besides 0; the limit is {MAX_CLASSES - 1}. {remedy}")
     if found and (found[0] < 0 or found[-1] >= 2**32):
         raise FileError(
             path,

@@ -1,5 +1,6 @@
 """Split the cases into folds by subject, and choose those that one run may use. A subject never changes fold."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -81,10 +82,25 @@ def split_cases(survey: Survey, settings: Settings, workspace: Workspace) -> Spl
 
 
 def case_hashes(case: CaseFacts) -> set[str]:
-    """The hashes that a model stores for a training case, so that the scan or its subject can be recognised later."""
+    """The hashes by which a model recognises a training case later, even if its image was edited."""
+    hashes = content_hashes(case) | {digest("place", case.name, case.image.shape, case.image.spacing)}
     if case.case.subject:
-        return {case.image.voxels, digest("subject", case.case.subject)}
+        hashes.add(digest("subject", case.case.subject))
+    return hashes
+
+
+def content_hashes(case: CaseFacts) -> set[str]:
+    """Those of the image and of the mask. Empty masks are all alike, and have none."""
+    if case.mask and case.mask.counts:
+        return {case.image.voxels, digest("mask", case.mask.digest)}
     return {case.image.voxels}
+
+
+def training_hashes(cases: Sequence[CaseFacts]) -> tuple[str, ...]:
+    """What a model stores of its training cases. A mask that different scans share, as a template, marks none."""
+    scans = Counter(mask for mask, _ in {(case.mask.digest, case.image.voxels) for case in cases if case.mask})
+    shared = {digest("mask", mask) for mask, count in scans.items() if count > 1}
+    return tuple(sorted({mark for case in cases for mark in case_hashes(case)} - shared))
 
 
 def subject_groups(cases: Sequence[CaseFacts]) -> dict[str, str]:

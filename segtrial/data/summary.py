@@ -1,15 +1,16 @@
 """What `check` reports: all findings, and the sizes, spacings, intensities and label volumes of the data."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from segtrial.config import FOLDS, Frozen
+from segtrial.data.facts import volume_ml
 from segtrial.data.scans import Finding
 from segtrial.data.splits import subject_groups
 from segtrial.data.survey import Survey
-from segtrial.text import by
+from segtrial.tabular import Records, Tabular
+from segtrial.text import by, some
 
 
 class Spread(Frozen):
@@ -25,15 +26,29 @@ class Spread(Frozen):
         return {"": self.name} | {name: by(float(f"{v:.4g}") for v in values) for name, values in columns.items()}
 
 
-class CheckResult(Frozen):
+class CheckResult(Tabular):
     labelled: int = 0
     unlabelled: int = 0
     errors: tuple[Finding, ...]
     warnings: tuple[Finding, ...] = ()
     summary: tuple[Spread, ...] = ()
 
+    def headline(self) -> str:
+        counts = f"{len(self.errors)} error(s), {len(self.warnings)} warning(s)"
+        return "\n".join(
+            [f"{self.labelled} labelled, {self.unlabelled} unlabelled; {counts}", *map(str, self.errors[:5])]
+        )
 
-def summarise(survey: Survey) -> CheckResult:
+    def tables(self) -> dict[str, Records]:
+        return {
+            "summary": [spread.row() for spread in self.summary],
+            "errors": [finding.model_dump() for finding in self.errors],
+            "warnings": [finding.model_dump() for finding in self.warnings],
+        }
+
+
+def summarise(survey: Survey, labels: Mapping[str, Sequence[int]] | None = None) -> CheckResult:
+    """`labels` is the setting of that name."""
     labelled = sum(case.label is not None for case in survey.dataset.cases)
     warnings = list(survey.warnings)
     subjects = len(set(subject_groups(survey.labelled).values()))
@@ -45,11 +60,11 @@ def summarise(survey: Survey) -> CheckResult:
         unlabelled=len(survey.dataset.cases) - labelled,
         errors=survey.errors,
         warnings=tuple(warnings),
-        summary=tuple(_spreads(survey)) if survey.cases else (),
+        summary=tuple(_spreads(survey, labels)) if survey.cases else (),
     )
 
 
-def _spreads(survey: Survey) -> list[Spread]:
+def _spreads(survey: Survey, labels: Mapping[str, Sequence[int]] | None) -> list[Spread]:
     images = [case.image for case in survey.cases]
     spreads = [
         _spread("Size, voxels", [image.shape for image in images]),
@@ -59,13 +74,14 @@ def _spreads(survey: Survey) -> list[Spread]:
         name = f"Channel {index}" + (" (CT)" if np.mean([channel.ct for channel in channels]) > 0.5 else "")
         spreads.append(_spread(f"{name}, 0.5th percentile", [[channel.low] for channel in channels]))
         spreads.append(_spread(f"{name}, 99.5th percentile", [[channel.high] for channel in channels]))
-    for value, name in survey.label_names().items():
-        volumes = [
-            [case.mask.counts[value] * math.prod(case.image.spacing) / 1000]
-            for case in survey.cases
-            if case.mask and value in case.mask.counts
-        ]
-        spreads.append(_spread(f"{name} in {len(volumes)} cases, ml", volumes or [[0]]))
+    absent = []
+    for name, values in (labels or {name: [value] for value, name in survey.label_names().items()}).items():
+        if volumes := [[volume] for case in survey.cases if (volume := volume_ml(case, values))]:
+            spreads.append(_spread(f"{name} in {len(volumes)} cases, ml", volumes))
+        else:
+            absent.append(name)
+    if absent:
+        spreads.append(_spread(f"{some(absent)} in 0 cases, ml", [[0]]))
     return spreads
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from segtrial.data.cases import case_name, list_scans
 from segtrial.data.labels import Label, LabelEncoding
+from segtrial.data.layouts.index import read_index
 from segtrial.data.scans import Finding, read_mask, value_counts
 from segtrial.errors import FileError, InputError
 from segtrial.evaluation.scores import CaseScore, Scores, score_case
@@ -57,7 +58,8 @@ def score_folders(
     if unscored := sorted(expected.keys() - predicted.keys()):
         message = f"{len(unscored)} reference(s) have no prediction and are not in the scores: {some(unscored)}."
         warnings.append(Finding(file=str(references), message=message))
-    names = {value: f"label {value}" for value in sorted({row.label for row in rows})}
+    declared = _declared_names(references)
+    names = {value: declared.get(value, f"label {value}") for value in sorted({row.label for row in rows})}
     if unpredicted := sorted(names.keys() - {row.label for row in rows if row.predicted_ml}):
         message = (
             f"holds no voxel with the value(s) {unpredicted}. "
@@ -79,3 +81,16 @@ def _masks(path: Path, errors: list[Finding]) -> dict[str, Path]:
     if not masks and not problems:
         raise FileError(path, "holds no NIfTI file. Give the folder that holds the masks themselves.")
     return masks
+
+
+def _declared_names(references: Path) -> dict[int, str]:
+    """The labels' names in the `dataset.json` beside the folder of references, if there is one."""
+    folder = references.absolute().parent if references.is_file() else references.absolute()
+    index = folder.parent / "dataset.json"
+    if not index.is_file():
+        return {}
+    try:
+        return read_index(index).label_names or {}
+    except FileError as error:
+        logger.warning("%s The labels are shown by their numbers.", error)
+        return {}

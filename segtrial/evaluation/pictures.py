@@ -1,6 +1,7 @@
-"""Slices of a scan, with the reference and predicted outlines."""
+"""Slices of a scan round its structures, with the reference and predicted outlines in a colour for each label."""
 
 import io
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,85 +13,138 @@ from matplotlib.typing import LineStyleType
 
 from segtrial.data.geometry import bounding_box
 
-# Okabe-Ito colours, with line styles that also tell them apart in print.
-_STYLES: dict[str, tuple[str, LineStyleType]] = {"reference": ("#56B4E9", "solid"), "prediction": ("#E69F00", "dashed")}
+# Okabe and Ito's colours that show on grey, then a few more.
+_COLOURS = (
+    "#56B4E9",
+    "#E69F00",
+    "#009E73",
+    "#F0E442",
+    "#CC79A7",
+    "#D55E00",
+    "#0072B2",
+    "#A6F26B",
+    "#9F7BFF",
+    "#FF5C7A",
+)
+_LINES: dict[str, LineStyleType] = {"reference": "solid", "prediction": (0, (2, 1.2))}
 _PLANES = {"sagittal": 0, "coronal": 1, "axial": 2}
+_PANEL_INCHES, _COLUMNS = 2.2, 2
+"""Two such panels side by side keep the text legible on a phone."""
+_MARGIN, _LEAST_MARGIN_MM = 0.2, 10.0
+_MOST_NAME = 26
 
 
 @dataclass(frozen=True)
 class Section:
-    """One slice. The two masks are on the same grid. `grey` covers the same area, but may have another resolution."""
+    """One slice. The two class maps are on one grid. `grey` covers the same area, but may have another resolution."""
 
     grey: np.ndarray
     reference: np.ndarray
     prediction: np.ndarray
     spacing_mm: np.ndarray
+    names: Sequence[str] = ()
+    """The labels' names, from class 1 on."""
 
 
 @dataclass(frozen=True)
 class Outlined:
-    """An image with its reference and predicted masks, as (x, y, z) volumes."""
+    """An image with its reference and predicted class maps, as (x, y, z) volumes."""
 
     image: np.ndarray
     reference: np.ndarray
     prediction: np.ndarray
     spacing_mm: Sequence[float]
+    names: Sequence[str] = ()
 
     def section(self, axis: int | None = None) -> Section:
-        """The slice along `axis` with the most reference voxels. By default, the axis that shows the largest area."""
+        """The slice along `axis` that shows the reference best. By default, the best of all three axes."""
         shown = self.reference if self.reference.any() else self.prediction
         if axis is None:
-            axis = max(range(3), key=lambda axis: _fullest_slice(shown, axis)[1] / self.spacing_mm[axis])
+            axis = max(range(3), key=lambda axis: _fullest_slice(shown, axis)[1] / math.sqrt(self.spacing_mm[axis]))
         index, _ = _fullest_slice(shown, axis)
         grey = np.take(self.image, int((index + 0.5) * self.image.shape[axis] / shown.shape[axis]), axis)
         reference, prediction = (np.take(mask, index, axis) for mask in (self.reference, self.prediction))
-        return Section(grey, reference, prediction, np.delete(self.spacing_mm, axis))
+        return Section(grey, reference, prediction, np.delete(self.spacing_mm, axis), self.names)
 
 
 def draw_case(title: str, case: Outlined) -> bytes:
     """A PNG of the case's sagittal, coronal and axial slices."""
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    figure.suptitle(title, parse_math=False)
-    for axes, (plane, axis) in zip(figure.subplots(1, 3), _PLANES.items(), strict=True):
-        _draw(axes, plane, case.section(axis))
-    return _png(figure)
+    sections = {plane: case.section(axis) for plane, axis in _PLANES.items()}
+    return _png(title, [(plane, section, crop_mm([section])) for plane, section in sections.items()])
 
 
 def draw_side_by_side(rows: Mapping[str, Mapping[str, Section]]) -> bytes:
-    """A PNG with one row of slices for each case. `rows` maps each case's name to its slices by title."""
-    columns = max(map(len, rows.values()))
-    figure = Figure(figsize=(2.7 * columns, 2.3 * len(rows) + 0.4), layout="constrained")
-    for row, (case, sections) in zip(figure.subplots(len(rows), columns, squeeze=False), rows.items(), strict=True):
-        for axes, (title, section) in zip(row, sections.items(), strict=False):
-            _draw(axes, title, section)
-        row[0].set_ylabel(case if len(case) <= 26 else f"...{case[-23:]}", parse_math=False, fontsize=9)
-    return _png(figure)
+    """A PNG of several predictions for the same slices. `rows` maps each case's name to its slices by title."""
+    panels = [
+        (title, section, crop_mm(list(sections.values())))
+        for sections in rows.values()
+        for title, section in sections.items()
+    ]
+    return _png(", ".join(map(_shortened, rows)), panels)
 
 
-def _draw(axes: Axes, title: str, section: Section) -> None:
-    width, height = section.reference.shape * section.spacing_mm
-    brightest = np.percentile(section.grey, 99.5)
-    axes.imshow(section.grey.T, "gray", origin="lower", extent=(0, width, 0, height), vmax=brightest)
-    for name, (colour, style) in _STYLES.items():
-        mask = np.pad(getattr(section, name), 1)
-        x, y = ((np.arange(side) - 0.5) * size for side, size in zip(mask.shape, section.spacing_mm, strict=True))
-        for value in np.unique(mask)[1:]:
-            axes.contour(x, y, (mask == value).T, [0.5], colors=colour, linestyles=style, linewidths=1.4)
-    axes.set(xlim=(0, width), ylim=(0, height), xticks=[], yticks=[])
-    axes.set_title(title, fontsize=10, parse_math=False)
+def crop_mm(sections: Sequence[Section]) -> np.ndarray:
+    """The (low, high) corners of a square that holds all outlines of these views of one slice, with a margin."""
+    spacing, drawn = sections[0].spacing_mm, np.any([(each.reference | each.prediction) for each in sections], axis=0)
+    whole = drawn.shape * spacing
+    if not drawn.any():
+        return np.array([[0, 0], whole])
+    where = np.argwhere(drawn)
+    low, high = where.min(axis=0) * spacing, (where.max(axis=0) + 1) * spacing
+    side = (high - low).max()
+    size = np.minimum(side + 2 * max(_MARGIN * side, _LEAST_MARGIN_MM), whole)
+    first = np.clip((low + high - size) / 2, 0, whole - size)
+    return np.array([first, first + size])
 
 
-def _png(figure: Figure) -> bytes:
-    lines = [Line2D([], [], color=colour, linestyle=style) for colour, style in _STYLES.values()]
-    figure.legend(lines, list(_STYLES), loc="outside lower center", ncols=2, frameon=False)
+def colour_of(index: int) -> str:
+    """For a class from 1 on."""
+    return _COLOURS[(index - 1) % len(_COLOURS)]
+
+
+def _png(title: str, panels: Sequence[tuple[str, Section, np.ndarray]]) -> bytes:
+    names = panels[0][1].names
+    present = {int(index) for _, each, _ in panels for index in np.union1d(each.reference, each.prediction) if index}
+    keys = [(name, Line2D([], [], color="black", linestyle=line)) for name, line in _LINES.items()]
+    for index in sorted(present)[: len(_COLOURS)] if names else ():
+        keys.append((_shortened(names[index - 1]), Line2D([], [], color=colour_of(index), linewidth=4)))
+    rows = math.ceil(len(panels) / _COLUMNS)
+    size = (_COLUMNS * _PANEL_INCHES, rows * (_PANEL_INCHES + 0.2) + 0.12 * len(keys) + 0.5)
+    figure = Figure(figsize=size, layout="constrained")
+    figure.suptitle(title, fontsize=11, parse_math=False)
+    for position, panel in enumerate(panels, start=1):
+        _draw(figure.add_subplot(rows, _COLUMNS, position), *panel)
+    texts, lines = zip(*keys, strict=True)
+    for text in figure.legend(lines, texts, loc="outside lower center", ncols=2, frameon=False).get_texts():
+        text.set_parse_math(False)
     png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=90)
+    figure.savefig(png, format="png", dpi=130)
     return png.getvalue()
 
 
-def _fullest_slice(mask: np.ndarray, axis: int) -> tuple[int, int]:
-    """The index of the slice with the most foreground, and its number of foreground voxels."""
-    if (box := bounding_box(mask)) is None:
-        return mask.shape[axis] // 2, 0
-    areas = np.count_nonzero(mask[box], axis=tuple(other for other in range(3) if other != axis))
-    return box[axis].start + int(areas.argmax()), int(areas.max())
+def _draw(axes: Axes, title: str, section: Section, crop: np.ndarray) -> None:
+    width, height = section.reference.shape * section.spacing_mm
+    brightest = np.percentile(section.grey, 99.5)
+    axes.imshow(section.grey.T, "gray", origin="lower", extent=(0, width, 0, height), vmax=brightest)
+    for name, line in _LINES.items():
+        mask = np.pad(getattr(section, name), 1)
+        x, y = ((np.arange(side) - 0.5) * size for side, size in zip(mask.shape, section.spacing_mm, strict=True))
+        for index in np.unique(mask)[1:]:
+            axes.contour(
+                x, y, (mask == index).T, [0.5], colors=colour_of(int(index)), linestyles=[line], linewidths=1.3
+            )
+    axes.set(xlim=crop[:, 0], ylim=crop[:, 1], xticks=[], yticks=[])
+    axes.set_title(title, fontsize=10, parse_math=False)
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _MOST_NAME else f"...{name[3 - _MOST_NAME :]}"
+
+
+def _fullest_slice(classes: np.ndarray, axis: int) -> tuple[int, float]:
+    """The index of the slice that shows most, and its score. Square roots of areas favour slices with more labels."""
+    if (box := bounding_box(classes)) is None:
+        return classes.shape[axis] // 2, 0.0
+    slices = np.moveaxis(classes[box], axis, 0)
+    scores = [np.sqrt(np.bincount(each.ravel())[1:]).sum() for each in slices]
+    return box[axis].start + int(np.argmax(scores)), float(max(scores))

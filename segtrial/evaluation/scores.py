@@ -9,6 +9,7 @@ from pydantic import Field
 
 from segtrial.config import Frozen
 from segtrial.evaluation.metrics import measure
+from segtrial.tabular import Records, Tabular
 
 METRICS = ("dice", "hd95_mm", "assd_mm", "nsd")
 
@@ -73,12 +74,24 @@ class LabelResult(Frozen):
     metrics: dict[str, float]
 
 
-class ScoreResult(Frozen):
+class ScoreResult(Tabular):
     metrics: dict[str, float | int | None]
     """Means over labels of means over cases, with the counts `missed` and `both_empty`."""
     labels: tuple[LabelResult, ...]
     cases: tuple[CaseScore, ...]
     warnings: tuple[str, ...]
+
+    def headline(self) -> str:
+        if (dice := self.metrics["dice"]) is None:
+            return "No case was scored"
+        return f"Dice {dice:.3f} on {len({row.case for row in self.cases})} case(s)"
+
+    def tables(self) -> dict[str, Records]:
+        names = {label.label: label.name for label in self.labels}
+        return {
+            "labels": [{"label": label.label, "name": label.name, **label.metrics} for label in self.labels],
+            "cases": [row.model_dump() | {"label_name": names[row.label]} for row in self.cases],
+        }
 
 
 def score_fields(scores: Scores) -> dict:

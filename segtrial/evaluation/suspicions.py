@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from segtrial.evaluation.scores import Scores
-from segtrial.text import some
+from segtrial.text import quoted, some
 
 _TOO_GOOD = 0.99
 _FEW_CASES = 5
@@ -17,18 +17,21 @@ def doubt_scores(scores: Scores) -> Iterator[str]:
     if 0 < count < _FEW_CASES:
         yield f"Only {count} case(s) were scored, so the figures may be far off. Hold out at least {_FEW_CASES}."
     yield from _doubt_boxes(scores)
-    means = scores.by_label()
-    for value, name in scores.label_names.items() if count else ():
-        rows = [row for row in scores.cases if row.label == value]
-        if not any(row.reference_ml for row in rows):
-            yield f"No validation case holds '{name}', so nothing shows whether it is found. Try another fold."
-        elif not any(row.predicted_ml for row in rows):
-            yield f"Every prediction of '{name}' is empty. Train longer, or look at its masks with `segtrial check`."
-        elif (dice := means[value]["dice"]) > _TOO_GOOD:
-            yield (
-                f"Dice of '{name}' is {dice:.4f}, which is more than two people agree. Check that no copy of "
-                "these scans was trained on, and that the images do not show the masks."
-            )
+    if not count:
+        return
+    names, means = scores.label_names, scores.by_label()
+    present = {row.label for row in scores.cases if row.reference_ml}
+    predicted = {row.label for row in scores.cases if row.predicted_ml}
+    if absent := [names[value] for value in names if value not in present]:
+        yield f"No validation case holds {quoted(absent)}, so nothing shows whether that is found. Try another fold."
+    if empty := [names[value] for value in sorted(present - predicted)]:
+        yield f"Every prediction of {quoted(empty)} is empty. Train longer, or look at the masks with `segtrial check`."
+    if perfect := [value for value in sorted(present) if means[value]["dice"] > _TOO_GOOD]:
+        least = min(means[value]["dice"] for value in perfect)
+        yield (
+            f"Dice of {quoted(names[value] for value in perfect)} is {least:.4f} or more, which is more than two "
+            "people agree. Check that no copy of these scans was trained on, and that the images do not show the masks."
+        )
 
 
 def doubt_pseudo_labels(last_epoch: Mapping[str, float]) -> Iterator[str]:

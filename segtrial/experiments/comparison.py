@@ -53,10 +53,12 @@ def matched_by(specs: Sequence[RunSpec]) -> Literal["steps", "wall time"]:
     return "steps" if specs[0].settings.steps else "wall time"
 
 
-def comparison_identity(requested: SettingsFile, specs: Sequence[RunSpec], survey: Survey) -> str:
-    """Comparisons of one identity share a folder, a report and a run in MLflow."""
+def comparison_identity(
+    requested: SettingsFile, specs: Sequence[RunSpec], survey: Survey, splits: Sequence[str]
+) -> str:
+    """Comparisons of one identity share a folder, a report and a run in MLflow. `splits` are the runs' digests."""
     values = requested.model_dump(mode="json", exclude={"plugins"})
-    return digest(values, survey.digest(), sorted({code_digest(spec.settings) for spec in specs}))
+    return digest(values, survey.digest(), splits, sorted({code_digest(spec.settings) for spec in specs}))
 
 
 def comparison_title(survey: Survey) -> str:
@@ -73,6 +75,12 @@ def summarise_comparison(
 ) -> ComparisonSummary:
     """`folders` are those of the finished runs, by their names."""
     done = [spec for spec in specs if spec.name in folders]
+    # A default budget depends on the machine, so the settings that repeat the comparison must state it.
+    recipes = [
+        RunFolder(folders[spec.name]).recipe() for spec in done if not (spec.settings.steps or spec.settings.minutes)
+    ]
+    if recipes and recipes[0]:
+        requested = requested.model_copy(update={"minutes": recipes[0].settings.minutes})
     return ComparisonSummary(
         title=comparison_title(survey),
         command=shlex.join(["segtrial", "compare", str(survey.dataset.source), "-c", "settings.yaml"]),

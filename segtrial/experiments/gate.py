@@ -32,4 +32,6 @@ def decide(challenger: Mapping[int, float], champion: Mapping[int, float] | None
     if falls.max() > rules.tolerance:
         fall = f"label {labels[falls.argmax()]} falls by {falls.max():.4f}"
         return Decision(promote=False, reason=f"{scores}, but {fall}, over the tolerance of {rules.tolerance:g}.")
+    if new.mean() < rules.minimum_dice:
+        return Decision(promote=False, reason=f"{scores}, but below the minimum of {rules.minimum_dice:g}.")
     return Decision(promote=True, reason=f"{scores}, and no label falls by more than {rules.tolerance:g}.")

@@ -36,6 +36,6 @@ def held_out(survey: Survey, card: ModelCard, testing: bool) -> tuple[list[CaseF
         raise FileError(
             survey.dataset.source,
             f"holds only {others}cases that the model learned from ({left_out}). Give unseen ones. If these are other "
-            "people under the same subject ids, give the ids a prefix.",
+            "people under the same names or subject ids, give those a prefix.",
         )
     return cases, left_out

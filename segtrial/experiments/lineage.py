@@ -1,7 +1,11 @@
-"""What a challenger takes over from the champion."""
+"""What a challenger takes over from the champion, and what it must have in common with it."""
+
+from collections.abc import Sequence
 
 from segtrial.config import Network, Settings, Window
 from segtrial.data.labels import LabelEncoding
+from segtrial.data.splits import content_hashes
+from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.inference.model import ModelCard
 from segtrial.inference.segmenter import require_flips
@@ -27,6 +31,25 @@ def with_plan_of(card: ModelCard, settings: Settings, single_slices: bool) -> Se
     own = settings.network
     network = Network(name=own.name, levels=own.levels or plan.levels or None, norm=own.norm or plan.network.norm)
     return settings.model_copy(update=unset | {"network": network})
+
+
+def require_same_task(champion: ModelCard, survey: Survey, labels: LabelEncoding, ct: Sequence[bool] | None) -> None:
+    """Refuse data that has nothing to do with the champion. `ct` tells which channels are CT, if that is known."""
+    remedy = "Give another --name, or remove the champion alias in MLflow to start anew."
+    names = {label.values: label.name for label in labels}
+    for label in champion.labels:
+        both = label.name, names.get(label.values, label.name)
+        # A label that was never named is called after its value.
+        if f"label {label.value}" not in both and both[0].casefold() != both[1].casefold():
+            raise InputError(f"The champion's label {label.value} is '{both[0]}', but here it is '{both[1]}'. {remedy}")
+    if ct and any(window and not is_ct for window, is_ct in zip(champion.normalisation, ct, strict=False)):
+        raise InputError(f"The champion learned from CT, which {survey.dataset.source} is not. {remedy}")
+    known = set(champion.trained_on)
+    if not any(content_hashes(case) & known for case in survey.cases):
+        raise InputError(
+            f"{survey.dataset.source} holds no scan or mask that the champion learned from, so it is another data "
+            f"set. {remedy}"
+        )
 
 
 def require_comparable(champion: ModelCard, plan: Plan, labels: LabelEncoding, channels: int, window: Window) -> None:

@@ -9,6 +9,7 @@ from segtrial.errors import SegtrialError
 from segtrial.evaluation.scores import ScoreResult
 from segtrial.experiments.candidates import Candidate
 from segtrial.experiments.statistics import Difference
+from segtrial.tabular import Records, Tabular
 
 
 class ValidateResult(ScoreResult):
@@ -35,6 +36,9 @@ class TrainResult(ScoreResult):
     stages: int = 1
     variant: str = ""
 
+    def headline(self) -> str:
+        return f"{super().headline()}, after {self.steps} steps of {self.method}. The model is {self.model_uri}"
+
 
 class MethodResult(Frozen):
     """Means over the seeds and folds of one method, at one number of labelled scans and in one variant."""
@@ -46,6 +50,13 @@ class MethodResult(Frozen):
     metrics: dict[str, float]
     steps: float
     train_seconds: float
+    labelled_scans: int = 0
+    """Their number, also when `labelled` is empty because all were used. Over folds, the rounded mean."""
+    cases: int = 0
+    """The held-out cases of all folds."""
+    dice_sd_runs: float | None = None
+    dice_sd_cases: float | None = None
+    """Standard deviations: of the runs' Dice, and of the cases' Dice after averaging over labels and seeds."""
 
 
 class Contrast(Frozen):
@@ -60,6 +71,7 @@ class Contrast(Frozen):
     difference: Difference
     verdict: str
     text: str
+    labelled_scans: int = 0
 
 
 class Failure(Frozen):
@@ -67,7 +79,7 @@ class Failure(Frozen):
     error: str
 
 
-class CompareResult(Frozen):
+class CompareResult(Tabular):
     run_id: str
     run_url: str
     runs: tuple[TrainResult, ...]
@@ -77,6 +89,21 @@ class CompareResult(Frozen):
     warnings: tuple[str, ...]
     failures: tuple[Failure, ...]
     report: Path
+
+    def headline(self) -> str:
+        return "\n".join([f"{len(self.runs)} run(s), reported in {self.report}", *(v.text for v in self.verdicts)])
+
+    def tables(self) -> dict[str, Records]:
+        arm = {"method", "variant", "labelled", "fold", "seed"}
+        return {
+            "methods": [each.model_dump(exclude={"metrics"}) | each.metrics for each in self.methods],
+            "runs": [
+                run.model_dump(include=arm | {"steps", "train_seconds", "model_uri", "run_id"}) | run.metrics
+                for run in self.runs
+            ],
+            "cases": [run.model_dump(include=arm) | dict(row) for run in self.runs for row in run.tables()["cases"]],
+            "verdicts": [each.model_dump(exclude={"difference"}) | dict(each.difference) for each in self.verdicts],
+        }
 
 
 class RunsFailed(SegtrialError):
@@ -111,15 +138,23 @@ class Champion(Frozen):
     champion_version: str | None
 
 
-class RetrainResult(Champion):
+class RetrainResult(Champion, Tabular):
     decision: Literal["promoted", "rejected", "unchanged"]
     reason: str
     skipped: tuple[Finding, ...]
     challenger: TrainResult | None = None
     evidence: Evidence | None = None
 
+    def headline(self) -> str:
+        return f"{self.decision}. {self.reason}"
 
-class TuneResult(Frozen):
+    def tables(self) -> dict[str, Records]:
+        new = self.evidence.challenger_dice if self.evidence else {}
+        old = (self.evidence and self.evidence.champion_dice) or {}
+        return {"labels": [{"label": value, "challenger": new[value], "champion": old.get(value)} for value in new]}
+
+
+class TuneResult(Tabular):
     run_id: str
     run_url: str
     validation_cases: tuple[str, ...]
@@ -130,3 +165,9 @@ class TuneResult(Frozen):
     settings: Path
     """The recommendation as a file that `-c` accepts."""
     warnings: tuple[str, ...]
+
+    def headline(self) -> str:
+        return f"Recommended: {self.recommended.name}, saved as {self.settings}"
+
+    def tables(self) -> dict[str, Records]:
+        return {"candidates": [each.model_dump() for each in self.candidates]}

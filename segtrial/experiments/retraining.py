@@ -1,39 +1,23 @@
-"""Retraining: whether anything has changed, how the challenger is set up, and the evidence for the gate."""
-
-from collections.abc import Callable
-from pathlib import Path
+"""Retraining: what was asked, how the challenger is set up, and the evidence for the gate."""
 
 from segtrial.config import UNET, Retraining, Settings
 from segtrial.data.survey import Survey
 from segtrial.experiments.gate import decide
 from segtrial.experiments.leakage import unseen_cases
-from segtrial.experiments.lineage import require_comparable, with_plan_of
+from segtrial.experiments.lineage import require_comparable, require_same_task, with_plan_of
 from segtrial.experiments.results import Evidence
 from segtrial.experiments.runs import RunFolder
 from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator, prepare_cases
 from segtrial.planning.budget import plan_run
+from segtrial.planning.method import with_method
+from segtrial.planning.normalisation import ct_channels
 from segtrial.planning.stages import choose_stages
-from segtrial.storage import Stored, digest
+from segtrial.storage import digest
 from segtrial.training.plugins_used import plugin_digest
 from segtrial.training.preparation import select_data
 from segtrial.workspace import Workspace
-
-
-class Attempt(Stored):
-    """A model's last retraining that reached a decision."""
-
-    VERSION = 1
-
-    request: str
-    """A digest of its data, settings and plug-ins."""
-    run_id: str
-    decision: str
-
-
-def attempt_path(workspace: Workspace, name: str) -> Path:
-    return workspace.root / "retraining" / f"{digest(name)}.json"
 
 
 def request_digest(survey: Survey, settings: Settings, rules: Retraining) -> str:
@@ -50,18 +34,17 @@ def request_digest(survey: Survey, settings: Settings, rules: Retraining) -> str
     return digest(*parts)
 
 
-def why_unchanged(last_attempt: Path, request: str, is_logged: Callable[[str], bool]) -> str | None:
-    """A reason if the request repeats the last attempt. `is_logged` tells whether MLflow has a run id."""
-    last = Attempt.read(last_attempt) if last_attempt.exists() else None
-    if last and last.request == request and is_logged(last.run_id):
-        return f"The data and settings are those of the last attempt, which was {last.decision}."
-    return None
-
-
-def challenger_settings(champion: SavedModel, survey: Survey, settings: Settings, workspace: Workspace) -> Settings:
-    """The settings with the champion's plan. A challenger that could not be compared with it is refused."""
+def challenger_settings(
+    champion: SavedModel | None, survey: Survey, settings: Settings, workspace: Workspace
+) -> Settings:
+    """The settings with the champion's plan and a method. A challenger that could not be compared is refused."""
+    if champion is None:
+        return with_method(survey, settings, workspace)
     settings = with_plan_of(champion.card, settings, all(1 in case.image.shape for case in survey.cases))
+    settings = with_method(survey, settings, workspace)
     data = select_data(survey, settings, workspace)
+    ct = None if settings.normalisation else ct_channels(data.split.labelled, settings, data.modalities)
+    require_same_task(champion.card, survey, data.labels, ct)
     plan = plan_run(data.split, settings, workspace, choose_stages(data.split, data.labels, settings, workspace).box_mm)
     require_comparable(champion.card, plan, data.labels, survey.channels, settings.window)
     if champion.card.plan.network.name != UNET:
@@ -71,10 +54,10 @@ def challenger_settings(champion: SavedModel, survey: Survey, settings: Settings
 
 
 def gather_evidence(
-    survey: Survey, challenger: RunFolder, champion: Path | None, version: str, rules: Retraining
+    survey: Survey, challenger: RunFolder, champion: SavedModel | None, version: str, rules: Retraining
 ) -> Evidence:
     """Score both models with the challenger's windows, on the held-out cases that neither learned from."""
-    models = [SavedModel.read(model) for model in (challenger.model, champion) if model]
+    models = [SavedModel.read(challenger.model)] + ([champion] if champion else [])
     card, names = models[0].card, challenger.summary().result.validation_cases
     window = card.window.model_copy(update={"roi": card.window.roi or card.plan.patch})
     cases = unseen_cases(survey.named(names), [model.card for model in models])

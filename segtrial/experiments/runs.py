@@ -19,6 +19,8 @@ from segtrial.training.plugins_used import plugin_digest
 from segtrial.training.records import CHECKPOINT_FILE, MODEL_FOLDER, RECIPE_FILE, Recipe, RunData
 from segtrial.workspace import Workspace
 
+_MOST_TITLE = 240
+
 
 class RunSpec(Frozen):
     """What was asked of one run."""
@@ -35,6 +37,14 @@ class RunSpec(Frozen):
     @property
     def name(self) -> str:
         return run_name(self.arm, self.settings.fold, self.settings.seed)
+
+    def title(self, data: str, identity: str) -> str:
+        """Its name in MLflow, where it stands among runs on other data and with other settings."""
+        method, settings = self.settings.method, self.settings
+        parts = [f"{method} on {data}{self.name.removeprefix(method)}"]
+        if settings.steps or settings.minutes:
+            parts.append(f"{settings.steps} steps" if settings.steps else f"{settings.minutes:g} minutes")
+        return f"{', '.join(parts)[:_MOST_TITLE]} ({identity[:4]})"
 
 
 def _without_outcomes(run: dict[str, Any]) -> dict[str, Any]:

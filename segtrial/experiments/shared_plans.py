@@ -23,7 +23,9 @@ class PlannedComparison:
     specs: tuple[RunSpec, ...]
     """Each has its plan."""
     seconds: dict[str, float]
-    """The expected training time of each run that is not finished, by its name."""
+    """The expected time of each run that is not finished, by its name."""
+    splits: tuple[str, ...]
+    """The digest of each run's split."""
 
     def is_finished(self, spec: RunSpec) -> bool:
         return spec.name not in self.seconds
@@ -35,11 +37,12 @@ def plan_comparison(
     """Refuses the comparison if any of its runs could not start. `is_logged` tells whether MLflow has a run id."""
     plans: dict[tuple, Plan] = {}
     boxes: dict[tuple, BoxSize | None] = {}
-    keys, finished = {}, set()
+    keys, finished, splits = {}, set(), []
     for spec in specs:
         data = select_data(survey, spec.settings, workspace)
         if (subset := (spec.variant, data.split.digest())) not in boxes:
             boxes[subset] = choose_stages(data.split, data.labels, spec.settings, workspace).box_mm
+        splits.append(data.split.digest())
         keys[spec.name] = (spec.variant, spec.settings.fold, boxes[subset])
         run = RunFolder(workspace.runs / run_identity(spec.settings, data.digest, data.split))
         if recipe := run.recipe():
@@ -54,7 +57,7 @@ def plan_comparison(
         planned.append(spec.model_copy(update={"plan": plans[key]}))
         if spec.name not in finished:
             seconds[spec.name] = expected_seconds(plans[key], survey.channels, spec.settings, workspace)
-    return PlannedComparison(tuple(planned), seconds)
+    return PlannedComparison(tuple(planned), seconds, tuple(splits))
 
 
 def cases_by_cache(

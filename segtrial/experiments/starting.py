@@ -90,7 +90,7 @@ def start_run(
                 split_digest=data.split.digest(),
                 plugin_digest=plugin_digest(settings),
                 requested=settings,
-                run_id=tracker.create_run(settings.experiment, spec.name, started),
+                run_id=tracker.create_run(settings.experiment, spec.title(data.source.name, folder.path.name), started),
                 started=started,
                 attempt=0,
             )

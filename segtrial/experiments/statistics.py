@@ -39,13 +39,13 @@ class Difference(Frozen):
     def words(self) -> str:
         """Such as '+0.015 Dice (0.004 to 0.026), better'."""
         if self.interval is None or self.p is None:
-            return f"{self.mean:+.3f} Dice"
+            return f"{self.mean:+z.3f} Dice"
         verdict: str = self.verdict
         if verdict == "not distinguishable":
             verdict += f" with {self.seeds} seeds"
             if self.p < LEVEL:
                 verdict += ", once corrected for several comparisons"
-        return f"{self.mean:+.3f} Dice ({self.interval[0]:.3f} to {self.interval[1]:.3f}), {verdict}"
+        return f"{self.mean:+z.3f} Dice ({self.interval[0]:z.3f} to {self.interval[1]:z.3f}), {verdict}"
 
 
 def differences(

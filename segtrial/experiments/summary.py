@@ -25,8 +25,10 @@ class Arm(NamedTuple):
     labelled: int | None
     method: str
 
-    def setting(self) -> str:
-        return ", ".join(filter(None, [self.variant, f"{self.labelled or 'all'} labelled"]))
+    def setting(self, labelled_scans: int = 0) -> str:
+        """If the number of labelled scans is given, it is shown where all were used."""
+        count = self.labelled or (f"all {labelled_scans}" if labelled_scans else "all")
+        return ", ".join(filter(None, [self.variant, f"{count} labelled"]))
 
 
 class Cost(Frozen):
@@ -49,6 +51,8 @@ class RunSummary(Stored):
     cost: Cost
     curve: tuple[tuple[float, float], ...]
     """The learning curve: training seconds, and Dice on a few held-out cases."""
+    curve_cases: int = 0
+    """How many those are. It is 0 if unknown."""
 
     def in_variant(self, variant: str) -> Self:
         """A run may be reused by a comparison that has another name for its settings."""
@@ -118,6 +122,10 @@ class ComparisonSummary(Stored):
                 metrics=mean_metrics([run.result.metrics for run in runs]),
                 steps=float(np.mean([run.result.steps for run in runs])),
                 train_seconds=float(np.mean([run.result.train_seconds for run in runs])),
+                labelled_scans=labelled_scans(runs),
+                cases=len(by_case := mean_by_case(case_dice(runs))),
+                dice_sd_runs=deviation(list(_dice_by_repeat(runs).values())),
+                dice_sd_cases=deviation(by_case),
             )
             for arm, runs in self.arms().items()
         ]
@@ -171,6 +179,7 @@ class ComparisonSummary(Stored):
                 difference=difference,
                 verdict=difference.verdict,
                 text=f"{subject}: {difference.words()}",
+                labelled_scans=labelled_scans(self.arms()[arm]),
             )
 
 
@@ -188,6 +197,23 @@ def case_dice(runs: Sequence[RunSummary]) -> dict[tuple[str, int], float]:
         for row in run.result.cases:
             found[row.case, run.result.seed].append(row.dice)
     return {key: float(np.mean(values)) for key, values in found.items()}
+
+
+def mean_by_case(values: Mapping[tuple[str, int], float]) -> list[float]:
+    """From values by case and seed, each case's mean over its seeds."""
+    found = defaultdict(list)
+    for (case, _), value in sorted(values.items()):
+        found[case].append(value)
+    return [float(np.mean(each)) for each in found.values()]
+
+
+def labelled_scans(runs: Sequence[RunSummary]) -> int:
+    return round(np.mean([run.result.labelled for run in runs]))
+
+
+def deviation(values: Sequence[float]) -> float | None:
+    """The sample's standard deviation, which one value does not have."""
+    return float(np.std(values, ddof=1)) if len(values) > 1 else None
 
 
 def run_name(arm: Arm, fold: int | str, seed: int) -> str:

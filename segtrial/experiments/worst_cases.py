@@ -31,8 +31,8 @@ def runs_to_draw(specs: Sequence[RunSpec], folders: Mapping[str, Path]) -> dict[
     return dict(list(groups.items())[:_MOST_PICTURES])
 
 
-def draw_worst_cases(survey: Survey, runs: Sequence[RunFolder], caption: str) -> Picture:
-    """The runs share a fold and a seed. The cases are those with the lowest Dice over all of them."""
+def draw_worst_cases(survey: Survey, runs: Sequence[RunFolder], caption: str) -> list[Picture]:
+    """A picture for each of the cases with the lowest Dice over all the runs, which share a fold and a seed."""
     summaries = [run.summary() for run in runs]
     dice = [case_dice([summary]) for summary in summaries]
     shared = sorted(set.intersection(*map(set, dice)))
@@ -45,4 +45,5 @@ def draw_worst_cases(survey: Survey, runs: Sequence[RunFolder], caption: str) ->
         for key, case in zip(worst, cases, strict=True):
             title = f"{find_method(summary.arm.method).title}: Dice {scores[key]:.2f}"
             rows[case.facts.name][title] = validator.outlined(case).section()
-    return Picture(caption=caption, png_base64=base64.b64encode(draw_side_by_side(rows)).decode())
+    pngs = [draw_side_by_side({name: sections}) for name, sections in rows.items()]
+    return [Picture(caption=caption, png_base64=base64.b64encode(png).decode()) for png in pngs]

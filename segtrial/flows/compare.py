@@ -1,5 +1,6 @@
 """The `compare` flow."""
 
+import itertools
 import time
 from pathlib import Path
 
@@ -13,8 +14,10 @@ from segtrial.experiments.results import CompareResult, RunsFailed
 from segtrial.experiments.summary import SUMMARY_FILE
 from segtrial.experiments.worst_cases import runs_to_draw
 from segtrial.flows.train import train_run
+from segtrial.orchestration.artifacts import describe_run, show_summary
 from segtrial.orchestration.comparisons import announce, open_comparison, run_all
 from segtrial.orchestration.fan_out import gather, scan_parts
+from segtrial.orchestration.forms import from_form
 from segtrial.orchestration.presence import flow_workspace
 from segtrial.plugins.loading import require_loaded
 from segtrial.tasks.check import check
@@ -23,11 +26,13 @@ from segtrial.tasks.illustrate import illustrate
 from segtrial.tasks.plan_all import plan_all
 from segtrial.tasks.prepare_all import prepare_all
 from segtrial.tasks.report import report
+from segtrial.tracking.pages import comparison_page
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
 
 
 @flow(name="compare", persist_result=False)
+@from_form
 def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison = Comparison()) -> CompareResult:
     """Train several methods on the same splits, labelled scans, network and budget.
 
@@ -50,7 +55,7 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
         gather(prepare_all, {name: (survey_path, planned.specs, root, part) for name, part in parts.items()})
         stages = {"stage/check_seconds": checked - meter.started, "stage/prepare_seconds": time.time() - checked}
 
-        with open_comparison(store, survey, requested, specs, meter) as comparison:
+        with open_comparison(store, survey, requested, planned, meter) as comparison:
             log = comparison.log
             log.metrics(stages)
             runs = {
@@ -60,10 +65,12 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
             folders, failures = run_all(store, comparison_run, runs)
 
             groups = runs_to_draw(specs, folders)
-            pictures = gather(illustrate, {f"draw {name}": (survey_path, groups[name], name) for name in groups})
-            summary = summarise_comparison(requested, survey, specs, folders, failures, pictures)
+            drawn = gather(illustrate, {f"draw {name}": (survey_path, groups[name], name) for name in groups})
+            summary = summarise_comparison(requested, survey, specs, folders, failures, list(itertools.chain(*drawn)))
             summary.write(comparison.folder / SUMMARY_FILE)
             result = summary.result(log.run_id, comparison.url, report(comparison.folder, log))
+            describe_run(log, page := comparison_page(store, result, summary.title))
+            show_summary(page, comparison.url)
             if failures:
                 raise RunsFailed(result)
     return result

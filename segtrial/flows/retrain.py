@@ -2,28 +2,30 @@
 
 import logging
 import time
-from contextlib import nullcontext
 from pathlib import Path
 
 from prefect import flow
 
 from segtrial.config import Retraining, Settings
-from segtrial.data.scans import Finding
+from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
+from segtrial.experiments.history import Attempt, History
 from segtrial.experiments.results import RetrainResult
-from segtrial.experiments.retraining import Attempt, attempt_path, challenger_settings, request_digest, why_unchanged
+from segtrial.experiments.retraining import challenger_settings, request_digest
 from segtrial.experiments.runs import RunSpec
 from segtrial.flows.train import train_run
 from segtrial.inference.model import SavedModel
+from segtrial.orchestration.artifacts import show_summary
+from segtrial.orchestration.forms import Skipped, from_form, is_scheduled
 from segtrial.orchestration.presence import flow_workspace
-from segtrial.planning.method import with_method
 from segtrial.plugins.loading import require_loaded
 from segtrial.tasks.collect import collect
 from segtrial.tasks.judge import judge
 from segtrial.tasks.notify import load_block, notify
-from segtrial.tracking.champion import current_champion, find_champion, sole_access
-from segtrial.tracking.registry import model_folder, model_name
+from segtrial.tracking.champion import BeingRetrained, current_champion, read_version, sole_access
+from segtrial.tracking.pages import retraining_page
+from segtrial.tracking.registry import model_name
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
 from segtrial.workspace import Workspace
@@ -32,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 @flow(name="retrain", persist_result=False)
+@from_form
 def retrain_flow(data: str, settings: Settings = Settings(), retrain: Retraining = Retraining()) -> RetrainResult:
     """Train a challenger on the data as it is now, and make it the champion only if it is better.
 
@@ -46,14 +49,20 @@ def retrain_flow(data: str, settings: Settings = Settings(), retrain: Retraining
     try:
         with flow_workspace() as workspace, sole_access(workspace, name):
             result = _retrain(workspace, Path(data), name, settings, retrain)
+            show_summary(retraining_page(Store.open(workspace), name, result))
     except Exception as error:
+        if isinstance(error, BeingRetrained) and is_scheduled():
+            raise Skipped(f"The last retraining of '{name}' is still at work.") from None
         if retrain.notify:
             notify(retrain.notify, f"{name}: failed", f"{name}: failed. {error}")
         raise
-    summary = "\n".join([f"{name}: {result.decision}. {result.reason}", *(f"Skipped {s}" for s in result.skipped)])
-    logger.info("%s: %s. %s", name, result.decision, result.reason)
-    if retrain.notify and (result.decision != "unchanged" or result.skipped):
-        notify(retrain.notify, f"{name}: {result.decision}", summary)
+    lines = [f"{name}: {result.decision}. {result.reason}"]
+    logger.info("%s", lines[0])
+    lines += [f"Skipped {finding}" for finding in result.skipped]
+    if not result.champion_uri:
+        lines.append("There is no champion.")
+    if retrain.notify and (result.decision != "unchanged" or len(lines) > 1):
+        notify(retrain.notify, f"{name}: {result.decision}", "\n".join(lines))
     return result
 
 
@@ -61,40 +70,44 @@ def _retrain(workspace: Workspace, data: Path, name: str, settings: Settings, ru
     if settings.fold == "all":
         raise InputError("The gate needs held-out cases, and --fold all leaves none. Give a fold.")
     require_loaded(settings.plugins)
-    store, path = Store.open(workspace), attempt_path(workspace, name)
-    champion = find_champion(store, name)
+    store, history = Store.open(workspace), History(workspace, name)
+    version = current_champion(store, name).champion_version
+    champion = read_version(store, name, version) if version else None
+    content, last = champion.content() if champion else None, history.last_attempt()
+
+    def ended(decision: str, reason: str, **outcome: object) -> RetrainResult:
+        values = dict(current_champion(store, name)) | outcome
+        return RetrainResult.model_validate(values | {"decision": decision, "reason": reason, "skipped": skipped})
+
     with Meter() as meter:
         survey_path, skipped = collect(data, rules.settle_seconds, workspace.root)
         survey, checked = Survey.read(survey_path), time.time() - meter.started
-        settings = with_method(survey, settings, workspace)
-        request = request_digest(survey, settings, rules)
-        if reason := why_unchanged(path, request, store.has_run):
-            return _unchanged(store, name, reason, skipped)
-        settings = settings.model_copy(update={"name": name})
-        with model_folder(f"models:/{name}/{champion.version}", workspace) if champion else nullcontext() as folder:
-            champion_model = SavedModel.read(folder) if folder else None
-            spec = RunSpec(
-                settings=challenger_settings(champion_model, survey, settings, workspace)
-                if champion_model
-                else settings
-            )
-            ancestor = champion_model if rules.start == "champion" else None
-            run, trained = train_run(store, survey, spec, meter, ancestor=ancestor, check_seconds=checked)
-            if champion and champion.run_id == trained.run_id:
-                return _unchanged(store, name, "These data and settings give the champion itself.", skipped)
-            evidence = judge(survey_path, run, folder, name, rules)
-    Attempt(request=request, run_id=trained.run_id, decision=evidence.decision).write(path)
-    return RetrainResult(
-        decision=evidence.decision,
-        reason=evidence.reason,
-        **dict(current_champion(store, name)),
-        skipped=tuple(skipped),
-        challenger=trained,
-        evidence=evidence,
+        request, split = request_digest(survey, settings, rules), split_cases(survey, settings, workspace).digest()
+        if reason := history.why_unchanged(request, split, content, store.has_run):
+            return ended("unchanged", reason)
+        if rules.start == "champion" and not champion:
+            logger.warning("'%s' has no champion to start from, so this run starts from random weights.", name)
+        spec = RunSpec(
+            settings=challenger_settings(champion, survey, settings.model_copy(update={"name": name}), workspace)
+        )
+        ancestor = champion if rules.start == "champion" else None
+        run, trained = train_run(store, survey, spec, meter, ancestor=ancestor, check_seconds=checked)
+        challenger = SavedModel.read(run.model).content()
+        if challenger == content:
+            moved = last is not None and last.champion != content
+            result = ended("rejected" if moved else "unchanged", "These data and settings give the champion itself.")
+        else:
+            evidence = judge(survey_path, run, version, name, rules)
+            lost = "The earlier champion was removed in MLflow. " if last and last.champion and not champion else ""
+            result = ended(evidence.decision, lost + evidence.reason, challenger=trained, evidence=evidence)
+    history.record(
+        Attempt(
+            request=request,
+            split=split,
+            run_id=trained.run_id,
+            decision=result.decision,
+            challenger=challenger,
+            champion=challenger if result.decision == "promoted" else content,
+        )
     )
-
-
-def _unchanged(store: Store, name: str, reason: str, skipped: list[Finding]) -> RetrainResult:
-    return RetrainResult(
-        decision="unchanged", reason=reason, **dict(current_champion(store, name)), skipped=tuple(skipped)
-    )
+    return result

@@ -10,8 +10,10 @@ from segtrial.data.survey import Survey
 from segtrial.experiments.results import TrainResult
 from segtrial.experiments.runs import RunFolder, RunSpec
 from segtrial.inference.model import SavedModel
+from segtrial.orchestration.artifacts import show_summary
+from segtrial.orchestration.forms import from_form
 from segtrial.orchestration.presence import flow_workspace
-from segtrial.orchestration.runs import conclude, mark_finished, open_run, reuse, tracked
+from segtrial.orchestration.runs import conclude, open_run, reuse, tracked
 from segtrial.orchestration.stage import TaskTimer
 from segtrial.planning.method import with_method
 from segtrial.plugins.loading import require_loaded
@@ -20,11 +22,13 @@ from segtrial.tasks.log_model import log_model
 from segtrial.tasks.prepare import prepare
 from segtrial.tasks.train import train
 from segtrial.tasks.validate import validate
+from segtrial.tracking.pages import training_page
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
 
 
 @flow(name="train", persist_result=False)
+@from_form
 def train_flow(data: str, settings: Settings = Settings(), resume: str = "") -> TrainResult:
     """Check the data, then prepare, train, validate and log one model.
 
@@ -40,6 +44,7 @@ def train_flow(data: str, settings: Settings = Settings(), resume: str = "") -> 
         checked = time.time() - meter.started
         spec = RunSpec(settings=earlier.read().requested if earlier else with_method(survey, settings, workspace))
         _, result = train_run(Store.open(workspace), survey, spec, meter, resume=earlier, check_seconds=checked)
+        show_summary(training_page(result, survey.dataset.source.name, spec.settings), result.run_url)
     return result
 
 
@@ -57,14 +62,14 @@ def train_run(
     """Train, resume or reuse the run with these settings, data and code."""
     with open_run(store, survey, spec, meter.started, resume, ancestor, parent_run_id) as run:
         if run.folder.finished:
-            # A comparison gives all its runs' warnings at its end.
-            return run.folder, reuse(run, warn=not parent_run_id)
-        with tracked(store, run.log, meter, run.record.started, run.url):
+            return run.folder, reuse(store, run)
+        with tracked(store, run.log, survey, meter, run.record.started, run.url):
             timer = TaskTimer(run.log, check_seconds)
             prepared = timer.run(prepare, run)
             trained = timer.run(train, prepared, run.folder.path, run.log)
             scores = timer.run(validate, trained, run.log)
             model_uri = timer.run(log_model, trained, run.log)
-            result = conclude(run, trained, scores, model_uri, timer)
-        mark_finished(run, trained, result, meter)
-    return run.folder, result
+            summary = conclude(run, trained, scores, model_uri, timer, meter)
+        # From here on, the same request reuses the run.
+        summary.write(run.folder.summary_path)
+    return run.folder, summary.result

@@ -5,32 +5,36 @@ from pathlib import Path
 
 from prefect import flow
 
-from segtrial.config import Name, Sweep, WindowChange
+from segtrial.config import ExperimentName, Sweep, WindowChange
 from segtrial.data.survey import Survey
 from segtrial.experiments.results import TuneResult
 from segtrial.experiments.tuning import cases_for_sweep
 from segtrial.inference.loading import read_model
 from segtrial.inference.segmenter import Segmenter
+from segtrial.orchestration.artifacts import describe_run, show_summary
+from segtrial.orchestration.forms import from_form
 from segtrial.orchestration.presence import flow_workspace
 from segtrial.orchestration.runs import tracked
 from segtrial.tasks.check import check
 from segtrial.tasks.sweep import sweep
 from segtrial.tracking.models import newest_model
 from segtrial.tracking.outbox import RunLog
+from segtrial.tracking.pages import tuning_page
 from segtrial.tracking.params import as_params
-from segtrial.tracking.registry import model_folder
+from segtrial.tracking.registry import add_input, model_folder, pinned, short_name
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.scores import log_warnings
 from segtrial.tracking.store import Store
 
 
 @flow(name="tune", persist_result=False)
+@from_form
 def tune_flow(
     data: str,
     model: str = "",
     tune: Sweep = Sweep(),
     window: WindowChange = WindowChange(),
-    experiment: Name = "segtrial",
+    experiment: ExperimentName = "segtrial",
 ) -> TuneResult:
     """Find the fastest scan windows that keep a model's Dice. The model is not changed.
 
@@ -43,7 +47,7 @@ def tune_flow(
     """
     with flow_workspace() as workspace, Meter() as meter, ExitStack() as files:
         store = Store.open(workspace)
-        model = model or newest_model(store)
+        model = pinned(store, model or newest_model(store))
         folder = files.enter_context(model_folder(model, workspace)).absolute()
         loaded = read_model(folder)
         segmenter = Segmenter.load(loaded, window.on(loaded.card.window))
@@ -51,20 +55,26 @@ def tune_flow(
         survey = Survey.read(survey_path)
         cases, left_out = cases_for_sweep(survey, segmenter, tune)
         names = [case.name for case in cases]
-        run_id = store.create_run(experiment, f"tune on {survey.dataset.source.name}", meter.started)
+        run_id = store.create_run(
+            experiment, f"tune {short_name(model)} on {survey.dataset.source.name}", meter.started
+        )
         log, url = RunLog(workspace, run_id), store.run_url(run_id)
-        with tracked(store, log, meter, meter.started, url):
+        with tracked(store, log, survey, meter, meter.started, url):
+            add_input(store, run_id, model)
             log.params({"model": model, "data.digest": survey.digest(), "cases.left_out": left_out})
             log.params(as_params(tune, "tune.") | as_params(segmenter.window, "window."))
             log_warnings(log, warnings := loaded.card.caveats())
             candidates, best, path = sweep(folder, survey_path, names, segmenter.window, tune, log)
-    return TuneResult(
-        run_id=run_id,
-        run_url=url,
-        validation_cases=tuple(names),
-        left_out=left_out,
-        candidates=tuple(candidates),
-        recommended=best,
-        settings=path,
-        warnings=tuple(warnings),
-    )
+            result = TuneResult(
+                run_id=run_id,
+                run_url=url,
+                validation_cases=tuple(names),
+                left_out=left_out,
+                candidates=tuple(candidates),
+                recommended=best,
+                settings=path,
+                warnings=tuple(warnings),
+            )
+            describe_run(log, page := tuning_page(result, model))
+        show_summary(page, url)
+    return result

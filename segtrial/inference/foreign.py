@@ -1,5 +1,6 @@
 """Other people's models: a `.keras` or `.onnx` file, with a YAML file of the same name that describes how to use it."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
@@ -20,6 +21,7 @@ from segtrial.inference.predictor import within_memory
 from segtrial.inference.runtimes import Runtime, open_runtime
 from segtrial.inference.windows import Predictor
 from segtrial.planning.plan import Plan
+from segtrial.storage import digest
 from segtrial.text import by
 
 _DIRECTIONS = ("RL", "AP", "SI")
@@ -113,6 +115,11 @@ class ForeignModel:
             **dict.fromkeys(("spacing_range", "contrast_range"), ()),
         )
         return cls(path, card, told, network, fixed)
+
+    def content(self) -> str:
+        """A hash of the file and its description."""
+        with self.path.open("rb") as file:
+            return digest(hashlib.file_digest(file, "sha256").hexdigest(), self.description)
 
     def predictor(self, window: Window) -> Predictor:
         if window.roi and self.fixed_roi and window.roi != self.fixed_roi:

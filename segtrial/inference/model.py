@@ -2,6 +2,7 @@
 
 import hashlib
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -13,7 +14,7 @@ from segtrial.config import Frozen, Window
 from segtrial.data.arrays import read_arrays
 from segtrial.data.intensity import Normalisation
 from segtrial.data.labels import LabelEncoding
-from segtrial.errors import FileError
+from segtrial.errors import FileError, InputError
 from segtrial.inference import format_1
 from segtrial.planning.plan import Plan
 from segtrial.storage import Stored, atomic_write, digest
@@ -52,7 +53,7 @@ class ModelCard(Stored):
     contrast_range: tuple[Range, ...]
     """For each channel, the least and greatest spread of intensities among the training scans."""
     trained_on: tuple[str, ...]
-    """Voxel hashes of the scans that this model and its ancestors learned from, and hashes of their subjects."""
+    """Hashes that mark the cases, and their subjects, that this model and its ancestors learned from."""
 
     @property
     def plan(self) -> Plan:
@@ -90,6 +91,13 @@ class ModelCard(Stored):
         """The card with these fields of its last stage changed."""
         return self.model_copy(update={"stages": (*self.stages[:-1], self.stages[-1].model_copy(update=changes))})
 
+    def post_processing(self, keep_largest: Sequence[int]) -> Self:
+        """The card with only these mask values' largest clusters kept."""
+        values = [label.value for label in self.labels]
+        if unknown := sorted(set(keep_largest) - set(values)):
+            raise InputError(f"keep_largest names {unknown}, but the model's labels have the values {values}.")
+        return self.model_copy(update={"keep_largest": tuple(keep_largest)})
+
     def caveats(self) -> list[str]:
         """What a reader of this model's scores should know."""
         if self.trained_on:
@@ -121,7 +129,11 @@ class SavedModel:
         return {name: weight for name, weight in self.weights.items() if not name.startswith(_LOCATOR)}
 
     def digest(self) -> str:
-        return digest(self.card, {name: hashlib.sha256(w.tobytes()).hexdigest() for name, w in self.weights.items()})
+        return digest(self.card, self.content())
+
+    def content(self) -> str:
+        """A hash of the weights. It is what tells models apart, whatever their names, versions or runs."""
+        return digest({name: hashlib.sha256(weight.tobytes()).hexdigest() for name, weight in self.weights.items()})
 
     def write(self, folder: Path) -> None:
         with atomic_write(folder / "weights.npz") as file:

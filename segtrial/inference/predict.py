@@ -1,26 +1,28 @@
 """Masks for scans on disk, from one model or the mean of several."""
 
 import logging
+import math
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from segtrial.config import Frozen, Window
+from segtrial.config import Window
 from segtrial.data.cache import resample_scan
 from segtrial.data.cases import case_name, group_channels, list_scans
 from segtrial.data.facts import ImageFacts, image_facts
-from segtrial.data.formats import format_of
-from segtrial.data.formats.nifti import voxel_file, write_nifti, written_by_segtrial
 from segtrial.data.scans import Finding, Scan, read_image
 from segtrial.errors import FileError, InputError
 from segtrial.inference.locating import Search
+from segtrial.inference.outputs import Edited, Origin, is_done, prepare_targets, write_output
 from segtrial.inference.restore import restore_classes, restore_probabilities
 from segtrial.inference.segmenter import Segmenter
-from segtrial.machine import Progress, ahead
+from segtrial.machine import Progress, ahead, free_memory
+from segtrial.tabular import Records, Tabular
 
 logger = logging.getLogger(__name__)
 
@@ -35,19 +37,31 @@ class Prediction:
     warnings: list[Finding]
 
 
-class Predictions(Frozen):
+class Predictions(Tabular):
     outputs: tuple[Path, ...]
     probabilities: tuple[Path, ...]
     errors: tuple[Finding, ...]
     warnings: tuple[Finding, ...]
     windows: tuple[Window, ...]
     """Each model's scan windows and shortcuts."""
+    reused: int = 0
+    """How many of the masks an earlier call had written."""
+
+    def headline(self) -> str:
+        return f"{len(self.outputs)} mask(s), {len(self.warnings)} warning(s), {len(self.errors)} error(s)"
+
+    def tables(self) -> dict[str, Records]:
+        return {
+            "outputs": [{"mask": str(path)} for path in self.outputs],
+            "warnings": [finding.model_dump() for finding in self.warnings],
+            "errors": [finding.model_dump() for finding in self.errors],
+        }
 
     @classmethod
     def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
         lists = ("outputs", "probabilities", "errors", "warnings")
         merged = {name: sorted((item for part in parts for item in getattr(part, name)), key=str) for name in lists}
-        return cls.model_validate(merged | {"windows": parts[0].windows})
+        return cls.model_validate(merged | {"windows": parts[0].windows, "reused": sum(p.reused for p in parts)})
 
 
 @dataclass(frozen=True)
@@ -111,44 +125,85 @@ def predict_files(
     targets = [out] if source.is_file() and case_name(out) else [out / name for name in scans]
     extras = [path.parent / "probabilities" / f"{case_name(path)}.nii.gz" for path in targets]
     written = targets + extras if probabilities else targets
-    _refuse_overwrite(written, [path for files in found.values() for path in files])
+    prepare_targets(written, [path for files in found.values() for path in files], Origin.of_models(models))
+    wanted = [[mask, extra] if probabilities else [mask] for mask, extra in zip(targets, extras, strict=True)]
 
-    def load(files: tuple[Path, ...]) -> Loaded | Finding:
+    def load(job: tuple[tuple[Path, ...], list[Path]]) -> tuple[Loaded, Origin] | Finding | None:
+        """None for a scan whose outputs are there already."""
+        files, paths = job
         try:
-            return load_scan(models, read_image(files))
+            origin = Origin.of_scan(models, files)
+        except OSError as error:
+            return Finding(file=str(files[0]), message=f"cannot be opened ({error.strerror}). Check its permissions.")
+        if all(is_done(path, origin) for path in paths):
+            return None
+        try:
+            loaded = load_scan(models, read_image(files))
+            _require_memory(models, loaded, probabilities)
         except FileError as error:
             return Finding.of(error)
+        return loaded, origin
 
-    outputs, saved, warnings = [], [], []
-    writing: list[Future] = []
+    done, warnings, reused = [], [], 0
+    writing: dict[Path, Future] = {}
+
+    def finish_writing() -> None:
+        while writing:
+            path, pending = writing.popitem()
+            try:
+                pending.result()
+                done.append(path)
+            except Edited:
+                errors.append(Finding(file=str(path), message="was edited while predict ran, and is kept as it is."))
+
     with ThreadPoolExecutor(1) as writer:
-        for index, loaded in enumerate(ahead(load, list(scans.values()))):
-            if isinstance(loaded, Finding):
-                errors.append(loaded)
+        for index, outcome in enumerate(ahead(load, list(zip(scans.values(), wanted, strict=True)))):
+            if outcome is None:
+                done += wanted[index]
+                reused += 1
+            elif isinstance(outcome, Finding):
+                errors.append(outcome)
             else:
-                prediction, header = predict_scan(models, loaded, probabilities), loaded.scan.header
-                _finish(writing)
-                writing.append(writer.submit(format_of(targets[index]).write, targets[index], prediction.mask, header))
-                outputs.append(targets[index])
+                loaded, origin = outcome
+                prediction = predict_scan(models, loaded, probabilities)
+                finish_writing()
+                for path, voxels in zip(wanted[index], (prediction.mask, prediction.probabilities), strict=False):
+                    writing[path] = writer.submit(
+                        write_output, path, cast(np.ndarray, voxels), loaded.scan.header, origin
+                    )
                 warnings += prediction.warnings
-                if prediction.probabilities is not None:
-                    writing.append(writer.submit(write_nifti, extras[index], prediction.probabilities, header))
-                    saved.append(extras[index])
             if progress:
                 progress((index + 1) / len(scans))
-        _finish(writing)
+        finish_writing()
+    if reused:
+        logger.info("%d mask(s) were there already, from the same scans, models and settings.", reused)
+    finished = set(done)
     return Predictions(
-        outputs=tuple(outputs),
-        probabilities=tuple(saved),
+        outputs=tuple(path for path in targets if path in finished),
+        probabilities=tuple(path for path in extras if path in finished),
         errors=tuple(errors),
         warnings=tuple(warnings),
         windows=tuple(model.window.model_copy(update={"roi": model.roi}) for model in models),
+        reused=reused,
     )
 
 
-def _finish(writing: list[Future]) -> None:
-    while writing:
-        writing.pop().result()
+def _require_memory(models: Sequence[Segmenter], loaded: Loaded, probabilities: bool) -> None:
+    """Ensembles and probabilities hold every class's float32 scores for the whole scan."""
+    if not probabilities and len(models) == 1:
+        return
+    # Joining a model's slabs copies them once, and so does turning the restored scores into the file's order.
+    voxels = sum(math.prod(each.shape[:3]) for each in loaded.voxels)
+    if probabilities:
+        voxels += math.prod(loaded.facts.shape)
+    needed, free = 2 * 4 * voxels * models[0].card.labels.classes, free_memory()
+    if needed > free:
+        option = "--probabilities" if probabilities else "--ensemble"
+        raise FileError(
+            loaded.scan.source,
+            f"needs {needed / 1e9:.1f} GB for the scores of all its labels, and {free / 1e9:.1f} GB are free. "
+            f"Leave {option} out, or crop the scan.",
+        )
 
 
 def _inputs(source: Path, channels: int) -> tuple[dict[str, tuple[Path, ...]], list[Finding]]:
@@ -160,22 +215,6 @@ def _inputs(source: Path, channels: int) -> tuple[dict[str, tuple[Path, ...]], l
         raise FileError(source, "holds no NIfTI file. Give a scan, or the folder that holds the scans themselves.")
     groups = group_channels(scans) if channels > 1 else {name: (path,) for name, path in scans.items()}
     return {f"{name}.nii.gz" if files[1:] else files[0].name: files for name, files in groups.items()}, errors
-
-
-def _refuse_overwrite(targets: Sequence[Path], inputs: Sequence[Path]) -> None:
-    resolved = {file.resolve() for path in inputs for file in (path, voxel_file(path))}
-    for target in targets:
-        if target.resolve() in resolved:
-            raise FileError(target, "is an input, which predict never overwrites. Give another output folder.")
-        if target.exists() and not written_by_segtrial(target):
-            raise FileError(
-                target, "exists and is not an untouched prediction of segtrial's. Give another output folder."
-            )
-    for folder in {target.parent for target in targets}:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except (PermissionError, FileExistsError, NotADirectoryError) as error:
-            raise FileError(folder, f"cannot hold the masks ({error.strerror}). Give a writable folder.") from error
 
 
 def _require_alike(models: Sequence[Segmenter]) -> None:

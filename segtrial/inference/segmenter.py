@@ -1,6 +1,7 @@
 """A model at work: from a scan to class scores and a mask."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -38,6 +39,8 @@ class Segmenter:
         self, card: ModelCard, predictor: Predictor, window: Window | None = None, locator: Locator | None = None
     ) -> None:
         self.card, self.predictor, self.window, self.locator = card, predictor, window or card.window, locator
+        self.content = ""
+        """A hash of the weights, once `load` has set it. It is unknown for a bare predictor."""
         self.roi = self.window.roi or card.plan.patch
         require_multiple("window", self.roi, card.plan.network.multiple)
         if self.window.flip_average:
@@ -45,8 +48,18 @@ class Segmenter:
             self.predictor = flip_averaged(predictor, sorted({"xyz".index(axis) for axis in card.flips}))
 
     @classmethod
-    def load(cls, model: SavedModel | ForeignModel, window: Window | None = None) -> Self:
-        window = window or model.card.window
+    def load(
+        cls, model: SavedModel | ForeignModel, window: Window | None = None, keep_largest: Sequence[int] | None = None
+    ) -> Self:
+        """`window` and `keep_largest` replace the model's own scan windows and post-processing."""
+        if keep_largest is not None:
+            model = replace(model, card=model.card.post_processing(keep_largest))
+        segmenter = cls._load(model, window or model.card.window)
+        segmenter.content = model.content()
+        return segmenter
+
+    @classmethod
+    def _load(cls, model: SavedModel | ForeignModel, window: Window) -> Self:
         if isinstance(model, ForeignModel):
             return cls(model.card, model.predictor(window), window)
         name = model.card.plan.network.name

@@ -65,7 +65,7 @@ class Validator:
         pictures = {}
         for rank, position in ({"worst": 0, "median": len(ranked) // 2, "best": -1} if ranked else {}).items():
             name, overlap = ranked[position]
-            pictures[rank] = draw_case(f"{name}: Dice {overlap:.3f} ({rank} case)", self.outlined(by_name[name]))
+            pictures[rank] = draw_case(f"{name}\n{rank} case, Dice {overlap:.3f}", self.outlined(by_name[name]))
         return pictures
 
     def outlined(self, case: PreparedCase) -> Outlined:
@@ -74,7 +74,7 @@ class Validator:
         image = case.image()[..., 0].transpose(np.argsort(card.plan.resampling.axes(spacing)))
         if window := card.normalisation[0]:
             image = image.clip(window.low, window.high)
-        return Outlined(image, reference, predicted, spacing)
+        return Outlined(image, reference, predicted, spacing, [label.name for label in self.labels])
 
     def _class_maps(self, case: PreparedCase) -> tuple[np.ndarray, np.ndarray]:
         started, searches = time.perf_counter(), list[Search]()

@@ -1,11 +1,13 @@
 """What a run shows in the Prefect UI, and the links between Prefect and MLflow."""
 
 import base64
-import html
 import logging
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from urllib.parse import urlsplit
 
 import httpx
 from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
@@ -13,29 +15,42 @@ from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
 
 from segtrial.evaluation.scores import ScoreResult, Scores, score_fields
+from segtrial.orchestration.presence import prefect_answers, prefect_ui
+from segtrial.orchestration.stage import member_name
 from segtrial.reporting.tables import Row, label_rows
-from segtrial.text import without_credentials
+from segtrial.storage import digest
+from segtrial.text import is_loopback, markdown_text
 from segtrial.tracking.outbox import RunLog
-from segtrial.tracking.provenance import provenance
+from segtrial.tracking.pages import Page
 from segtrial.tracking.scores import log_scores, log_warnings
 
 logger = logging.getLogger(__name__)
 
+PICTURES_SETTING = "SEGTRIAL_PREFECT_PICTURES"
+_IN_MLFLOW, _IN_PREFECT = "Open this run in MLflow", "Open this run in Prefect"
+_HOW_TO_OPEN = (
+    "No server was running when this page was written, so its links name the default ports. Start segtrial up, and "
+    "change the port in the address if you gave it another."
+)
+
 
 def link_runs(log: RunLog, run_url: str) -> None:
-    """Point the current flow run and an MLflow run at each other, and say which code and hardware ran."""
-    # On segtrial's own servers, a link without /v2 opens the old UI and its notice of removal.
-    own = os.environ.get("SEGTRIAL_PREFECT_UI_URL")
-    address = f"{without_credentials(own)}/v2" if own else without_credentials(get_current_settings().ui_url or "")
-    flow_url = f"{address}/runs/flow-run/{flow_run.id}"
-    links = {
-        "prefect.flow_run_id": flow_run.id,
-        "prefect.flow_run_url": flow_url,
-        "mlflow.note.content": f"[Open this run in Prefect]({flow_url})",
-    }
-    log.tags(provenance() | links)
-    link = {"link_text": "Open this run in MLflow", "description": "Metrics, resource use and the model"}
-    _show(create_link_artifact, run_url, "mlflow-run", **link)
+    """Point the current flow run and an MLflow run at each other."""
+    log.tags({"prefect.flow_run_id": flow_run.id, "prefect.flow_run_url": _flow_url()})
+    describe_run(log, Page(""))
+    if not member_name():
+        _show(create_link_artifact, run_url, "mlflow-run", link_text=_IN_MLFLOW, description="Metrics and resource use")
+
+
+def describe_run(log: RunLog, page: Page) -> None:
+    """Set the description of a run in MLflow."""
+    log.tags({"mlflow.note.content": _with_advice(page).markdown({_IN_PREFECT: _flow_url()})})
+
+
+def show_summary(page: Page, run_url: str | None = None) -> None:
+    """In Prefect. `run_url` is that of the run in MLflow."""
+    text = _with_advice(page).markdown({_IN_MLFLOW: run_url} if run_url else {})
+    _show(create_markdown_artifact, text, "summary", description=markdown_text(page.headline))
 
 
 def show_scores(log: RunLog, scores: Scores) -> None:
@@ -43,30 +58,33 @@ def show_scores(log: RunLog, scores: Scores) -> None:
     if scores.cases:
         log_scores(log, scores, scores.pictures)
         show_table("scores", label_rows(ScoreResult(**score_fields(scores))))
-        show_picture("median-case", scores.pictures["median"], "The reference and predicted outlines")
+        if may_show_scans():
+            show_picture("median-case", scores.pictures["median"], "The reference and predicted outlines")
+        else:
+            logger.info(
+                "Pictures of scans are not sent to Prefect on another machine. %s=1 sends them.", PICTURES_SETTING
+            )
     log_warnings(log, scores.warnings)
+
+
+def may_show_scans() -> bool:
+    """A slice of a patient's scan goes only to a Prefect server on this machine, unless the user says otherwise."""
+    if chosen := os.environ.get(PICTURES_SETTING):
+        return chosen.lower() in ("1", "true", "yes")
+    return is_loopback(urlsplit(get_current_settings().api.url or "").hostname or "")
 
 
 def show_table(key: str, rows: Sequence[Row]) -> None:
     if rows:
-        lines = [
-            list(rows[0]),
-            ["---"] * len(rows[0]),
-            *([_as_text(cell) for cell in row.values()] for row in rows),
-        ]
+        lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(markdown_text, row.values()) for row in rows)]
         table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
         _show(create_markdown_artifact, table, key, description="Results")
 
 
 def show_lists(key: str, lists: Mapping[str, Sequence[str]]) -> None:
     """Lines under their headings."""
-    blocks = [
-        "\n".join([f"**{_as_text(heading)}**\n", *(f"- {_as_text(line)}" for line in lines)])
-        for heading, lines in lists.items()
-        if lines
-    ]
-    if blocks:
-        _show(create_markdown_artifact, "\n\n".join(blocks), key, description="Summary")
+    if text := Page("", lists=lists).markdown({}):
+        _show(create_markdown_artifact, text, key, description="Summary")
 
 
 def show_picture(key: str, png: bytes, description: str) -> None:
@@ -75,14 +93,24 @@ def show_picture(key: str, png: bytes, description: str) -> None:
     )
 
 
-def _show(create: Callable[..., object], content: str, key: str, **texts: str) -> None:
-    """A finished training must not fail for want of a picture."""
-    try:
-        create(content, key=key, **texts)
-    except httpx.HTTPError as error:
-        logger.warning("Prefect did not take the artifact '%s' (%s), so its UI lacks it.", key, type(error).__name__)
+def _flow_url() -> str:
+    return f"{prefect_ui()}/runs/flow-run/{flow_run.id}"
 
 
-def _as_text(cell: str) -> str:
-    """Entities, so that no name can act as Markdown or HTML."""
-    return re.sub(r"[\\`*_\[\]|!~\n:]|^[-+]", lambda found: f"&#{ord(found[0])};", html.escape(cell))
+def _with_advice(page: Page) -> Page:
+    if os.environ.get("SEGTRIAL_PREFECT_EMBEDDED") or not os.environ.get("MLFLOW_TRACKING_URI", "").startswith("http"):
+        return replace(page, lists={**page.lists, "If a link does not open": [_HOW_TO_OPEN]})
+    return page
+
+
+def _show(create: Callable[..., object], content: str, key: str, description: str, **texts: str) -> None:
+    """A finished training must not fail, or wait, for want of a picture."""
+    if member := member_name():
+        # Prefect allows only these characters in a key. The digest keeps apart the names that lose others.
+        words = re.sub(r"[^a-z0-9]+", "-", member.lower()).strip("-")
+        key, description = f"{key}-{words}-{digest(member)[:4]}", markdown_text(member)
+    with suppress(httpx.HTTPError):
+        if prefect_answers():
+            create(content, key=key, description=description, **texts)
+            return
+    logger.warning("Prefect did not take the artifact '%s', so its UI lacks it.", key)

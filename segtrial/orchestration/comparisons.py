@@ -1,7 +1,7 @@
 """The start of a comparison in MLflow, and the progress of its runs."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,10 +11,9 @@ from prefect import Task
 
 from segtrial.config import SettingsFile
 from segtrial.data.survey import Survey
-from segtrial.errors import InputError, SegtrialError
+from segtrial.errors import InputError, SegtrialError, is_disk_full
 from segtrial.experiments.comparison import comparison_identity, comparison_title, matched_by
 from segtrial.experiments.results import Failure
-from segtrial.experiments.runs import RunSpec
 from segtrial.experiments.shared_plans import PlannedComparison
 from segtrial.orchestration.fan_out import fan_out, has_workers
 from segtrial.orchestration.runs import tracked
@@ -38,23 +37,28 @@ class OpenComparison:
 
 @contextmanager
 def open_comparison(
-    store: Store, survey: Survey, requested: SettingsFile, specs: Sequence[RunSpec], meter: Meter
+    store: Store, survey: Survey, requested: SettingsFile, planned: PlannedComparison, meter: Meter
 ) -> Iterator[OpenComparison]:
     """The comparison's folder, and its parent run in MLflow, which ends as the block does."""
     workspace = store.workspace
-    folder = workspace.root / "comparisons" / comparison_identity(requested, specs, survey)
-    parent = parent_run(store, folder, requested.experiment, comparison_title(survey), meter.started)
+    folder = workspace.root / "comparisons" / comparison_identity(requested, planned.specs, survey, planned.splits)
+    parent = parent_run(
+        store, folder, requested.experiment, f"{comparison_title(survey)} ({folder.name[:4]})", meter.started
+    )
     if workspace.is_locked(f"run-{parent.run_id}"):
         raise InputError(f"This comparison is already running in {workspace.root}. Wait for it, or change --seed.")
     log, url = RunLog(workspace, parent.run_id, parent.attempt), store.run_url(parent.run_id)
-    with tracked(store, log, meter, parent.started, url):
-        log.params(as_params(requested) | {"data.digest": survey.digest()})
+    with tracked(store, log, survey, meter, parent.started, url):
+        params = as_params(requested) | {"data.digest": survey.digest()}
+        # With a method, this run would count as one of that method's when runs are grouped.
+        del params["method"]
+        log.params(params)
         yield OpenComparison(folder, log, url)
 
 
 def announce(planned: PlannedComparison) -> None:
     count, seconds = len(planned.specs), timedelta(seconds=round(sum(planned.seconds.values())))
-    left = f"About {seconds} of training" if planned.seconds else "Nothing is left to train"
+    left = f"They should take about {seconds}" if planned.seconds else "Nothing is left to train"
     if has_workers():
         left += ", shared among the workers"
     finished = count - len(planned.seconds)
@@ -66,6 +70,8 @@ def run_all(store: Store, task: Task, calls: Mapping[str, tuple]) -> tuple[dict[
     folders, failures = {}, []
     for number, (name, outcome) in enumerate(fan_out(task, calls), start=1):
         if isinstance(outcome, Exception):
+            if is_disk_full(outcome):
+                raise outcome
             error = str(outcome) if isinstance(outcome, SegtrialError) else f"{type(outcome).__name__}: {outcome}"
             failures.append(Failure(run=name, error=without_passwords(error)))
             logger.warning("Run %d of %d failed (%s). %s", number, len(calls), name, failures[-1].error)

@@ -19,7 +19,7 @@ def has_workers() -> bool:
 
 def fan_out(task: Task, calls: Mapping[str, tuple]) -> Iterator[tuple[str, Any]]:
     """Each call's name with its result or its exception, as they end."""
-    named = {name: task.with_options(task_run_name=_literal(name)) for name in calls}
+    named = {name: with_name(task, name) for name in calls}
     if has_workers():
         futures = {named[name].submit(*arguments): name for name, arguments in calls.items()}
         for future in as_completed(list(futures)):
@@ -49,13 +49,13 @@ def scan_parts(verb: str, scans: int) -> dict[str, slice]:
     return {f"{verb} {part + 1} of {count}" if count > 1 else verb: slice(part, None, count) for part in range(count)}
 
 
+def with_name(task: Task, name: str) -> Task:
+    """The task, with this name for its run. Prefect would take braces in it for placeholders."""
+    return task.with_options(task_run_name=name.replace("{", "{{").replace("}", "}}"))
+
+
 def _outcome(function: Any, *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except Exception as error:
         return error
-
-
-def _literal(name: str) -> str:
-    """Prefect takes a task run's name as a format string."""
-    return name.replace("{", "{{").replace("}", "}}")

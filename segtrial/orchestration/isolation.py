@@ -9,7 +9,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from prefect.context import hydrated_context, serialize_context
+from prefect.runtime import flow_run
 
+from segtrial.orchestration.presence import end_tasks
 from segtrial.processes import ProcessDied, in_own_process
 
 T = TypeVar("T")
@@ -22,12 +24,20 @@ def in_flow_process(function: Callable[..., T], *arguments: Any) -> T:
 
 def in_process_with_retry(run_name: str, function: Callable[..., T], *arguments: Any) -> T:
     """A run whose process dies is started once more, and then resumes from its checkpoint."""
+
+    def attempt() -> T:
+        try:
+            return in_flow_process(function, *arguments)
+        except ProcessDied:
+            end_tasks(str(flow_run.id), f": {run_name}")
+            raise
+
     try:
-        return in_flow_process(function, *arguments)
+        return attempt()
     except ProcessDied:
         logging.getLogger(__name__).warning("The process of a run died (%s), so it is started once more.", run_name)
     try:
-        return in_flow_process(function, *arguments)
+        return attempt()
     except ProcessDied as error:
         raise ProcessDied(f"{error} If memory ran out, lower batch or patch.") from None
 

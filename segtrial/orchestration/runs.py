@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from prefect.runtime import flow_run
+
 from segtrial.data.survey import Survey
 from segtrial.evaluation.scores import Scores
 from segtrial.experiments.breakdown import bottleneck
@@ -12,12 +14,17 @@ from segtrial.experiments.outcome import run_summary, train_result
 from segtrial.experiments.results import TrainResult
 from segtrial.experiments.runs import RunFolder, RunSpec
 from segtrial.experiments.starting import StartedRun, start_run
+from segtrial.experiments.summary import RunSummary
 from segtrial.inference.model import SavedModel
-from segtrial.orchestration.artifacts import link_runs
-from segtrial.orchestration.stage import TaskTimer
+from segtrial.orchestration.artifacts import describe_run, link_runs, show_table
+from segtrial.orchestration.stage import TaskTimer, member_name
+from segtrial.reporting.tables import label_rows
 from segtrial.tracking.live import live_run
+from segtrial.tracking.models import current_uri
 from segtrial.tracking.outbox import RunLog
-from segtrial.tracking.provenance import hardware
+from segtrial.tracking.pages import training_page
+from segtrial.tracking.provenance import hardware, log_origin
+from segtrial.tracking.registry import model_name
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
 from segtrial.training.records import TrainedRun
@@ -58,36 +65,43 @@ def open_run(
         yield OpenRun(**vars(run), log=log, url=store.run_url(record.run_id))
 
 
-def reuse(run: OpenRun, warn: bool) -> TrainResult:
-    """The result of a finished run, with today's address of MLflow."""
-    summary = run.folder.summary()
-    result = summary.result.model_copy(update={"run_url": run.url})
+def reuse(store: Store, run: OpenRun) -> TrainResult:
+    """The result of a finished run, with today's address of MLflow and today's URI of its model."""
+    summary, name = run.folder.summary(), model_name(run.spec.settings, run.data.source)
+    uri = current_uri(store, run.log, summary.result.model_uri, name, run.folder.model)
+    result = summary.result.model_copy(update={"run_url": run.url, "model_uri": uri})
     summary.model_copy(update={"result": result}).write(run.folder.summary_path)
     logger.info("Reusing the finished run %s (%s).", result.run_id, run.spec.name)
-    if warn:
+    show_table("scores", label_rows(result))
+    # A comparison gives all its runs' warnings at its end.
+    if not member_name():
         for warning in result.warnings:
             logger.warning("%s", warning)
     return result
 
 
 @contextmanager
-def tracked(store: Store, log: RunLog, meter: Meter, started: float, url: str) -> Iterator[None]:
-    """Keep an MLflow run alive for the length of the block, linked with the current flow run."""
+def tracked(store: Store, log: RunLog, survey: Survey, meter: Meter, started: float, url: str) -> Iterator[None]:
+    """Keep an MLflow run alive for the length of the block, linked with its data and the current flow run."""
     with live_run(store, log, meter, started):
         link_runs(log, url)
+        log_origin(store, log, survey, str(flow_run.flow_name))
         yield
 
 
-def conclude(run: OpenRun, trained: TrainedRun, scores: Scores, model_uri: str, timer: TaskTimer) -> TrainResult:
-    """The run's result. Where its time went is logged too."""
+def conclude(
+    run: OpenRun, trained: TrainedRun, scores: Scores, model_uri: str, timer: TaskTimer, meter: Meter
+) -> RunSummary:
+    """Log where the run's time went, what it cost and its description. The report shows the same figures."""
     result = train_result(trained, scores, timer.seconds, run.log.run_id, run.url, model_uri)
-    run.log.metrics({f"time/{name}": value for name, value in result.seconds.items()})
-    run.log.tags({"segtrial.bottleneck": bottleneck(result.seconds)})
-    logger.info("%s", bottleneck(result.seconds))
-    return result
-
-
-def mark_finished(run: OpenRun, trained: TrainedRun, result: TrainResult, meter: Meter) -> None:
-    """From here on, the same request reuses the run."""
     summary = run_summary(run.spec.arm, trained, result, meter.cpu_percent(), meter.peak_mb, hardware())
-    summary.write(run.folder.summary_path)
+    cost = summary.cost
+    run.log.metrics(
+        {f"time/{name}": value for name, value in result.seconds.items()}
+        | {"cost/epoch_seconds": cost.epoch_seconds, "cost/cpu_percent": cost.cpu_percent}
+        | {"cost/peak_memory_mb": cost.memory_mb}
+    )
+    run.log.tags({"segtrial.bottleneck": bottleneck(result.seconds)})
+    describe_run(run.log, training_page(result, run.data.source.name, run.spec.settings))
+    logger.info("%s", bottleneck(result.seconds))
+    return summary

@@ -15,7 +15,9 @@ from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.cache_policies import NO_CACHE
 
 from segtrial.machine import Progress
+from segtrial.orchestration.fan_out import with_name
 from segtrial.progress import show_progress
+from segtrial.text import markdown_text
 from segtrial.tracking.outbox import RunLog
 
 logger = logging.getLogger(__name__)
@@ -27,6 +29,24 @@ _LONG_SECONDS, _UPDATE_SECONDS = 5.0, 15.0
 uncached_task = task(cache_policy=NO_CACHE, persist_result=False)
 
 
+_member = contextvars.ContextVar("member", default="")
+
+
+@contextmanager
+def as_member(name: str) -> Iterator[None]:
+    """Name the block's tasks and artifacts after one of a comparison's runs, as they all share one flow run."""
+    token = _member.set(name)
+    try:
+        yield
+    finally:
+        _member.reset(token)
+
+
+def member_name() -> str:
+    """Empty outside a comparison."""
+    return _member.get()
+
+
 class TaskTimer:
     """Calls a run's tasks, and logs the seconds of each under the task's name."""
 
@@ -36,6 +56,8 @@ class TaskTimer:
             self._note("check", check_seconds)
 
     def run(self, work: Task[Arguments, T], *arguments: Arguments.args, **keywords: Arguments.kwargs) -> T:
+        if member := member_name():
+            work = with_name(work, f"{work.name}: {member}")
         started = time.perf_counter()
         outcome = cast(Callable[Arguments, T], work)(*arguments, **keywords)
         self._note(work.name, time.perf_counter() - started)
@@ -56,13 +78,13 @@ def timed(log: RunLog, name: str) -> Iterator[None]:
 @contextmanager
 def progress(title: str) -> Iterator[Progress]:
     """Show progress in the terminal and, once the work proves long, in Prefect."""
-    done, stop = 0.0, threading.Event()
+    done, stop, shown = 0.0, threading.Event(), ": ".join(filter(None, [title, member_name()]))
 
     def publish() -> None:
         if stop.wait(_LONG_SECONDS):
             return
         try:
-            artifact = cast(UUID, create_progress_artifact(100 * done, description=title))
+            artifact = cast(UUID, create_progress_artifact(100 * done, description=markdown_text(shown)))
             while not stop.wait(_UPDATE_SECONDS):
                 update_progress_artifact(artifact, 100 * done)
             update_progress_artifact(artifact, 100 * done)

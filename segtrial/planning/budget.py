@@ -27,6 +27,8 @@ _MOST_FLOPS = {"cpu": 250e9, "gpu": 4500e9}
 _FLOPS_PER_STEP_SQUARED = {"cpu": 12e6, "gpu": 100e6}
 _EFFICIENCY = 0.6
 """The fraction of a plain matrix product's speed that a training step reaches."""
+_RUN_SECONDS, _STEP_SECONDS = 25.0, 0.03
+"""What a run and a step take besides their arithmetic."""
 _PROBE_SECONDS = 0.7
 _LOCATOR_COST = 0.5
 """A step of the locator costs this fraction of the second stage's cheapest."""
@@ -105,13 +107,14 @@ def step_flops(settings: Settings, kind: str, speed: float | None) -> float:
 
 
 def expected_seconds(plan: Plan, channels: int, settings: Settings, workspace: Workspace) -> float:
-    """The time of training alone. For a budget of steps it is a rough estimate."""
+    """A rough estimate for a whole run of a comparison, with its start, its validation and its logging."""
     if not settings.steps:
-        return 60 * (with_budget(settings).minutes or 0)
+        return _RUN_SECONDS + 60 * (with_budget(settings).minutes or 0)
     # The cost of a plug-in's network is unknown, so it is taken to be that of the U-Net that it replaces.
     planned = max(step_flops(settings, device(), None), _CONTEXT_FLOPS[device()])
     step = plan.batch * training_flops(plan.patch, plan.levels, channels) if plan.levels else planned
-    return settings.steps * step * find_method(settings.method).cost / (_EFFICIENCY * measured_speed(workspace))
+    seconds = _STEP_SECONDS + step / (_EFFICIENCY * measured_speed(workspace))
+    return _RUN_SECONDS + settings.steps * find_method(settings.method).cost * seconds
 
 
 def measured_speed(workspace: Workspace) -> float:

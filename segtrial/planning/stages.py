@@ -8,7 +8,7 @@ import numpy as np
 
 from segtrial.config import Settings
 from segtrial.data.components import in_one_piece, largest_cluster, largest_cluster_fraction
-from segtrial.data.facts import CaseFacts, load_mask
+from segtrial.data.facts import CaseFacts, load_mask, volume_ml
 from segtrial.data.geometry import bounding_box
 from segtrial.data.labels import LabelEncoding
 from segtrial.data.resampling import slice_order
@@ -72,11 +72,6 @@ def foreground_ml(cases: Sequence[CaseFacts], labels: LabelEncoding) -> float:
     values = [value for label in labels for value in label.values]
     volumes = [volume for case in cases if (volume := volume_ml(case, values))]
     return float(np.median(volumes)) if volumes else 0.0
-
-
-def volume_ml(case: CaseFacts, values: Sequence[int]) -> float:
-    counts = case.mask.counts if case.mask else {}
-    return sum(counts.get(value, 0) for value in values) * math.prod(case.image.spacing) / 1000
 
 
 def _why_not_to_look(settings: Settings) -> str | None:

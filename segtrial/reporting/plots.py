@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from segtrial.config import MethodName
 from segtrial.experiments.candidates import Candidate
-from segtrial.experiments.summary import Arm, ComparisonSummary, RunSummary, case_dice
+from segtrial.experiments.summary import Arm, ComparisonSummary, RunSummary, case_dice, labelled_scans, mean_by_case
 from segtrial.text import by
 
 Plot = tuple[str, bytes]
@@ -23,6 +23,7 @@ Arms = dict[Arm, list[RunSummary]]
 _COLOURS = ("#000000", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9")
 _MARKERS = "os^Dv"
 _LINES = ("solid", "dashed", "dashdot", "dotted")
+_LEAST_DICE_RANGE = 0.1
 
 
 def budget_plots(summary: ComparisonSummary) -> Iterator[Plot]:
@@ -38,7 +39,9 @@ def budget_plots(summary: ComparisonSummary) -> Iterator[Plot]:
             axes.plot(list(dice), [np.mean(values) for values in dice.values()], **_style(summary, method))
             for x, values in dice.items():
                 axes.plot([x] * len(values), values, ".", color=_style(summary, method)["color"], alpha=0.4)
-        axes.set_xticks(range(len(budgets)), [str(budget or "all") for budget in budgets])
+        counts = {arm.labelled: labelled_scans(runs) for arm, runs in arms.items()}
+        axes.set_xticks(range(len(budgets)), [str(counts[budget]) for budget in budgets])
+        keep_ties_small(axes)
         axes.set_xlim(-0.4, len(budgets) - 0.6)
         _add_legend(axes)
         yield variant, to_svg(axes)
@@ -46,7 +49,8 @@ def budget_plots(summary: ComparisonSummary) -> Iterator[Plot]:
 
 def learning_plots(summary: ComparisonSummary) -> Iterator[Plot]:
     for caption, arms in by_setting(summary).items():
-        axes = new_axes("Training seconds", "Dice on a few held-out cases")
+        counts = sorted({run.curve_cases for runs in arms.values() for run in runs if run.curve_cases})
+        axes = new_axes("Training seconds", f"Dice on {' or '.join(map(str, counts)) or 'a few'} held-out cases")
         for arm, runs in arms.items():
             for index, run in enumerate(run for run in runs if run.curve):
                 style = _style(summary, arm.method, markersize=3, linewidth=1.1)
@@ -55,6 +59,7 @@ def learning_plots(summary: ComparisonSummary) -> Iterator[Plot]:
                 axes.plot(*np.transpose(run.curve), **style)
         if axes.lines:
             axes.set_xlim(left=0)
+            keep_ties_small(axes)
             _add_legend(axes)
             yield caption, to_svg(axes)
 
@@ -75,7 +80,8 @@ def case_plots(summary: ComparisonSummary) -> Iterator[Plot]:
         names = [
             f"{summary.titles[m]}\n{np.count_nonzero(np.array(v) > 0)} of {len(v)} higher" for m, v in gains.items()
         ]
-        axes.set_xticks(range(len(names)), names, parse_math=False)
+        axes.set_xticks(range(len(names)), names, parse_math=False, fontsize=min(10, 34 / len(names)))
+        keep_ties_small(axes)
         yield caption, to_svg(axes)
 
 
@@ -89,6 +95,7 @@ def plot_sweep(candidates: Sequence[Candidate], recommended: Candidate) -> bytes
     chosen = np.array([recommended.seconds, recommended.dice])
     axes.plot(*chosen, "o", markersize=15, fillstyle="none", color="black", label="recommended")
     axes.set_xlim(left=0)
+    keep_ties_small(axes)
     axes.legend(frameon=False, fontsize=8, labelspacing=1.0)
     png = io.BytesIO()
     axes.figure.figure.savefig(png, format="png", dpi=150)
@@ -99,7 +106,7 @@ def by_setting(summary: ComparisonSummary) -> dict[str, Arms]:
     """Group the runs by variant and number of labelled scans, and within each group by method."""
     grouped: dict[str, Arms] = defaultdict(dict)
     for arm, runs in summary.arms().items():
-        grouped[arm.setting()][arm] = runs
+        grouped[arm.setting(labelled_scans(runs))][arm] = runs
     return grouped
 
 
@@ -109,6 +116,14 @@ def new_axes(x: str, y: str) -> Axes:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e4e4e4")
     return axes
+
+
+def keep_ties_small(axes: Axes) -> None:
+    """Widen an axis of Dice, on which a difference of a few thousandths would otherwise fill the plot."""
+    low, high = axes.get_ylim()
+    if high - low < _LEAST_DICE_RANGE:
+        top = min((low + high + _LEAST_DICE_RANGE) / 2, max(high, 1.0))
+        axes.set_ylim(top - _LEAST_DICE_RANGE, top)
 
 
 def to_svg(axes: Axes) -> bytes:
@@ -127,10 +142,7 @@ def _add_legend(axes: Axes) -> None:
 
 def _gains(ours: dict[tuple[str, int], float], baseline: dict[tuple[str, int], float]) -> list[float]:
     """For each case, the mean over seeds of the paired difference."""
-    found = defaultdict(list)
-    for case, seed in sorted(ours.keys() & baseline.keys()):
-        found[case].append(ours[case, seed] - baseline[case, seed])
-    return [float(np.mean(values)) for values in found.values()]
+    return mean_by_case({key: ours[key] - baseline[key] for key in ours.keys() & baseline.keys()})
 
 
 def _dice(runs: Sequence[RunSummary]) -> list[float]:

@@ -1,4 +1,4 @@
-"""A comparison as one HTML file that needs nothing else, with its tables beside it."""
+"""A comparison as one HTML file that needs nothing else, with its tables and figures beside it."""
 
 import base64
 from collections import defaultdict
@@ -12,8 +12,9 @@ from segtrial.experiments.results import Contrast
 from segtrial.experiments.statistics import ONE_SEED
 from segtrial.experiments.summary import Arm, ComparisonSummary
 from segtrial.reporting import plots
-from segtrial.reporting.tables import comparison_tables, to_csv, to_latex
+from segtrial.reporting.tables import case_rows, comparison_tables, to_latex
 from segtrial.storage import atomic_write
+from segtrial.tabular import to_csv
 
 MATCHED = {
     "steps": "Methods were matched by steps; a semi-supervised step takes about twice as long.",
@@ -21,12 +22,21 @@ MATCHED = {
 }
 
 
-def report_files(summary: ComparisonSummary) -> dict[str, str]:
+def report_files(summary: ComparisonSummary) -> dict[str, str | bytes]:
     """The contents of the report's files, keyed by their relative paths."""
     tables = comparison_tables(summary)
-    files = {"settings.yaml": summary.settings}
+    files: dict[str, str | bytes] = {"settings.yaml": summary.settings, "tables/cases.csv": to_csv(case_rows(summary))}
     for name, rows in tables.items():
         files |= {f"tables/{name}.csv": to_csv(rows), f"tables/{name}.tex": to_latex(rows)}
+    figures = {
+        "dice": list(plots.budget_plots(summary)),
+        "learning-curves": list(plots.learning_plots(summary)),
+        "case-differences": list(plots.case_plots(summary)),
+    }
+    for name, drawn in figures.items():
+        files |= {f"figures/{name}-{number}.svg": svg for number, (_, svg) in enumerate(drawn, start=1)}
+    for number, picture in enumerate(summary.pictures, start=1):
+        files[f"figures/worst-cases-{number}.png"] = base64.b64decode(picture.png_base64)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["base64"] = _base64
     page = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8")).render(
@@ -34,18 +44,15 @@ def report_files(summary: ComparisonSummary) -> dict[str, str]:
         matched=" ".join(reading_notes(summary.contrasts(), summary.matched_by)),
         verdicts=by_heading(summary.contrasts()),
         tables=tables,
-        files=files,
-        budget_plots=list(plots.budget_plots(summary)),
-        learning_plots=list(plots.learning_plots(summary)),
-        case_plots=list(plots.case_plots(summary)),
+        figures=figures,
     )
     return files | {"report.html": page}
 
 
-def write_report(files: Mapping[str, str], folder: Path) -> Path:
-    for name, text in files.items():
+def write_report(files: Mapping[str, str | bytes], folder: Path) -> Path:
+    for name, content in files.items():
         with atomic_write(folder / name) as file:
-            file.write(text.encode())
+            file.write(_bytes(content))
     return folder / "report.html"
 
 
@@ -61,12 +68,18 @@ def by_heading(contrasts: Sequence[Contrast]) -> dict[str, list[Contrast]]:
     grouped = defaultdict(list)
     for each in contrasts:
         if each.varies == "method":
-            heading = f"Against {each.against}, {Arm(each.variant, each.labelled, each.method).setting()}"
+            heading = (
+                f"Against {each.against}, {Arm(each.variant, each.labelled, each.method).setting(each.labelled_scans)}"
+            )
         else:
-            heading = f"Variants, {each.labelled or 'all'} labelled"
+            heading = f"Variants, {Arm('', each.labelled, each.method).setting(each.labelled_scans)}"
         grouped[heading].append(each)
     return grouped
 
 
 def _base64(content: str | bytes) -> str:
-    return base64.b64encode(content.encode() if isinstance(content, str) else content).decode()
+    return base64.b64encode(_bytes(content)).decode()
+
+
+def _bytes(content: str | bytes) -> bytes:
+    return content.encode() if isinstance(content, str) else content

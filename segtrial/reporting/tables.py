@@ -1,14 +1,12 @@
 """Results as rows of text, and rows as CSV or LaTeX."""
 
-import csv
-import io
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from segtrial.evaluation.scores import ScoreResult
 from segtrial.experiments.results import MethodResult
-from segtrial.experiments.summary import Arm, ComparisonSummary, mean_metrics
+from segtrial.experiments.summary import Arm, ComparisonSummary, deviation, labelled_scans, mean_by_case, mean_metrics
 
 Row = dict[str, str]
 _COLUMNS = {"dice": ("Dice", 3), "hd95_mm": ("HD95 mm", 2), "assd_mm": ("ASSD mm", 2), "nsd": ("NSD", 3)}
@@ -24,12 +22,26 @@ def label_rows(result: ScoreResult) -> list[Row]:
     return [*rows, {"Label": "mean", **_metric_cells(result.metrics)}] if len(rows) > 1 else rows
 
 
-def method_rows(methods: Sequence[MethodResult]) -> list[Row]:
+def method_rows(methods: Sequence[MethodResult], spreads: bool = False) -> list[Row]:
+    """`spreads` adds the standard deviations and the number of cases, for which a terminal is too narrow."""
+    rows = []
+    for each in methods:
+        row = _arm_cells(Arm(each.variant, each.labelled, each.method), each.labelled_scans) | {"Runs": str(each.runs)}
+        metrics = _metric_cells(each.metrics)
+        if spreads:
+            row |= {"Cases": str(each.cases), "Dice": metrics.pop("Dice")}
+            row |= {"SD, runs": _cell(each.dice_sd_runs, 3), "SD, cases": _cell(each.dice_sd_cases, 3)}
+        rows.append(row | metrics | {"Steps": f"{each.steps:.0f}", "Seconds": f"{each.train_seconds:.0f}"})
+    return rows
+
+
+def case_rows(summary: ComparisonSummary) -> list[dict[str, object]]:
+    """Every run's unrounded scores, for each case and label."""
     return [
-        _arm_cells(Arm(each.variant, each.labelled, each.method))
-        | {"Runs": str(each.runs), **_metric_cells(each.metrics)}
-        | {"Steps": f"{each.steps:.0f}", "Seconds": f"{each.train_seconds:.0f}"}
-        for each in methods
+        {"method": run.arm.method, "variant": run.arm.variant, "labelled_scans": run.result.labelled}
+        | {"fold": run.result.fold, "seed": run.result.seed, **row}
+        for run in summary.runs
+        for row in run.result.tables()["cases"]
     ]
 
 
@@ -37,20 +49,12 @@ def comparison_tables(summary: ComparisonSummary) -> dict[str, list[Row]]:
     """The comparison's tables, keyed by their file names without an extension."""
     tables = {
         "verdicts": _verdict_rows(summary),
-        "methods": method_rows(summary.methods()),
+        "methods": method_rows(summary.methods(), spreads=True),
         "labels": _label_rows(summary),
         "cost": _cost_rows(summary),
         "runs": _run_rows(summary),
     }
     return {name: rows for name, rows in tables.items() if rows}
-
-
-def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
-    """CSV in which no text can act as a spreadsheet formula."""
-    text = io.StringIO()
-    lines = [list(rows[0]), *(row.values() for row in rows)] if rows else []
-    csv.writer(text, lineterminator="\n").writerows(map(_without_formula, line) for line in lines)
-    return text.getvalue()
 
 
 def to_latex(rows: Sequence[Row]) -> str:
@@ -66,10 +70,10 @@ def _verdict_rows(summary: ComparisonSummary) -> list[Row]:
     rows = []
     for contrast in summary.contrasts():
         found = contrast.difference
-        low, high = (f"{end:.4f}" for end in found.interval) if found.interval else ("", "")
+        low, high = (f"{end:z.4f}" for end in found.interval) if found.interval else ("", "")
         rows.append(
-            _arm_cells(Arm(contrast.variant, contrast.labelled, contrast.method))
-            | {"Against": contrast.against, "Pairs": str(found.pairs), "Dice gain": f"{found.mean:.4f}"}
+            _arm_cells(Arm(contrast.variant, contrast.labelled, contrast.method), contrast.labelled_scans)
+            | {"Against": contrast.against, "Pairs": str(found.pairs), "Dice gain": f"{found.mean:z.4f}"}
             | {"95% from": low, "95% to": high, "Holm p": "" if found.p_holm is None else f"{found.p_holm:.2g}"}
             | {"Verdict": contrast.verdict}
         )
@@ -82,19 +86,26 @@ def _label_rows(summary: ComparisonSummary) -> list[Row]:
         labels = [label for run in runs for label in run.result.labels]
         for value, name in sorted({(label.label, label.name) for label in labels}):
             means = mean_metrics([label.metrics for label in labels if label.label == value])
-            missed = sum(row.missed for run in runs for row in run.result.cases if row.label == value)
-            rows.append(_arm_cells(arm) | {"Label": name, **_metric_cells(means), "Missed": str(missed)})
+            scored = [(run.result.seed, row) for run in runs for row in run.result.cases if row.label == value]
+            by_case = mean_by_case({(row.case, seed): row.dice for seed, row in scored})
+            cells = _metric_cells(means)
+            rows.append(
+                _arm_cells(arm, labelled_scans(runs))
+                | {"Label": name, "Cases": str(len(by_case)), "Dice": cells.pop("Dice")}
+                | {"SD, cases": _cell(deviation(by_case), 3), **cells}
+                | {"Missed": str(sum(row.missed for _, row in scored))}
+            )
     return rows
 
 
 def _cost_rows(summary: ComparisonSummary) -> list[Row]:
     return [
-        _arm_cells(arm)
+        _arm_cells(arm, labelled_scans(runs))
         | {
             "Epoch s": f"{np.mean([run.cost.epoch_seconds for run in runs]):.1f}",
             "Training s": f"{np.mean([run.result.train_seconds for run in runs]):.0f}",
             "CPU %": f"{np.mean([run.cost.cpu_percent for run in runs]):.0f}",
-            "Peak MB": f"{max(run.cost.memory_mb for run in runs):.0f}",
+            "Peak MB": f"{np.mean([run.cost.memory_mb for run in runs]):.0f}",
         }
         for arm, runs in summary.arms().items()
     ]
@@ -102,26 +113,21 @@ def _cost_rows(summary: ComparisonSummary) -> list[Row]:
 
 def _run_rows(summary: ComparisonSummary) -> list[Row]:
     return [
-        _arm_cells(run.arm)
+        _arm_cells(run.arm, run.result.labelled)
         | {"Fold": str(run.result.fold), "Seed": str(run.result.seed), **_metric_cells(run.result.metrics)}
         | {"Model": run.result.model_uri, "Run id": run.result.run_id}
         for run in summary.runs
     ]
 
 
-def _arm_cells(arm: Arm) -> Row:
+def _arm_cells(arm: Arm, labelled: int) -> Row:
     variant = {"Variant": arm.variant} if arm.variant else {}
-    return {"Method": arm.method, **variant, "Labelled scans": str(arm.labelled or "all")}
+    return {"Method": arm.method, **variant, "Labelled scans": str(labelled)}
 
 
 def _metric_cells(metrics: Mapping[str, float | None]) -> Row:
-    return {
-        heading: "" if metrics.get(name) is None else f"{metrics[name]:.{digits}f}"
-        for name, (heading, digits) in _COLUMNS.items()
-    }
+    return {heading: _cell(metrics.get(name), digits) for name, (heading, digits) in _COLUMNS.items()}
 
 
-def _without_formula(cell: object) -> object:
-    if not isinstance(cell, str) or cell.removeprefix("-").replace(".", "", 1).isdecimal():
-        return cell
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+def _cell(value: float | None, digits: int) -> str:
+    return "" if value is None else f"{value:.{digits}f}"

@@ -3,15 +3,19 @@
 import re
 from datetime import timedelta
 
-from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
 from prefect.deployments.runner import RunnerDeployment
 from prefect.schedules import Cron, Interval
 from prefect.types.entrypoint import EntrypointType
+from prefect.utilities.callables import ParameterSchema
 
 from segtrial.plugins.catalogue import load_installed
 from segtrial.services.schedules import ScheduledModel, Service
 
 SCHEDULED_TAG = "segtrial-schedule"
+_USUAL_FIELDS = {
+    "Settings": ("method", "minutes", "steps", "labelled", "fold", "seed", "name", "experiment"),
+    "Comparison": ("methods", "labelled", "seeds"),
+}
 
 
 def make_deployments(service: Service) -> list[RunnerDeployment]:
@@ -28,6 +32,7 @@ def make_deployments(service: Service) -> list[RunnerDeployment]:
 
     def deployment(flow: object, name: str, **options: object) -> RunnerDeployment:
         made = RunnerDeployment.from_flow(flow, name, entrypoint_type=EntrypointType.MODULE_PATH, **options)  # type: ignore[arg-type]
+        arrange_form(made._parameter_openapi_schema, made.flow_name == "compare")
         return made.model_copy(update={"description": (made.description or "").split("\n")[0]})
 
     flows = (train_flow, compare_flow, validate_flow, tune_flow, predict_flow, retrain_flow)
@@ -35,6 +40,20 @@ def make_deployments(service: Service) -> list[RunnerDeployment]:
         *(deployment(flow, flow.name) for flow in flows),
         *(deployment(retrain_flow, deployment_name(model), **_scheduled(model)) for model in service.models),
     ]
+
+
+def arrange_form(schema: ParameterSchema, comparing: bool) -> None:
+    """Put the usual fields first. The UI sorts by `position`, and shows nothing that only a pattern allows."""
+    settings = schema.definitions.get("Settings", {})
+    if comparing:
+        schema.properties["compare"]["position"], schema.properties["settings"]["position"] = 1, 2
+        # A comparison ignores it, but programs may still send it.
+        settings["patternProperties"] = {"^method$": settings["properties"].pop("method")}
+    for name, usual in _USUAL_FIELDS.items():
+        fields = schema.definitions.get(name, {}).get("properties", {})
+        for position, field in enumerate(dict.fromkeys([*usual, *fields])):
+            if field in fields:
+                fields[field]["position"] = position
 
 
 def deployment_name(model: ScheduledModel) -> str:
@@ -53,6 +72,6 @@ def _scheduled(model: ScheduledModel) -> dict[str, object]:
             "settings": settings.model_dump(mode="json", exclude={"plugins"}),
             "retrain": model.settings.retrain.model_dump(mode="json"),
         },
-        "concurrency_limit": ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),
+        # No concurrency limit: Prefect loses count of one in an outage. The model's own lock prevents overlap.
         "tags": [SCHEDULED_TAG],
     }

@@ -17,6 +17,8 @@ NO_TELEMETRY = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
 }
+OWN_SERVER = "SEGTRIAL_OWN_PREFECT_SERVER"
+"""Tells the runner that no other workspace uses its Prefect server."""
 _DEFAULTS = {
     # segtrial explains failures itself. Prefect's tracebacks still reach its UI.
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",

@@ -30,13 +30,21 @@ class Server:
             self.log.replace(self.log.with_suffix(".old.log"))
         # -P keeps the user's folder off the import path, where any file could shadow a library.
         python = [sys.executable, "-P", "-m"]
+        self.command, self.env = [*python, "segtrial.services.guard", *python, *arguments], {**os.environ, **env}
+        self.process = self._start()
+
+    def restart(self) -> None:
+        self.__exit__()
+        self.process = self._start()
+
+    def _start(self) -> subprocess.Popen:
         with self.log.open("ab") as output:
-            self.process = subprocess.Popen(
-                [*python, "segtrial.services.guard", *python, *arguments],
+            return subprocess.Popen(
+                self.command,
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                env={**os.environ, **env},
+                env=self.env,
                 start_new_session=True,
             )
 

@@ -1,40 +1,87 @@
 """The process that serves the deployments. It starts a process for each run, so its own memory does not grow."""
 
 import asyncio
+import logging
+import os
 import sys
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
+from uuid import UUID
 
+import httpx
 from prefect import get_client
-from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags
+from prefect._internal import _observation_delivery
+from prefect.client.orchestration import PrefectClient
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.deployments.runner import RunnerDeployment
-from prefect.runner import Runner
+from prefect.runner import Runner, _scheduled_run_poller
+from prefect.states import Cancelled
+from prefect.utilities.services import critical_service_loop
 
-from segtrial.orchestration.presence import reconcile_flows
+from segtrial.orchestration.presence import prefect_answers, reconcile_flows
 from segtrial.plugins.loading import load_served
 from segtrial.processes import in_own_process
-from segtrial.services.deployments import SCHEDULED_TAG, make_deployments
+from segtrial.services.deployments import make_deployments
+from segtrial.services.environment import OWN_SERVER
+from segtrial.services.ownership import claim, is_own_schedule, owner_tag
 from segtrial.services.schedules import load_service
 from segtrial.workspace import Workspace
 
-_POLL_SECONDS = 2
+logger = logging.getLogger(__name__)
+_POLL_SECONDS, _TIDY_SECONDS = 2, 15
 
 
 async def serve(ready: Path, file: Path | None) -> None:
     """Create `ready` once the deployments exist, then serve them until SIGTERM."""
+    workspace, sole = Workspace.open(), bool(os.environ.get(OWN_SERVER))
     # The flows and the plug-ins import TensorFlow, so another process loads them and this long-lived one stays small.
     concurrent_runs, deployments = in_own_process(_read_service, file)
+    while not prefect_answers():
+        await asyncio.sleep(_POLL_SECONDS)
+    reconcile_flows(workspace)
     runner = Runner("segtrial", query_seconds=_POLL_SECONDS, prefetch_seconds=0, limit=concurrent_runs)
-    served = [await runner.aadd_deployment(deployment) for deployment in deployments]
-    scheduled = DeploymentFilter(tags=DeploymentFilterTags(all_=[SCHEDULED_TAG]))
     async with get_client() as client:
-        known: list = []
-        while page := await client.read_deployments(deployment_filter=scheduled, offset=len(known)):
-            known += page
+        tag, known = owner_tag(workspace), await _all_deployments(client)
+        served = [await runner.aadd_deployment(claim(deployment, tag, known, sole)) for deployment in deployments]
         for deployment in known:
-            if deployment.id not in served:
+            if is_own_schedule(deployment, tag, sole) and deployment.id not in served:
                 await client.delete_deployment(deployment.id)
-    ready.touch()
-    await runner.start()
+        await cancel_overdue(client, served, keep_last=False)
+        ready.touch()
+        tidying = asyncio.create_task(_keep_tidy(client, served, workspace))
+        try:
+            await runner.start()
+        finally:
+            tidying.cancel()
+
+
+async def cancel_overdue(client: PrefectClient, deployments: Sequence[UUID], keep_last: bool) -> None:
+    """Cancel the runs that schedules made and whose time has passed. With `keep_last`, each schedule keeps one."""
+    waiting = await client.get_scheduled_flow_runs_for_deployments(list(deployments), datetime.now(UTC))
+    for deployment in deployments:
+        due = [run for run in waiting if run.auto_scheduled and run.deployment_id == deployment]
+        due.sort(key=lambda run: run.expected_start_time or datetime.now(UTC))
+        reason = "A later run of this schedule is due." if keep_last else "It was due while `segtrial up` was stopped."
+        for run in due[:-1] if keep_last else due:
+            await client.set_flow_run_state(run.id, Cancelled(message=reason))
+
+
+async def _keep_tidy(client: PrefectClient, deployments: Sequence[UUID], workspace: Workspace) -> None:
+    while True:
+        await asyncio.sleep(_TIDY_SECONDS)
+        with suppress(httpx.HTTPError):
+            await asyncio.to_thread(reconcile_flows, workspace)
+            await cancel_overdue(client, deployments, keep_last=True)
+
+
+async def _all_deployments(client: PrefectClient) -> list[DeploymentResponse]:
+    known: list[DeploymentResponse] = []
+    while page := await client.read_deployments(offset=len(known)):
+        known += page
+    return known
 
 
 def _read_service(file: Path | None) -> tuple[int, list[RunnerDeployment]]:
@@ -43,6 +90,22 @@ def _read_service(file: Path | None) -> tuple[int, list[RunnerDeployment]]:
     return service.concurrent_runs, make_deployments(service)
 
 
+async def _patient_loop(workload: Callable[[], Awaitable], *arguments: Any, **options: Any) -> None:
+    """Prefect's own loop gives up after three failed polls, and its runner then kills the trainings."""
+
+    async def poll() -> None:
+        try:
+            await workload()
+        except httpx.HTTPError as error:
+            if isinstance(error, httpx.HTTPStatusError) and not error.response.is_server_error:
+                raise
+            logger.warning("Prefect does not answer (%s). Runs go on, and new ones wait.", type(error).__name__)
+
+    await critical_service_loop(poll, *arguments, **options)
+
+
 if __name__ == "__main__":
-    reconcile_flows(Workspace.open())
+    # Prefect has no setting for this. The modules are those of the pinned minor version.
+    for module in (_scheduled_run_poller, _observation_delivery):
+        vars(module)["critical_service_loop"] = _patient_loop
     asyncio.run(serve(Path(sys.argv[1]), Path(sys.argv[2]) if sys.argv[2:] else None))

@@ -1,18 +1,22 @@
 """The Prefect and MLflow servers of a workspace."""
 
-import ipaddress
 import os
 import secrets
 import socket
 from dataclasses import dataclass
+from urllib.parse import quote
 
 from segtrial.errors import InputError
 from segtrial.services.process import LOOPBACK, Server
 from segtrial.storage import atomic_write
+from segtrial.text import is_loopback
 from segtrial.workspace import Workspace
 
 PREFECT_SECRET, MLFLOW_SECRET = "PREFECT_SERVER_API_AUTH_STRING", "MLFLOW_AUTH_ADMIN_PASSWORD"
 _MIN_PASSWORD_LENGTH = 12
+_DATABASE_SETTINGS = tuple(
+    f"PREFECT_{part}_DATABASE_{key}" for part in ("SERVER", "API") for key in ("CONNECTION_URL", "DRIVER")
+)
 # Without the cache, hashing the password for every request would use a core that training needs.
 _MLFLOW_AUTH = "[mlflow]\ndefault_permission = READ\nadmin_username = admin\nauth_cache_ttl_seconds = 60\n"
 
@@ -48,7 +52,7 @@ class Address:
 
 def require_passwords(host: str) -> None:
     prefect, mlflow = os.environ.get(PREFECT_SECRET), os.environ.get(MLFLOW_SECRET)
-    if not _is_loopback(host) and not (prefect and mlflow):
+    if not is_loopback(host) and not (prefect and mlflow):
         raise InputError(
             f"On {host} others can reach the servers, so both need a password. "
             f"Set {PREFECT_SECRET}=admin:PASSWORD and {MLFLOW_SECRET}=PASSWORD, or leave --host out."
@@ -73,6 +77,10 @@ def prefect_server(workspace: Workspace, address: Address, embedded: bool = Fals
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": address.public_url,
         **({"PREFECT__SERVER_EPHEMERAL": "1"} if embedded else {}),
     }
+    if not any(name.startswith(_DATABASE_SETTINGS) for name in os.environ):
+        # Prefect puts the path into this URL as it is, where a % or a ? would change its meaning.
+        path = quote((workspace.prefect_home / "prefect.db").as_posix())
+        env["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = f"sqlite+aiosqlite:///{path}"
     workspace.prefect_home.mkdir(exist_ok=True)
     name = "prefect-embedded" if embedded else "prefect"
     return Server(name, ["uvicorn", *application, *listening, "--log-level", "warning"], env, workspace)
@@ -94,14 +102,7 @@ def mlflow_server(workspace: Workspace, address: Address, database_uri: str) -> 
         arguments += ["--app-name", "basic-auth"]
         env["MLFLOW_AUTH_CONFIG_PATH"] = str(workspace.root / "mlflow-auth.ini")
         env["MLFLOW_FLASK_SERVER_SECRET_KEY"] = secrets.token_hex()
-    if not _is_loopback(address.host):
+    if not is_loopback(address.host):
         # A machine may be reached under many host names, so all are allowed. The password protects the server.
         env["MLFLOW_SERVER_ALLOWED_HOSTS"] = os.environ.get("MLFLOW_SERVER_ALLOWED_HOSTS", "*")
     return Server("mlflow", arguments, env, workspace)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False

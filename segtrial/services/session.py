@@ -1,15 +1,18 @@
 """Connect one command to Prefect and MLflow. Neither is imported before the workspace is known."""
 
+import errno
 import importlib
 import os
+import shutil
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import httpx
 
 from segtrial.errors import InputError
+from segtrial.progress import show_messages
 from segtrial.services.environment import service_variables, variables, workspace_variables
 from segtrial.services.process import LOOPBACK, answers, free_port
 from segtrial.services.servers import PREFECT_SECRET, Address, prefect_server
@@ -21,11 +24,13 @@ if TYPE_CHECKING:
 
 DEFAULT_PREFECT_UI = "http://127.0.0.1:4200"
 _RECORDING_SECONDS = 10
+_LEAST_FREE_BYTES = 20 * 10**6
 
 
 @contextmanager
 def tracking_session(workspace: Workspace) -> Iterator[None]:
     """Set the environment for work that needs MLflow but not Prefect."""
+    show_messages()
     with variables(workspace_variables(workspace) | service_variables(workspace)):
         yield
 
@@ -36,6 +41,9 @@ def flow_session(workspace: Workspace) -> Iterator[None]:
 
     If there is neither, start a server that stops when the block ends.
     """
+    if shutil.disk_usage(workspace.root).free < _LEAST_FREE_BYTES:
+        # The servers' databases would fail first, and with pages of SQL.
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(workspace.root))
     with tracking_session(workspace), ExitStack() as stack:
         named = os.environ.get("PREFECT_API_URL")
         url = named or _start_embedded(workspace, stack)
@@ -72,9 +80,11 @@ def require_prefect(url: str) -> None:
         with _prefect_settings(url), get_client(sync_client=True) as client:
             client.read_flows(limit=1)
     except (httpx.HTTPError, RuntimeError) as error:
+        # Only Prefect Cloud has accounts.
+        secret = "PREFECT_API_KEY" if "/accounts/" in url else "PREFECT_API_AUTH_STRING"
         raise InputError(
             f"Prefect at {without_passwords(url)} cannot be used ({without_passwords(str(error))[:200]}). "
-            "Start it, check PREFECT_API_AUTH_STRING, or unset PREFECT_API_URL."
+            f"Start it, check {secret}, or unset PREFECT_API_URL."
         ) from None
 
 
@@ -88,6 +98,7 @@ def _prefect_settings(url: str) -> AbstractContextManager:
 
 def _start_embedded(workspace: Workspace, stack: ExitStack) -> str:
     shared = {"SEGTRIAL_PREFECT_UI_URL": os.environ.get("SEGTRIAL_PREFECT_UI_URL", DEFAULT_PREFECT_UI)}
+    shared["SEGTRIAL_PREFECT_EMBEDDED"] = "1"
     if secret := os.environ.get(PREFECT_SECRET):
         shared["PREFECT_API_AUTH_STRING"] = secret
     stack.enter_context(variables(shared))
@@ -115,7 +126,7 @@ def _await_records(embedded: bool) -> None:
     EventsWorker.drain_all()
     APILogWorker.drain_all()
     deadline, before = time.monotonic() + _RECORDING_SECONDS, None
-    with get_client(sync_client=True) as client:
+    with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
         while embedded and time.monotonic() < deadline:
             latest = client.read_task_runs(sort=TaskRunSort.EXPECTED_START_TIME_DESC, limit=20)
             states = [(run.id, run.state_name) for run in latest]

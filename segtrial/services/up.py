@@ -15,7 +15,7 @@ from filelock import Timeout
 from segtrial.config import Frozen
 from segtrial.errors import InputError
 from segtrial.plugins.loading import SERVED
-from segtrial.services.environment import Running, variables, workspace_variables
+from segtrial.services.environment import OWN_SERVER, Running, variables, workspace_variables
 from segtrial.services.process import Server, answers
 from segtrial.services.schedules import load_service
 from segtrial.services.servers import (
@@ -33,6 +33,8 @@ from segtrial.workspace import Workspace
 logger = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 5
+Watched = tuple[Server, Callable[[], bool]]
+"""A server, and a test of whether it is ready."""
 
 
 class Addresses(Frozen):
@@ -75,20 +77,29 @@ def run_service(
             public = {name: url for name, url in public.items() if name in shared}
             Running(variables=shared, public=public, host=socket.gethostname()).write(workspace.running, private=True)
             stack.callback(workspace.running.unlink, missing_ok=True)
-            servers.append(_start_runner(workspace, file, service.plugins, stack))
-            prefect_ui = os.environ.get("SEGTRIAL_PREFECT_UI_URL") or os.environ["PREFECT_API_URL"].removesuffix("/api")
-            names = tuple(model.name for model in service.models)
-            announce(Addresses(prefect_url=without_credentials(prefect_ui), mlflow_url=store.ui_url(), models=names))
+            servers.append(_start_runner(workspace, file, service.plugins, "PREFECT_API_URL" in shared, stack))
 
+            from segtrial.orchestration.presence import ui_of
             from segtrial.tracking.live import reconcile
 
+            prefect_ui = os.environ.get("SEGTRIAL_PREFECT_UI_URL") or ui_of(os.environ["PREFECT_API_URL"])
+            names = tuple(model.name for model in service.models)
+            announce(Addresses(prefect_url=without_credentials(prefect_ui), mlflow_url=store.ui_url(), models=names))
             while True:
                 time.sleep(_CHECK_SECONDS)
-                for server in servers:
-                    server.require_alive()
+                _restart_stopped(servers)
                 reconcile(store)
         except KeyboardInterrupt:
             return
+
+
+def _restart_stopped(servers: Sequence[Watched]) -> None:
+    """One that cannot start again ends the service, with the end of its log."""
+    for server, ready in servers:
+        if server.process.poll() is not None:
+            logger.warning("%s stopped, and is started again. See %s.", server.name, server.log)
+            server.restart()
+            server.wait_until(ready)
 
 
 def _interrupt(*_: object) -> None:
@@ -100,7 +111,7 @@ def _interrupt(*_: object) -> None:
 
 def _start_servers(
     workspace: Workspace, prefect: Address, mlflow: Address, stack: ExitStack
-) -> tuple[list[Server], dict[str, str]]:
+) -> tuple[list[Watched], dict[str, str]]:
     """The servers that were started, and the variables with which clients reach them."""
     own_prefect, own_mlflow = (not os.environ.get(name) for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"))
     require_passwords(prefect.host)
@@ -108,7 +119,7 @@ def _start_servers(
         prefect.require_free("--prefect-port")
     if own_mlflow:
         mlflow.require_free("--mlflow-port")
-    if prefect == mlflow:
+    if own_prefect and own_mlflow and prefect == mlflow:
         raise InputError("Prefect and MLflow cannot use the same port. Give another --mlflow-port.")
     logger.info("Starting, which can take a minute. The logs are in %s.", workspace.logs)
     starting, shared = [], {}
@@ -128,17 +139,21 @@ def _start_servers(
                 shared |= {"MLFLOW_TRACKING_USERNAME": "admin", "MLFLOW_TRACKING_PASSWORD": secret}
         for server, health in starting:
             server.wait_until(partial(answers, health))
-    return [server for server, _ in starting], shared
+    return [(server, partial(answers, health)) for server, health in starting], shared
 
 
-def _start_runner(workspace: Workspace, file: Path | None, plugins: Sequence[str], stack: ExitStack) -> Server:
+def _start_runner(
+    workspace: Workspace, file: Path | None, plugins: Sequence[str], own_prefect: bool, stack: ExitStack
+) -> Watched:
     ready = workspace.root / "locks" / "runner-ready"
     ready.unlink(missing_ok=True)
     arguments = ["segtrial.services.runner", str(ready)]
     if file:
         arguments.append(str(file))
     env = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO", "PYTHONSAFEPATH": "1", SERVED: "\n".join(plugins)}
+    if own_prefect:
+        env[OWN_SERVER] = "1"
     runner = stack.enter_context(Server("runner", arguments, env, workspace))
     stack.callback(ready.unlink, missing_ok=True)
     runner.wait_until(ready.exists)
-    return runner
+    return runner, ready.exists

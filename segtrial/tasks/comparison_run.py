@@ -7,7 +7,7 @@ from segtrial.data.survey import Survey
 from segtrial.experiments.identity import require_same_code
 from segtrial.experiments.runs import RunSpec
 from segtrial.orchestration.isolation import in_process_with_retry
-from segtrial.orchestration.stage import uncached_task
+from segtrial.orchestration.stage import as_member, uncached_task
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
@@ -24,6 +24,6 @@ def _run(chain: Callable, survey: Path, spec: RunSpec, code: str, parent: RunLog
     require_same_code(spec.settings, code)
     store = Store.open(parent.workspace)
     store.wait_until_back()
-    with Meter() as meter:
+    with Meter() as meter, as_member(spec.name):
         folder, _ = chain(store, Survey.read(survey), spec, meter, parent_run_id=parent.run_id)
     return folder.path

@@ -15,8 +15,16 @@ from segtrial.tracking.params import as_params
 
 
 @uncached_task
-def evaluate(model: Path, survey: Path, names: list[str], window: Window, tolerance_mm: float, log: RunLog) -> Scores:
-    segmenter = Segmenter.load(read_model(model), window)
+def evaluate(
+    model: Path,
+    survey: Path,
+    names: list[str],
+    window: Window,
+    tolerance_mm: float,
+    log: RunLog,
+    keep_largest: tuple[int, ...] | None = None,
+) -> Scores:
+    segmenter = Segmenter.load(read_model(model), window, keep_largest)
     log.params(as_params(window.model_copy(update={"roi": segmenter.roi}), "window.") | {"tolerance_mm": tolerance_mm})
     with timed(log, "prepare"), progress("Preparing") as update:
         cases = prepare_cases(segmenter, Survey.read(survey).named(names), log.workspace, update)

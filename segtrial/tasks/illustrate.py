@@ -10,5 +10,5 @@ from segtrial.orchestration.stage import uncached_task
 
 
 @uncached_task
-def illustrate(survey: Path, folders: list[Path], caption: str) -> Picture:
+def illustrate(survey: Path, folders: list[Path], caption: str) -> list[Picture]:
     return draw_worst_cases(Survey.read(survey), list(map(RunFolder, folders)), caption)

@@ -11,8 +11,15 @@ from segtrial.workspace import Workspace
 
 @uncached_task
 def predict(
-    models: list[str], scans: Path, out: Path, window: WindowChange, probabilities: bool, workspace: Path, part: slice
+    models: list[str],
+    scans: Path,
+    out: Path,
+    window: WindowChange,
+    probabilities: bool,
+    workspace: Path,
+    part: slice,
+    keep_largest: tuple[int, ...] | None = None,
 ) -> Predictions:
-    segmenters = load_segmenters(models, window, Workspace(workspace))
+    segmenters = load_segmenters(models, window, Workspace(workspace), keep_largest)
     with progress("Predicting") as update:
         return predict_files(segmenters, scans, out, probabilities, update, part)

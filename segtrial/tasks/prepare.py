@@ -15,7 +15,8 @@ logger = logging.getLogger(__name__)
 @uncached_task
 def prepare(run: OpenRun) -> PreparedRun:
     settings, plan = run.spec.settings, run.plan
-    run.log.tags({"data.path": run.data.source} | ({"segtrial.variant": run.spec.variant} if run.spec.variant else {}))
+    if run.spec.variant:
+        run.log.tags({"segtrial.variant": run.spec.variant})
     with progress("Preparing") as update:
         prepared = run.prepare(update)
     log_preparation(run.log, prepared)

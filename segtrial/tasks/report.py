@@ -1,11 +1,11 @@
-"""Write a comparison's report, keep it in MLflow, and sum it up in Prefect."""
+"""Write a comparison's report, keep it in MLflow, and show its scores in Prefect."""
 
 from pathlib import Path
 
 from segtrial.experiments.summary import SUMMARY_FILE, ComparisonSummary
-from segtrial.orchestration.artifacts import show_lists, show_table
+from segtrial.orchestration.artifacts import show_table
 from segtrial.orchestration.stage import uncached_task
-from segtrial.reporting.report import by_heading, reading_notes, report_files, write_report
+from segtrial.reporting.report import report_files, write_report
 from segtrial.reporting.tables import method_rows
 from segtrial.tracking.comparisons import log_comparison
 from segtrial.tracking.outbox import RunLog
@@ -16,13 +16,5 @@ def report(folder: Path, log: RunLog) -> Path:
     """`folder` holds the comparison's summary. Returns the path of the page."""
     summary = ComparisonSummary.read(folder / SUMMARY_FILE)
     log_comparison(log, summary, files := report_files(summary))
-    verdicts = {heading: [each.text for each in group] for heading, group in by_heading(summary.contrasts()).items()}
-    failed = [f"{failure.run}: {failure.error}" for failure in summary.failures]
-    notes = {
-        "Failed runs": failed,
-        "Warnings": summary.warnings(),
-        "Notes": reading_notes(summary.contrasts(), summary.matched_by),
-    }
-    show_lists("verdict", verdicts | notes)
     show_table("methods", method_rows(summary.methods()))
     return write_report(files, folder)

@@ -9,7 +9,7 @@ from segtrial.experiments.tuning import search_windows, write_recommendation
 from segtrial.orchestration.artifacts import show_picture, show_table
 from segtrial.orchestration.stage import progress, uncached_task
 from segtrial.reporting.plots import plot_sweep
-from segtrial.reporting.tables import to_csv
+from segtrial.tabular import to_csv
 from segtrial.tracking.outbox import RunLog
 
 

@@ -1,21 +1,29 @@
 """The `champion` alias of a model in the registry. Each promoted version remembers the one that it replaced."""
 
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from filelock import Timeout
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
-from segtrial.errors import InputError
+from segtrial.errors import FileError, InputError
+from segtrial.experiments.history import History
 from segtrial.experiments.results import Champion, Evidence
+from segtrial.inference.model import SavedModel
 from segtrial.storage import digest
+from segtrial.tracking.registry import MissingModel, model_folder
 from segtrial.tracking.store import Store, is_missing
 from segtrial.workspace import Workspace
 
 ALIAS = "champion"
 ROLLED_BACK = "segtrial.rolled_back"
 _PREVIOUS = "segtrial.previous_champion"
+
+
+class BeingRetrained(InputError):
+    """Another retraining or rollback of the model is at work."""
 
 
 def current_champion(store: Store, name: str) -> Champion:
@@ -39,7 +47,7 @@ def sole_access(workspace: Workspace, name: str) -> Iterator[None]:
     try:
         held = workspace.lock(f"model-{digest(name)}").acquire(timeout=0)
     except Timeout:
-        raise InputError(f"'{name}' is being retrained in {workspace.root}. Wait for that, or cancel it.") from None
+        raise BeingRetrained(f"'{name}' is being retrained in {workspace.root}. Wait for that, or cancel it.") from None
     with held:
         yield
 
@@ -50,33 +58,67 @@ def promote(store: Store, name: str, version: str) -> None:
     store.client.set_registered_model_alias(name, ALIAS, version)
 
 
-def apply_decision(store: Store, name: str, run_id: str, evidence: Evidence) -> Evidence:
-    """Record the evidence and apply its decision. A version that was rolled back is never promoted."""
-    version = evidence.version
-    if store.client.get_model_version(name, version).tags.get(ROLLED_BACK):
-        reason = f"These data and settings give version {version}, which was rolled back."
-        evidence = evidence.model_copy(update={"decision": "rejected", "reason": reason})
+def read_version(store: Store, name: str, version: object) -> SavedModel:
+    with model_folder(f"models:/{name}/{version}", store.workspace) as folder:
+        return SavedModel.read(folder)
+
+
+def rolled_back(store: Store, name: str) -> set[str]:
+    """The contents of the models that were rolled back, here or from another workspace."""
+    history = History(store.workspace, name)
+    for version in store.client.search_model_versions(f"tags.`{ROLLED_BACK}` = 'true'"):
+        # A version whose files are gone cannot be compared with any other.
+        with suppress(FileError, MissingModel):
+            if version.name == name:
+                history.add_rolled_back([read_version(store, name, version.version).content()])
+    return history.rolled_back()
+
+
+def apply_decision(store: Store, name: str, run_id: str, evidence: Evidence, judged_against: str | None) -> Evidence:
+    """Record the evidence and apply its decision. `judged_against` is the version that was the champion then."""
+    version, objection = evidence.version, None
+    if read_version(store, name, version).content() in rolled_back(store, name):
+        objection = f"These data and settings give a model that was rolled back, now version {version}."
+    elif current_champion(store, name).champion_version != judged_against:
+        objection = "The champion was changed in MLflow during this retraining. The next one compares with it."
+    if objection:
+        evidence = evidence.model_copy(update={"decision": "rejected", "reason": objection})
     # The evidence is recorded before the promotion, so that every champion has it.
     store.client.log_text(run_id, evidence.model_dump_json(indent=1), "gate.json")
     for key in ("decision", "reason", "left_out", "challenger_dice", "champion_dice"):
-        store.client.set_model_version_tag(name, version, f"segtrial.{key}", str(getattr(evidence, key)))
+        value = getattr(evidence, key)
+        store.client.set_model_version_tag(
+            name, version, f"segtrial.{key}", value if isinstance(value, str) else json.dumps(value)
+        )
     if evidence.decision == "promoted":
         promote(store, name, version)
     return evidence
 
 
 def roll_back(store: Store, name: str) -> Champion:
-    """Restore the previous champion. The version that is rolled back is never promoted again."""
+    """Restore the previous champion. The model that is rolled back is never promoted or restored again."""
     with sole_access(store.workspace, name):
         if (current := find_champion(store, name)) is None:
             raise InputError(f"'{name}' has no champion. Check the name and --workspace.")
-        if (previous := current.tags.get(_PREVIOUS)) is None:
-            raise InputError(f"Version {current.version} is the first champion of '{name}'. There is no earlier one.")
-        try:
-            store.client.set_registered_model_alias(name, ALIAS, previous)
-        except MlflowException as error:
-            if is_missing(error):
-                raise InputError(f"Version {previous} of '{name}' was deleted. Set the alias in MLflow.") from error
-            raise
+        removed, history = read_version(store, name, current.version).content(), History(store.workspace, name)
+        previous, restored = _earlier_champion(store, current, rolled_back(store, name) | {removed})
+        history.add_rolled_back([removed])
         store.client.set_model_version_tag(name, str(current.version), ROLLED_BACK, "true")
+        store.client.set_registered_model_alias(name, ALIAS, previous)
+        history.note_rollback(removed, restored)
     return current_champion(store, name)
+
+
+def _earlier_champion(store: Store, current: ModelVersion, barred: set[str]) -> tuple[str, str]:
+    """The version and content of the latest one whose content is not barred."""
+    name, version, seen = current.name, current, set()
+    while (previous := version.tags.get(_PREVIOUS)) and previous not in seen:
+        seen.add(previous)
+        try:
+            content = read_version(store, name, previous).content()
+        except MissingModel as error:
+            raise InputError(f"Version {previous} of '{name}' was deleted. Set the alias in MLflow.") from error
+        if content not in barred:
+            return previous, content
+        version = store.client.get_model_version(name, previous)
+    raise InputError(f"Version {current.version} of '{name}' has no earlier champion to go back to.")

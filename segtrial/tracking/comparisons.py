@@ -47,7 +47,7 @@ def fetch_summary(store: Store, run_id: str) -> ComparisonSummary:
         return ComparisonSummary.read(Path(store.client.download_artifacts(run_id, SUMMARY_FILE, folder)))
 
 
-def log_comparison(log: RunLog, summary: ComparisonSummary, files: Mapping[str, str]) -> None:
+def log_comparison(log: RunLog, summary: ComparisonSummary, files: Mapping[str, str | bytes]) -> None:
     """The report's files, each method's Dice, and the verdicts."""
     log.files({**files, SUMMARY_FILE: summary.dumps()})
     for each in summary.methods():

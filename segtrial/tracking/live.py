@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from filelock import Timeout
 from mlflow.exceptions import MlflowException
 
+from segtrial.errors import is_disk_full
 from segtrial.text import without_passwords
 from segtrial.tracking.outbox import RunLog, Status, deliver
 from segtrial.tracking.resources import Meter
@@ -86,6 +87,8 @@ def _flush(store: Store, log: RunLog) -> Exception | None:
 
 
 def _warn(store: Store, error: Exception) -> None:
+    if is_disk_full(error):
+        return  # The command itself says so, without the SQL.
     logger.warning(
         "MLflow at %s did not accept the log (%s). It is kept in %s and delivered when MLflow is back.",
         without_passwords(store.uri),

@@ -13,34 +13,51 @@ from segtrial.inference.segmenter import Segmenter
 from segtrial.tracking.champion import find_champion
 from segtrial.tracking.outbox import RunLog, deliver
 from segtrial.tracking.pyfunc import save_pyfunc
-from segtrial.tracking.registry import find_version, model_folder
+from segtrial.tracking.registry import find_version, model_folder, pinned
 from segtrial.tracking.store import Store
 from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
 
-def load_segmenters(models: Sequence[str], window: WindowChange, workspace: Workspace) -> list[Segmenter]:
+def load_segmenters(
+    models: Sequence[str], window: WindowChange, workspace: Workspace, keep_largest: Sequence[int] | None = None
+) -> list[Segmenter]:
     """Load the models. Only their descriptions and weights are read; code inside a model's folder never runs."""
     segmenters = []
     for model in models:
         with model_folder(model, workspace) as folder:
             saved = read_model(folder)
-        segmenters.append(Segmenter.load(saved, window.on(saved.card.window)))
+        segmenters.append(Segmenter.load(saved, window.on(saved.card.window), keep_largest))
     return segmenters
 
 
 def log_model_folder(folder: Path, name: str, log: RunLog) -> str:
     """Log a model folder as a new version of `name`, and return its URI.
 
-    While MLflow is unreachable the model has no version yet, so the URI names the run.
+    While MLflow is unreachable the model has no version yet, so the URI names the run. If MLflow refuses it,
+    its folder stands in for the URI.
     """
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         save_pyfunc(folder, Path(scratch) / "model")
         log.model(Path(scratch) / "model", name)
     store = Store.open(log.workspace)
-    version = None if deliver(store, log.run_id) else find_version(store, name, log.run_id)
-    return f"models:/{name}/{version}" if version else f"runs:/{log.run_id}/model"
+    if deliver(store, log.run_id):
+        return f"runs:/{log.run_id}/model"
+    if version := find_version(store, name, log.run_id):
+        return f"models:/{name}/{version}"
+    logger.warning("MLflow refused the model, so use it from %s. The same command tries again.", folder)
+    return str(folder)
+
+
+def current_uri(store: Store, log: RunLog, earlier: str, name: str, folder: Path) -> str:
+    """A finished run's model as the registry has it now. Its `earlier` URI may have gone to another model since."""
+    if earlier.startswith("models:/"):
+        name = earlier.split("/")[1]
+    if version := find_version(store, name, log.run_id):
+        return f"models:/{name}/{version}"
+    logger.info("The model of run %s is not in the registry, so it is logged again.", log.run_id)
+    return log_model_folder(folder, name, log)
 
 
 def export_model(model: str, target: Path, workspace: Workspace) -> Path:
@@ -67,6 +84,6 @@ def newest_model(store: Store) -> str:
         raise InputError("No model has been logged yet. Train one first, or name an exported folder.")
     name = models[0].name
     champion = find_champion(store, name)
-    uri = f"models:/{name}/{champion.version if champion else 'latest'}"
+    uri = pinned(store, f"models:/{name}/{champion.version if champion else 'latest'}")
     logger.info("No model was named, so this run uses %s.", uri)
     return uri

@@ -6,13 +6,17 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Literal
 
 from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
 
+from segtrial.errors import causes
 from segtrial.storage import Stored, atomic_write
-from segtrial.tracking.registry import add_version
+from segtrial.text import without_passwords
+from segtrial.tracking.registry import add_output, add_version
 from segtrial.tracking.store import Store
 from segtrial.workspace import Workspace
 
@@ -21,6 +25,7 @@ Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 Point = tuple[str, float, int, int]
 """A metric's key, value, Unix time in milliseconds, and step."""
 _MAX_VALUE_CHARACTERS = 6000
+_REFUSALS = (HTTPStatus.FORBIDDEN, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 _delivering = threading.Lock()
 
 
@@ -87,24 +92,60 @@ class RunLog:
 
 
 def deliver(store: Store, run_id: str) -> Exception | None:
-    """Send a run's messages in order. If an error stops that, return it, and keep the unsent messages on disk."""
+    """Send a run's messages in order. Return the error that held some back; those stay on disk for the next try.
+
+    Files often go to another server than metrics do, so a file that is stuck holds back only the later files.
+    """
+    stuck = None
     with _delivering:
         for path in sorted((store.workspace.outbox / run_id).glob("*.json")):
             message, files = Message.read(path), path.with_suffix("")
+            if stuck and files.is_dir():
+                continue
             try:
                 _send(store, run_id, message, files)
             except Exception as error:  # Each kind of store and transport has exceptions of its own.
-                if getattr(error, "error_code", None) != "INVALID_PARAMETER_VALUE":
+                if _is_permanent(error):
+                    _set_aside(path, store.workspace, error)
+                elif files.is_dir():
+                    stuck = error
+                    continue
+                else:
                     return error
-                # MLflow will never accept this message, so it is set aside to let the later ones through.
-                refused = store.workspace.logs / "refused" / run_id
-                refused.mkdir(parents=True, exist_ok=True)
-                for part in filter(Path.exists, (files, path)):
-                    shutil.move(part, refused)
-                logger.warning("MLflow refused a log entry (%s). It is kept in %s.", str(error)[:200], refused)
             path.unlink(missing_ok=True)
             shutil.rmtree(files, ignore_errors=True)
-    return None
+    return stuck
+
+
+def _is_permanent(error: Exception) -> bool:
+    """Whether sending the same again would only be refused again."""
+    for each in causes(error):
+        if isinstance(each, ImportError):
+            return True
+        # MLflow, requests and botocore each keep the status in a place of their own.
+        response = getattr(each, "response", None)
+        if isinstance(each, MlflowException):
+            refused = each.error_code in ("INVALID_PARAMETER_VALUE", "PERMISSION_DENIED")
+        elif isinstance(response, dict):
+            refused = response.get("ResponseMetadata", {}).get("HTTPStatusCode") in _REFUSALS
+        else:
+            refused = getattr(response, "status_code", None) in _REFUSALS
+        if refused:
+            return True
+    return False
+
+
+def _set_aside(message: Path, workspace: Workspace, error: Exception) -> None:
+    refused = workspace.logs / "refused" / message.parent.name
+    refused.mkdir(parents=True, exist_ok=True)
+    for part in filter(Path.exists, (message.with_suffix(""), message)):
+        shutil.move(part, refused)
+    logger.warning(
+        "MLflow refused a log entry (%s). It is kept in %s. To try again, move that folder into %s.",
+        without_passwords(str(error))[:200],
+        refused,
+        workspace.outbox,
+    )
 
 
 def _send(store: Store, run_id: str, message: Message, files: Path) -> None:
@@ -120,6 +161,7 @@ def _send(store: Store, run_id: str, message: Message, files: Path) -> None:
     if files.is_dir():
         client.log_artifacts(run_id, str(files))
     if message.register_as:
+        add_output(store, message.register_as, run_id, files / "model")
         add_version(store, message.register_as, run_id)
     if message.status == "RUNNING":
         client.update_run(run_id, "RUNNING")

@@ -7,12 +7,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mlflow.artifacts import download_artifacts
+from mlflow.entities import LoggedModelInput, LoggedModelOutput, Run
 from mlflow.exceptions import MlflowException
 
 from segtrial.config import Settings
 from segtrial.errors import InputError
-from segtrial.text import is_model_uri, without_passwords
-from segtrial.tracking.store import Store, is_missing, is_taken, unusable
+from segtrial.text import is_model_uri, markdown_text, without_passwords
+from segtrial.tracking.store import EXTRA_REMEDY, Store, is_missing, is_taken, unusable
 from segtrial.workspace import Workspace
 
 _MODELS_URI = r"models:/([^/@]+)(?:@([^/]+)|/(\d+|latest))/?"
@@ -24,6 +25,15 @@ def model_name(settings: Settings, data: Path) -> str:
     return settings.name or re.sub(r"[^\w-]", "-", data.name if data.is_dir() else data.stem)
 
 
+def short_name(model: str) -> str:
+    """For a run's name: 'pancreas/3' for a version, and the last part of a path."""
+    return model.removeprefix("models:/") if is_model_uri(model) else Path(model).name
+
+
+class MissingModel(InputError):
+    """A URI names nothing that the store holds."""
+
+
 def add_version(store: Store, name: str, run_id: str) -> None:
     """Make the run's model a version of `name`, unless it is one already."""
     try:
@@ -32,8 +42,57 @@ def add_version(store: Store, name: str, run_id: str) -> None:
         if not is_taken(error):
             raise
     if find_version(store, name, run_id) is None:
-        source = f"{store.client.get_run(run_id).info.artifact_uri}/model"
-        store.client.create_model_version(name, source, run_id)
+        run = store.client.get_run(run_id)
+        facts = model_facts(run)
+        description = markdown_text(", ".join(f"{key} {value}" for key, value in facts.items()))
+        store.client.create_model_version(
+            name, f"{run.info.artifact_uri}/model", run_id, facts, description=description
+        )
+
+
+def add_output(store: Store, name: str, run_id: str, folder: Path) -> None:
+    """Make an MLflow model folder the run's logged model, which fills MLflow's Models column and page."""
+    client = store.client
+    if _logged_models(run := client.get_run(run_id)):
+        return
+    # MLflow allows fewer characters here than in the registry.
+    model = client.create_logged_model(
+        run.info.experiment_id,
+        re.sub(r"[^\w -]", "_", name),
+        run_id,
+        params=model_facts(run),
+        model_type="segmentation",
+    )
+    client.log_model_artifacts(model.model_id, str(folder))
+    client.finalize_logged_model(model.model_id, "READY")
+    client.log_outputs(run_id, [LoggedModelOutput(model.model_id, 0)])
+
+
+def add_input(store: Store, run_id: str, uri: str) -> None:
+    """Show in MLflow's Models column which model a run scored, if that came from a run of this store."""
+    with suppress(MlflowException):
+        if parts := re.fullmatch(_MODELS_URI, uri):
+            source = store.client.get_model_version(parts[1], _version(store, *parts.groups())).run_id
+            models = _logged_models(store.client.get_run(source)) if source else []
+            store.client.log_inputs(run_id, models=[LoggedModelInput(model_id) for model_id in models])
+
+
+def _logged_models(run: Run) -> list[str]:
+    return [each.model_id for each in run.outputs.model_outputs] if run.outputs else []
+
+
+def model_facts(run: Run) -> dict[str, str]:
+    """What a model carries of its run. A run without held-out cases has no Dice."""
+    params, dice = run.data.params, run.data.metrics.get("dice")
+    facts = {
+        "method": params.get("method"),
+        "dice": None if dice is None else f"{dice:.4f}",
+        "data": Path(run.data.tags.get("data.path", "")).name,
+        "labelled": int(params.get("cases.labelled", 0)) + int(params.get("cases.tuning", 0)),
+        "fold": params.get("fold"),
+        "seed": params.get("seed"),
+    }
+    return {key: str(value) for key, value in facts.items() if value}
 
 
 def find_version(store: Store, name: str, run_id: str) -> str | None:
@@ -46,6 +105,8 @@ def locate_model(store: Store, uri: str) -> str:
     """The location of a model's files. MLflow's own look-up would ask its global store, not this one."""
     if run := re.fullmatch(r"runs:/(\w+)/(.+)", uri):
         return f"{store.client.get_run(run[1]).info.artifact_uri}/{run[2]}"
+    if logged := re.fullmatch(r"models:/(m-[0-9a-f]{32})", uri):
+        return store.client.get_logged_model(logged[1]).artifact_location
     if not (parts := re.fullmatch(_MODELS_URI, uri)):
         raise MlflowException.invalid_parameter_value("it has no version or alias")
     return store.client.get_model_version_download_uri(parts[1], _version(store, *parts.groups()))
@@ -81,8 +142,10 @@ def model_folder(model: str, workspace: Workspace) -> Iterator[Path]:
         except MlflowException as error:
             if not is_missing(error):
                 raise unusable(store.uri, error) from None
-            raise InputError(
+            raise MissingModel(
                 f"{model} is not a model in {without_passwords(store.uri)} ({error.message}). Check --workspace, "
                 "and give models:/NAME/VERSION, models:/NAME@ALIAS or an exported folder."
             ) from error
+        except ImportError as error:
+            raise InputError(f"{model} cannot be fetched ({error}). {EXTRA_REMEDY}") from error
         yield Path(local)

@@ -21,6 +21,7 @@ from segtrial.workspace import Workspace
 logger = logging.getLogger(__name__)
 
 DEFAULT_UI = "http://127.0.0.1:5000"
+EXTRA_REMEDY = "For artifacts on S3, install segtrial with its `s3` extra."
 _WAIT_SECONDS, _RETRY_SECONDS = 600, 5
 
 
@@ -99,10 +100,15 @@ class Store:
         served = self.uri if self.uri.startswith("http") else DEFAULT_UI
         return without_credentials(os.environ.get("SEGTRIAL_MLFLOW_UI_URL") or served)
 
-    def run_url(self, run_id: str) -> str:
+    def run_url(self, run_id: str, artifact: str = "") -> str:
+        """The run's page, or that of one of its artifacts."""
         experiment = self.client.get_run(run_id).info.experiment_id
         # Without the query, MLflow opens its view for generative models.
-        return f"{self.ui_url()}/#/experiments/{experiment}/runs/{run_id}?workflowType=machine_learning"
+        page = f"{run_id}/artifacts/{artifact}" if artifact else run_id
+        return f"{self.ui_url()}/#/experiments/{experiment}/runs/{page}?workflowType=machine_learning"
+
+    def model_url(self, name: str) -> str:
+        return f"{self.ui_url()}/#/models/{quote(name, safe='')}"
 
     def _experiment_id(self, name: str) -> str:
         experiment = self.client.get_experiment_by_name(name)

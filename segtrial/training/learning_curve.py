@@ -11,7 +11,8 @@ from segtrial.inference.validation import Validator
 from segtrial.inference.windows import count_windows
 
 _COST_FRACTION = 0.06
-_MOST_CASES = 8
+_LEAST_CASES, _MOST_CASES = 3, 8
+"""One case can lie far from the mean, so several are scored, and less often if they are large."""
 
 
 class LearningCurve:
@@ -31,7 +32,7 @@ class LearningCurve:
             passes += 1
         costs = np.cumsum([passes * math.prod(segmenter.roi) * count for count in windows])
         # Two epochs' allowance buys a steadier curve than one's.
-        self.cases = cases[: max(1, int(np.sum(costs <= 2 * allowance)))]
+        self.cases = cases[: max(_LEAST_CASES, int(np.sum(costs <= 2 * allowance)))]
         self.every = math.ceil(costs[len(self.cases) - 1] / allowance) if cases else 0
 
     def __call__(self, epoch: int) -> float | None:

@@ -62,10 +62,11 @@ def fit(
     checkpoint_path: Path,
     listener: Listener,
     validate: Callable[[int], float | None] = lambda epoch: None,
+    validation_cases: int = 0,
 ) -> Checkpoint:
     """Train until the budget is spent, from the checkpoint if there is one.
 
-    `validate` gets each epoch's number and may return a Dice. Its time is outside the budget.
+    `validate` gets each epoch's number and may return a Dice over that many cases. Its time is outside the budget.
     """
     settings, done, masks = patches.settings, Checkpoint(), PseudoLabels()
     if checkpoint_path.exists():
@@ -116,6 +117,7 @@ def fit(
         paused = time.perf_counter()
         if not time_limit.near.is_set() and (dice := validate(len(done.epochs) + 1)) is not None:
             metrics |= {"validation/dice": dice, "validation/seconds": time.perf_counter() - paused}
+            metrics["validation/cases"] = validation_cases
         started = time.perf_counter()
         epoch = Epoch(step=step, ended=time.time(), metrics=metrics)
         done = Checkpoint(epochs=(*done.epochs, epoch), train_seconds=done.train_seconds + seconds, sightings=sightings)

@@ -9,18 +9,18 @@ import numpy as np
 from segtrial.config import Network, Settings
 from segtrial.data.cache import Cache, PreparedCase
 from segtrial.data.components import in_one_piece
-from segtrial.data.facts import CaseFacts
+from segtrial.data.facts import CaseFacts, volume_ml
 from segtrial.data.intensity import Normalisation, fit_window, shared_window
 from segtrial.data.labels import LabelEncoding, choose_labels
-from segtrial.data.splits import Split, case_hashes
+from segtrial.data.splits import Split, training_hashes
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.inference.locating import LOCATOR_WINDOW
 from segtrial.inference.model import ModelCard, Stage
 from segtrial.planning.normalisation import ct_channels
 from segtrial.planning.plan import Plan
-from segtrial.planning.stages import volume_ml
 from segtrial.plugins.catalogue import find_method
+from segtrial.text import quoted
 
 logger = logging.getLogger(__name__)
 _FEW_CASES, _LIKE_VOLUMES = 5, 4.0
@@ -67,7 +67,7 @@ def make_card(
         usual_spacing=np.median([case.image.spacing for case in seen], axis=0).tolist(),
         spacing_range=np.stack([spacings.min(axis=0), spacings.max(axis=0)], axis=1).tolist(),
         contrast_range=np.stack([spreads.min(axis=0), spreads.max(axis=0)], axis=1).tolist(),
-        trained_on=tuple(sorted({mark for case in seen + split.tuning for mark in case_hashes(case)})),
+        trained_on=training_hashes(seen + split.tuning),
     )
 
 
@@ -137,9 +137,8 @@ def _main_fractions(labelled: Sequence[PreparedCase], labels: LabelEncoding) -> 
             "The labelled training cases hold no foreground at the planned spacing. "
             "Raise --labelled, try another --seed, or set a finer spacing."
         )
-    for label in labels:
-        if not fractions[label.value]:
-            logger.warning("No labelled training case holds '%s', so the model cannot learn it.", label.name)
+    if absent := [label.name for label in labels if not fractions[label.value]]:
+        logger.warning("No labelled training case holds %s, which the model therefore cannot learn.", quoted(absent))
     return fractions
 
 

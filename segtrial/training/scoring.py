@@ -6,6 +6,7 @@ from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
 from segtrial.machine import Progress
+from segtrial.text import quoted
 from segtrial.training.records import TrainedRun
 
 
@@ -17,11 +18,14 @@ def score_run(trained: TrainedRun, progress: Progress | None = None, *, pictures
     scores = validator.score(prepared.cached(split.validation), settings.tolerance_mm, progress, pictures=pictures)
     taught = {value for case in split.labelled if case.mask for value in case.mask.counts}
     untaught = [label.name for label in prepared.data.labels if taught.isdisjoint(label.values)]
+    unlearned = []
+    if untaught:
+        unlearned.append(f"No labelled training case holds {quoted(untaught)}, which the model could not learn.")
     # A timed run's last epoch may be a single step.
     whole = [epoch for epoch in trained.epochs if epoch.step % settings.epoch_steps == 0] or trained.epochs
     collapsed = doubts_by_label(whole[-1].metrics, scores.label_names).values()
     warnings = (
-        *(f"No labelled training case holds '{name}', so the model could not learn it." for name in untaught),
+        *unlearned,
         *scores.warnings,
         *(collapsed or doubt_pseudo_labels(whole[-1].metrics)),
     )

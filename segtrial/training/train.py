@@ -38,13 +38,7 @@ logger = logging.getLogger(__name__)
 
 
 def train_model(prepared: PreparedRun, folder: Path | str, listener: Listener | None = None) -> TrainedRun:
-    """Train until the budget is spent.
-
-    Args:
-        prepared: What `prepare` returned.
-        folder: Where the checkpoint and the model are written. If it holds this run's checkpoint, training resumes.
-        listener: Is told of each step and each epoch.
-    """
+    """Train until the budget is spent, from the checkpoint in `folder` if there is one. The model is written there."""
     folder = Path(folder).expanduser().absolute()
     require_unchanged(prepared.recipe.settings, prepared.plugin_digest)
     with _claimed(folder, prepared) as recipe:
@@ -62,9 +56,8 @@ def _train(prepared: PreparedRun, folder: Path, listener: Listener) -> TrainedRu
     curve = LearningCurve(validator, prepared.cached(split.validation), first.settings)
     listener = CollapseWarner(PartOfRun(listener, first.progress, 1.0), card.labels, settings.epoch_steps)
     with tracing(folder / PROFILE_FOLDER, listener) if settings.profile else nullcontext(listener) as listening:
-        done = fit(
-            learner, Patches(first.labelled, first.unlabelled, card, first.settings), checkpoint, listening, curve
-        )
+        patches = Patches(first.labelled, first.unlabelled, card, first.settings)
+        done = fit(learner, patches, checkpoint, listening, curve, len(curve.cases))
     if split.tuning and settings.keep_largest is None:
         tuning = prepared.cached(split.tuning)
         card = choose_post_processing(card, learner.teacher, tuning, prepared.workspace, first.locator)

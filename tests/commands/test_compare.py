@@ -1,5 +1,7 @@
 import atexit
+import csv
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -9,6 +11,7 @@ from types import SimpleNamespace
 from typing import get_args
 
 import httpx
+import numpy as np
 import psutil
 import pytest
 from playwright.sync_api import sync_playwright
@@ -21,8 +24,8 @@ from segtrial.experiments.comparison import caveats, expand
 from segtrial.experiments.summary import ComparisonSummary
 from segtrial.tracking.store import Store, database_uri
 from segtrial.workspace import Workspace
-from tests.processes import SEGTRIAL, eventually, program, started
-from tests.support import TINY_PAIRS, tiny
+from tests.processes import FINAL, SEGTRIAL, PrefectApi, artifacts_of, eventually, program, started
+from tests.support import TINY_PAIRS, for_blobs, tiny, write_cases
 
 HOSTILE = "<script>alert(1)<{x}$"
 
@@ -55,8 +58,65 @@ def test_compare_is_a_parent_with_a_fair_child_for_each_method(compared, prefect
     found = httpx.post(f"{prefect_api}/artifacts/filter", json={"artifacts": {"flow_run_id": flow_run}}).json()
     tasks = httpx.post(f"{prefect_api}/task_runs/filter", json={"flow_runs": {"id": flow_run}}).json()
     assert [task["state_type"] for task in tasks if task["name"].startswith("train")] == ["COMPLETED"] * 4
-    summary = next(artifact["data"] for artifact in found if artifact["key"] == "verdict")
+    summary = next(artifact["data"] for artifact in found if artifact["key"] == "summary")
     assert (summary.count("no verdict is possible"), "<script>" in summary) == (1, False)
+
+
+def test_mlflow_and_prefect_tell_the_runs_apart_and_give_the_reports_figures(compared, prefect_api):
+    result, client, folder = compared.result, compared.store.client, compared.result.report.parent
+    parent, *runs = (client.get_run(each.run_id) for each in (result, *result.runs))
+    assert "method" not in parent.data.params
+    assert "/artifacts/report.html" in parent.data.tags["mlflow.note.content"]
+    for run, row in zip(runs, csv.DictReader((folder / "tables" / "cost.csv").open()), strict=True):
+        logged = [run.data.metrics[f"cost/{key}"] for key in ("epoch_seconds", "cpu_percent", "peak_memory_mb")]
+        assert [row["Epoch s"], row["CPU %"], row["Peak MB"]] == [f"{logged[0]:.1f}", *map("{:.0f}".format, logged[1:])]
+    artifacts = artifacts_of(prefect_api, parent.data.tags["prefect.flow_run_id"])
+    assert "/artifacts/report.html" in artifacts["summary"]
+    assert all(any(key.startswith(f"scores-{method}") for key in artifacts) for method in get_args(MethodName))
+
+
+def test_the_report_has_what_a_paper_needs(compared):
+    folder = compared.result.report.parent
+    cases, methods = (list(csv.DictReader((folder / "tables" / name).open())) for name in ("cases.csv", "methods.csv"))
+    assert len(cases) == 4 * 2 * 2
+    for row in methods:
+        dice = np.reshape([float(case["dice"]) for case in cases if case["method"] == row["Method"]], (2, 2)).mean(1)
+        expected = ["2", "2", f"{dice.mean():.3f}", f"{dice.std(ddof=1):.3f}"]
+        assert [row[key] for key in ("Labelled scans", "Cases", "Dice", "SD, cases")] == expected
+    page = compared.result.report.read_text()
+    named = re.findall(r"(?:tables|figures)/[\w-]+\.(?:csv|tex|svg|png)", page)
+    assert ("figures/dice-1.svg" in named, all((folder / name).exists() for name in named)) == (True, True)
+    assert not re.search(r"-0\.0+\b| download=", page)
+
+
+def test_a_result_is_short_in_a_script_and_a_table_in_a_notebook(compared):
+    result = compared.result
+    assert len(repr(result)) < 800
+    assert ("<table" in result._repr_html_(), "<script>" in result.runs[0]._repr_html_()) == (True, False)
+    assert result.to_frame()["dice"].tolist() == [each.metrics["dice"] for each in result.methods]
+    assert len(result.to_frame("cases")) == 4 * 2 * 2
+
+
+def test_another_split_is_another_comparison_and_the_default_budget_is_kept(data, workspace, stand_in, monkeypatch):
+    monkeypatch.setattr("segtrial.tasks.comparison_run.in_process_with_retry", lambda name, run, *args: run(*args))
+    file, results = write_cases(data, 4) / "cases.csv", []
+    for held_out in (0, 1):
+        rows = [f"images/case{n}.nii.gz,labels/case{n}.nii.gz,{'val' if n == held_out else 'train'}" for n in range(4)]
+        file.write_text("\n".join(["image,label,split", *rows]))
+        comparison = Comparison(methods=["supervised"])
+        results.append(api.compare(file, for_blobs(steps=None), comparison, workspace=workspace.root))
+    assert len({result.run_id for result in results}) == len({result.report for result in results}) == 2
+    assert load_settings(results[0].report.with_name("settings.yaml")).minutes > 0
+    assert results[0].methods[0].labelled_scans == 3
+
+
+def test_the_traceback_of_a_runs_own_process_is_kept(warnings_logged):
+    def fail():
+        return {}["nothing"]
+
+    with pytest.raises(api.SegtrialError, match="KeyError"):
+        processes.in_own_process(fail)
+    assert 'return {}["nothing"]' in warnings_logged[0]
 
 
 def test_the_report_opens_alone_and_names_stay_text(compared):
@@ -129,7 +189,7 @@ def test_a_failed_run_loses_no_other_and_an_added_seed_trains_only_itself(
     assert "supervised, wild{}, fold 0, seed 0: The" in Path(first.json["report"]).read_text()
     second = cli(*command, "--seeds", "2")
     assert (second.code, second.json["runs"][0]["run_id"]) == (0, first.json["runs"][0]["run_id"])
-    assert "2 run(s), matched by steps; 1 finished already. About 0:00:" in second.err
+    assert "2 run(s), matched by steps; 1 finished already. They should take about 0:0" in second.err
 
     Store.open(workspace).client.delete_run(second.json["runs"][0]["run_id"])
     monkeypatch.setattr("segtrial.flows.compare.code_digest", lambda settings: "before an upgrade")
@@ -178,6 +238,9 @@ def test_each_run_has_a_process_that_may_die_and_that_stops_with_the_command(
         said = command.communicate(timeout=240)[1]
         assert (command.wait(), "Its process ended with code -9" in said) == (1, True), said
     assert statuses() == ["FAILED", "KILLED"]
+    prefect = PrefectApi(f"{prefect_api}/")
+    last = {"id": {"any_": [prefect.post("flow_runs/filter", sort="START_TIME_DESC", limit=1)[0]["id"]]}}
+    eventually(lambda: all(task["state_type"] in FINAL for task in prefect.post("task_runs/filter", flow_runs=last)))
 
 
 def test_a_process_that_lingers_is_ended_and_its_answer_kept(prefect_api, monkeypatch):

@@ -1,11 +1,17 @@
+import json
+import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+from segtrial import library
 from segtrial.config import Settings
 from segtrial.config_file import load_settings
-from tests.support import set_up, write_cases
+from segtrial.errors import InputError
+from segtrial.experiments.runs import RunFolder
+from tests.support import for_blobs, save, set_up, write_cases
 
 
 def test_check_summarises_and_lists_all_problems(data, workspace, cli):
@@ -56,3 +62,56 @@ assert run(["check", data, "--workspace", workspace]) == run(["score", data + "/
 assert not {"tensorflow", "prefect", "mlflow"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script, phantoms, workspace.root], check=True)
+
+
+def test_check_and_score_use_the_labels_names(data, workspace, cli, tmp_path):
+    write_cases(data, 2, "imagesTr", "labelsTr")
+    cases = [{"image": f"imagesTr/case{n}.nii.gz", "label": f"labelsTr/case{n}.nii.gz"} for n in range(2)]
+    names = {"0": "background", "1": "liver"} | {str(value): f"rib {value}" for value in range(2, 58)}
+    (data / "dataset.json").write_text(json.dumps({"labels": names, "modality": {"0": "MRI"}, "training": cases}))
+    assert [label["name"] for label in cli("score", data / "labelsTr", data / "labelsTr").json["labels"]] == ["liver"]
+    (file := tmp_path / "s.yaml").write_text("labels: {spleen: [1]}")
+    for flags, name, rows in (([], "liver", 6), (["-c", file], "spleen", 5)):
+        summary = cli("check", data, *flags, "--workspace", workspace.root).json["summary"]
+        assert (summary[4]["name"], len(summary)) == (f"{name} in 2 cases, ml", rows)
+
+
+def test_the_limit_on_mask_values_is_the_one_that_is_named(data, workspace, cli):
+    for count, code in ((199, 0), (200, 2)):
+        save(write_cases(data, 1) / "labels" / "case0.nii.gz", (np.arange(960) % (count + 1)).reshape(12, 10, 8) * 1.0)
+        done = cli("check", data, "--workspace", workspace.root)
+        assert done.code == code
+    assert "holds 200 values besides 0; the limit is 199" in done.err
+
+
+@pytest.mark.parametrize("pattern", ["prepared/*.npy", "prepared/*.json", "masks/*.npz", "facts/*.json"])
+@pytest.mark.parametrize("kept", [0, 0.6])
+def test_a_damaged_cache_is_made_again(data, workspace, pattern, kept):
+    def arrays():
+        prepared = library.prepare(data, for_blobs(), workspace=workspace.root)
+        return [(case.image().copy(), case.classes().copy()) for case in prepared.cached(prepared.data.split.labelled)]
+
+    write_cases(data, 5)
+    before, damaged = arrays(), list(workspace.cache.glob(pattern))
+    assert damaged
+    for path in damaged:
+        path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    np.testing.assert_equal(arrays(), before)
+
+
+def test_clean_goes_on_past_a_damaged_run_and_a_newer_record_is_called_newer(trained, workspace, cli):
+    folder = RunFolder.find(trained.workspace, trained.result.run_id).path
+    damaged, whole = (shutil.copytree(folder, workspace.runs / name) for name in "ab")
+    (damaged / "run.json").write_text("{")
+    (whole / "checkpoint.npz").write_text("left over")
+    done = cli("clean", "--workspace", workspace.root)
+    assert (done.code, "run.json: is not a whole" in done.err, (whole / "checkpoint.npz").exists()) == (0, True, False)
+    (whole / "run.json").write_text(json.dumps(json.loads((folder / "run.json").read_text()) | {"novelty": 1}))
+    with pytest.raises(InputError, match="'novelty' of a newer version"):
+        RunFolder(whole).read()
+
+
+def test_windows_is_told_what_it_needs():
+    script = "import signal; del signal.SIGUSR1; from segtrial.cli.main import main; main()"
+    done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True)
+    assert (done.returncode, "WSL 2" in done.stderr, "Traceback" in done.stderr) == (1, True, False)

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from mlflow.artifacts import download_artifacts
 
+from segtrial import api
 from segtrial.services.environment import variables
-from tests.support import load
+from tests.support import for_blobs, load, save, write_cases
 
 
 @pytest.fixture
@@ -64,3 +65,14 @@ numpy.save("bare.npy", model.predict(scan.get_fdata()))
     np.testing.assert_array_equal(load(tmp_path / "file.nii.gz"), expected)
     np.testing.assert_array_equal(np.load(tmp_path / "placed.npy"), expected)
     assert (np.load(tmp_path / "bare.npy") == expected).mean() > 0.95
+
+
+def test_post_processing_changes_without_training_again(stand_in, data, workspace, cli, tmp_path):
+    stand_in.level, at = 2.0, ["--workspace", workspace.root]
+    model = api.train(write_cases(data, 5), for_blobs(), workspace=workspace.root).model_uri
+    image = np.full((60, 8, 8), 25, np.int16)
+    image[2:10, 2:6, 2:6] = image[50:53, 2:6, 2:6] = 125
+    scan = save(tmp_path / "scan.nii", image)
+    for pairs, voxels in (([], 11 * 16), (["keep_largest=[1]"], 8 * 16)):
+        assert load(cli("predict", model, scan, tmp_path / "out", *pairs, *at).json["outputs"][0]).sum() == voxels
+    assert "keep_largest names [3]" in cli("predict", model, scan, tmp_path / "out", "keep_largest=[3]", *at).err

@@ -45,6 +45,7 @@ def test_prefect_and_mlflow_link_to_each_other(trained, prefect_api):
     artifacts = {artifact["key"]: artifact["data"] for artifact in found.json()}
     assert trained.result.run_url in artifacts["mlflow-run"]
     assert {"scores", "median-case"} <= artifacts.keys()
+    assert trained.result.model_uri in artifacts["summary"].replace("\\", "")
 
 
 def test_the_same_request_is_reused_and_a_live_one_is_refused(trained, phantoms):
@@ -55,6 +56,7 @@ def test_the_same_request_is_reused_and_a_live_one_is_refused(trained, phantoms)
 
 
 def test_a_fresh_workspace_needs_no_server_and_repeats_the_weights(trained, phantoms, tmp_path, clean_environment):
+    (tmp_path := tmp_path / "My%20Data" / "a?b").mkdir(parents=True)
     (tmp_path / "s.yaml").write_text(to_yaml(trained.settings))
     for shadow in ("tasks.py", "uvicorn.py"):
         (tmp_path / shadow).write_text("raise SystemExit('a file of the user was imported')")

@@ -134,3 +134,61 @@ def test_the_largest_cluster_keeps_near_pieces_and_drops_far_ones(card, tmp_path
 def test_flip_averaging_needs_training_flips(card):
     with pytest.raises(InputError, match="trained with flips"):
         thresholding(card, Window(flip_average=True))
+
+
+def known(card, content, **options):
+    """A segmenter that has weights to be known by."""
+    model = thresholding(card, **options)
+    model.content = content
+    return model
+
+
+def test_a_mask_that_is_corrected_while_predict_runs_is_kept(card, data, tmp_path):
+    scans, out = write_cases(data, 3) / "images", tmp_path / "out"
+    predict_files([known(card, "a")], scans, out)
+
+    def correct(fraction):
+        save(out / "case2.nii.gz", blob()[1])
+
+    done = predict_files([known(card, "a", window=Window(overlap=0.25))], scans, out, progress=once(correct))
+    assert [path.name for path in done.outputs] == ["case0.nii.gz", "case1.nii.gz"]
+    assert "case2.nii.gz: was edited while predict ran" in messages(done.errors)
+    np.testing.assert_array_equal(load(out / "case2.nii.gz"), blob()[1])
+
+
+def once(action):
+    calls = itertools.count()
+    return lambda fraction: action(fraction) if next(calls) == 0 else None
+
+
+def test_a_second_model_is_refused_in_a_folder_even_if_both_began_on_an_empty_one(card, data, tmp_path):
+    scans, out = write_cases(data, 3) / "images", tmp_path / "out"
+    other = once(lambda fraction: predict_files([known(card, "b")], scans / "case2.nii.gz", out))
+    with pytest.raises(FileError, match=r"case2\.nii\.gz: is another model's prediction"):
+        predict_files([known(card, "a")], scans, out, progress=other)
+    with pytest.raises(FileError, match=r"case0\.nii\.gz: is another model's prediction"):
+        predict_files([known(card, "b")], scans, out)
+
+
+def test_a_repeated_predict_skips_what_is_done_but_not_a_changed_scan(card, data, tmp_path):
+    scans, out = write_cases(data, 3) / "images", tmp_path / "out"
+
+    def interrupt(fraction):
+        if fraction > 0.5:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        predict_files([known(card, "a")], scans, out, progress=interrupt)
+    done = predict_files([known(card, "a")], scans, out)
+    assert (len(done.outputs), done.reused) == (3, 2)
+    save(scans / "case1.nii.gz", blob(9)[0])
+    assert predict_files([known(card, "a")], scans, out).reused == 2
+    assert predict_files([known(card.post_processing([7]), "a")], scans, out).reused == 0
+
+
+def test_probabilities_that_would_not_fit_are_refused_before_inference(card, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("segtrial.inference.predict.free_memory", lambda: 1000)
+    model = thresholding(card)
+    model.predictor = pytest.fail
+    done = predict_files([model], write_cases(data, 1) / "images", tmp_path / "out", probabilities=True)
+    assert (done.outputs, "Leave --probabilities out" in messages(done.errors)) == ((), True)

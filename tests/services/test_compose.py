@@ -44,7 +44,7 @@ def localised(root, ports):
     text = re.sub(r"\$\{(\w+):\?[^}]*\}", lambda found: SECRETS[found[1]], TEXT)
     text = re.sub(r"\b(5432|4200|5000)\b", lambda found: str(ports[found[1]]), text)
     text = re.sub(r"(?<=[/@])(postgres|prefect|mlflow)(?=:\d)|0\.0\.0\.0", "127.0.0.1", text)
-    text = re.sub(r"(?<= )/(prefect|mlflow|workspace)\b", rf"{root}/\1", text)
+    text = re.sub(r"(?<= )/(prefect|mlflow|workspace|out)\b", rf"{root}/\1", text)
     return yaml.safe_load(text.replace("/etc/segtrial", str(DOCKER)))["services"]
 
 
@@ -103,9 +103,7 @@ def test_the_whole_chain_runs_on_postgresql_behind_passwords(phantoms, tmp_path,
             prefect.start("retrain", data=str(phantoms), settings=TINY, retrain={"minimum_dice": 0}),
             prefect.start("validate", data=str(phantoms)),
             prefect.start("compare", data=str(phantoms), settings=TINY, compare={"methods": ["mean-teacher"]}),
-            prefect.start(
-                "predict", data=str(phantoms / "images"), model="models:/phantoms@champion", out=str(tmp_path / "out")
-            ),
+            prefect.start("predict", data=str(phantoms / "images"), model="models:/phantoms@champion"),
         ]
         states = [prefect.ended(run) for run in runs]
         assert [state["type"] for state in states] == ["COMPLETED"] * 4, [state["message"] for state in states]
@@ -117,6 +115,6 @@ def test_the_whole_chain_runs_on_postgresql_behind_passwords(phantoms, tmp_path,
         assert not any(SECRETS[name] in recorded for name in SECRETS if name.endswith("PASSWORD"))
     assert not (tmp_path / "workspace" / "mlflow.db").exists()
     assert (
-        np.shape(load(tmp_path / "out" / "phantom_000.nii.gz"))
+        np.shape(load(tmp_path / "out" / runs[-1] / "phantom_000.nii.gz"))
         == load(phantoms / "images" / "phantom_000.nii.gz").shape
     )

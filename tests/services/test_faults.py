@@ -93,7 +93,7 @@ def test_a_killed_run_resumes_exactly(trained, phantoms, workspace, prefect_api,
 
 def test_a_full_disk_is_explained_and_a_later_version_resumes_the_run(trained, phantoms, workspace, monkeypatch):
     done, run = sabotaged(trained, phantoms, workspace, "numpy", "savez", "2", "full")
-    assert done.returncode == 1
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
     assert f"no room to write {run.checkpoint}" in done.stderr
     assert read_checkpoint(run.checkpoint)[0].step == 20
     monkeypatch.setattr("segtrial.experiments.identity.source_digest", lambda: "a later version")

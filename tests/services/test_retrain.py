@@ -1,7 +1,3 @@
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import numpy as np
 import pytest
 
@@ -13,7 +9,6 @@ from segtrial.data.phantoms import write_phantoms
 from segtrial.experiments.gate import decide
 from segtrial.experiments.runs import RunFolder
 from segtrial.inference.model import SavedModel
-from segtrial.services.session import flow_session
 from segtrial.tracking.champion import sole_access
 from segtrial.tracking.store import Store
 from tests.support import TINY_PAIRS, tiny, write_cases
@@ -29,36 +24,13 @@ from tests.support import TINY_PAIRS, tiny, write_cases
         ({1: 0.9, 2: 0.78}, {1: 0.8, 2: 0.8}, True, "no label falls"),
         ({1: 0.9, 2: 0.77}, {1: 0.8, 2: 0.8}, False, "label 2 falls by 0.03"),
         ({1: 0.9}, {1: 0.5, 2: 0.1}, False, "label 2 falls"),
+        ({1: 0.4}, {1: 0.1}, False, "below the minimum"),
         ({}, {}, False, "No held-out case"),
     ],
 )
 def test_the_gate(challenger, champion, promote, reason):
     verdict = decide(challenger, champion, Retraining())
     assert (verdict.promote, reason in verdict.reason) == (promote, True)
-
-
-@pytest.fixture
-def webhook(prefect_api, workspace):
-    """A notification block named `custom-webhook/lab`, and the messages that it posts to a local server."""
-    from prefect.blocks.notifications import CustomWebhookNotificationBlock
-
-    messages = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
-            self.send_response(200)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        with flow_session(workspace):
-            url = f"http://127.0.0.1:{server.server_port}/"
-            CustomWebhookNotificationBlock(name="lab", url=url, json_data={"text": "{{body}}"}).save(
-                "lab", overwrite=True
-            )
-        yield messages
-        server.shutdown()
 
 
 def test_a_models_life(data, workspace, cli, webhook):

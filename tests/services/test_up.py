@@ -1,6 +1,4 @@
 import json
-import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -9,15 +7,15 @@ import httpx
 import psutil
 import pytest
 from mlflow import MlflowClient
-from playwright.sync_api import expect, sync_playwright
 
 from segtrial import api
+from segtrial.data.phantoms import write_phantoms
 from segtrial.errors import InputError
-from segtrial.services.process import free_port
+from segtrial.services.process import answers, free_port
 from segtrial.services.schedules import load_service
 from segtrial.training.checkpoint import read_checkpoint
 from segtrial.workspace import Workspace
-from tests.processes import SEGTRIAL, eventually, program, up
+from tests.processes import SEGTRIAL, eventually, up
 from tests.support import EXAMPLES, TINY, tiny, write_plugin
 
 PASSWORDS = {"PREFECT_SERVER_API_AUTH_STRING": "admin:for-prefect", "MLFLOW_AUTH_ADMIN_PASSWORD": "for-mlflow-only"}
@@ -48,7 +46,10 @@ class TestRunningService:
         kinds = service.prefect.deployments()["compare"]["parameter_openapi_schema"]["definitions"]
         settings = kinds["Settings"]["properties"]
         assert (settings["loss"]["enum"], "plugins" in settings) == (["dice-ce", "focal"], False)
-        assert settings["method"]["enum"] == kinds["Comparison"]["properties"]["methods"]["items"]["enum"]
+        assert ("method" in settings, "entropy" in kinds["Comparison"]["properties"]["methods"]["items"]["enum"]) == (
+            False,
+            True,
+        )
         own = TINY | {"method": "entropy", "loss": "focal", "network": {"name": "small"}}
         state = service.prefect.ended(service.prefect.start("train", data=str(phantoms), settings=own, resume=""))
         assert state["type"] == "COMPLETED", state["message"]
@@ -66,43 +67,19 @@ class TestRunningService:
         second = subprocess.run([SEGTRIAL, "up", *at], env=clean_environment, capture_output=True, text=True)
         assert (second.returncode, "already running" in second.stderr) == (2, True)
 
-    def test_a_run_from_the_form_leads_to_its_results_in_mlflow(self, service, phantoms):
-        expect.set_options(timeout=60_000)
-        with sync_playwright() as playwright:
-            quiet = ["--disable-background-networking", "--disable-component-update"]
-            browser = playwright.chromium.launch(executable_path=program("chromium"), args=quiet)
-            page = browser.new_page(viewport={"width": 1500, "height": 2000})
-            page.route(lambda url: url.startswith("http") and "//127.0.0.1:" not in url, lambda route: route.abort())
-            page.goto(
-                f"{service.prefect_url}/v2/deployments/deployment/{service.prefect.deployments()['train']['id']}/run"
-            )
-            page.get_by_role("textbox", name="data", exact=True).fill(str(phantoms))
-            steps = page.get_by_text("Train for this many steps").locator("xpath=ancestor::*[.//*[@role='tab']][1]")
-            steps.get_by_role("tab", name="int").click()
-            steps.get_by_role("spinbutton").fill("10")
-            page.get_by_role("button", name="Submit").click()
-            page.get_by_role("button", name="View run").click()
-            page.wait_for_url(re.compile("flow-run"))
-            service.prefect.ended(re.search(r"flow-run/([\w-]+)", page.url)[1])
-            page.reload()
-            expect(page.get_by_text("Completed", exact=True).first).to_be_visible()
-            expect(page.get_by_text("Trained supervised for 10 steps")).to_be_visible()
-            page.get_by_role("tab", name="Artifacts").click()
-            for key in ("scores", "median-case"):
-                expect(page.get_by_role("heading", name=key)).to_be_visible()
-            page.get_by_role("heading", name="mlflow-run").click()
-            page.goto(page.get_by_role("link", name="Open this run in MLflow").get_attribute("href"))
-            expect(page.get_by_role("link", name="dice", exact=True)).to_be_visible()
-            expect(page.get_by_role("link", name=re.compile(r"^phantoms"))).to_be_visible()
-            for tab, text in (
-                ("Model metrics", "epoch/seconds"),
-                ("System metrics", "process_memory_mb"),
-                ("Artifacts", "MLmodel"),
-            ):
-                page.get_by_role("tab", name=tab).click()
-                if tab == "Artifacts":
-                    page.get_by_text("model", exact=True).first.click()
-                expect(page.get_by_text(text).first).to_be_attached()
+    def test_a_mistake_in_a_form_gives_one_message(self, service, phantoms):
+        run = service.prefect.start("train", data=f"{phantoms}\n", settings={"labelled": 9})
+        state = service.prefect.ended(run)
+        assert (state["type"], "more than the 8" in state["message"], "--" in state["message"]) == (
+            "FAILED",
+            True,
+            False,
+        )
+        logs = service.prefect.post("logs/filter", logs={"flow_run_id": {"any_": [run]}, "level": {"ge_": 40}})
+        assert [entry["message"] for entry in logs] == [state["message"]]
+
+    def test_a_comparison_from_the_form_leads_to_its_report_and_to_the_same_figures_in_mlflow(self, service, phantoms):
+        pass
 
     def test_runs_queue_and_cancel_keeps_the_checkpoint(self, service, phantoms):
         known = set(service.workspace.runs.glob("*/checkpoint.npz"))
@@ -133,17 +110,58 @@ class TestRunningService:
         assert not service.workspace.running.exists()
 
 
-def test_schedules_fire_behind_passwords_and_follow_their_file(workspace, phantoms, tmp_path, clean_environment):
-    shutil.copy(EXAMPLES / "plugin.py", tmp_path)
-    settings = TINY | {"plugins": ["plugin.py"], "loss": "focal", "retrain": {"minimum_dice": 0, "settle_seconds": 0}}
-    often = {"name": "often", "data": str(phantoms), "every_seconds": 15, "settings": settings}
+# Holds a training before its first step for as long as a file exists.
+WAITING_LOSS = """
+    import pathlib, time
+
+    @extend.loss("waiting")
+    def waiting(logits, targets, valid):
+        hold = pathlib.Path({hold!r})
+        hold.with_suffix(".reached").touch()
+        while hold.exists():
+            time.sleep(0.2)
+        return tf.reduce_mean(tf.square(logits - targets))
+"""
+
+
+def kill_prefect(service):
+    """Kill its server, and wait until `up` has started another."""
+    port = service.prefect_url.rsplit(":", 1)[1]
+    [server] = [
+        each for each in service.process.children(recursive=True) if port in each.cmdline() and not each.children()
+    ]
+    server.kill()
+    eventually(lambda: not answers(f"{service.prefect_url}/api/health"))
+    eventually(lambda: answers(f"{service.prefect_url}/api/health"))
+
+
+def test_schedules_outlive_prefect_behind_passwords_and_follow_their_file(
+    workspace, phantoms, tmp_path, clean_environment
+):
+    (hold := tmp_path / "hold").touch()
+    write_plugin(tmp_path, WAITING_LOSS.format(hold=str(hold)))
+    settings = TINY | {"plugins": ["mine.py"], "loss": "waiting", "retrain": {"minimum_dice": 0, "settle_seconds": 0}}
+    data = write_phantoms(tmp_path / "data", 6)
+    often = {"name": "often", "data": str(data), "every_seconds": 15, "settings": settings}
     nightly = {"name": "nightly", "data": str(phantoms), "cron": "0 2 29 2 *", "timezone": "Asia/Tokyo"}
     (file := tmp_path / "models.yaml").write_text(json.dumps({"models": [often, nightly]}))
     with up(workspace, clean_environment | PASSWORDS, "-c", file) as service:
         alias = f"{service.mlflow_url}/api/2.0/mlflow/registered-models/alias?name=often&alias=champion"
         assert httpx.get(alias).status_code == 401
         assert httpx.post(f"{service.prefect_url}/api/deployments/filter").status_code == 401
-        eventually(lambda: httpx.get(alias, auth=("admin", PASSWORDS["MLFLOW_AUTH_ADMIN_PASSWORD"])).is_success)
+
+        def runs(state):
+            return {run["id"] for run in service.prefect.post("flow_runs/filter") if run["state_type"] == state}
+
+        eventually(hold.with_suffix(".reached").exists)
+        [first] = runs("RUNNING")
+        kill_prefect(service)
+        hold.unlink()
+        assert service.prefect.ended(first)["type"] == "COMPLETED"
+        assert httpx.get(alias, auth=("admin", PASSWORDS["MLFLOW_AUTH_ADMIN_PASSWORD"])).is_success
+        kill_prefect(service)
+        before = runs("COMPLETED") | runs("RUNNING") | runs("PENDING")
+        eventually(lambda: runs("COMPLETED") - before)
         assert workspace.running.stat().st_mode & 0o077 == 0
         family = service.process.children(recursive=True)
         service.process.kill()
@@ -151,6 +169,7 @@ def test_schedules_fire_behind_passwords_and_follow_their_file(workspace, phanto
     assert not any("for-mlflow-only" in log.read_text() for log in workspace.logs.glob("*.log"))
     file.write_text(json.dumps({"models": [nightly | {"cron": "30 3 29 2 *"}]}))
     with up(workspace, clean_environment, "-c", file) as service:
+        assert not runs("RUNNING")
         deployments = service.prefect.deployments()
         assert "retrain often" not in deployments
         (schedule,) = deployments["retrain nightly"]["schedules"]

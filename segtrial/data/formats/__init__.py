@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from segtrial.data.formats.nifti import Nifti, read_nifti, write_nifti
+from segtrial.data.formats.nifti import Nifti, nifti_origin, read_nifti, write_nifti
 
 
 class Format(NamedTuple):
@@ -15,12 +15,16 @@ class Format(NamedTuple):
     """Matches the names of its files. The first group is the name without the extension."""
     read: Callable[[Path], Nifti]
     """Returns the voxels, their grid, and the file's own header."""
-    write: Callable[[Path, np.ndarray, Any], None]
-    """Takes the voxels, and the header of the scan whose grid they lie on."""
+    write: Callable[[Path, np.ndarray, Any, str], None]
+    """Takes the voxels, the header of the scan whose grid they lie on, and a short text that says what made them."""
+    origin: Callable[[Path], str | None]
+    """Returns that text, or None for a file that segtrial did not write or that was edited since."""
 
 
 FORMATS = {
-    "NIfTI": Format(re.compile(r"(.+?)\.(nii|hdr)(\.gz){0,2}", re.IGNORECASE | re.DOTALL), read_nifti, write_nifti),
+    "NIfTI": Format(
+        re.compile(r"(.+?)\.(nii|hdr)(\.gz){0,2}", re.IGNORECASE | re.DOTALL), read_nifti, write_nifti, nifti_origin
+    ),
 }
 
 

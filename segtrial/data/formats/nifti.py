@@ -85,51 +85,59 @@ def voxel_file(path: Path) -> Path:
     return next((file for file in beside if file.exists()), beside[2 if ending else 0])
 
 
-def encode_nifti(voxels: np.ndarray, like: nib.Nifti1Header, compress: bool = True) -> bytes:
+def encode_nifti(voxels: np.ndarray, like: nib.Nifti1Header, compress: bool = True, origin: str = "") -> bytes:
     """The bytes of a file with the qform, sform, codes and units of `like`. `voxels` is (i, j, k) or (i, j, k, n)."""
     kind = nib.Nifti2Image if isinstance(like, nib.Nifti2Header) else nib.Nifti1Image
     content = io.BytesIO()
     with igzip.IGzipFile(fileobj=content, mode="wb", mtime=0) if compress else nullcontext(content) as stream:
-        kind(*_content(voxels, like, kind.header_class())).to_stream(stream)
+        kind(*_content(voxels, like, kind.header_class(), origin)).to_stream(stream)
     return content.getvalue()
 
 
-def write_nifti(path: Path, voxels: np.ndarray, like: nib.Nifti1Header) -> None:
-    """Write in the form that the name asks for: `.nii`, `.nii.gz` or a `.hdr`/`.img` pair."""
+def write_nifti(path: Path, voxels: np.ndarray, like: nib.Nifti1Header, origin: str = "") -> None:
+    """Write in the form that the name asks for: `.nii`, `.nii.gz` or a `.hdr`/`.img` pair.
+
+    `origin` is up to 50 ASCII characters that say what made the file. `nifti_origin` reads them back.
+    """
     if voxel_file(path) == path:
         with atomic_write(path) as file:
-            file.write(encode_nifti(voxels, like, compress=path.suffix.lower() == ".gz"))
+            file.write(encode_nifti(voxels, like, path.suffix.lower() == ".gz", origin))
         return
     kind = nib.Nifti2Pair if isinstance(like, nib.Nifti2Header) else nib.Nifti1Pair
     header, image = io.BytesIO(), io.BytesIO()
-    pair = kind(*_content(voxels, like, kind.header_class()))
+    pair = kind(*_content(voxels, like, kind.header_class(), origin))
     pair.to_file_map(kind.make_file_map({"header": header, "image": image}))
     for target, content in ((voxel_file(path), image.getvalue()), (path, header.getvalue())):
         with atomic_write(target) as file:
             file.write(igzip.compress(content, mtime=0) if target.suffix.lower() == ".gz" else content)
 
 
-def written_by_segtrial(path: Path) -> bool:
-    """Whether segtrial wrote this file and nobody has edited its voxels since.
+def nifti_origin(path: Path) -> str | None:
+    """What `write_nifti` was given. None if segtrial did not write the file, or someone has edited its voxels since.
 
     A viewer keeps the header when it saves a corrected mask, so the header holds a checksum of the voxels.
     """
     try:
         file = read_nifti(path)
     except FileError:
-        return False
-    return bool(file.header["descrip"] == _signature(file.voxels))
+        return None
+    description, signature = file.header["descrip"].item(), _signature(file.voxels)
+    return description.removeprefix(signature).decode("latin-1").strip() if description.startswith(signature) else None
+
+
+def written_by_segtrial(path: Path) -> bool:
+    return nifti_origin(path) is not None
 
 
 def _signature(voxels: np.ndarray) -> bytes:
     return b"written by segtrial %08x" % isal_zlib.crc32(voxels.ravel("F").view(np.uint8).data)
 
 
-def _content(voxels: np.ndarray, like: nib.Nifti1Header, header: Any) -> tuple[np.ndarray, None, Any]:
+def _content(voxels: np.ndarray, like: nib.Nifti1Header, header: Any, origin: str) -> tuple[np.ndarray, None, Any]:
     if like["dim"][0] == 2 and voxels.ndim == 3:
         voxels = voxels[:, :, 0]
     voxels = np.asfortranarray(voxels)
-    header["descrip"] = _signature(voxels)
+    header["descrip"] = (_signature(voxels) + b" " + origin.encode()).strip()
     header.set_data_dtype(voxels.dtype)
     header.set_data_shape(voxels.shape)
     header["pixdim"][:4] = like["pixdim"][:4]

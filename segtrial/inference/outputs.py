@@ -1,0 +1,88 @@
+"""The files that `predict` writes. Each says what made it, so that none is lost and none is made twice."""
+
+import hashlib
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from segtrial.data.formats import format_of
+from segtrial.data.formats.nifti import voxel_file
+from segtrial.errors import FileError
+from segtrial.inference.segmenter import Segmenter
+from segtrial.storage import digest
+
+
+class Edited(FileError):
+    """The place of an output holds someone's own work."""
+
+    def __init__(self, file: Path | str, message: str = "") -> None:
+        super().__init__(file, "exists and is not an untouched prediction of segtrial's. Give another output folder.")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Hashes of what made an output."""
+
+    models: str
+    """Empty if they are unknown. Such outputs are neither reused nor guarded from other models."""
+    request: str = ""
+    """Of the scan's files, the scan windows and the post-processing."""
+
+    @classmethod
+    def of_models(cls, models: Sequence[Segmenter]) -> Self:
+        contents = sorted(model.content for model in models)
+        return cls(digest(contents) if all(contents) else "")
+
+    @classmethod
+    def of_scan(cls, models: Sequence[Segmenter], files: Sequence[Path]) -> Self:
+        contents = []
+        for path in dict.fromkeys(part for file in files for part in (file, voxel_file(file))):
+            with path.open("rb") as file:
+                contents.append(hashlib.file_digest(file, "sha1").hexdigest())
+        # The batch of windows changes only the speed.
+        choices = [(model.card, model.window.model_dump(exclude={"batch"})) for model in models]
+        return cls(cls.of_models(models).models, digest(contents, choices))
+
+    def __str__(self) -> str:
+        return f"{self.models} {self.request}" if self.models else ""
+
+
+def is_done(target: Path, origin: Origin) -> bool:
+    return bool(origin.models) and target.exists() and format_of(target).origin(target) == str(origin)
+
+
+def require_replaceable(target: Path, origin: Origin) -> None:
+    """Only the same models' untouched output may be replaced, or one that does not name its models."""
+    if not target.exists():
+        return
+    if (found := format_of(target).origin(target)) is None:
+        raise Edited(target)
+    if found and not found.startswith(origin.models):
+        raise FileError(target, "is another model's prediction. Give another output folder, or empty this one.")
+
+
+def prepare_targets(targets: Sequence[Path], inputs: Sequence[Path], origin: Origin) -> None:
+    """Refuse what cannot be written before any work is done, and make the folders."""
+    resolved = {file.resolve() for path in inputs for file in (path, voxel_file(path))}
+    for target in targets:
+        if target.resolve() in resolved:
+            raise FileError(target, "is an input, which predict never overwrites. Give another output folder.")
+        require_replaceable(target, origin)
+    for folder in {target.parent for target in targets}:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except (PermissionError, FileExistsError, NotADirectoryError) as error:
+            raise FileError(folder, f"cannot hold the masks ({error.strerror}). Give a writable folder.") from error
+
+
+def write_output(target: Path, voxels: np.ndarray, header: Any, origin: Origin) -> None:
+    """The target is checked at the last moment, since a person or another command may have written it meanwhile."""
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
+        format_of(target).write(Path(scratch) / target.name, voxels, header, str(origin))
+        require_replaceable(target, origin)
+        for file in list(Path(scratch).iterdir()):
+            file.replace(target.with_name(file.name))

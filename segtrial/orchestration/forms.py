@@ -1,0 +1,87 @@
+"""Runs that a form or a schedule started: what people typed is tidied, and a mistake gives one message."""
+
+import functools
+import logging
+import re
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from prefect.context import FlowRunContext
+from prefect.states import Cancelled, Failed
+
+from segtrial.config import Comparison, Settings
+from segtrial.errors import SegtrialError
+from segtrial.text import without_passwords
+
+logger = logging.getLogger(__name__)
+Arguments = ParamSpec("Arguments")
+T = TypeVar("T")
+
+_FIELDS = {
+    **{name: f"compare.{name}" for name in Comparison.model_fields},
+    **{name: f"settings.{name}" for name in Settings.model_fields},
+    "roi": "window.roi",
+    "probabilities": "probabilities",
+    "ensemble": "ensemble",
+    "workspace": "the workspace of `segtrial up`",
+    "plugin": "`segtrial up --plugin`",
+}
+
+
+class Skipped(SegtrialError):
+    """A scheduled run has nothing to do. It ends as Cancelled."""
+
+
+class _Quiet(logging.Filter):
+    """Prefect repeats an error, with a traceback, for the task, the flow and the engine."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        explained = isinstance(error, SegtrialError) or type(error).__name__ in ("FailedRun", "CancelledRun")
+        return not explained and not record.getMessage().startswith("Finished in state Failed")
+
+
+def from_form(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
+    """Decorates a flow's function. A call from a script or the command line is left as it is."""
+
+    @functools.wraps(function)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        context = FlowRunContext.get()
+        if not (context and context.flow_run and context.flow_run.deployment_id):
+            return function(*arguments, **keywords)
+        for name in ("prefect.flow_runs", "prefect.task_runs"):
+            logging.getLogger(name).addFilter(_Quiet())
+        try:
+            return function(*map(tidied, arguments), **{name: tidied(value) for name, value in keywords.items()})
+        except Skipped as reason:
+            return Cancelled(message=str(reason))
+        except SegtrialError as error:
+            logger.error("%s", message := in_form_words(without_passwords(str(error))))
+            return Failed(message=message)
+
+    return wrapped
+
+
+def is_scheduled() -> bool:
+    context = FlowRunContext.get()
+    return bool(context and context.flow_run and context.flow_run.auto_scheduled)
+
+
+def tidied(value: Any) -> Any:
+    """Without the white space and the quotes that come with a pasted path or URI."""
+    if isinstance(value, tuple | list):
+        return type(value)(map(tidied, value))
+    if not isinstance(value, str):
+        return value
+    quoted = re.fullmatch(r"(['\"])(.*)\1", value.strip(), re.DOTALL)
+    return quoted[2] if quoted else value.strip()
+
+
+def in_form_words(message: str) -> str:
+    """With the form's fields in place of flags: 'Give --fold all.' becomes 'Give settings.fold all.'"""
+
+    def field(found: re.Match) -> str:
+        # The first alternative is a command in backticks, which stays a command.
+        return _FIELDS.get(found[1], found[0]) if found[1] else found[0]
+
+    return re.sub(r"`segtrial [^`]*`|(?<![^\s`(])--([a-z]+)\b(?!-)", field, message)

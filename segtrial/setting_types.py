@@ -1,0 +1,89 @@
+"""The kinds of value that settings have, and the forms in which people may type them."""
+
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+
+from segtrial.plugins import catalogue
+
+ON_DISK = {"stored": True}
+"""The context in which pydantic reads and writes a stored record."""
+
+
+def _listed(value: Any) -> Any:
+    """Let `96,96,64` and a single value stand for a list."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if isinstance(value, int | float) else value
+
+
+def _not_yes_or_no(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def whole_number(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
+def _as_texts(value: Any) -> Any:
+    """Let one path stand for a list, and a `Path` for its text. A comma may be part of a path."""
+    values = [value] if isinstance(value, str | PurePath) else value
+    if not isinstance(values, list | tuple):
+        return values
+    return [str(each) if isinstance(each, PurePath) else each for each in values]
+
+
+def _not_blank(name: str, info: ValidationInfo) -> str:
+    if not name.strip() and info.context != ON_DISK:
+        raise ValueError("a name cannot be blank")
+    return name
+
+
+def _fit_for_a_uri(name: str, info: ValidationInfo) -> str:
+    """A stored run may hold a name that MLflow went on to refuse, and must still open."""
+    if info.context != ON_DISK and (name == "." or name.startswith("..") or set(name) & set("/:@\\%#?")):
+        raise ValueError("a model's name cannot be a dot, begin with two dots, or hold any of / : @ \\ % # ?")
+    return name
+
+
+@dataclass(frozen=True)
+class NameOf:
+    """Marks text that names a method, loss or network, so that a form offers those that are loaded."""
+
+    kind: catalogue.Kind
+    also: tuple[str, ...] = ()
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+        return handler(schema) | {"enum": [*catalogue.names(self.kind), *self.also]}
+
+
+Listed = BeforeValidator(_listed)
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_yes_or_no)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+Side = Annotated[int, Field(ge=1, le=2048)]
+Size = Annotated[tuple[Side, Side, Side], Listed]
+Spacing = Annotated[tuple[Positive | None, Positive | None, Positive | None], Listed]
+Fold = Annotated[Annotated[int, Field(ge=0)] | Literal["all"], BeforeValidator(whole_number)]
+Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
+ExperimentName = Annotated[Name, AfterValidator(_not_blank)]
+ModelName = Annotated[ExperimentName, AfterValidator(_fit_for_a_uri)]
+LabelValues = Annotated[tuple[Count, ...], Listed, Field(min_length=1)]
+Plugins = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Section(Frozen):
+    """A group of settings. In YAML, a heading with nothing under it reads as null."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty(cls, values: Any) -> Any:
+        return {} if values is None else values

@@ -1,0 +1,90 @@
+"""The summary that leads a run's page, in MLflow and in Prefect alike."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from segtrial.config import Settings
+from segtrial.evaluation.scores import ScoreResult
+from segtrial.experiments.results import CompareResult, RetrainResult, TrainResult, TuneResult, ValidateResult
+from segtrial.reporting.report import by_heading, reading_notes
+from segtrial.text import markdown_text
+from segtrial.tracking.params import as_params
+from segtrial.tracking.store import Store
+
+_SHOWN_ELSEWHERE = ("method", "labelled", "experiment", "plugins")
+
+
+@dataclass(frozen=True)
+class Page:
+    headline: str
+    facts: Mapping[str, object] = field(default_factory=dict)
+    """Those that are empty are not shown."""
+    links: Mapping[str, str] = field(default_factory=dict)
+    """URLs by the text of their links."""
+    lists: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Lines by their headings."""
+
+    def markdown(self, more_links: Mapping[str, str]) -> str:
+        """All text but the links' addresses stays text."""
+        links = {**self.links, **more_links}
+        blocks = [
+            f"**{markdown_text(self.headline)}**" if self.headline else "",
+            " · ".join(f"[{text}]({url})" for text, url in links.items()),
+            "\n".join(f"- {name}: {markdown_text(value)}" for name, value in self.facts.items() if value),
+        ]
+        for heading, lines in self.lists.items():
+            if lines:
+                blocks += [f"**{markdown_text(heading)}**", "\n".join(f"- {markdown_text(line)}" for line in lines)]
+        return "\n\n".join(filter(None, blocks))
+
+
+def training_page(result: TrainResult, data: object, settings: Settings) -> Page:
+    defaults = as_params(Settings())
+    changed = [
+        f"{key}={value}"
+        for key, value in as_params(settings).items()
+        if value != defaults.get(key) and key not in _SHOWN_ELSEWHERE
+    ]
+    headline = f"{result.method} on {data}: {_scores(result)}"
+    facts = {
+        "Model": result.model_uri,
+        "Trained": f"{result.steps} steps in {result.train_seconds:.0f} s, on {result.labelled} labelled and "
+        f"{result.unlabelled} unlabelled scans",
+        "Settings": " ".join(changed),
+    }
+    return Page(headline, facts, lists={"Warnings": result.warnings})
+
+
+def comparison_page(store: Store, result: CompareResult, title: str) -> Page:
+    lists = {heading: [each.text for each in group] for heading, group in by_heading(result.verdicts).items()}
+    lists["Failed runs"] = [f"{failure.run}: {failure.error}" for failure in result.failures]
+    lists["Warnings"] = list(result.warnings)
+    lists["Notes"] = reading_notes(result.verdicts, result.matched_by)
+    scored = [run for run in result.runs if run.metrics["dice"] is not None]
+    facts = {}
+    if best := max(scored, key=lambda run: run.metrics["dice"] or 0, default=None):
+        facts["Highest Dice of one run"] = f"{best.metrics['dice']:.3f}, {best.method}, {best.model_uri}"
+    return Page(title, facts, {"Open the report": store.run_url(result.run_id, "report.html")}, lists)
+
+
+def validation_page(result: ValidateResult, model: str, data: object) -> Page:
+    facts = {"Model": model, "Cases left out, as the model learned from them": result.left_out}
+    return Page(f"On {data}: {_scores(result)}", facts, lists={"Warnings": result.warnings})
+
+
+def tuning_page(result: TuneResult, model: str) -> Page:
+    facts = {"Model": model, "Settings file": result.settings}
+    return Page(f"Recommended: {result.recommended.name}", facts, lists={"Warnings": result.warnings})
+
+
+def retraining_page(store: Store, name: str, result: RetrainResult) -> Page:
+    champion = f"models:/{name}/{result.champion_version}" if result.champion_version else "none"
+    facts, links = {"Champion": champion}, {"Open the model in MLflow": store.model_url(name)}
+    if result.challenger:
+        facts["Challenger"] = f"{result.challenger.model_uri}, {_scores(result.challenger)}"
+        links["Open the challenger in MLflow"] = result.challenger.run_url
+    return Page(f"{name}: {result.headline()}", facts, links, {"Skipped": list(map(str, result.skipped))})
+
+
+def _scores(result: ScoreResult) -> str:
+    return ScoreResult.headline(result)
