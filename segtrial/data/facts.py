@@ -15,7 +15,7 @@ from segtrial.data.formats.nifti import voxel_file
 from segtrial.data.geometry import bounding_box
 from segtrial.data.intensity import Intensity, describe
 from segtrial.data.scans import Finding, Scan, read_image, read_mask, value_counts
-from segtrial.errors import FileError
+from segtrial.errors import FileError, InputError
 from segtrial.storage import Stored, atomic_write, digest
 from segtrial.workspace import Workspace
 
@@ -115,7 +115,12 @@ def file_states(case: Case) -> list[tuple[int, int]]:
 def load_mask(facts: CaseFacts, workspace: Workspace) -> np.ndarray:
     """A labelled case's mask values as (x, y, z) on its original grid, from the cache."""
     assert facts.mask is not None
-    stored = read_arrays(_mask_path(facts.mask, workspace))
+    if not (path := _mask_path(facts.mask, workspace)).exists():
+        # `clean` may run between two library calls.
+        again = case_facts(facts.case, workspace)
+        if not isinstance(again, CaseFacts) or again.mask != facts.mask:
+            raise InputError(f"The files of case {facts.name} changed after they were checked. Prepare the data again.")
+    stored = read_arrays(path)
     values, start = stored["values"], stored["start"]
     mask = np.zeros(facts.image.shape, values.dtype, order="F")
     mask[tuple(slice(first, first + size) for first, size in zip(start, values.shape, strict=True))] = values

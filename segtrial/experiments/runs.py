@@ -171,7 +171,9 @@ class RunFolder:
         """Format 1 kept the recipe and the summary in run.json. Write each to its own file."""
         old = self._format_1()
         if old.get("card"):
-            recipe = {"settings": old["settings"], "card": old["card"], "inputs": old["data_digest"]}
+            # The run goes on with the loss that it began with.
+            settings = old["settings"] | {"loss": "plain-dice-ce"}
+            recipe = {"settings": settings, "card": old["card"], "inputs": old["data_digest"]}
             Recipe.loads(json.dumps(recipe), self.record_path).write(self.recipe_path)
         if old.get("result"):
             arm = ["", old["requested"]["labelled"], old["requested"]["method"]]

@@ -25,7 +25,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "copy-paste": "segtrial.training.methods.copy_paste",
         "self-training": "segtrial.training.methods.self_training",
     },
-    "loss": {"dice-ce": "segtrial.training.losses"},
+    "loss": {"dice-ce": "segtrial.training.losses", "plain-dice-ce": "segtrial.training.losses"},
     "network": {"unet": "segtrial.networks.unet"},
 }
 """The module that defines each. It is imported at its first use, because it brings TensorFlow."""

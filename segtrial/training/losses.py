@@ -19,6 +19,23 @@ def segmentation_losses(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor 
     Targets are probabilities, hard or soft. `valid` is (batch, x, y, z): 1 for the voxels that count and 0 for the
     others. All count if it is not given.
     """
+    cross_entropy, dice, present = _agreement(logits, targets, valid)
+    # The gradient of Dice fades as a label's probabilities do, so a small organ that falls behind would be lost for
+    # good. That of its logarithm does not fade (Wong et al. 2018).
+    shortfall = 1 - dice - _LOG_DICE_WEIGHT * tf.math.log(dice)
+    return {"cross_entropy": cross_entropy, "dice": tf.reduce_mean(tf.where(present, shortfall, 0.0))}
+
+
+@catalogue.loss("plain-dice-ce")
+@tf.function(jit_compile=True, autograph=False)
+def plain_losses(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
+    """Cross-entropy and 1 - soft Dice, as most papers have them."""
+    cross_entropy, dice, _ = _agreement(logits, targets, valid)
+    return {"cross_entropy": cross_entropy, "dice": 1 - tf.reduce_mean(dice)}
+
+
+def _agreement(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
+    """The mean cross-entropy, each label's soft Dice, and whether the targets hold each label."""
     valid = tf.ones(logits.shape[:-1]) if valid is None else valid
     counts = tf.reshape(valid > 0, [-1])
     log_probabilities = log_softmax(classes_first(logits))
@@ -28,15 +45,9 @@ def segmentation_losses(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor 
     overlap = tf.reduce_sum(probabilities * targets, axis=1)[1:]
     total = tf.reduce_sum(probabilities + targets, axis=1)[1:]
     dice = (2 * overlap + _SMOOTHING_VOXELS) / (total + _SMOOTHING_VOXELS)
-    # The gradient of Dice fades as a label's probabilities do, so a small organ that falls behind would be lost for
-    # good. That of its logarithm does not fade (Wong et al. 2018).
-    shortfall = 1 - dice - _LOG_DICE_WEIGHT * tf.math.log(dice)
-    present = tf.reduce_sum(targets, axis=1)[1:] > 0
     voxels = tf.maximum(tf.reduce_sum(valid), 1.0)
-    return {
-        "cross_entropy": -tf.reduce_sum(tf.reduce_sum(targets * log_probabilities, axis=0)) / voxels,
-        "dice": tf.reduce_mean(tf.where(present, shortfall, 0.0)),
-    }
+    cross_entropy = -tf.reduce_sum(tf.reduce_sum(targets * log_probabilities, axis=0)) / voxels
+    return cross_entropy, dice, tf.reduce_sum(targets, axis=1)[1:] > 0
 
 
 @tf.function(jit_compile=True, autograph=False)

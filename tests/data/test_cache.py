@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from segtrial.config import Settings
-from segtrial.data import scans
 from segtrial.data.cache import Cache
 from segtrial.data.components import in_one_piece
+from segtrial.data.formats import FORMATS
 from segtrial.data.labels import choose_labels
 from segtrial.data.resampling import Resampling, apply_weights, axis_weights
 from segtrial.errors import FileError, InputError
@@ -24,8 +24,8 @@ def prepare(data, workspace, progress=None, spacing=(2, 2, 2)):
 @pytest.fixture
 def reads(monkeypatch):
     """The NIfTI files that are read."""
-    paths, read = [], scans.read_nifti
-    monkeypatch.setattr(scans, "read_nifti", lambda path: (paths.append(path), read(path))[1])
+    paths, nifti = [], FORMATS["NIfTI"]
+    monkeypatch.setitem(FORMATS, "NIfTI", nifti._replace(read=lambda path: (paths.append(path), nifti.read(path))[1]))
     return paths
 
 

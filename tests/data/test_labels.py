@@ -28,7 +28,7 @@ def test_floats_near_whole_numbers_are_rounded_with_a_note(tmp_path):
     ("voxels", "message"),
     [
         (blob()[1] * np.float32(0.5), r"values like 0\.5.*interpolated"),
-        (np.arange(960, dtype=np.int16).reshape(12, 10, 8), "959 different values.*swapped"),
+        (np.arange(960, dtype=np.int16).reshape(12, 10, 8), "959 values besides 0.*swapped"),
         (-blob()[1].astype(np.int8), "from -1"),
     ],
 )

@@ -42,6 +42,8 @@ def test_functions_flows_flags_settings_and_results_are_all_still_there():
 
 def test_commands_still_print_and_log_every_key(prefect_api, tmp_path):
     promised = {line for line in recorded("surface") if line.startswith(OBSERVED)}
+    # It was wrong: a comparison's parent claimed to be a supervised run, and so spoiled grouping by method.
+    promised.remove("mlflow compare params method")
     assert sorted(promised - set(surface.observed(write_small_phantoms(tmp_path / "phantoms"), tmp_path))) == []
 
 

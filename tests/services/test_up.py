@@ -45,7 +45,7 @@ class TestRunningService:
     def test_forms_offer_the_loaded_plugins_and_cannot_name_code(self, service, phantoms, tmp_path):
         kinds = service.prefect.deployments()["compare"]["parameter_openapi_schema"]["definitions"]
         settings = kinds["Settings"]["properties"]
-        assert (settings["loss"]["enum"], "plugins" in settings) == (["dice-ce", "focal"], False)
+        assert (settings["loss"]["enum"], "plugins" in settings) == (["dice-ce", "plain-dice-ce", "focal"], False)
         assert ("method" in settings, "entropy" in kinds["Comparison"]["properties"]["methods"]["items"]["enum"]) == (
             False,
             True,
