@@ -150,7 +150,7 @@ class Settings(Frozen):
     method: Annotated[str, NameOf("method", also=(AUTO,))] = BASELINE
     """How to train. All built-in methods but `supervised` also learn from unlabelled scans. `auto` chooses one."""
     loss: Annotated[str, NameOf("loss")] = "dice-ce"
-    """The loss on labelled patches. Both are soft Dice plus cross-entropy, and `dice-ce` guards small organs."""
+    """The loss on labelled patches. `dice-ce` is soft Dice plus cross-entropy, with a guard for small organs."""
     labelled: Count | None = None
     """Keep this many training cases' masks and treat the rest as unlabelled. All if empty."""
     fold: Fold = 0
