@@ -45,6 +45,8 @@ def make_deployments(service: Service) -> list[RunnerDeployment]:
 def arrange_form(schema: ParameterSchema, comparing: bool) -> None:
     """Put the usual fields first. The UI sorts by `position`, and shows nothing that only a pattern allows."""
     settings = schema.definitions.get("Settings", {})
+    # The UI submits the default whole, and the server refuses a setting that the form does not list.
+    (schema.properties.get("settings", {}).get("default") or {}).pop("plugins", None)
     if comparing:
         schema.properties["compare"]["position"], schema.properties["settings"]["position"] = 1, 2
         # A comparison ignores it, but programs may still send it.

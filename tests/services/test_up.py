@@ -7,6 +7,7 @@ import httpx
 import psutil
 import pytest
 from mlflow import MlflowClient
+from prefect.utilities.schema_tools.validation import preprocess_schema, validate
 
 from segtrial import api
 from segtrial.data.phantoms import write_phantoms
@@ -39,6 +40,8 @@ class TestRunningService:
             assert schema["required"] == ["data"]
             for owner in (schema, *schema["definitions"].values()):
                 assert all(field.get("description") or "$ref" in field for field in owner["properties"].values())
+            defaults = {name: field["default"] for name, field in schema["properties"].items() if "default" in field}
+            validate(defaults | {"data": "scans"}, preprocess_schema(schema), raise_on_error=True)
         with pytest.raises(httpx.HTTPStatusError, match="409"):
             service.prefect.start("train", data="x", settings={"method": "nonsense"})
 
