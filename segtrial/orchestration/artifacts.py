@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 
 import httpx
 from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import LogCreate
 from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
 
@@ -49,8 +51,9 @@ def describe_run(log: RunLog, page: Page) -> None:
 
 def show_summary(page: Page, run_url: str | None = None) -> None:
     """In Prefect. `run_url` is that of the run in MLflow."""
-    text = _with_advice(page).markdown({_IN_MLFLOW: run_url} if run_url else {})
-    _show(create_markdown_artifact, text, "summary", description=markdown_text(page.headline))
+    page, links = _with_advice(page), {_IN_MLFLOW: run_url} if run_url else {}
+    _show(create_markdown_artifact, page.markdown(links), "summary", description=markdown_text(page.headline))
+    _lead_log_with(page.text(links))
 
 
 def show_scores(log: RunLog, scores: Scores) -> None:
@@ -91,6 +94,22 @@ def show_picture(key: str, png: bytes, description: str) -> None:
     _show(
         create_image_artifact, f"data:image/png;base64,{base64.b64encode(png).decode()}", key, description=description
     )
+
+
+def _lead_log_with(text: str) -> None:
+    """A run's page opens on its log, oldest line first, and orders artifacts at random. So date this at the start."""
+    entry = LogCreate(
+        name="summary",
+        level=logging.INFO,
+        message=text,
+        timestamp=flow_run.scheduled_start_time,
+        flow_run_id=flow_run.id,
+    )
+    # If Prefect is away, the warning about the summary's artifact has said so.
+    with suppress(httpx.HTTPError):
+        if prefect_answers():
+            with get_client(sync_client=True) as client:
+                client.create_logs([entry])
 
 
 def _flow_url() -> str:

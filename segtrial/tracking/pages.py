@@ -37,6 +37,15 @@ class Page:
                 blocks += [f"**{markdown_text(heading)}**", "\n".join(f"- {markdown_text(line)}" for line in lines)]
         return "\n\n".join(filter(None, blocks))
 
+    def text(self, more_links: Mapping[str, str]) -> str:
+        """The same, for a place that does not render Markdown."""
+        named = {**self.facts, **self.links, **more_links}
+        lines = [self.headline, *(f"{name}: {value}" for name, value in named.items() if value)]
+        for heading, listed in self.lists.items():
+            if listed:
+                lines += [f"{heading}:", *(f"- {line}" for line in listed)]
+        return "\n".join(lines)
+
 
 def training_page(result: TrainResult, data: object, settings: Settings) -> Page:
     defaults = as_params(Settings())

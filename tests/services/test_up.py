@@ -16,7 +16,8 @@ from segtrial.services.process import answers, free_port
 from segtrial.services.schedules import load_service
 from segtrial.training.checkpoint import read_checkpoint
 from segtrial.workspace import Workspace
-from tests.processes import SEGTRIAL, eventually, up
+from tests.processes import SEGTRIAL, browser_page, eventually, up
+from tests.services import pages
 from tests.support import EXAMPLES, TINY, tiny, write_plugin
 
 PASSWORDS = {"PREFECT_SERVER_API_AUTH_STRING": "admin:for-prefect", "MLFLOW_AUTH_ADMIN_PASSWORD": "for-mlflow-only"}
@@ -82,7 +83,20 @@ class TestRunningService:
         assert [entry["message"] for entry in logs] == [state["message"]]
 
     def test_a_comparison_from_the_form_leads_to_its_report_and_to_the_same_figures_in_mlflow(self, service, phantoms):
-        pass
+        with browser_page(viewport={"width": 2400, "height": 1000}) as page:
+            run = pages.compare_from_form(page, service, phantoms, steps=3, without=("mixmatch", "copy-paste"))
+            assert service.prefect.ended(run)["type"] == "COMPLETED"
+            report = pages.follow_to_report(page, service, run)
+            dice, cost = pages.report_table(report, "SD, runs"), pages.report_table(report, "Peak MB")
+            columns = ["dice", "cost/epoch_seconds", "cost/cpu_percent", "cost/peak_memory_mb"]
+            groups = pages.mlflow_groups(page, "method", columns)
+        assert set(dice) == set(cost) == {"supervised", "mean-teacher"}
+        for method in dice:
+            shown = [dice[method]["Dice"], *(cost[method][heading] for heading in ("Epoch s", "CPU %", "Peak MB"))]
+            for column, figure in zip(columns, shown, strict=True):
+                # Each page rounds in its own way.
+                last_digit = 10 ** -len(figure.partition(".")[2])
+                assert float(groups[method][column]) == pytest.approx(float(figure), abs=last_digit), (method, column)
 
     def test_runs_queue_and_cancel_keeps_the_checkpoint(self, service, phantoms):
         known = set(service.workspace.runs.glob("*/checkpoint.npz"))
