@@ -40,20 +40,24 @@ def report_table(report, heading):
 
 
 def mlflow_groups(page, parameter, metrics):
-    """From a run's page to its experiment's table. The cells of the groups' rows, by group and by metric."""
+    """From a comparison's page to the table of its runs. The cells of the groups' rows, by group and by metric."""
+    comparison = re.search("/runs/([0-9a-f]+)", page.url)[1]
     page.get_by_role("link", name="Runs", exact=True).first.click()
+    search = page.get_by_test_id("search-box")
+    search.fill(f"tags.mlflow.parentRunId = '{comparison}'")
+    search.press("Enter")
     page.get_by_role("button", name="Group by").click()
     page.get_by_role("menuitemcheckbox", name=parameter, exact=True).click()
     page.keyboard.press("Escape")
-    page.get_by_role("button", name="Columns").click()
+    page.get_by_role("button", name="Columns", exact=True).click()
     for metric in metrics:
         page.get_by_role("textbox", name="Search columns").fill(metric)
         page.get_by_role("dialog").get_by_text(metric, exact=True).first.click()
     page.keyboard.press("Escape")
     groups = {}
     # The grid splits each row into a pinned part, with the name, and a scrolling part.
-    for row in page.get_by_role("row").filter(has_text=f"{parameter}:").all():
+    for row in page.get_by_role("row").filter(has_text="Group:").all():
         parts = page.locator(f"[role=row][row-index='{row.get_attribute('row-index')}']")
-        name = re.search(rf"{parameter}:\s*([\w-]+)", row.inner_text())[1]
+        name = re.search(r"Group:\s*([\w-]+)", row.inner_text())[1]
         groups[name] = {metric: parts.locator(f"[col-id$='-{metric}']").inner_text() for metric in metrics}
     return groups
