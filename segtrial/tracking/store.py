@@ -19,6 +19,8 @@ from segtrial.tracking.relocation import adopt_default_experiment, relocate
 from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
+# MLflow prints the traceback of a database error and then raises it. The code that catches it explains it.
+logging.getLogger("mlflow.store.db.utils").addFilter(lambda record: record.exc_info is None)
 
 DEFAULT_UI = "http://127.0.0.1:5000"
 EXTRA_REMEDY = "For artifacts on S3, install segtrial with its `s3` extra."

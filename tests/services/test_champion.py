@@ -104,10 +104,13 @@ def test_a_champion_set_by_hand_is_a_change(lab):
 
 def test_a_scan_that_moves_to_the_test_set_is_a_change(lab):
     save(lab.data / "images" / "extra.nii.gz", blob(99)[0])
+    save(lab.data / "images" / "stays.nii.gz", blob(98)[0])
     rows = [f"images/case{index}.nii.gz,labels/case{index}.nii.gz,{'train' if index else 'val'}" for index in range(6)]
     file, decisions = lab.data / "cases.csv", []
     for level, use in ((POOR, "train"), (POOR, "train"), (GOOD, "test")):
-        file.write_text("\n".join(["image,label,split", *rows, f"images/extra.nii.gz,,{use}"]))
+        file.write_text(
+            "\n".join(["image,label,split", *rows, "images/stays.nii.gz,,train", f"images/extra.nii.gz,,{use}"])
+        )
         decisions.append(lab.retrain(level, file, {"method": "mean-teacher"}).decision)
     assert decisions == ["promoted", "unchanged", "promoted"]
 

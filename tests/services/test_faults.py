@@ -83,7 +83,7 @@ def test_a_killed_run_resumes_exactly(trained, phantoms, workspace, prefect_api,
     done, run = sabotaged(trained, phantoms, workspace, *fault, "kill")
     assert done.returncode == -signal.SIGKILL, done.stderr
     assert (read_checkpoint(run.checkpoint)[0].step if run.checkpoint.exists() else None) == saved_step
-    (flow_run,) = (marker.name for marker in workspace.flows.iterdir())
+    (flow_run,) = (marker.name for marker in workspace.flows.glob("*-*-*-*-*"))
     with pytest.raises(api.InputError):
         api.resume("any other command", workspace=workspace.root)
     assert Store.open(workspace).client.get_run(run.read().run_id).info.status == "KILLED"
