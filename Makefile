@@ -22,7 +22,9 @@ install: $(filter .tools/%,$(UV))
 demo: install
 	$(BIN)/segtrial demo
 
+# The tests start many processes, and each would compile the source anew where Python may not write bytecode.
 test: install
+	$(BIN)/python -m compileall -q segtrial
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: install

@@ -18,6 +18,7 @@ import cloudpickle
 
 from segtrial import time_limit
 from segtrial.errors import SegtrialError, is_disk_full
+from segtrial.garbage import collect_less_garbage
 from segtrial.plugins.loading import Snapshot
 
 T = TypeVar("T")
@@ -70,6 +71,7 @@ def serve(descriptor: int) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, _stop)
     time_limit.listen()
+    collect_less_garbage()
     parent = Connection(descriptor)
     try:
         plugins, call = parent.recv()

@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -14,6 +15,7 @@ import pytest
 
 from segtrial import api
 from segtrial.data.phantoms import write_phantoms
+from segtrial.garbage import collect_less_garbage
 from segtrial.plugins import loading
 from segtrial.services.environment import variables, workspace_variables
 from segtrial.services.process import LOOPBACK, answers, free_port
@@ -31,6 +33,7 @@ os.environ.update(workspace_variables(Workspace(Path(_HOME.name))))
 absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 # A shell's background job ignores Ctrl-C, and so would the commands that the tests start and interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+collect_less_garbage()
 
 
 def pytest_collection_modifyitems(items):
@@ -51,8 +54,18 @@ def no_plugins_left():
 
 
 @pytest.fixture
-def workspace(tmp_path):
+def workspace(tmp_path, request):
+    if "prefect_api" in request.fixturenames:
+        shutil.copytree(request.getfixturevalue("migrated").root, tmp_path / "workspace")
     return Workspace.open(tmp_path / "workspace")
+
+
+@pytest.fixture(scope="session")
+def migrated(tmp_path_factory):
+    """An empty workspace for tests of flows to copy, since MLflow takes seconds to create its tables."""
+    from segtrial.tracking.store import Store
+
+    return Store.open(Workspace.open(tmp_path_factory.mktemp("migrated"))).workspace
 
 
 @pytest.fixture

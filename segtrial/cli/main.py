@@ -16,6 +16,7 @@ from segtrial import time_limit
 from segtrial.cli import data, inference, records, service, training
 from segtrial.cli.output import print_json
 from segtrial.errors import InputError, SegtrialError, causes, is_disk_full
+from segtrial.garbage import collect_less_garbage
 from segtrial.progress import TerminalHandler
 from segtrial.text import without_passwords
 
@@ -86,6 +87,7 @@ def main() -> None:
     if not hasattr(signal, "SIGUSR1"):
         sys.exit("segtrial needs Linux, or macOS on Apple silicon. On Windows, install it inside WSL 2.")
     time_limit.listen()
+    collect_less_garbage()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Escape characters that the terminal cannot encode, instead of failing while the result is printed.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -6,6 +6,7 @@ Each flow run at work in a workspace holds a lock, which the system frees if it 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from uuid import UUID
 
 import httpx
@@ -82,6 +83,7 @@ def prefect_ui() -> str:
     return without_credentials(ui_of(get_current_settings().api.url or ""))
 
 
+@cache
 def ui_of(api_url: str) -> str:
     """Prefect works this out only on import. Prefect Cloud's UI has another host and path than its API."""
     return PrefectSettings(api=APISettings(url=api_url)).ui_url or ""

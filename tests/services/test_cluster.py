@@ -22,8 +22,8 @@ def holder_of(lock, command):
 def test_two_workers_give_the_sequential_scores_though_one_is_killed(
     prefect_api, phantoms, tmp_path, clean_environment
 ):
-    flags = ["--methods", "supervised,mean-teacher", "--steps", "300", "batch=2", *TINY_PAIRS, "epoch_steps=50"]
-    command = [SEGTRIAL, "compare", phantoms, *flags, "learning_rate=0.02", "--json", "--workspace"]
+    flags = [phantoms, "--steps", "200", "batch=2", *TINY_PAIRS, "epoch_steps=25", "learning_rate=0.02", "--json"]
+    command = [SEGTRIAL, "compare", *flags, "--methods", "supervised", "--seeds", "2", "--workspace"]
     environment = clean_environment | {"PREFECT_API_URL": prefect_api, "SEGTRIAL_THREADS": "1"}
     workspace = tmp_path / "workers"
     with started([*command, workspace, "--workers", 2], env=environment, stdout=subprocess.PIPE) as process:
@@ -36,7 +36,7 @@ def test_two_workers_give_the_sequential_scores_though_one_is_killed(
         shared = json.loads(process.stdout.read())
         assert process.wait() == 0, shared
     assert psutil.wait_procs(family, timeout=20)[1] == []
-    assert reached.step < 300
+    assert reached.step < 200
     assert read_checkpoint(checkpoint)[0].epochs[0] == reached.epochs[0]
     alone = json.loads(subprocess.run([*command, tmp_path / "alone"], env=environment, stdout=subprocess.PIPE).stdout)
     assert [run["cases"] for run in shared["runs"]] == [run["cases"] for run in alone["runs"]]
