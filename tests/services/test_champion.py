@@ -122,7 +122,7 @@ def test_random_lives_of_a_model(lab, seed):
     # What people were last told: how many scans there were, and which model was the champion.
     told_scans = told_champion = None
     actions = {"retrain": 9, "scan": 5, "rollback": 3, "run": 1, "version": 1, "alias": 1, "by hand": 1}
-    for action in rng.choices(list(actions), list(actions.values()), k=30):
+    for action in rng.choices(list(actions), list(actions.values()), k=45):
         before, scans = lab.champion(), len(list(lab.data.glob("images/*")))
         versions = sorted(lab.client.search_model_versions(), key=lambda each: int(each.version))
         chosen = rng.choice(versions) if versions else None
