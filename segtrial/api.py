@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segtrial.browsing import models, runs
-from segtrial.config import Cluster, Comparison, Retraining, Settings, Sweep, WindowChange
+from segtrial.checks import check
+from segtrial.config import Cluster, Comparison, MaskFormat, Reading, Retraining, Settings, Sweep, WindowChange
 from segtrial.errors import FileError, InputError, SegtrialError
 from segtrial.inputs import survey_of, with_plugins_loaded, workspace_for
 from segtrial.plugins.catalogue import require_known
@@ -25,7 +26,6 @@ from segtrial.text import is_model_uri
 from segtrial.workspace import Workspace
 
 if TYPE_CHECKING:
-    from segtrial.data.summary import CheckResult
     from segtrial.evaluation.scores import ScoreResult
     from segtrial.experiments.results import (
         Champion,
@@ -38,7 +38,8 @@ if TYPE_CHECKING:
     from segtrial.inference.predict import Predictions
 
 __all__ = [
-    "Cluster", "Comparison", "InputError", "Retraining", "SegtrialError", "Settings", "Sweep", "WindowChange",
+    "Cluster", "Comparison", "InputError", "Reading", "Retraining", "SegtrialError", "Settings", "Sweep",
+    "WindowChange",
     "check", "clean", "compare", "demo", "download", "export", "init", "models", "predict", "report", "resume",
     "retrain", "rollback", "runs", "score", "train", "tune", "validate",
 ]  # fmt: skip
@@ -67,19 +68,6 @@ def download(task: str, folder: Place) -> Path:
         return download_task(task, Path(_absolute(folder)), update)
 
 
-def check(
-    data: Place, *, labels: Mapping[str, Sequence[int]] | None = None, workspace: Place | None = None
-) -> CheckResult:
-    """Read every file. Problems are returned, not raised. `labels` are as in `Settings`."""
-    from segtrial.data.scans import Finding
-    from segtrial.data.summary import CheckResult, summarise
-
-    try:
-        return summarise(survey_of(data, workspace_for(data, workspace)), labels)
-    except FileError as error:
-        return CheckResult(errors=(Finding.of(error),))
-
-
 def init(
     data: Place, settings: Settings = Settings(), out: Place | None = None, *, workspace: Place | None = None
 ) -> Path:
@@ -87,7 +75,7 @@ def init(
     from segtrial.data.splits import split_cases
 
     settings = with_plugins_loaded(settings)
-    survey = survey_of(data, space := workspace_for(data, workspace))
+    survey = survey_of(data, space := workspace_for(data, workspace), settings)
     survey.raise_errors()
     source, split = survey.dataset.source, split_cases(survey, settings, space)
 
@@ -195,6 +183,7 @@ def validate(
     *,
     tolerance_mm: float = 2.0,
     keep_largest: Sequence[int] | None = None,
+    reading: Reading = Reading(),
     experiment: str = "segtrial",
     workspace: Place | None = None,
 ) -> ValidateResult:
@@ -205,7 +194,7 @@ def validate(
         from segtrial.flows.validate import validate_flow
 
         kept = None if keep_largest is None else tuple(keep_largest)
-        return validate_flow(_absolute(data), str(model), window, tolerance_mm, experiment, kept)
+        return validate_flow(_absolute(data), str(model), window, tolerance_mm, experiment, kept, reading)
 
 
 def tune(
@@ -214,6 +203,7 @@ def tune(
     sweep: Sweep = Sweep(),
     window: WindowChange = WindowChange(),
     *,
+    reading: Reading = Reading(),
     experiment: str = "segtrial",
     workspace: Place | None = None,
 ) -> TuneResult:
@@ -223,7 +213,7 @@ def tune(
     with flow_session(workspace_for(data, workspace)):
         from segtrial.flows.tune import tune_flow
 
-        return tune_flow(_absolute(data), str(model), sweep, window, experiment)
+        return tune_flow(_absolute(data), str(model), sweep, window, experiment, reading)
 
 
 def predict(
@@ -234,6 +224,7 @@ def predict(
     *,
     probabilities: bool = False,
     keep_largest: Sequence[int] | None = None,
+    format: MaskFormat = "same",
     cluster: Cluster = Cluster(),
     workspace: Place | None = None,
 ) -> Predictions:
@@ -256,27 +247,32 @@ def predict(
             from segtrial.flows.predict import predict_flow
 
             flow = on_workers(predict_flow)
-            return flow(_absolute(scans), first, _absolute(out), window, probabilities, others, True, keep_largest)
+            options = (window, probabilities, others, True, keep_largest, format)
+            return flow(_absolute(scans), first, _absolute(out), *options)
     with tracking_session(space := Workspace.locate(workspace)):
         from segtrial.inference.predict import predict_files
         from segtrial.tracking.models import load_segmenters
 
         segmenters = load_segmenters(models, window, space, keep_largest)
     with show_progress("Predicting") as update:
-        return predict_files(segmenters, scans, out, probabilities, update)
+        return predict_files(segmenters, scans, out, probabilities, update, format=format)
 
 
 def score(
-    predictions: Place, references: Place, tolerance_mm: float = 2.0, labels: Mapping[str, Sequence[int]] | None = None
+    predictions: Place,
+    references: Place,
+    tolerance_mm: float = 2.0,
+    labels: Mapping[str, Sequence[int]] | None = None,
+    segments: Sequence[str] = (),
 ) -> ScoreResult:
-    """Dice, HD95, ASSD and NSD of each mask against the reference of the same name. `labels` are as in `Settings`."""
+    """Dice, HD95, ASSD and NSD of each mask against its reference. `labels` and `segments` are as in `Settings`."""
     from segtrial.evaluation.folders import score_folders
     from segtrial.evaluation.scores import ScoreResult, score_fields
     from segtrial.progress import show_progress
 
     with show_progress("Scoring") as update:
         folders = Path(predictions).expanduser(), Path(references).expanduser()
-        return ScoreResult(**score_fields(score_folders(*folders, tolerance_mm, labels, update)))
+        return ScoreResult(**score_fields(score_folders(*folders, tolerance_mm, labels, update, segments)))
 
 
 def retrain(

@@ -18,6 +18,7 @@ from segtrial.setting_types import (
     ModelName,
     Name,
     NameOf,
+    Pattern,
     Plugins,
     Positive,
     Section,
@@ -28,6 +29,9 @@ from segtrial.setting_types import (
 
 MethodName = Literal["supervised", "mean-teacher", "mixmatch", "copy-paste"]
 """The methods that `compare` runs unless others are named."""
+
+MaskFormat = Literal["same", "nifti", "seg.nrrd", "dicom-seg"]
+"""What `predict` writes. `same` is the scan's own format, and NIfTI for DICOM."""
 
 BASELINE = "supervised"
 """The method that is the default, and that a comparison measures the others against."""
@@ -141,6 +145,15 @@ class Sweep(Section):
     """A candidate that needs more memory than this is stopped. Four fifths of the free memory if empty."""
 
 
+class Reading(Section):
+    """What the data's files leave open. Training takes both from its settings."""
+
+    subject_pattern: Pattern | None = None
+    """A regular expression that finds the subject in a case's name, as its first group. Detected if empty."""
+    segments: Annotated[tuple[Name, ...], Listed] = ()
+    """Which named segments of the masks to read, later ones on top; `*` is all others. All if empty."""
+
+
 class Settings(Frozen):
     """The settings of one run."""
 
@@ -167,6 +180,10 @@ class Settings(Frozen):
     """The name in MLflow's model registry. The data folder's name if empty."""
     labels: dict[Name, LabelValues] | None = None
     """Labels to learn, each a name with the mask values that it merges. All in the data if empty."""
+    subject_pattern: Pattern | None = None
+    """A regular expression that finds the subject in a case's name, as its first group. Detected if empty."""
+    segments: Annotated[tuple[Name, ...], Listed] = ()
+    """Which named segments of the masks to read, later ones on top; `*` is all others. All if empty."""
     tuning_cases: int = Field(default=0, ge=0)
     """How many labelled cases are set aside to choose the post-processing. They count towards `labelled`."""
     dimensions: Annotated[Literal[2, 3], BeforeValidator(whole_number)] = 3
@@ -214,6 +231,10 @@ class Settings(Frozen):
     network: Network = Network()
     augment: Augment = Augment()
     window: Window = Window()
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(subject_pattern=self.subject_pattern, segments=self.segments)
 
     @field_validator("method", "loss", "network")
     @classmethod

@@ -119,8 +119,13 @@ def _parse_pairs(pairs: Sequence[str]) -> DictConfig:
     for pair in pairs:
         if "=" not in pair:
             raise InputError(f"'{pair}' is not a setting. Write key=value, and quote paths with spaces.")
+        key, _, value = pair.partition("=")
         try:
-            parsed.merge_with_dotlist([pair])
+            if key == "subject_pattern" and value not in ("", "null") and value[0] not in "'\"":
+                # YAML would take the start of `[a-z]+` for a list.
+                parsed[key] = value
+            else:
+                parsed.merge_with_dotlist([pair])
         except _UNREADABLE as error:
             raise InputError(f"'{pair}' cannot be read as key=value. Correct this: {error}") from error
     return parsed

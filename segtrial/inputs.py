@@ -26,17 +26,19 @@ def with_plugins_loaded(settings: Settings) -> Settings:
 
 def workspace_for(data: Path | str, workspace: Path | str | None) -> Workspace:
     """Open the workspace, after the checks that need no server and so can fail at once."""
-    from segtrial.data.layouts import find_cases
+    from segtrial.data.layouts import data_source
     from segtrial.data.survey import refuse_workspace_inside
 
-    refuse_workspace_inside(find_cases(Path(data)).source, Workspace.locate(workspace))
+    refuse_workspace_inside(data_source(Path(data)), Workspace.locate(workspace))
     return Workspace.open(workspace)
 
 
-def survey_of(data: Path | str, workspace: Workspace) -> Survey:
+def survey_of(data: Path | str, workspace: Workspace, settings: Settings) -> Survey:
+    from segtrial.data.checking import with_doubts
     from segtrial.data.layouts import find_cases
     from segtrial.data.survey import survey_data
     from segtrial.progress import show_progress
 
     with show_progress("Checking") as update:
-        return survey_data(find_cases(Path(data)), workspace, update)
+        survey = survey_data(find_cases(Path(data), settings.reading), workspace, update)
+    return with_doubts(survey, settings.labels, workspace)

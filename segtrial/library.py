@@ -45,7 +45,7 @@ def prepare(data: Path | str, settings: Settings = Settings(), *, workspace: Pat
     """
     show_messages()
     settings, space = with_plugins_loaded(settings), workspace_for(data, workspace)
-    survey = survey_of(data, space)
+    survey = survey_of(data, space, settings)
     survey.raise_errors()
     survey.log_warnings()
     settings = with_method(survey, settings, space)

@@ -18,6 +18,9 @@ MOVED = {
     "data.arrays:in_order": "moved:_in_order",
     "data.cache:Prepared": "data.cache:PreparedCase",
     "data.case_list": "data.layouts.case_list",
+    "data.cases:foreign_scans": "moved:_foreign_scans",
+    "data.cases:group_channels": "data.layouts.walk:group_channels",
+    "data.cases:list_scans": "moved:_list_scans",
     "data.components:main_cluster": "data.components:largest_cluster",
     "data.components:main_cluster_share": "data.components:largest_cluster_fraction",
     "data.folders:find_cases": "data.layouts:find_cases",
@@ -27,8 +30,15 @@ MOVED = {
     "data.labels:to_values": "moved:_to_values",
     "data.listed": "data.layouts.listed",
     "data.nifti": "data.formats.nifti",
+    "data.nifti:MAX_CHANNELS": "data.formats.volume:MAX_CHANNELS",
+    "data.nifti:MAX_SIDE": "data.formats.volume:MAX_SIDE",
+    "data.nifti:MAX_VOXELS": "data.formats.volume:MAX_VOXELS",
+    "data.nifti:Nifti": "data.formats.volume:Volume",
     "data.plan": "planning.plan",
     "data.plan:CONTEXT_SHARE": "planning.plan:CONTEXT_FRACTION",
+    "data.scans:GRID_TOLERANCE_VOXELS": "data.canvas:GRID_TOLERANCE_VOXELS",
+    "data.splits:StoredFolds": "data.folds:StoredFolds",
+    "data.splits:first_folds": "data.folds:first_folds",
     "evaluation.gate": "experiments.gate",
     "evaluation.gate:Verdict": "experiments.gate:Decision",
     "evaluation.plots": "reporting.plots",
@@ -167,6 +177,16 @@ _COPY_PASTE_CAUTION = 0.0
 """Copy-paste no longer adds anything to the teacher's background logit."""
 
 # Functions whose successors take other arguments.
+
+
+def _foreign_scans(paths: Any, converted: Any = ()) -> list[Any]:
+    """The formats that it refused are all read now."""
+    return []
+
+
+def _list_scans(folder: Any) -> tuple[dict[str, Any], list[Any]]:
+    listing = _module("data.layouts.walk").walk(folder)
+    return {item.stem: item.path for item in listing.items if not item.folders}, listing.errors
 
 
 def _in_order(arrays: Mapping[str, Any]) -> list[Any]:

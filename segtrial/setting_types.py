@@ -1,5 +1,6 @@
 """The kinds of value that settings have, and the forms in which people may type them."""
 
+import re
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
@@ -50,6 +51,14 @@ def _fit_for_a_uri(name: str, info: ValidationInfo) -> str:
     return name
 
 
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a regular expression ({error})") from None
+    return pattern
+
+
 @dataclass(frozen=True)
 class NameOf:
     """Marks text that names a method, loss or network, so that a form offers those that are loaded."""
@@ -72,6 +81,7 @@ Fold = Annotated[Annotated[int, Field(ge=0)] | Literal["all"], BeforeValidator(w
 Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
 ExperimentName = Annotated[Name, AfterValidator(_not_blank)]
 ModelName = Annotated[ExperimentName, AfterValidator(_fit_for_a_uri)]
+Pattern = Annotated[Name, AfterValidator(_compiles)]
 LabelValues = Annotated[tuple[Count, ...], Listed, Field(min_length=1)]
 Plugins = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
 

@@ -25,18 +25,34 @@ def download(
     output.show({"path": path}, common, facts={"Data": path})
 
 
-def check(data: Data, /, *pairs: Pairs, config: Config = None, common: Common = Common()) -> int:
+def check(
+    data: Data,
+    /,
+    *pairs: Pairs,
+    config: Config = None,
+    case_list: Annotated[Path | None, Parameter(help="Write the cases, as understood, to this CSV file.")] = None,
+    new_split: Annotated[bool, Parameter(help="Replace the stored folds with new ones.")] = False,
+    common: Common = Common(),
+) -> int:
     """Read every file, list every problem, and summarise the data."""
-    labels = load_settings(config, only(pairs, "labels"), {}).labels
-    result = api.check(data, labels=labels, workspace=common.workspace)
+    settings = load_settings(config, only(pairs, "labels", "segments", "subject_pattern"), {})
+    result = api.check(
+        data,
+        labels=settings.labels,
+        reading=settings.reading,
+        case_list=case_list,
+        new_split=new_split,
+        workspace=common.workspace,
+    )
     for warning in result.warnings:
         logger.warning("%s", warning)
     code = output.report_errors(result.errors)
     facts = {
-        "Cases": f"{result.labelled} labelled, {result.unlabelled} unlabelled",
+        "Cases": f"{result.labelled} labelled, {result.unlabelled} unlabelled, of {result.subjects} subject(s)",
         "Found": f"{len(result.errors)} error(s), {len(result.warnings)} warning(s)",
     }
-    output.show(result, common, [[spread.row() for spread in result.summary]], facts)
+    tables = [[spread.row() for spread in result.summary], [fold.row() for fold in result.split]]
+    output.show(result, common, tables, facts, result.notes)
     return code
 
 

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from segtrial import api
 from segtrial.cli import output
 from segtrial.cli.options import Common, Config, Data, Model, Pairs, Plugin, Windows, Workers, load_settings, only
-from segtrial.config import SettingsFile, WindowChange
+from segtrial.config import MaskFormat, Reading, SettingsFile, WindowChange
 
 Tolerance = Annotated[float | None, Parameter(help="For NSD, how many mm apart borders may be. Default: 2.")]
 
@@ -27,7 +27,7 @@ def validate(
     given = flags.flags() | {"tolerance_mm": tolerance_mm, "experiment": experiment}
     settings = load_settings(
         flags.config,
-        only(pairs, "window", "keep_largest", "tolerance_mm", "experiment", "plugins"),
+        only(pairs, "window", "keep_largest", "tolerance_mm", "experiment", "plugins", *Reading.model_fields),
         given,
         flags.plugin,
     )
@@ -37,6 +37,7 @@ def validate(
         _window_change(settings),
         tolerance_mm=settings.tolerance_mm,
         keep_largest=settings.keep_largest,
+        reading=settings.reading,
         experiment=settings.experiment,
         workspace=common.workspace,
     )
@@ -62,21 +63,34 @@ def tune(
     """Find the fastest scan windows that keep a model's Dice."""
     sweep = {"rois": roi, "overlaps": overlap, "batches": window_batch, "dice_tolerance": dice_tolerance}
     given = {f"tune.{name}": value for name, value in sweep.items()} | {"experiment": experiment}
-    settings = load_settings(config, only(pairs, "tune", "window", "experiment", "plugins"), given, plugin)
+    settings = load_settings(
+        config, only(pairs, "tune", "window", "experiment", "plugins", *Reading.model_fields), given, plugin
+    )
     window = _window_change(settings)
-    result = api.tune(model, data, settings.tune, window, experiment=settings.experiment, workspace=common.workspace)
+    result = api.tune(
+        model,
+        data,
+        settings.tune,
+        window,
+        reading=settings.reading,
+        experiment=settings.experiment,
+        workspace=common.workspace,
+    )
     output.tuning(result, common)
 
 
 def predict(
     model: Model,
-    scans: Annotated[Path, Parameter(name="INPUT", help="A scan, or a folder of scans.")],
+    scans: Annotated[Path, Parameter(name="INPUT", help="A scan, a folder of scans, or a CSV case list.")],
     out: Annotated[Path, Parameter(help="The folder for the masks. Each is named after its scan.")],
     /,
     *pairs: Pairs,
     flags: Windows = Windows(),
     ensemble: Annotated[list[str] | None, Parameter(help="Another model to average with. May repeat.")] = None,
     probabilities: Annotated[bool, Parameter(help="Also save class probabilities, in OUT/probabilities.")] = False,
+    format: Annotated[
+        MaskFormat, Parameter(help="The masks' format. Default: the scan's own, and NIfTI for DICOM.")
+    ] = "same",
     workers: Workers = None,
     common: Common = Common(),
 ) -> int:
@@ -93,6 +107,7 @@ def predict(
         _window_change(settings),
         probabilities=probabilities,
         keep_largest=settings.keep_largest,
+        format=format,
         cluster=settings.cluster,
         workspace=common.workspace,
     )
@@ -106,7 +121,7 @@ def predict(
 
 def score(
     predictions: Annotated[Path, Parameter(help="A folder of masks.")],
-    references: Annotated[Path, Parameter(help="A folder of reference masks of the same names.")],
+    references: Annotated[Path, Parameter(help="A folder of reference masks.")],
     /,
     *pairs: Pairs,
     tolerance_mm: Tolerance = None,
@@ -114,10 +129,10 @@ def score(
     common: Common = Common(),
 ) -> None:
     """Compute Dice, HD95, ASSD and NSD between two folders of masks."""
-    settings = load_settings(config, only(pairs, "labels", "tolerance_mm"), {})
+    settings = load_settings(config, only(pairs, "labels", "segments", "tolerance_mm"), {})
     # The flag bypasses the settings, because they refuse a tolerance of 0, which is valid here.
     tolerance_mm = settings.tolerance_mm if tolerance_mm is None else tolerance_mm
-    output.scores(api.score(predictions, references, tolerance_mm, settings.labels), common)
+    output.scores(api.score(predictions, references, tolerance_mm, settings.labels, settings.segments), common)
 
 
 def _window_change(settings: SettingsFile) -> WindowChange:

@@ -21,7 +21,7 @@ from segtrial.text import by
 from segtrial.workspace import Workspace
 
 if TYPE_CHECKING:
-    from segtrial.data.scans import Finding
+    from segtrial.data.findings import Finding
     from segtrial.evaluation.scores import ScoreResult
     from segtrial.experiments.results import CompareResult, TrainResult, TuneResult
 

@@ -4,7 +4,7 @@ import time
 
 from segtrial.data.cases import Dataset
 from segtrial.data.facts import file_states
-from segtrial.data.scans import Finding
+from segtrial.data.findings import Finding
 from segtrial.data.survey import Survey, survey_data
 from segtrial.machine import Progress
 from segtrial.workspace import Workspace

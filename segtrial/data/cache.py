@@ -12,7 +12,7 @@ from segtrial.data.arrays import map_array
 from segtrial.data.boxes import corners
 from segtrial.data.components import largest_cluster_fraction
 from segtrial.data.facts import CaseFacts, ImageFacts, image_facts, load_mask
-from segtrial.data.formats.nifti import MAX_VOXELS
+from segtrial.data.formats.volume import MAX_VOXELS
 from segtrial.data.geometry import Box
 from segtrial.data.intensity import AIR_HU, Intensity, describe
 from segtrial.data.labels import LabelEncoding
@@ -20,7 +20,7 @@ from segtrial.data.resampling import Resampling
 from segtrial.data.scans import Scan, read_image
 from segtrial.errors import FileError
 from segtrial.machine import Progress, map_scans
-from segtrial.storage import Stored, atomic_write, digest
+from segtrial.storage import Stored, atomic_write, digest, same_values
 from segtrial.text import by
 from segtrial.workspace import Workspace
 
@@ -30,7 +30,8 @@ _INTENSITIES = 1000
 
 
 class ImageEntry(Stored):
-    VERSION = 1
+    VERSION = 2
+    MIGRATIONS = {1: same_values}
 
     intensities: tuple[Intensity, ...]
     body: tuple[Point, ...]
@@ -134,7 +135,7 @@ class Cache:
         needed = 0
         for case in cases:
             image = case.facts.image
-            voxel_bytes = len(image.channels) * (2 if _is_ct(image) else 4) + bool(case.classes_path)
+            voxel_bytes = len(image.channels) * (2 if _is_ct(image, self.resampling) else 4) + bool(case.classes_path)
             needed += voxel_bytes * math.prod(_checked_shape(image, self.resampling, case.facts.case.images[0]))
         free = shutil.disk_usage(self.workspace.root).free
         if needed > free:
@@ -148,7 +149,7 @@ class Cache:
 def resample_scan(scan: Scan, facts: ImageFacts, resampling: Resampling) -> np.ndarray:
     """Raw (x, y, z, channels) voxels on the model's grid, the same for training and for prediction."""
     _checked_shape(facts, resampling, scan.source)
-    if not _is_ct(facts):
+    if not _is_ct(facts, resampling):
         return resampling.image(scan.voxels, facts.spacing)
     # Scanners pad outside their field of view with -2048 or -3024, which is only more air.
     voxels = resampling.image(scan.voxels, facts.spacing, least=AIR_HU)
@@ -172,8 +173,8 @@ def _checked_shape(facts: ImageFacts, resampling: Resampling, source: Path) -> t
     return shape
 
 
-def _is_ct(facts: ImageFacts) -> bool:
-    return all(channel.ct for channel in facts.channels)
+def _is_ct(facts: ImageFacts, resampling: Resampling) -> bool:
+    return not resampling.keep_negative and all(channel.ct for channel in facts.channels)
 
 
 def _image_entry(voxels: np.ndarray, intensities: tuple[Intensity, ...]) -> ImageEntry:

@@ -1,5 +1,6 @@
 """Facts about a case's image and mask. They are cached by the files' paths, sizes and modification times."""
 
+import itertools
 import math
 import zipfile
 from collections.abc import Sequence
@@ -11,13 +12,18 @@ import numpy as np
 from segtrial.config import Frozen
 from segtrial.data.arrays import read_arrays
 from segtrial.data.cases import Case
-from segtrial.data.formats.nifti import voxel_file
+from segtrial.data.findings import Finding
+from segtrial.data.formats import files_of
 from segtrial.data.geometry import bounding_box
 from segtrial.data.intensity import Intensity, describe
-from segtrial.data.scans import Finding, Scan, read_image, read_mask, value_counts
+from segtrial.data.scans import Scan, read_image, read_mask, value_counts, voxel_hash
+from segtrial.data.segments import read_case_mask
 from segtrial.errors import FileError, InputError
-from segtrial.storage import Stored, atomic_write, digest
+from segtrial.storage import Stored, atomic_write, digest, same_values
 from segtrial.workspace import Workspace
+
+_FLAT = 8
+"""No structure that is this many slices wide lies in one slice."""
 
 
 class ImageFacts(Frozen):
@@ -34,10 +40,13 @@ class MaskFacts(Frozen):
     digest: str
     counts: dict[int, int]
     """The number of voxels that have each foreground value."""
+    few_slices: bool = False
+    """It seems to be drawn on single slices, with empty ones between them."""
 
 
 class CaseFacts(Stored):
-    VERSION = 1
+    VERSION = 2
+    MIGRATIONS = {1: same_values}
 
     case: Case
     image: ImageFacts
@@ -49,7 +58,8 @@ class CaseFacts(Stored):
         return self.case.name
 
     def without_mask(self) -> "CaseFacts":
-        return self.model_copy(update={"case": self.case.model_copy(update={"label": None}), "mask": None})
+        case = self.case.model_copy(update={"label": None, "segments": None})
+        return self.model_copy(update={"case": case, "mask": None})
 
 
 def image_facts(scan: Scan, hashed: bool = True) -> ImageFacts:
@@ -68,31 +78,40 @@ def image_facts(scan: Scan, hashed: bool = True) -> ImageFacts:
 
 def case_facts(case: Case, workspace: Workspace) -> CaseFacts | list[Finding]:
     """The facts of a valid case, or the errors of a bad one. Errors are not cached."""
-    path = workspace.cache / "facts" / f"{digest(case, file_states(case))}.json"
+    # A case's name and subject may change while its files stay the same.
+    files = case.model_dump(exclude={"name", "subject"})
+    path = workspace.cache / "facts" / f"{digest(CaseFacts.VERSION, files, file_states(case))}.json"
     # A damaged entry of the cache is made again.
     with suppress(FileNotFoundError, FileError):
         facts = CaseFacts.read(path)
         if facts.mask is None or zipfile.is_zipfile(_mask_path(facts.mask, workspace)):
-            return facts
-    errors, image, mask = [], None, None
+            return facts.model_copy(update={"case": case})
     try:
         image = read_image(case.images)
     except FileError as error:
-        errors.append(Finding.of(error))
+        return [Finding.of(error), *_faults_of_mask(case)]
     try:
-        mask = read_mask(case.label, like=image) if case.label else None
+        mask, warnings = read_case_mask(case, image.canvas) if case.label else (None, ())
     except FileError as error:
-        errors.append(Finding.of(error))
-    if errors or image is None:
-        return errors
+        return [Finding.of(error)]
     facts = CaseFacts(
         case=case,
         image=image_facts(image),
-        mask=_store_mask(mask, workspace) if mask else None,
-        warnings=image.warnings + (mask.warnings if mask else ()),
+        mask=None if mask is None else _store_mask(mask, image.grid.spacing, workspace),
+        warnings=image.warnings + warnings,
     )
     facts.write(path)
     return facts
+
+
+def _faults_of_mask(case: Case) -> list[Finding]:
+    """Those that show without its image."""
+    try:
+        if case.label and case.segments is None:
+            read_mask(case.label)
+    except FileError as error:
+        return [Finding.of(error)]
+    return []
 
 
 def volume_ml(case: CaseFacts, values: Sequence[int]) -> float:
@@ -104,11 +123,9 @@ def volume_ml(case: CaseFacts, values: Sequence[int]) -> float:
 def file_states(case: Case) -> list[tuple[int, int]]:
     """Size and modification time in nanoseconds of each of the case's files that exists."""
     states = []
-    for path in filter(None, (*case.images, case.label)):
-        for file in dict.fromkeys((path, voxel_file(path))):
-            with suppress(OSError):
-                state = file.stat()
-                states.append((state.st_size, state.st_mtime_ns))
+    for path in dict.fromkeys(filter(None, (*case.images, case.label, *(each.file for each in case.segments or ())))):
+        with suppress(OSError, FileError):
+            states += [(state.st_size, state.st_mtime_ns) for state in map(Path.stat, files_of(path))]
     return states
 
 
@@ -127,12 +144,24 @@ def load_mask(facts: CaseFacts, workspace: Workspace) -> np.ndarray:
     return mask
 
 
-def _store_mask(mask: Scan, workspace: Workspace) -> MaskFacts:
-    facts = MaskFacts(digest=mask.voxel_hash(), counts=value_counts(mask.voxels))
-    box = bounding_box(mask.voxels) or (slice(0, 0),) * 3
+def _store_mask(mask: np.ndarray, spacing: Sequence[float], workspace: Workspace) -> MaskFacts:
+    box = bounding_box(mask) or (slice(0, 0),) * 3
+    few = any(_on_few_slices(mask[box], spacing, axis) for axis in range(3) if mask.shape[axis] > 3)
+    facts = MaskFacts(digest=voxel_hash(mask), counts=value_counts(mask), few_slices=few)
     with atomic_write(_mask_path(facts, workspace)) as file:
-        np.savez_compressed(file, values=mask.voxels[box], start=[part.start for part in box])
+        np.savez_compressed(file, values=mask[box], start=[part.start for part in box])
     return facts
+
+
+def _on_few_slices(drawn: np.ndarray, spacing: Sequence[float], axis: int) -> bool:
+    """Whether a mask, cut to its foreground, is a flat sheet, or one structure in slices that do not touch."""
+    slices = np.moveaxis(drawn != 0, axis, 0)
+    used = np.flatnonzero(slices.any(axis=(1, 2)))
+    if len(used) == 1:
+        return bool(np.delete(np.multiply(drawn.shape, spacing), axis).min() > _FLAT * spacing[axis])
+    if not len(used) or np.mean(np.diff(used) > 1) < 0.7:
+        return False
+    return bool(np.mean([(slices[one] & slices[other]).any() for one, other in itertools.pairwise(used)]) > 0.7)
 
 
 def _mask_path(facts: MaskFacts, workspace: Workspace) -> Path:

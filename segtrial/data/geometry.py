@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 import numpy as np
+from nibabel.affines import from_matvec
 from nibabel.orientations import apply_orientation, inv_ornt_aff, ornt_transform
 from numpy.typing import ArrayLike
 
@@ -39,6 +40,25 @@ class Grid:
         shift = self._corners() - other._corners()
         in_voxels = np.linalg.solve(self.affine[:3, :3], shift)
         return float(np.linalg.norm(shift, axis=0).max()), float(np.abs(in_voxels).max())
+
+    def cropped(self, box: Box) -> "Grid":
+        """The grid of a box, which may reach beyond this one."""
+        shape = tuple(part.stop - part.start for part in box)
+        return Grid(shape, self.affine @ from_matvec(np.eye(3), [part.start for part in box]))
+
+    def box_of(self, other: "Grid", tolerance_voxels: float) -> Box | None:
+        """The box of this grid whose voxels are those of another, aligned grid. None if there is no such box."""
+        first = np.rint(np.linalg.solve(self.affine, other.affine[:, 3])[:3])
+        if (first < 0).any() or (first + other.shape > self.shape).any():
+            return None
+        box = tuple(slice(int(start), int(start) + size) for start, size in zip(first, other.shape, strict=True))
+        return box if self.cropped(box).offset(other)[1] <= tolerance_voxels else None
+
+    def around(self, other: "Grid") -> "Grid":
+        """This grid, continued until it holds the other."""
+        corners = np.rint(np.linalg.solve(self.affine[:3, :3], other._corners() - self.affine[:3, 3:])).astype(int)
+        first, last = np.minimum(corners.min(axis=1), 0), np.maximum(corners.max(axis=1) + 1, self.shape)
+        return self.cropped(tuple(map(slice, first.tolist(), last.tolist())))
 
     def _corners(self) -> np.ndarray:
         corners = np.array(list(itertools.product(*[(0, size - 1) for size in self.shape], [1])))

@@ -21,6 +21,8 @@ class Intensity(Frozen):
     mean: float
     deviation: float
     ct: bool
+    shifted: bool = False
+    """If it is CT, it lacks the intercept, so that air is near 0 and soft tissue near 1000."""
 
 
 class CtWindow(Frozen):
@@ -41,12 +43,30 @@ def describe(voxels: np.ndarray) -> tuple[Intensity, ...]:
     step = max(1, int((voxels[..., 0].size / _SAMPLE_VOXELS) ** (1 / 3)))
     channels = []
     for channel in range(voxels.shape[3]):
-        sample = voxels[::step, ::step, ::step, channel].astype(np.float64).ravel()
+        sampled = voxels[::step, ::step, ::step, channel].astype(np.float64)
+        sample = sampled.ravel()
         low, high = np.percentile(sample, [0.5, 99.5])
-        # Fat and air are negative even in a soft-tissue window; MRI is positive, or z-scored and small.
-        ct = bool(np.mean(sample < -30) > 0.03 and low >= -4096 and -30 < high < 4096)
-        channels.append(Intensity(low=low, high=high, mean=sample.mean(), deviation=sample.std(), ct=ct))
+        shifted = _is_shifted(sample)
+        # Fat and air are negative even in a soft-tissue window; most MRI is positive, or z-scored and small.
+        ct = np.mean(sample < -30) > 0.03 and low >= -4096 and -30 < high < 4096
+        ct = bool(ct and not shifted and not _is_signed_mri(sampled, high - low))
+        mean, deviation = sample.mean(), sample.std()
+        channels.append(Intensity(low=low, high=high, mean=mean, deviation=deviation, ct=ct, shifted=shifted))
     return tuple(channels)
+
+
+def _is_shifted(sample: np.ndarray) -> bool:
+    # The lowest value may be the scanner's padding.
+    inside = sample[sample > sample.min()]
+    return bool(inside.size and np.mean(inside < -100) < 0.005 and np.mean((inside > 800) & (inside < 1250)) > 0.1)
+
+
+def _is_signed_mri(sampled: np.ndarray, spread: float) -> bool:
+    """Round the body it is near 0 on average, and its values have no peak at that of air."""
+    corners = sampled[np.ix_([0, -1], [0, -1])]
+    empty = np.abs(np.median(corners, axis=2)).max() <= 0.01 * spread
+    air, below_air = (np.mean(np.abs(sampled - level) < 50) for level in (-1000, -1200))
+    return bool(empty and air < max(0.03, 3 * below_air))
 
 
 def fit_window(foreground: np.ndarray) -> CtWindow:

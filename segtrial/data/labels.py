@@ -1,5 +1,7 @@
 """The labels that a model learns, and the map between mask values and class indices."""
 
+import colorsys
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +23,19 @@ class Label(Frozen):
         return self.values[0]
 
 
+class Region(Frozen):
+    """A union of mask values that is scored as one, such as a whole tumour with its core."""
+
+    name: str
+    values: tuple[int, ...]
+    number: int
+    """What stands for it in scores, in place of a label's value."""
+
+    def of(self, mask: np.ndarray) -> np.ndarray:
+        """Where a mask has one of its values."""
+        return functools.reduce(np.logical_or, (mask == value for value in self.values))
+
+
 @dataclass(frozen=True)
 class LabelEncoding:
     """How mask values become the classes that a network predicts, and back.
@@ -29,6 +44,8 @@ class LabelEncoding:
     """
 
     foreground: tuple[Label, ...]
+    regions: tuple[Region, ...] = ()
+    """If there are any, they are scored in place of the labels."""
 
     def __iter__(self) -> Iterator[Label]:
         return iter(self.foreground)
@@ -43,6 +60,22 @@ class LabelEncoding:
     def classes(self) -> int:
         """The number of classes, including the background."""
         return len(self) + 1
+
+    @property
+    def names(self) -> dict[int, str]:
+        """By the values that predicted masks hold."""
+        return {label.value: label.name for label in self}
+
+    @property
+    def scored(self) -> tuple[Region, ...]:
+        """What is scored, by the values that `to_values` gives."""
+        return self.regions or tuple(Region(name=each.name, values=(each.value,), number=each.value) for each in self)
+
+    def with_regions(self, regions: Sequence[Region]) -> "LabelEncoding":
+        """Regions apply only if each of their values is learned as a label of its own."""
+        single = {label.value for label in self if len(label.values) == 1}
+        fit = regions and single == {value for region in regions for value in region.values}
+        return LabelEncoding(self.foreground, tuple(regions)) if fit else self
 
     def to_classes(self, mask: np.ndarray) -> np.ndarray:
         """Convert an (x, y, z) mask to uint8 class indices. Values that belong to no label become background."""
@@ -77,3 +110,8 @@ def choose_labels(names: Mapping[int, str], selection: Mapping[str, Sequence[int
             f"The masks hold {len(labels)} labels; the limit is {MAX_CLASSES - 1}. Select some with `labels`."
         )
     return LabelEncoding(tuple(sorted(labels, key=lambda label: label.value)))
+
+
+def colour(index: int) -> tuple[float, float, float]:
+    """Red, green and blue from 0 to 1 for the label at this position. The golden ratio keeps neighbours apart."""
+    return colorsys.hsv_to_rgb(index * 0.618 % 1, 0.7, 0.95)

@@ -22,6 +22,8 @@ class Resampling(Frozen):
     """Make each scan's coarsest axis z, for oblique stacks whose nearest world axis varies."""
     thick_as_thin: bool = False
     """Interpolate across thick slices in the same way as along any other axis, as other tools do."""
+    keep_negative: bool = False
+    """The model does not take CT, so even a scan that looks like CT is neither clipped at air nor rounded."""
 
     def axes(self, spacing: Sequence[float]) -> tuple[int, ...]:
         """The scan's RAS axes in the model's order."""

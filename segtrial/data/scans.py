@@ -8,28 +8,15 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 
-from segtrial.config import MAX_CLASSES, Frozen
-from segtrial.data.formats import format_of
-from segtrial.data.formats.nifti import Nifti
+from segtrial.config import MAX_CLASSES
+from segtrial.data.canvas import Canvas
+from segtrial.data.findings import Finding
+from segtrial.data.formats import read_volume
+from segtrial.data.formats.volume import Volume
 from segtrial.data.geometry import Grid, bounding_box, turn, turn_back
 from segtrial.errors import FileError
-from segtrial.text import by
 
-GRID_TOLERANCE_VOXELS = 0.2
-"""An affine rounded to 1e-4 moves the far corner of a 512x512 scan by up to 0.15 voxels."""
 ROUNDING_TOLERANCE = 0.1
-
-
-class Finding(Frozen):
-    file: str
-    message: str
-
-    @classmethod
-    def of(cls, error: FileError) -> "Finding":
-        return cls(file=error.file, message=error.message)
-
-    def __str__(self) -> str:
-        return f"{self.file}: {self.message}"
 
 
 @dataclass(frozen=True)
@@ -45,33 +32,38 @@ class Scan:
     header: nib.Nifti1Header
     orientation: np.ndarray
     warnings: tuple[Finding, ...]
+    canvas: Canvas
 
     def as_stored(self, voxels: np.ndarray) -> np.ndarray:
         """An (x, y, z, ...) array on this scan's grid, in the axis order of the scan's file."""
         return turn_back(voxels, self.orientation)
 
     def voxel_hash(self) -> str:
-        """A hash of the voxels that does not depend on the file's format, numeric type or axis order."""
-        content = hashlib.sha256(repr(self.voxels.shape).encode())
-        dtype = np.float32 if self.voxels.ndim == 4 else self.voxels.dtype
-        for index in np.ndindex(self.voxels.T.shape[:-2]):
-            content.update(np.ascontiguousarray(self.voxels.T[index], dtype).data)
-        return content.hexdigest()[:20]
+        return voxel_hash(self.voxels)
+
+
+def voxel_hash(voxels: np.ndarray) -> str:
+    """A hash of an image or mask that does not depend on the file's format, numeric type or axis order."""
+    content = hashlib.sha256(repr(voxels.shape).encode())
+    dtype = np.float32 if voxels.ndim == 4 else voxels.dtype
+    for index in np.ndindex(voxels.T.shape[:-2]):
+        content.update(np.ascontiguousarray(voxels.T[index], dtype).data)
+    return content.hexdigest()[:20]
 
 
 def read_image(paths: Sequence[Path]) -> Scan:
     """One case's image, from one file or from a file for each channel."""
-    return as_image([format_of(path).read(path) for path in paths])
+    return as_image([read_volume(path) for path in paths])
 
 
-def as_image(files: Sequence[Nifti]) -> Scan:
+def as_image(files: Sequence[Volume]) -> Scan:
     first = files[0]
-    orientation = first.grid.orientation()
-    grid = first.grid.turned(orientation)
+    orientation, canvas = first.grid.orientation(), canvas_of(first)
+    grid = canvas.grid
     channels = [
         (file.source, channel)
         for file in files
-        for channel in np.moveaxis(turn(file.voxels, _aligned(file, grid, first.source)), -1, 0)
+        for channel in np.moveaxis(turn(file.voxels, canvas.place(_grids(file), file.source)[0]), -1, 0)
     ]
     stored = first.voxels.dtype
     as_stored = len(files) == 1 and stored.kind in "iu" and stored.itemsize <= 2 and stored.isnative
@@ -91,25 +83,34 @@ def as_image(files: Sequence[Nifti]) -> Scan:
             warnings.append(Finding(file=str(source), message=f"channel {index} is constant. Check the export."))
     if not varied:
         raise FileError(first.source, "has one value throughout, so there is nothing to segment. Export it again.")
-    return Scan(first.source, voxels, grid, first.header, orientation, tuple(warnings))
+    return Scan(first.source, voxels, grid, first.header, orientation, tuple(warnings), canvas)
 
 
-def read_mask(path: Path, like: Scan | None = None) -> Scan:
-    """Read a mask of whole numbers. If `like` is given, the mask must be on that scan's grid."""
-    file = format_of(path).read(path)
+def read_mask(path: Path, like: Scan | Canvas | None = None) -> Scan:
+    """Read a mask of whole numbers. If `like` is given, the mask must be on that grid, or on a box of it."""
+    file = read_volume(path)
     if file.voxels.shape[3] != 1:
         raise FileError(
             path,
             f"has {file.voxels.shape[3]} channels. Save a mask as one volume with a number for each label.",
         )
-    orientation = file.grid.orientation() if like is None else _aligned(file, like.grid, like.source)
+    canvas = like.canvas if isinstance(like, Scan) else like or canvas_of(file)
+    orientation, place = canvas.place(_grids(file), path, cropped=True)
     stored = turn(file.voxels[..., 0], orientation)
     box = bounding_box(stored) or (slice(0, 1),) * 3
     values, notes = _whole_numbers(stored[box], path)
-    voxels = np.zeros(stored.shape, values.dtype, order="F")
-    voxels[box] = values
+    voxels = np.zeros(canvas.grid.shape, values.dtype, order="F")
+    voxels[place][box] = values
+    if stored.shape != voxels.shape:
+        notes.append("covers only a part of its scan. The rest was taken as background.")
     warnings = tuple(Finding(file=str(path), message=text) for text in (*file.warnings, *notes))
-    return Scan(path, voxels, file.grid.turned(orientation), file.header, orientation, warnings)
+    return Scan(path, voxels, canvas.grid, file.header, orientation, warnings, canvas)
+
+
+def canvas_of(file: Volume) -> Canvas:
+    orientation = file.grid.orientation()
+    grid, *others = (each.turned(orientation) for each in _grids(file))
+    return Canvas(file.source, grid, tuple(others), file.series, int(orientation[2, 0]))
 
 
 def value_counts(mask: np.ndarray) -> dict[int, int]:
@@ -119,18 +120,8 @@ def value_counts(mask: np.ndarray) -> dict[int, int]:
     return dict(zip(values.tolist(), counts.tolist(), strict=True))
 
 
-def _aligned(file: Nifti, grid: Grid, owner: Path) -> np.ndarray:
-    orientation = file.grid.orientation(like=grid)
-    turned = file.grid.turned(orientation)
-    offset_mm, offset_voxels = grid.offset(turned)
-    if turned.shape != grid.shape or offset_voxels > GRID_TOLERANCE_VOXELS:
-        raise FileError(
-            file.source,
-            f"is on a different grid from {owner}: {by(turned.shape)} voxels against {by(grid.shape)}, with "
-            f"corners up to {offset_mm:.3g} mm apart. Resample it to that grid, or copy that file's header "
-            "if only the header is wrong.",
-        )
-    return orientation
+def _grids(file: Volume) -> tuple[Grid, ...]:
+    return (file.grid, *file.other_grids)
 
 
 def _fill_not_finite(channel: np.ndarray, source: Path) -> list[Finding]:

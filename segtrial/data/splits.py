@@ -1,30 +1,17 @@
-"""Split the cases into folds by subject, and choose those that one run may use. A subject never changes fold."""
+"""Hold out a fold, and choose the cases that one run may use."""
 
-from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
-
-import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 
 from segtrial.config import FOLDS, Frozen, Settings
 from segtrial.data.facts import CaseFacts
+from segtrial.data.findings import Finding
+from segtrial.data.folds import stored_folds, subject_groups
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError, InputError
-from segtrial.storage import Stored, digest
+from segtrial.storage import digest
 from segtrial.text import some
 from segtrial.workspace import Workspace
-
-_NNUNET_SEED = 12345
-
-
-class StoredFolds(Stored):
-    """The fold of every labelled case ever seen in a data set, by name, by voxels and by subject."""
-
-    VERSION = 1
-
-    source: Path
-    folds: dict[str, int]
 
 
 class Split(Frozen):
@@ -45,12 +32,14 @@ class Split(Frozen):
 def split_cases(survey: Survey, settings: Settings, workspace: Workspace) -> Split:
     """Hold out the fold, and draw the labelled subset and the tuning cases with the seed."""
     groups = subject_groups(survey.cases)
-    held_out = _held_out(survey, groups, settings, workspace)
+    held_out = _held_out(survey, settings, workspace)
     # A held-out scan whose file is bad or whose mask has gone still keeps its subject out of training.
     names = {*held_out, *survey.dataset.reserved}
     subjects = {case.subject for case in survey.dataset.cases if case.name in names and case.subject}
     barred = {groups[case.name] for case in survey.cases if case.name in names or case.case.subject in subjects}
-    pool = [case for case in survey.cases if groups[case.name] not in barred]
+    # Folds that part a subject keep their cases, and `parted_subjects` warns of it.
+    placed = _in_other_folds(survey, names, groups)
+    pool = [case for case in survey.cases if groups[case.name] not in barred or case.name in placed]
     if survey.dataset.folds and settings.fold != "all":
         listed = set(survey.dataset.folds[settings.fold].train)
         pool = [case for case in pool if case.name in listed or not case.mask]
@@ -103,28 +92,7 @@ def training_hashes(cases: Sequence[CaseFacts]) -> tuple[str, ...]:
     return tuple(sorted({mark for case in cases for mark in case_hashes(case)} - shared))
 
 
-def subject_groups(cases: Sequence[CaseFacts]) -> dict[str, str]:
-    """For each case, the first name among the cases that share its subject or its voxels."""
-    joined = DisjointSet()
-    for case in cases:
-        first, *others = _keys(case)
-        joined.add(first)
-        for key in others:
-            joined.add(key)
-            joined.merge(first, key)
-    firsts: dict[str, str] = {}
-    ordered = sorted(cases, key=lambda case: (not case.mask, case.name))
-    return {case.name: firsts.setdefault(joined[_keys(case)[0]], case.name) for case in ordered}
-
-
-def first_folds(names: Sequence[str]) -> dict[str, int]:
-    """nnU-Net's five folds: sorted names, shuffled with its seed and cut into consecutive blocks."""
-    ordered = sorted(names)
-    blocks = np.array_split(np.random.RandomState(_NNUNET_SEED).permutation(len(ordered)), FOLDS)
-    return {ordered[index]: fold for fold, block in enumerate(blocks) for index in block}
-
-
-def _held_out(survey: Survey, groups: dict[str, str], settings: Settings, workspace: Workspace) -> set[str]:
+def _held_out(survey: Survey, settings: Settings, workspace: Workspace) -> set[str]:
     if settings.fold == "all":
         return set()
     given = survey.dataset.folds
@@ -133,52 +101,52 @@ def _held_out(survey: Survey, groups: dict[str, str], settings: Settings, worksp
     if given:
         names = set(given[settings.fold].val)
     else:
-        names = {name for name, fold in _stored_folds(survey, groups, workspace).items() if fold == settings.fold}
+        names = {name for name, fold in stored_folds(survey, workspace).items() if fold == settings.fold}
     if not any(case.name in names for case in survey.labelled):
         raise FileError(survey.dataset.source, f"has no case in fold {settings.fold}. Give another --fold, or all.")
     return names
 
 
-def _stored_folds(survey: Survey, groups: dict[str, str], workspace: Workspace) -> dict[str, int]:
-    path = workspace.splits / f"{digest(survey.dataset.source)}.json"
-    with workspace.lock("splits"):
-        known = StoredFolds.read(path).folds if path.exists() else _inherited(survey, workspace)
-        placed = {groups[c.name]: known[key] for c in survey.labelled for key in _keys(c) if key in known}
-        if not placed:
-            subjects = {groups[case.name] for case in survey.labelled}
-            if len(subjects) < FOLDS:
-                raise FileError(
-                    survey.dataset.source,
-                    f"has {len(subjects)} labelled subject(s), too few to split into {FOLDS} folds. "
-                    "Label more, or give --fold all to train without validation.",
-                )
-            placed = first_folds(list(subjects))
-        folds, grown = {}, dict(known)
-        for case in survey.labelled:
-            group = groups[case.name]
-            own = [known[key] for key in _keys(case) if key in known]
-            folds[case.name] = own[0] if own else placed.get(group, int(digest(group), 16) % FOLDS)
-            for key in _keys(case):
-                grown.setdefault(key, folds[case.name])
-        if grown != known or not path.exists():
-            StoredFolds(source=survey.dataset.source, folds=grown).write(path)
-    once_labelled = {c.name: grown[key] for c in survey.cases if not c.mask for key in _keys(c) if key in grown}
-    return folds | once_labelled
+def _in_other_folds(survey: Survey, held_out: set[str], groups: dict[str, str]) -> set[str]:
+    """The labelled cases that are neither held out, nor copies of such a case, nor of a subject in the test set."""
+    copies = {case.image.voxels for case in survey.cases if case.name in held_out}
+    tested = {groups.get(name) for name in survey.dataset.reserved}
+    present = {groups[case.name] for case in survey.labelled if case.name in held_out} - tested
+    return {case.name for case in survey.labelled if groups[case.name] in present and case.image.voxels not in copies}
 
 
-def _inherited(survey: Survey, workspace: Workspace) -> dict[str, int]:
-    """The folds that were stored for this data before it was moved or copied. It is recognised by its scans."""
-    scans = {_keys(case)[0] for case in survey.labelled}
-    for path in sorted(workspace.splits.glob("*.json")):
-        record = StoredFolds.read(path)
-        stored = {key for key in record.folds if key.startswith("voxels:")}
-        # If a subset of the data was tried first and its folder still exists, its folds must not be used for the whole.
-        shared = len(stored & scans)
-        if shared > 0.8 * len(stored) and (shared > 0.8 * len(scans) or not record.source.exists()):
-            return record.folds
-    return {}
+def folds_of(survey: Survey, workspace: Workspace) -> dict[str, list[str]]:
+    """The labelled cases in each fold and in the test set, as the next training would have them. Stores nothing."""
+    labelled, folds = {case.name for case in survey.labelled}, defaultdict[str, list[str]](list)
+    if given := survey.dataset.folds:
+        folds |= {str(number): list(fold.val) for number, fold in given.items()}
+    elif len(set(subject_groups(survey.labelled).values())) > 1:
+        for name, number in sorted(stored_folds(survey, workspace, keep=False).items(), key=lambda item: item[1]):
+            folds[str(number)].append(name)
+    folds["test"] = list(survey.dataset.reserved)
+    return {fold: own for fold, names in folds.items() if (own := sorted(labelled.intersection(names)))}
 
 
-def _keys(case: CaseFacts) -> list[str]:
-    subject = [f"subject:{case.case.subject}"] if case.case.subject else []
-    return [f"voxels:{case.image.voxels}", f"name:{case.name}", *subject]
+def parted_subjects(survey: Survey, workspace: Workspace) -> Iterator[Finding]:
+    """A warning if a subject has labelled scans on both sides of a fold."""
+    groups, members = subject_groups(survey.cases), defaultdict(set)
+    for case in survey.labelled:
+        members[groups[case.name]].add(case.name)
+    if all(len(names) == 1 for names in members.values()):
+        return
+    folds = {fold: set(names) for fold, names in folds_of(survey, workspace).items()}
+    parted = {fold: {groups[name] for name in own if not members[groups[name]] <= own} for fold, own in folds.items()}
+    source = str(survey.dataset.source)
+    if tested := parted.pop("test", set()):
+        left = sorted(name for group in tested for name in members[group] - folds["test"])
+        yield Finding(file=source, message=f"has subjects in its test set too, so {some(left)} are not trained on.")
+    if split := sorted(set().union(*parted.values()) - tested):
+        found = f"parts {len(split)} subject(s), such as the one with {some(sorted(members[split[0]]))}"
+        if survey.dataset.folds:
+            message = f"has a split of its own that {found}, so scores may be too high. Correct that split."
+        else:
+            message = (
+                f"has a stored split that conflicts with its subjects: it {found}. The split keeps its cases, so "
+                "scores may be too high. To make a new one, run `segtrial check DATA --new-split`."
+            )
+        yield Finding(file=source, message=message)

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from segtrial.config import FOLDS, Frozen
+from segtrial.config import Frozen
+from segtrial.data.checking import measured_labels
 from segtrial.data.facts import volume_ml
-from segtrial.data.scans import Finding
-from segtrial.data.splits import subject_groups
+from segtrial.data.findings import Finding
+from segtrial.data.folds import subject_groups
 from segtrial.data.survey import Survey
 from segtrial.tabular import Records, Tabular
 from segtrial.text import by, some
@@ -26,12 +27,29 @@ class Spread(Frozen):
         return {"": self.name} | {name: by(float(f"{v:.4g}") for v in values) for name, values in columns.items()}
 
 
+class Fold(Frozen):
+    """The labelled cases that one fold holds out."""
+
+    fold: str
+    """Its number, or `test`."""
+    subjects: int
+    cases: tuple[str, ...]
+
+    def row(self) -> dict[str, str]:
+        counts = {"Subjects": str(self.subjects), "Cases": str(len(self.cases))}
+        return {"Fold": self.fold, **counts, "Held out": some(list(self.cases), 2)}
+
+
 class CheckResult(Tabular):
     labelled: int = 0
     unlabelled: int = 0
     errors: tuple[Finding, ...]
     warnings: tuple[Finding, ...] = ()
     summary: tuple[Spread, ...] = ()
+    subjects: int = 0
+    split: tuple[Fold, ...] = ()
+    notes: tuple[str, ...] = ()
+    """How the files were understood."""
 
     def headline(self) -> str:
         counts = f"{len(self.errors)} error(s), {len(self.warnings)} warning(s)"
@@ -42,18 +60,20 @@ class CheckResult(Tabular):
     def tables(self) -> dict[str, Records]:
         return {
             "summary": [spread.row() for spread in self.summary],
+            "split": [fold.row() for fold in self.split],
             "errors": [finding.model_dump() for finding in self.errors],
             "warnings": [finding.model_dump() for finding in self.warnings],
         }
 
 
-def summarise(survey: Survey, labels: Mapping[str, Sequence[int]] | None = None) -> CheckResult:
-    """`labels` is the setting of that name."""
+def summarise(
+    survey: Survey, labels: Mapping[str, Sequence[int]] | None = None, folds: Mapping[str, Sequence[str]] | None = None
+) -> CheckResult:
+    """`labels` is the setting of that name, and `folds` has the cases that each fold holds out."""
     labelled = sum(case.label is not None for case in survey.dataset.cases)
-    warnings = list(survey.warnings)
-    subjects = len(set(subject_groups(survey.labelled).values()))
-    if not survey.errors and not survey.dataset.folds and subjects < FOLDS:
-        message = f"has {subjects} labelled subject(s), too few for {FOLDS} folds. Train with --fold all."
+    warnings, groups = list(survey.warnings), subject_groups(survey.cases)
+    if not survey.errors and not survey.dataset.folds and len({groups[case.name] for case in survey.labelled}) < 2:
+        message = "has one labelled subject, too few to split. Train with --fold all."
         warnings.append(Finding(file=str(survey.dataset.source), message=message))
     return CheckResult(
         labelled=labelled,
@@ -61,6 +81,12 @@ def summarise(survey: Survey, labels: Mapping[str, Sequence[int]] | None = None)
         errors=survey.errors,
         warnings=tuple(warnings),
         summary=tuple(_spreads(survey, labels)) if survey.cases else (),
+        subjects=len(set(groups.values())),
+        split=tuple(
+            Fold(fold=fold, subjects=len({groups[name] for name in names}), cases=tuple(names))
+            for fold, names in (folds or {}).items()
+        ),
+        notes=survey.dataset.notes,
     )
 
 
@@ -75,7 +101,7 @@ def _spreads(survey: Survey, labels: Mapping[str, Sequence[int]] | None) -> list
         spreads.append(_spread(f"{name}, 0.5th percentile", [[channel.low] for channel in channels]))
         spreads.append(_spread(f"{name}, 99.5th percentile", [[channel.high] for channel in channels]))
     absent = []
-    for name, values in (labels or {name: [value] for value, name in survey.label_names().items()}).items():
+    for name, values in measured_labels(survey, labels).items():
         if volumes := [[volume] for case in survey.cases if (volume := volume_ml(case, values))]:
             spreads.append(_spread(f"{name} in {len(volumes)} cases, ml", volumes))
         else:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from segtrial.data.cases import Dataset
 from segtrial.data.facts import CaseFacts, case_facts
-from segtrial.data.scans import Finding
+from segtrial.data.findings import Finding, summed
+from segtrial.data.outliers import outliers
 from segtrial.errors import FileError, InputError
 from segtrial.machine import Progress, map_scans
 from segtrial.storage import Stored, digest, same_values
@@ -17,7 +18,7 @@ from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
-_MOST_WARNINGS = 10
+_MOST_WARNINGS, _MOST_ALIKE = 10, 5
 _WRONG_UNIT = 50
 """No scanner's voxels differ by this factor within a data set, but metres read as millimetres do."""
 
@@ -47,7 +48,9 @@ class Survey(Stored):
 
     def label_names(self) -> dict[int, str]:
         found = {value for case in self.cases if case.mask for value in case.mask.counts}
-        return self.dataset.label_names or {value: f"label {value}" for value in sorted(found)}
+        names = self.dataset.label_names or {value: f"label {value}" for value in sorted(found)}
+        unions = {region.name for region in self.dataset.regions if len(region.values) > 1}
+        return {value: f"{name} (value {value})" if name in unions else name for value, name in names.items()}
 
     def digest(self) -> str:
         """Covers the cases' names, voxels, spacings and masks, but not where the files lie."""
@@ -55,6 +58,8 @@ class Survey(Stored):
         return digest(content, self.dataset.label_names, self.dataset.modalities)
 
     def log_warnings(self) -> None:
+        for note in self.dataset.notes:
+            logger.info("%s", note)
         for warning in self.warnings[:_MOST_WARNINGS]:
             logger.warning("%s", warning)
         if more := self.warnings[_MOST_WARNINGS:]:
@@ -81,7 +86,8 @@ def survey_data(dataset: Dataset, workspace: Workspace, progress: Progress | Non
         message = "has no labelled case. Add masks with foreground, named like their images, to labels/."
         errors.append(Finding(file=str(dataset.source), message=message))
     warnings = [*dataset.warnings, *(found for case in cases for found in case.warnings), *_oddities(cases)]
-    return Survey(dataset=dataset, cases=tuple(cases), errors=tuple(errors), warnings=tuple(warnings))
+    warnings = [*summed(warnings), *outliers(cases)]
+    return Survey(dataset=dataset, cases=tuple(cases), errors=summed(errors, _MOST_ALIKE), warnings=tuple(warnings))
 
 
 def keep_survey(survey: Survey, workspace: Workspace) -> Path:
@@ -126,8 +132,8 @@ def _misfits(case: CaseFacts, dataset: Dataset, channels: int, voxel_mm: float) 
             if value not in dataset.label_names:
                 yield Finding(
                     file=str(case.case.label),
-                    message=f"holds the value {value} in {count:,} voxels, which dataset.json does not declare. "
-                    "Declare it, or correct the mask.",
+                    message=f"holds the value {value} in {count:,} voxels, which the data does not declare. "
+                    "Declare it in dataset.json, or correct the mask.",
                 )
 
 
@@ -138,6 +144,12 @@ def _oddities(cases: Sequence[CaseFacts]) -> Iterator[Finding]:
             yield Finding(
                 file=str(case.case.images[0]),
                 message=f"is the same scan as {twin.case.images[0]}. They stay on one side of every split.",
+            )
+        if case.mask and case.mask.few_slices:
+            yield Finding(
+                file=str(case.case.label),
+                message="seems to be drawn on a few slices only, so the others would teach that the structure is "
+                "background. Complete the mask, or remove it.",
             )
         if case.mask and not case.mask.counts:
             yield Finding(

@@ -1,17 +1,25 @@
 """Score a folder of masks against a folder of references."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from segtrial.data.cases import case_name, list_scans
+import numpy as np
+
+from segtrial.data.canvas import Canvas
+from segtrial.data.cases import Case
+from segtrial.data.findings import Finding, summed
+from segtrial.data.formats import DICOM, SLICER, format_of, read_volume
+from segtrial.data.geometry import Grid
 from segtrial.data.labels import Label, LabelEncoding
-from segtrial.data.layouts.index import read_index
-from segtrial.data.scans import Finding, read_mask, value_counts
+from segtrial.data.layouts.index import Index, read_index
+from segtrial.data.layouts.masks_only import pair_masks
+from segtrial.data.scans import canvas_of, value_counts
+from segtrial.data.segments import read_case_mask
 from segtrial.errors import FileError, InputError
 from segtrial.evaluation.scores import CaseScore, Scores, score_case
 from segtrial.machine import Progress, map_scans
-from segtrial.text import some
 
 logger = logging.getLogger(__name__)
 
@@ -22,75 +30,80 @@ def score_folders(
     tolerance_mm: float = 2.0,
     labels: Mapping[str, Sequence[int]] | None = None,
     progress: Progress | None = None,
+    segments: Sequence[str] = (),
 ) -> Scores:
     """Score every prediction. All unreadable or unmatched files are named in one error."""
     if not 0 <= tolerance_mm < float("inf"):
         raise InputError(f"--tolerance-mm must be 0 or more; received {tolerance_mm}.")
-    errors: list[Finding] = []
-    warnings: list[Finding] = []
-    predicted, expected = _masks(predictions, errors), _masks(references, errors)
-    if predictions.is_file() and references.is_file():
-        predicted = dict.fromkeys(expected, predictions)
-    # nnU-Net's images end in a channel number, which their labels lack.
-    predicted = {name if name in expected else name.removesuffix("_0000"): p for name, p in predicted.items()}
-
+    index = _index_beside(references)
+    pairs, found = pair_masks(predictions, references, index.label_names, segments)
+    errors, warnings = list(found.errors), list(found.warnings)
     chosen = LabelEncoding(tuple(Label(name=name, values=tuple(values)) for name, values in (labels or {}).items()))
+    regions = () if chosen else index.regions
+    seen: set[int] = set()
+    predicted: set[int] = set()
 
-    def score(name: str) -> list[CaseScore]:
+    def score(pair: tuple[Case, Case]) -> list[CaseScore]:
         try:
-            if name not in expected:
-                raise FileError(predicted[name], f"has no reference of that name in {references}. Add or rename it.")
-            reference = read_mask(expected[name])
-            mask = read_mask(predicted[name], like=reference)
+            masks, grid = _on_one_grid(*pair, warnings)
         except FileError as error:
             errors.append(Finding.of(error))
             return []
-        warnings.extend(reference.warnings + mask.warnings)
-        ours, theirs = (
-            chosen.to_values(chosen.to_classes(s.voxels)) if chosen else s.voxels for s in (mask, reference)
-        )
-        values = sorted(value_counts(ours) | value_counts(theirs))
-        return score_case(name, ours, theirs, values, reference.grid.spacing, tolerance_mm)
+        ours, theirs = (chosen.to_values(chosen.to_classes(mask)) if chosen else mask for mask in masks)
+        predicted.update(own := value_counts(ours))
+        seen.update(values := sorted(own | value_counts(theirs)))
+        return score_case(pair[1].name, ours, theirs, regions or values, grid.spacing, tolerance_mm)
 
-    rows = [row for found in map_scans(score, sorted(predicted), progress) for row in found]
+    rows = [row for each in map_scans(score, pairs, progress) for row in each]
     if errors:
-        raise InputError("\n  ".join(["These masks cannot be scored:", *sorted(map(str, errors))]))
-    if unscored := sorted(expected.keys() - predicted.keys()):
-        message = f"{len(unscored)} reference(s) have no prediction and are not in the scores: {some(unscored)}."
-        warnings.append(Finding(file=str(references), message=message))
-    declared = _declared_names(references)
-    names = {value: declared.get(value, f"label {value}") for value in sorted({row.label for row in rows})}
-    if unpredicted := sorted(names.keys() - {row.label for row in rows if row.predicted_ml}):
+        raise InputError("\n  ".join(["These masks cannot be scored:", *map(str, summed(sorted(errors, key=str), 5))]))
+    if unpredicted := sorted(seen - predicted):
         message = (
             f"holds no voxel with the value(s) {unpredicted}. "
             "If the model merges or leaves out labels, give its `labels` setting."
         )
         warnings.append(Finding(file=str(predictions), message=message))
-    names |= {label.value: label.name for label in chosen}
-    notes = tuple(sorted(map(str, warnings)))
+    names = {value: (found.label_names or {}).get(value, f"label {value}") for value in sorted(seen)} | chosen.names
+    for note in found.notes:
+        logger.info("%s", note)
+    notes = tuple(map(str, summed(sorted(warnings, key=str))))
     for note in notes:
         logger.warning("%s", note)
-    return Scores(cases=tuple(rows), label_names=names, scored_cases=tuple(sorted(predicted)), warnings=notes)
+    return Scores(
+        cases=tuple(rows),
+        label_names={region.number: region.name for region in regions} or names,
+        scored_cases=tuple(reference.name for _, reference in pairs),
+        warnings=notes,
+    )
 
 
-def _masks(path: Path, errors: list[Finding]) -> dict[str, Path]:
-    if path.is_file():
-        return {case_name(path) or path.stem: path}
-    masks, problems = list_scans(path)
-    errors += problems
-    if not masks and not problems:
-        raise FileError(path, "holds no NIfTI file. Give the folder that holds the masks themselves.")
-    return masks
+def _on_one_grid(mask: Case, reference: Case, warnings: list[Finding]) -> tuple[list[np.ndarray], Grid]:
+    """Either may be cropped, and the larger grid is used. Named segments may reach beyond each other."""
+    canvases = [canvas for case in (reference, mask) if (canvas := _own_canvas(case))]
+    if not canvases:
+        raise FileError(str(reference.label), "has no grid, and nor has its prediction. Predict NIfTI masks.")
+    canvas = max(canvases, key=lambda each: math.prod(each.grid.shape))
+    if mask.segments is not None and reference.segments is not None:
+        canvas = Canvas(canvas.source, canvases[0].grid.around(canvases[-1].grid))
+    read = [read_case_mask(case, canvas) for case in (mask, reference)]
+    warnings += [warning for _, own in read for warning in own]
+    return [voxels for voxels, _ in read], canvas.grid
 
 
-def _declared_names(references: Path) -> dict[int, str]:
-    """The labels' names in the `dataset.json` beside the folder of references, if there is one."""
+def _own_canvas(case: Case) -> Canvas | None:
+    assert case.label is not None
+    if not case.segments or case.segments[0].whole_file:
+        return canvas_of(read_volume(case.segments[0].file if case.segments else case.label))
+    grid = (DICOM if format_of(case.label) is DICOM else SLICER).module.own_grid(case.label)
+    return grid and Canvas(case.label, grid.turned(grid.orientation()))
+
+
+def _index_beside(references: Path) -> Index:
+    """The `dataset.json` beside the folder of references, which names the labels, if there is one."""
     folder = references.absolute().parent if references.is_file() else references.absolute()
-    index = folder.parent / "dataset.json"
-    if not index.is_file():
-        return {}
+    path = folder.parent / "dataset.json"
     try:
-        return read_index(index).label_names or {}
+        return read_index(path) if path.is_file() else Index()
     except FileError as error:
         logger.warning("%s The labels are shown by their numbers.", error)
-        return {}
+        return Index()

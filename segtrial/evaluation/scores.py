@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from segtrial.config import Frozen
+from segtrial.data.labels import Region
 from segtrial.evaluation.metrics import measure
 from segtrial.tabular import Records, Tabular
 
@@ -108,12 +109,15 @@ def score_case(
     case: str,
     predicted: np.ndarray,
     reference: np.ndarray,
-    values: Iterable[int],
+    values: Iterable[int | Region],
     spacing_mm: Sequence[float],
     tolerance_mm: float,
 ) -> list[CaseScore]:
-    """A row for each of `values` that is in either (x, y, z) mask."""
-    found = {value: measure(predicted == value, reference == value, spacing_mm, tolerance_mm) for value in values}
+    """A row for each value or region that is in either (x, y, z) mask."""
+    found = {}
+    for each in values:
+        region = each if isinstance(each, Region) else Region(name="", values=(each,), number=each)
+        found[region.number] = measure(region.of(predicted), region.of(reference), spacing_mm, tolerance_mm)
     return [CaseScore(case=case, label=value, **asdict(metrics)) for value, metrics in found.items() if metrics]
 
 

@@ -20,7 +20,7 @@ from segtrial.storage import digest
 from segtrial.training.plugins_used import plugins_used
 
 MAX_RUNS = 10_000
-_CROSSED = ("method", "fold", "seed", "labelled", "labels", "experiment", "plugins")
+_CROSSED = ("method", "fold", "seed", "labelled", "labels", "segments", "subject_pattern", "experiment", "plugins")
 
 
 def expand(settings: Settings, compare: Comparison) -> list[RunSpec]:

@@ -38,7 +38,9 @@ def require_same_task(champion: ModelCard, survey: Survey, labels: LabelEncoding
     remedy = "Give another --name, or remove the champion alias in MLflow to start anew."
     names = {label.values: label.name for label in labels}
     for label in champion.labels:
-        both = label.name, names.get(label.values, label.name)
+        # Earlier versions called a part of a region by the region's name alone.
+        part = f" (value {label.value})"
+        both = label.name.removesuffix(part), names.get(label.values, label.name).removesuffix(part)
         # A label that was never named is called after its value.
         if f"label {label.value}" not in both and both[0].casefold() != both[1].casefold():
             raise InputError(f"The champion's label {label.value} is '{both[0]}', but here it is '{both[1]}'. {remedy}")

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from segtrial.config import Fold, Frozen, Retraining, Window
-from segtrial.data.scans import Finding
+from segtrial.data.findings import Finding
 from segtrial.errors import SegtrialError
 from segtrial.evaluation.scores import ScoreResult
 from segtrial.experiments.candidates import Candidate

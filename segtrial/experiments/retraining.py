@@ -65,7 +65,7 @@ def gather_evidence(
     for model in models:
         segmenter = Segmenter.load(model, window)
         prepared = prepare_cases(segmenter, cases, challenger.workspace)
-        dice.append(Validator(segmenter, challenger.workspace).dice_by_label(prepared))
+        dice.append(Validator(segmenter, challenger.workspace, card.labels.regions).dice_by_label(prepared))
     champion_dice = dice[1] if champion else None
     decision = decide(dice[0], champion_dice, rules)
     return Evidence(

@@ -45,7 +45,7 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
     specs, requested = expand(settings, compare), SettingsFile(**dict(settings), compare=compare)
     with flow_workspace() as workspace, Meter() as meter:
         store, root = Store.open(workspace), workspace.root
-        survey_path = check(Path(data), root)
+        survey_path = check(Path(data), root, settings.reading, settings.labels)
         survey, checked = Survey.read(survey_path), time.time()
 
         # On a worker, whose devices the plan must suit.

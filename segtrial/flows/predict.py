@@ -6,8 +6,8 @@ from pathlib import Path
 from prefect import flow
 from prefect.runtime import flow_run
 
-from segtrial.config import WindowChange
-from segtrial.data.cases import list_scans
+from segtrial.config import MaskFormat, WindowChange
+from segtrial.data.layouts.scans_only import find_scans
 from segtrial.errors import FileError, InputError
 from segtrial.inference.predict import Predictions
 from segtrial.orchestration.artifacts import show_summary
@@ -34,6 +34,7 @@ def predict_flow(
     ensemble: tuple[str, ...] = (),
     keep_going: bool = False,
     keep_largest: tuple[int, ...] | None = None,
+    format: MaskFormat = "same",
 ) -> Predictions:
     """Write masks for a scan or a folder of scans.
 
@@ -46,6 +47,7 @@ def predict_flow(
         ensemble: More models to average with.
         keep_going: Count the run as completed even if some scans were bad.
         keep_largest: Mask values for which only the largest cluster is kept. The model's own if empty.
+        format: The masks' format. `same` is the scan's own, and NIfTI for DICOM.
     """
     with flow_workspace() as workspace:
         usual = Path(os.environ.get("SEGTRIAL_PREDICTIONS") or workspace.root / "predictions")
@@ -54,10 +56,10 @@ def predict_flow(
         if not scans.exists():
             raise FileError(scans, "does not exist. Give a scan or a folder of scans.")
         models = [pinned(store, each) for each in (model or newest_model(store), *ensemble)]
-        parts = scan_parts("predict", len(list_scans(scans)[0]) if scans.is_dir() else 1)
+        parts = scan_parts("predict", len(find_scans(scans, 1, [folder])[0]))
         arguments = (models, scans, folder, window, probabilities, workspace.root)
         result = Predictions.joined(
-            gather(predict, {name: (*arguments, part, keep_largest) for name, part in parts.items()})
+            gather(predict, {name: (*arguments, part, keep_largest, format) for name, part in parts.items()})
         )
         findings = {"Failed": result.errors, "Warnings": result.warnings}
         lists = {heading: list(map(str, found[:_MOST_LISTED])) for heading, found in findings.items()}

@@ -80,7 +80,7 @@ def _retrain(workspace: Workspace, data: Path, name: str, settings: Settings, ru
         return RetrainResult.model_validate(values | {"decision": decision, "reason": reason, "skipped": skipped})
 
     with Meter() as meter:
-        survey_path, skipped = collect(data, rules.settle_seconds, workspace.root)
+        survey_path, skipped = collect(data, rules.settle_seconds, workspace.root, settings)
         survey, checked = Survey.read(survey_path), time.time() - meter.started
         request, split = request_digest(survey, settings, rules), split_cases(survey, settings, workspace).digest()
         if reason := history.why_unchanged(request, split, content, store.has_run):

@@ -40,9 +40,10 @@ def train_flow(data: str, settings: Settings = Settings(), resume: str = "") -> 
     require_loaded(settings.plugins)
     with flow_workspace() as workspace, Meter() as meter:
         earlier = RunFolder.find(workspace, resume) if resume else None
-        survey = Survey.read(check(Path(data), workspace.root))
+        settings = earlier.read().requested if earlier else settings
+        survey = Survey.read(check(Path(data), workspace.root, settings.reading, settings.labels))
         checked = time.time() - meter.started
-        spec = RunSpec(settings=earlier.read().requested if earlier else with_method(survey, settings, workspace))
+        spec = RunSpec(settings=settings if earlier else with_method(survey, settings, workspace))
         _, result = train_run(Store.open(workspace), survey, spec, meter, resume=earlier, check_seconds=checked)
         show_summary(training_page(result, survey.dataset.source.name, spec.settings), result.run_url)
     return result

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from prefect import flow
 
-from segtrial.config import ExperimentName, Sweep, WindowChange
+from segtrial.config import ExperimentName, Reading, Sweep, WindowChange
 from segtrial.data.survey import Survey
 from segtrial.experiments.results import TuneResult
 from segtrial.experiments.tuning import cases_for_sweep
@@ -35,6 +35,7 @@ def tune_flow(
     tune: Sweep = Sweep(),
     window: WindowChange = WindowChange(),
     experiment: ExperimentName = "segtrial",
+    reading: Reading = Reading(),
 ) -> TuneResult:
     """Find the fastest scan windows that keep a model's Dice. The model is not changed.
 
@@ -44,6 +45,7 @@ def tune_flow(
         tune: The windows to try.
         window: Changes to the model's own scan windows and shortcuts, which the search starts from.
         experiment: The MLflow experiment.
+        reading: How to tell the subjects, and which of the masks' segments to read.
     """
     with flow_workspace() as workspace, Meter() as meter, ExitStack() as files:
         store = Store.open(workspace)
@@ -51,7 +53,7 @@ def tune_flow(
         folder = files.enter_context(model_folder(model, workspace)).absolute()
         loaded = read_model(folder)
         segmenter = Segmenter.load(loaded, window.on(loaded.card.window))
-        survey_path = check(Path(data), workspace.root)
+        survey_path = check(Path(data), workspace.root, reading, known=loaded.card.labels.names)
         survey = Survey.read(survey_path)
         cases, left_out = cases_for_sweep(survey, segmenter, tune)
         names = [case.name for case in cases]

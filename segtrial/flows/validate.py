@@ -5,7 +5,7 @@ from pathlib import Path
 
 from prefect import flow
 
-from segtrial.config import ExperimentName, Positive, WindowChange
+from segtrial.config import ExperimentName, Positive, Reading, WindowChange
 from segtrial.data.survey import Survey
 from segtrial.evaluation.scores import score_fields
 from segtrial.experiments.leakage import held_out
@@ -35,6 +35,7 @@ def validate_flow(
     tolerance_mm: Positive = 2.0,
     experiment: ExperimentName = "segtrial",
     keep_largest: tuple[int, ...] | None = None,
+    reading: Reading = Reading(),
 ) -> ValidateResult:
     """Score a model on the labelled cases that it never learned from.
 
@@ -45,6 +46,7 @@ def validate_flow(
         tolerance_mm: Distance within which two borders agree, for NSD.
         experiment: The MLflow experiment.
         keep_largest: Mask values for which only the largest cluster is kept. The model's own if empty.
+        reading: How to tell the subjects, and which of the masks' segments to read.
     """
     with flow_workspace() as workspace, Meter() as meter, ExitStack() as files:
         store = Store.open(workspace)
@@ -54,7 +56,7 @@ def validate_flow(
         if keep_largest is not None:
             card = card.post_processing(keep_largest)
         require_multiple("window", window.roi or card.plan.patch, card.plan.network.multiple)
-        survey_path = check(Path(data), workspace.root)
+        survey_path = check(Path(data), workspace.root, reading, known=card.labels.names)
         survey = Survey.read(survey_path)
         cases, left_out = held_out(survey, card, testing=True)
         names = [case.name for case in cases]

@@ -2,15 +2,18 @@
 
 import hashlib
 import tempfile
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from segtrial.data.formats import format_of
-from segtrial.data.formats.nifti import voxel_file
+from segtrial.config import MaskFormat
+from segtrial.data.formats import DICOM, NIFTI, SLICER, files_of, format_by_name, split_name
+from segtrial.data.formats.volume import Output
+from segtrial.data.scans import Scan
 from segtrial.errors import FileError
 from segtrial.inference.segmenter import Segmenter
 from segtrial.storage import digest
@@ -40,7 +43,7 @@ class Origin:
     @classmethod
     def of_scan(cls, models: Sequence[Segmenter], files: Sequence[Path]) -> Self:
         contents = []
-        for path in dict.fromkeys(part for file in files for part in (file, voxel_file(file))):
+        for path in dict.fromkeys(part for file in files for part in files_of(file)):
             with path.open("rb") as file:
                 contents.append(hashlib.file_digest(file, "sha1").hexdigest())
         # The batch of windows changes only the speed.
@@ -51,15 +54,31 @@ class Origin:
         return f"{self.models} {self.request}" if self.models else ""
 
 
+def mask_name(case: str, files: Sequence[Path], wanted: MaskFormat) -> str:
+    """The name of the file for a case's mask."""
+    if wanted != "same":
+        return case + {"nifti": ".nii.gz", "seg.nrrd": ".seg.nrrd", "dicom-seg": ".seg.dcm"}[wanted]
+    stem, ending, kind = split_name(files[0].name) or ("", "", DICOM)
+    if kind in (DICOM, SLICER) or (kind is NIFTI and len(files) > 1):
+        return f"{case}.nii.gz"
+    # The scan's own spelling of its accents is kept.
+    return (stem if unicodedata.normalize("NFC", stem) == case else case) + ending
+
+
+def require_writable(target: Path, scan: Scan) -> None:
+    if format_by_name(target) is DICOM and not (scan.canvas.series and scan.canvas.series.uid):
+        raise FileError(scan.source, "is no DICOM series with a UID, which a SEG must refer to. Give another --format.")
+
+
 def is_done(target: Path, origin: Origin) -> bool:
-    return bool(origin.models) and target.exists() and format_of(target).origin(target) == str(origin)
+    return bool(origin.models) and target.exists() and format_by_name(target).module.origin(target) == str(origin)
 
 
 def require_replaceable(target: Path, origin: Origin) -> None:
     """Only the same models' untouched output may be replaced, or one that does not name its models."""
     if not target.exists():
         return
-    if (found := format_of(target).origin(target)) is None:
+    if (found := format_by_name(target).module.origin(target)) is None:
         raise Edited(target)
     if found and not found.startswith(origin.models):
         raise FileError(target, "is another model's prediction. Give another output folder, or empty this one.")
@@ -67,7 +86,7 @@ def require_replaceable(target: Path, origin: Origin) -> None:
 
 def prepare_targets(targets: Sequence[Path], inputs: Sequence[Path], origin: Origin) -> None:
     """Refuse what cannot be written before any work is done, and make the folders."""
-    resolved = {file.resolve() for path in inputs for file in (path, voxel_file(path))}
+    resolved = {path.resolve() for path in inputs}
     for target in targets:
         if target.resolve() in resolved:
             raise FileError(target, "is an input, which predict never overwrites. Give another output folder.")
@@ -79,10 +98,11 @@ def prepare_targets(targets: Sequence[Path], inputs: Sequence[Path], origin: Ori
             raise FileError(folder, f"cannot hold the masks ({error.strerror}). Give a writable folder.") from error
 
 
-def write_output(target: Path, voxels: np.ndarray, header: Any, origin: Origin) -> None:
+def write_output(target: Path, voxels: np.ndarray, scan: Scan, names: Mapping[int, str], origin: Origin) -> None:
     """The target is checked at the last moment, since a person or another command may have written it meanwhile."""
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
-        format_of(target).write(Path(scratch) / target.name, voxels, header, str(origin))
+        output = Output(voxels, scan.header, str(origin), names, scan.canvas.series)
+        format_by_name(target).module.write(Path(scratch) / target.name, output)
         require_replaceable(target, origin)
         for file in list(Path(scratch).iterdir()):
             file.replace(target.with_name(file.name))

@@ -11,14 +11,24 @@ from typing import cast
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from segtrial.config import Window
+from segtrial.config import MaskFormat, Window
 from segtrial.data.cache import resample_scan
-from segtrial.data.cases import case_name, group_channels, list_scans
+from segtrial.data.cases import case_name
 from segtrial.data.facts import ImageFacts, image_facts
-from segtrial.data.scans import Finding, Scan, read_image
+from segtrial.data.findings import Finding, summed
+from segtrial.data.layouts.scans_only import find_scans
+from segtrial.data.scans import Scan, read_image
 from segtrial.errors import FileError, InputError
 from segtrial.inference.locating import Search
-from segtrial.inference.outputs import Edited, Origin, is_done, prepare_targets, write_output
+from segtrial.inference.outputs import (
+    Edited,
+    Origin,
+    is_done,
+    mask_name,
+    prepare_targets,
+    require_writable,
+    write_output,
+)
 from segtrial.inference.restore import restore_classes, restore_probabilities
 from segtrial.inference.segmenter import Segmenter
 from segtrial.machine import Progress, ahead, free_memory
@@ -114,15 +124,21 @@ def predict_files(
     probabilities: bool = False,
     progress: Progress | None = None,
     part: slice = slice(None),
+    format: MaskFormat = "same",
 ) -> Predictions:
     """Write a mask for a file, or for each scan of a folder. A bad scan becomes an error and the rest go on.
 
     One scan is read, and another written, while a third is computed. `part` picks some of the folder's scans.
     """
     _require_alike(models)
-    found, errors = _inputs(source, models[0].card.channels)
-    scans, errors = dict(list(found.items())[part]), [] if part.start else errors
-    targets = [out] if source.is_file() and case_name(out) else [out / name for name in scans]
+    found, errors, unused = find_scans(source, models[0].card.channels, skip=[out.resolve()])
+    scans = dict(list(found.items())[part])
+    errors, warnings = ([], []) if part.start else (errors, list(summed(unused)))
+    for warning in warnings:
+        logger.warning("%s", warning)
+    targets = [out / mask_name(name, files, format) for name, files in scans.items()]
+    if case_name(out) and [*found.values()] == [(source,)]:
+        targets = [out] * len(scans)
     extras = [path.parent / "probabilities" / f"{case_name(path)}.nii.gz" for path in targets]
     written = targets + extras if probabilities else targets
     prepare_targets(written, [path for files in found.values() for path in files], Origin.of_models(models))
@@ -133,18 +149,21 @@ def predict_files(
         files, paths = job
         try:
             origin = Origin.of_scan(models, files)
+        except FileError as error:
+            return Finding.of(error)
         except OSError as error:
             return Finding(file=str(files[0]), message=f"cannot be opened ({error.strerror}). Check its permissions.")
         if all(is_done(path, origin) for path in paths):
             return None
         try:
             loaded = load_scan(models, read_image(files))
+            require_writable(paths[0], loaded.scan)
             _require_memory(models, loaded, probabilities)
         except FileError as error:
             return Finding.of(error)
         return loaded, origin
 
-    done, warnings, reused = [], [], 0
+    done, reused, names = [], 0, models[0].card.labels.names
     writing: dict[Path, Future] = {}
 
     def finish_writing() -> None:
@@ -155,6 +174,11 @@ def predict_files(
                 done.append(path)
             except Edited:
                 errors.append(Finding(file=str(path), message="was edited while predict ran, and is kept as it is."))
+            except FileError as error:
+                # A scan's fault costs one mask, but another model's masks in the folder stop the command.
+                if error.file == str(path):
+                    raise
+                errors.append(Finding.of(error))
 
     with ThreadPoolExecutor(1) as writer:
         for index, outcome in enumerate(ahead(load, list(zip(scans.values(), wanted, strict=True)))):
@@ -169,7 +193,7 @@ def predict_files(
                 finish_writing()
                 for path, voxels in zip(wanted[index], (prediction.mask, prediction.probabilities), strict=False):
                     writing[path] = writer.submit(
-                        write_output, path, cast(np.ndarray, voxels), loaded.scan.header, origin
+                        write_output, path, cast(np.ndarray, voxels), loaded.scan, names, origin
                     )
                 warnings += prediction.warnings
             if progress:
@@ -204,17 +228,6 @@ def _require_memory(models: Sequence[Segmenter], loaded: Loaded, probabilities: 
             f"needs {needed / 1e9:.1f} GB for the scores of all its labels, and {free / 1e9:.1f} GB are free. "
             f"Leave {option} out, or crop the scan.",
         )
-
-
-def _inputs(source: Path, channels: int) -> tuple[dict[str, tuple[Path, ...]], list[Finding]]:
-    """Each scan's files by the name of its mask."""
-    if source.is_file():
-        return {source.name if case_name(source) else f"{source.name}.nii.gz": (source,)}, []
-    scans, errors = list_scans(source)
-    if not scans and not errors:
-        raise FileError(source, "holds no NIfTI file. Give a scan, or the folder that holds the scans themselves.")
-    groups = group_channels(scans) if channels > 1 else {name: (path,) for name, path in scans.items()}
-    return {f"{name}.nii.gz" if files[1:] else files[0].name: files for name, files in groups.items()}, errors
 
 
 def _require_alike(models: Sequence[Segmenter]) -> None:

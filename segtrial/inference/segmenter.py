@@ -147,6 +147,8 @@ class Segmenter:
             if window:
                 far = channel.high <= window.low or channel.low >= window.mean or channel.high > 10_000
                 far = far or channel.high - channel.low < least / _FAR_CONTRAST
+                # A model that learned from such scans has its window near 1000.
+                far = far or (channel.shifted and window.low < 500)
             else:
                 far = not least / _FAR_CONTRAST <= channel.high - channel.low <= most * _FAR_CONTRAST
             if far:

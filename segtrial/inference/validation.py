@@ -9,6 +9,7 @@ from threadpoolctl import threadpool_limits
 from segtrial.data.boxes import rescaled
 from segtrial.data.cache import Cache, PreparedCase
 from segtrial.data.facts import CaseFacts, load_mask
+from segtrial.data.labels import LabelEncoding, Region
 from segtrial.evaluation.metrics import dice
 from segtrial.evaluation.pictures import Outlined, draw_case
 from segtrial.evaluation.scores import BoxScore, Scores, score_case
@@ -20,8 +21,10 @@ from segtrial.workspace import Workspace
 
 
 class Validator:
-    def __init__(self, segmenter: Segmenter, workspace: Workspace) -> None:
-        self.segmenter, self.workspace, self.labels = segmenter, workspace, segmenter.card.labels
+    def __init__(self, segmenter: Segmenter, workspace: Workspace, regions: Sequence[Region] = ()) -> None:
+        """`regions` are scored in place of the model's own, if they consist of its labels."""
+        self.segmenter, self.workspace = segmenter, workspace
+        self.labels = segmenter.card.labels.with_regions(regions)
         self.seconds = 0.0
         """Spent on predicting so far."""
         self.searches: dict[str, BoxScore] = {}
@@ -36,11 +39,12 @@ class Validator:
         *,
         pictures: bool = False,
     ) -> Scores:
-        names = {label.value: label.name for label in self.labels}
+        regions = self.labels.scored
+        names = {region.number: region.name for region in regions}
         rows = []
         for done, case in enumerate(cases, start=1):
             predicted, reference = (self.labels.to_values(classes) for classes in self._class_maps(case))
-            rows += score_case(case.facts.name, predicted, reference, names, case.facts.image.spacing, tolerance_mm)
+            rows += score_case(case.facts.name, predicted, reference, regions, case.facts.image.spacing, tolerance_mm)
             if progress:
                 progress(done / len(cases))
         scored = tuple(case.facts.name for case in cases)
@@ -49,14 +53,15 @@ class Validator:
         drawn = self.pictures(cases, scores) if pictures else {}
         return scores.model_copy(update={"warnings": tuple(doubt_scores(scores)), "pictures": drawn})
 
-    def dice_by_label(self, cases: Sequence[PreparedCase]) -> dict[int, float]:
-        """Each label's mean Dice, without the cost of the distances."""
+    def dice_by_label(self, cases: Sequence[PreparedCase], regions: bool = True) -> dict[int, float]:
+        """Each region's or else each label's mean Dice, without the cost of the distances."""
+        scored = (self.labels if regions else LabelEncoding(self.labels.foreground)).scored
         found: dict[int, list[float]] = {}
         for case in cases:
-            predicted, reference = self._class_maps(case)
-            for index, label in enumerate(self.labels, start=1):
-                if (overlap := dice(predicted == index, reference == index)) is not None:
-                    found.setdefault(label.value, []).append(overlap)
+            predicted, reference = map(self.labels.to_values, self._class_maps(case))
+            for region in scored:
+                if (overlap := dice(region.of(predicted), region.of(reference))) is not None:
+                    found.setdefault(region.number, []).append(overlap)
         return {value: float(np.mean(overlaps)) for value, overlaps in found.items()}
 
     def pictures(self, cases: Sequence[PreparedCase], scores: Scores) -> dict[str, bytes]:
@@ -95,7 +100,12 @@ class Validator:
 
 
 def validate_model(
-    segmenter: Segmenter, cases: Sequence[PreparedCase], tolerance_mm: float, workspace: Workspace, progress: Progress
+    segmenter: Segmenter,
+    cases: Sequence[PreparedCase],
+    tolerance_mm: float,
+    workspace: Workspace,
+    progress: Progress,
+    regions: Sequence[Region] = (),
 ) -> Scores:
     """Scores and pictures for a model that may have been trained on other data, with warnings where that shows."""
     card = segmenter.card
@@ -105,7 +115,7 @@ def validate_model(
     found = {value for case in cases if case.facts.mask for value in case.facts.mask.counts}
     if unknown := sorted(found - {value for label in card.labels for value in label.values}):
         notes.append(f"The masks hold values that the model does not predict, scored as background: {unknown}.")
-    scores = Validator(segmenter, workspace).score(cases, tolerance_mm, progress, pictures=True)
+    scores = Validator(segmenter, workspace, regions).score(cases, tolerance_mm, progress, pictures=True)
     return scores.model_copy(update={"warnings": (*notes, *scores.warnings)})
 
 

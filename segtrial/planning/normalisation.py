@@ -1,6 +1,7 @@
 """Which channels of a data set are normalised as CT."""
 
 import logging
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,7 +15,9 @@ _LEAST_CT_SPREAD = 50.0
 """A scan whose intensities span less is not in Hounsfield units."""
 
 
-def ct_channels(cases: Sequence[CaseFacts], settings: Settings, modalities: Sequence[str] | None) -> list[bool]:
+def ct_channels(
+    cases: Sequence[CaseFacts], settings: Settings, modalities: Sequence[str] | None, warn: bool = True
+) -> list[bool]:
     """Which channels are CT: by the setting, else by `dataset.json`, else by most scans' intensities."""
     by_look = np.mean([[channel.ct for channel in case.image.channels] for case in cases], axis=0) > 0.5
     spreads = np.median([[channel.high - channel.low for channel in case.image.channels] for case in cases], axis=0)
@@ -25,8 +28,15 @@ def ct_channels(cases: Sequence[CaseFacts], settings: Settings, modalities: Sequ
         )
     if settings.normalisation:
         return [settings.normalisation == "ct"] * len(by_look)
-    names = [name.upper() for name in modalities or [""] * len(by_look)]
-    ct = np.array([name == "CT" or (look and "MR" not in name) for name, look in zip(names, by_look, strict=True)])
-    if (ct & rescaled).any():
+    stated = map(_is_ct, modalities or [""] * len(by_look))
+    ct = np.array([look if said is None else said for said, look in zip(stated, by_look, strict=True)])
+    if warn and (ct & rescaled).any():
         logger.warning("dataset.json says CT, but the scans are not in Hounsfield units, so they are z-scored.")
     return (ct & ~rescaled).tolist()
+
+
+def _is_ct(name: str) -> bool | None:
+    """What a channel's name in `dataset.json` says, if anything."""
+    if name.upper() == "CT":
+        return True
+    return False if re.search(r"MR|T1|T2|FLAIR|PSIR|LGE|ADC|DWI|SWI|QSM|PET|ZSCORE", name.upper()) else None

@@ -1,7 +1,10 @@
 """Read every file, and stop before any training if one is bad."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
+from segtrial.config import Reading
+from segtrial.data.checking import Labels, with_doubts
 from segtrial.data.layouts import find_cases
 from segtrial.data.survey import keep_survey, survey_data
 from segtrial.orchestration.stage import progress, uncached_task
@@ -9,10 +12,16 @@ from segtrial.workspace import Workspace
 
 
 @uncached_task
-def check(data: Path, workspace: Path) -> Path:
-    """Returns the path of the survey."""
-    dataset = find_cases(data)
+def check(
+    data: Path,
+    workspace: Path,
+    reading: Reading = Reading(),
+    labels: Labels | None = None,
+    known: Mapping[int, str] | None = None,
+) -> Path:
+    """Returns the path of the survey. `labels` is the setting, and `known` are a model's label names."""
+    dataset = find_cases(data, reading, known)
     with progress("Checking") as update:
         survey = survey_data(dataset, Workspace(workspace), update)
     survey.raise_errors()
-    return keep_survey(survey, Workspace(workspace))
+    return keep_survey(with_doubts(survey, labels, Workspace(workspace)), Workspace(workspace))

@@ -3,9 +3,11 @@
 import logging
 from pathlib import Path
 
+from segtrial.config import Settings
 from segtrial.data.arrivals import survey_usable
+from segtrial.data.checking import with_doubts
+from segtrial.data.findings import Finding
 from segtrial.data.layouts import find_cases
-from segtrial.data.scans import Finding
 from segtrial.data.survey import keep_survey
 from segtrial.orchestration.stage import progress, uncached_task
 from segtrial.workspace import Workspace
@@ -14,10 +16,14 @@ logger = logging.getLogger(__name__)
 
 
 @uncached_task
-def collect(data: Path, settle_seconds: float, workspace: Path) -> tuple[Path, list[Finding]]:
+def collect(
+    data: Path, settle_seconds: float, workspace: Path, settings: Settings = Settings()
+) -> tuple[Path, list[Finding]]:
     """Returns the path of the survey, and what was skipped."""
     with progress("Checking") as update:
-        survey, skipped = survey_usable(find_cases(data), settle_seconds, Workspace(workspace), update)
+        survey, skipped = survey_usable(
+            find_cases(data, settings.reading), settle_seconds, Workspace(workspace), update
+        )
     for finding in skipped:
         logger.warning("Skipped %s", finding)
-    return keep_survey(survey, Workspace(workspace)), skipped
+    return keep_survey(with_doubts(survey, settings.labels, Workspace(workspace)), Workspace(workspace)), skipped

@@ -26,9 +26,10 @@ def evaluate(
 ) -> Scores:
     segmenter = Segmenter.load(read_model(model), window, keep_largest)
     log.params(as_params(window.model_copy(update={"roi": segmenter.roi}), "window.") | {"tolerance_mm": tolerance_mm})
+    data = Survey.read(survey)
     with timed(log, "prepare"), progress("Preparing") as update:
-        cases = prepare_cases(segmenter, Survey.read(survey).named(names), log.workspace, update)
+        cases = prepare_cases(segmenter, data.named(names), log.workspace, update)
     with timed(log, "validate"), progress("Validating") as update:
-        scores = validate_model(segmenter, cases, tolerance_mm, log.workspace, update)
+        scores = validate_model(segmenter, cases, tolerance_mm, log.workspace, update, data.dataset.regions)
     show_scores(log, scores)
     return scores

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from segtrial.config import WindowChange
+from segtrial.config import MaskFormat, WindowChange
 from segtrial.inference.predict import Predictions, predict_files
 from segtrial.orchestration.stage import progress, uncached_task
 from segtrial.tracking.models import load_segmenters
@@ -19,7 +19,8 @@ def predict(
     workspace: Path,
     part: slice,
     keep_largest: tuple[int, ...] | None = None,
+    format: MaskFormat = "same",
 ) -> Predictions:
     segmenters = load_segmenters(models, window, Workspace(workspace), keep_largest)
     with progress("Predicting") as update:
-        return predict_files(segmenters, scans, out, probabilities, update, part)
+        return predict_files(segmenters, scans, out, probabilities, update, part, format)

@@ -41,7 +41,7 @@ def choose_post_processing(
 
     def dice_with(values: tuple[int, ...]) -> dict[int, float]:
         segmenter = Segmenter(card.model_copy(update={"keep_largest": values}), predictor, locator=locator)
-        return Validator(segmenter, workspace).dice_by_label(cases)
+        return Validator(segmenter, workspace).dice_by_label(cases, regions=False)
 
     values = tuple(label.value for label in card.labels)
     plain, processed = dice_with(()), dice_with(values)

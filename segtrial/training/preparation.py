@@ -14,6 +14,7 @@ from segtrial.networks.builders import with_layers
 from segtrial.networks.devices import training_devices
 from segtrial.networks.precision import training_precision
 from segtrial.planning.budget import plan_locator, plan_run, with_budget
+from segtrial.planning.normalisation import ct_channels
 from segtrial.planning.plan import Plan
 from segtrial.planning.stages import choose_stages, foreground_ml
 from segtrial.plugins.catalogue import find_method
@@ -43,7 +44,12 @@ def plan_for(data: RunData, settings: Settings, workspace: Workspace) -> Plan:
     box_mm = choose_stages(data.split, data.labels, settings, workspace).box_mm
     plan = plan_run(data.split, settings, workspace, box_mm)
     shape = (*plan.patch, len(data.split.labelled[0].image.channels))
-    return plan.model_copy(update={"network": with_layers(plan.network, shape, data.labels.classes)})
+    plan = plan.model_copy(update={"network": with_layers(plan.network, shape, data.labels.classes)})
+    return _keeping_negative(plan, not all(ct_channels(data.split.labelled, settings, data.modalities, warn=False)))
+
+
+def _keeping_negative(plan: Plan, keep: bool) -> Plan:
+    return plan.model_copy(update={"resampling": plan.resampling.model_copy(update={"keep_negative": keep})})
 
 
 def prepare_run(
@@ -70,7 +76,7 @@ def prepare_run(
     card = make_card(data.split, plan, cache, settings, data.modalities)
     if plan.box_mm:
         coarse = plan_locator(data.split, plan.resampling.slices_last, foreground_ml(data.split.labelled, data.labels))
-        card = with_locator(card, coarse)
+        card = with_locator(card, _keeping_negative(coarse, plan.resampling.keep_negative))
     if ancestor:
         card = descended_from(SavedModel.read(ancestor).card, card)
     for_this_machine = {"groups": settings.groups or len(training_devices()), "precision": training_precision(settings)}

@@ -30,6 +30,8 @@ _FEW_CASES, _LIKE_VOLUMES = 5, 4.0
 def checked_labels(survey: Survey, settings: Settings) -> LabelEncoding:
     """The labels to learn. Settings that do not fit them are refused."""
     labels = choose_labels(survey.label_names(), settings.labels)
+    if not settings.labels:
+        labels = labels.with_regions(survey.dataset.regions)
     values = [label.value for label in labels]
     if unknown := sorted(set(settings.keep_largest or ()) - set(values)):
         raise InputError(f"keep_largest names {unknown}, but the labels' values are {values}.")

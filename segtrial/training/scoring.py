@@ -23,7 +23,7 @@ def score_run(trained: TrainedRun, progress: Progress | None = None, *, pictures
         unlearned.append(f"No labelled training case holds {quoted(untaught)}, which the model could not learn.")
     # A timed run's last epoch may be a single step.
     whole = [epoch for epoch in trained.epochs if epoch.step % settings.epoch_steps == 0] or trained.epochs
-    collapsed = doubts_by_label(whole[-1].metrics, scores.label_names).values()
+    collapsed = doubts_by_label(whole[-1].metrics, prepared.data.labels.names).values()
     warnings = (
         *unlearned,
         *scores.warnings,

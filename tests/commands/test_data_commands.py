@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,9 @@ from segtrial.config import Settings
 from segtrial.config_file import load_settings
 from segtrial.errors import InputError
 from segtrial.experiments.runs import RunFolder
-from tests.support import for_blobs, save, set_up, write_cases
+from tests.formats import save_seg, save_series
+from tests.processes import PrefectApi
+from tests.support import TINY_PAIRS, blob, for_blobs, save, set_up, write_cases
 
 
 def test_check_summarises_and_lists_all_problems(data, workspace, cli):
@@ -59,7 +62,7 @@ from segtrial.cli.main import run
 data, workspace = sys.argv[1:]
 assert run(["--help"]) == 0 and "numpy" not in sys.modules
 assert run(["check", data, "--workspace", workspace]) == run(["score", data + "/labels", data + "/labels"]) == 0
-assert not {"tensorflow", "prefect", "mlflow"} & sys.modules.keys()
+assert not {"tensorflow", "prefect", "mlflow", "SimpleITK", "highdicom"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script, phantoms, workspace.root], check=True)
 
@@ -103,6 +106,7 @@ def test_clean_goes_on_past_a_damaged_run_and_a_newer_record_is_called_newer(tra
     folder = RunFolder.find(trained.workspace, trained.result.run_id).path
     damaged, whole = (shutil.copytree(folder, workspace.runs / name) for name in "ab")
     (damaged / "run.json").write_text("{")
+    RunFolder(damaged).summary_path.unlink()
     (whole / "checkpoint.npz").write_text("left over")
     done = cli("clean", "--workspace", workspace.root)
     assert (done.code, "run.json: is not a whole" in done.err, (whole / "checkpoint.npz").exists()) == (0, True, False)
@@ -115,3 +119,21 @@ def test_windows_is_told_what_it_needs():
     script = "import signal; del signal.SIGUSR1; from segtrial.cli.main import main; main()"
     done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True)
     assert (done.returncode, "WSL 2" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+
+
+def test_a_model_trains_from_dicom_and_no_patient_is_named(prefect_api, data, workspace, cli, tmp_path):
+    for index in range(4):
+        image, mask = blob(index)
+        # The name lacks its parts, which the DICOM libraries would point out by quoting it.
+        series = save_series(
+            data / f"scan {index}", image, np.eye(4), PatientName=f"Quux{index}", PatientID=f"ZZ-{index}-4711"
+        )
+        save_seg(data / f"scan {index}" / "drawn.dcm", series, {"gland": mask > 0})
+    at = ["--workspace", workspace.root]
+    trained = cli("train", data, "--steps", 2, *TINY_PAIRS, "spacing=1,1,1", *at)
+    assert (trained.code, [label["name"] for label in trained.json["labels"]]) == (0, ["gland"]), trained.err
+    predicted = cli("predict", trained.json["model_uri"], data, tmp_path / "out", "--format", "dicom-seg", *at)
+    assert (predicted.code, len(list((tmp_path / "out").glob("*.seg.dcm")))) == (0, 4), predicted.err
+    stored = [path.read_bytes().decode("latin-1") for path in workspace.root.rglob("*") if path.is_file()]
+    logs = PrefectApi(f"{prefect_api}/").post("logs/filter", sort="TIMESTAMP_DESC")
+    assert not re.search(r"Quux|ZZ-\d-4711", str([trained, predicted, logs, stored]))

@@ -7,7 +7,7 @@ import pytest
 from segtrial.config import Settings
 from segtrial.data.cache import Cache
 from segtrial.data.components import in_one_piece
-from segtrial.data.formats import FORMATS
+from segtrial.data.formats import nifti
 from segtrial.data.labels import choose_labels
 from segtrial.data.resampling import Resampling, apply_weights, axis_weights
 from segtrial.errors import FileError, InputError
@@ -24,8 +24,8 @@ def prepare(data, workspace, progress=None, spacing=(2, 2, 2)):
 @pytest.fixture
 def reads(monkeypatch):
     """The NIfTI files that are read."""
-    paths, nifti = [], FORMATS["NIfTI"]
-    monkeypatch.setitem(FORMATS, "NIfTI", nifti._replace(read=lambda path: (paths.append(path), nifti.read(path))[1]))
+    paths = []
+    monkeypatch.setattr(nifti, "read", lambda path: paths.append(path) or nifti.read_nifti(path))
     return paths
 
 

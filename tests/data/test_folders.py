@@ -152,25 +152,6 @@ def test_a_scan_stored_twice_warns_and_never_straddles_a_split(data, workspace):
         assert ("twin" in names["validation"], "unlabelled_twin" not in names["unlabelled"]) == (held_out, held_out)
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "kind", "tool"),
-    [
-        ("images/a.dcm", b"", "DICOM", "dcm2niix"),
-        ("images/patient/IM0001", bytes(128) + b"DICM", "DICOM", "dcm2niix"),
-        ("series/1.2.840.1", bytes(128) + b"DICM", "DICOM", "dcm2niix"),
-        ("images/a.nrrd", b"", "NRRD", "SimpleITK"),
-        ("images/a.MHA", b"", "MHA", "SimpleITK"),
-        ("images/a.nii.gz", b"NRRD0004", "NRRD", "SimpleITK"),
-    ],
-)
-def test_other_formats_name_a_converter(data, workspace, name, content, kind, tool):
-    (data / name).parent.mkdir(parents=True)
-    (data / name).write_bytes(content)
-    text = messages(survey(data, workspace).errors)
-    assert f"is {kind}" in text
-    assert tool in text
-
-
 def test_the_pancreas_settings_fit_the_real_index(real_data, data):
     index = real_data / "Task07_Pancreas_index" / "dataset.json"
     content = json.loads(index.read_text())

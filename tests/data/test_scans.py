@@ -129,7 +129,7 @@ def test_a_mask_in_another_axis_order_is_on_the_same_grid(tmp_path):
     ("mask", "affine", "offset"),
     [
         (MASK, AFFINE + 0.75 * np.eye(4, k=3), "0.75 mm"),
-        (MASK[:, :, :-1], AFFINE, "3 mm"),
+        (np.pad(MASK, [(0, 0), (0, 0), (0, 1)]), AFFINE, "3 mm"),
         (MASK, AFFINE @ np.diag([-1, 1, 1, 1]), "16.5 mm"),
     ],
 )

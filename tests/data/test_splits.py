@@ -4,8 +4,9 @@ import shutil
 import pytest
 
 from segtrial.config import Settings
+from segtrial.data.folds import first_folds
 from segtrial.data.layouts import find_cases
-from segtrial.data.splits import first_folds, split_cases
+from segtrial.data.splits import split_cases
 from segtrial.errors import InputError
 from segtrial.workspace import Workspace
 from tests.support import messages, survey, write_cases
@@ -49,7 +50,7 @@ def test_labelled_subsets_are_seeded_nested_and_hide_the_other_masks(data, works
 @pytest.mark.parametrize(
     ("count", "settings", "message"),
     [
-        (4, {}, "too few to split.*--fold all"),
+        (1, {}, "too few to split.*--fold all"),
         (5, {"labelled": 5}, "more than the 4 labelled"),
         (5, {"fold": 5}, "no fold 5"),
     ],

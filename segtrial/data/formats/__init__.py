@@ -1,36 +1,94 @@
-"""File formats. Each is a module with a reader and a writer, and a line in `FORMATS`."""
+"""File formats. Each is a module and a line in `FORMATS`. A module is imported only when such a file is met.
 
+A module has those of these functions that its format allows:
+
+    read(path) -> Volume
+    write(path, output: Output)
+    origin(path) -> what `write` was told, or None for a file that segtrial did not write or that was edited since
+    segments(path) -> the names of the segments, each with the file's own value for it
+    pieces(path, canvas) -> the parts of the segments, placed on a scan
+    own_grid(path) -> the grid of the segments, for when there is no scan
+"""
+
+import importlib
+import os
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
-import numpy as np
-
-from segtrial.data.formats.nifti import Nifti, nifti_origin, read_nifti, write_nifti
+from segtrial.data.formats.nifti import voxel_file
+from segtrial.data.formats.volume import Volume
+from segtrial.errors import FileError
 
 
 class Format(NamedTuple):
-    file_name: re.Pattern[str]
-    """Matches the names of its files. The first group is the name without the extension."""
-    read: Callable[[Path], Nifti]
-    """Returns the voxels, their grid, and the file's own header."""
-    write: Callable[[Path, np.ndarray, Any, str], None]
-    """Takes the voxels, the header of the scan whose grid they lie on, and a short text that says what made them."""
-    origin: Callable[[Path], str | None]
-    """Returns that text, or None for a file that segtrial did not write or that was edited since."""
+    module_name: str
+    ending: str
+    """A regular expression for the end of its files' names."""
+    start: bytes
+    """One for their first bytes."""
+
+    @property
+    def module(self) -> ModuleType:
+        return importlib.import_module(f"{__name__}.{self.module_name}")
 
 
-FORMATS = {
-    "NIfTI": Format(
-        re.compile(r"(.+?)\.(nii|hdr)(\.gz){0,2}", re.IGNORECASE | re.DOTALL), read_nifti, write_nifti, nifti_origin
-    ),
-}
+NIFTI = Format("nifti", r"\.(?:nii|hdr)(?:\.gz){0,2}", rb"\x1f\x8b|.{344}n[+i]1\0")
+SLICER = Format("slicer", r"\.seg\.(?:nrrd|nhdr)", rb"NRRD")
+NRRD = Format("itk", r"\.(?:nrrd|nhdr)", rb"NRRD")
+MHA = Format("itk", r"\.(?:mha|mhd)", rb"ObjectType|NDims")
+# Old files lack the preamble, and start with a tag of group 2 or 8.
+DICOM = Format("dicom", r"(?:\.seg)?\.(?:dcm|dicom|ima)", rb".{128}DICM|[\x02\x08]\0[\0\x01\x05\x08\x12\x16]\0")
+FORMATS = (NIFTI, SLICER, NRRD, MHA, DICOM)
+_NOT_DICOM = (".json", ".txt", ".csv", ".xml", ".raw", ".zraw", ".img", ".gz", ".png", ".jpg", ".pdf", "dicomdir")
+_NAMES = {each: re.compile(f"(.+?)({each.ending})", re.IGNORECASE | re.DOTALL) for each in FORMATS}
+
+
+def split_name(name: str) -> tuple[str, str, Format] | None:
+    """A file's name without its ending, the ending, and the format that it stands for."""
+    for each, pattern in _NAMES.items():
+        if match := pattern.fullmatch(name):
+            return match[1], match[2], each
+    return None
+
+
+def format_by_name(path: Path) -> Format:
+    return parts[2] if (parts := split_name(path.name)) else NIFTI
 
 
 def format_of(path: Path) -> Format:
-    """The format that the file's name suggests.
+    """By the file's content, and by its name if that says nothing. A folder is a DICOM series."""
+    if path.is_dir():
+        return DICOM
+    try:
+        with path.open("rb") as file:
+            start = file.read(348)
+    except OSError as error:
+        raise FileError(path, f"cannot be opened ({error.strerror}). Check its path and permissions.") from error
+    named = format_by_name(path)
+    return next((each for each in (named, NRRD, *FORMATS) if re.match(each.start, start, re.DOTALL)), named)
 
-    A file with an unknown extension goes to the NIfTI reader, which looks at the content and says what it found.
-    """
-    return next((each for each in FORMATS.values() if each.file_name.fullmatch(path.name)), FORMATS["NIfTI"])
+
+def could_be_dicom(path: Path) -> bool:
+    """DICOM files often have no ending, or one that is a number."""
+    if parts := split_name(path.name):
+        return parts[2] is DICOM
+    if path.name.lower().endswith(_NOT_DICOM) or not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    return format_of(path) is DICOM
+
+
+def read_volume(path: Path) -> Volume:
+    return format_of(path).module.read(path)
+
+
+def files_of(path: Path) -> list[Path]:
+    """All files that hold a part of the scan or mask at `path`."""
+    parts = split_name(path.name)
+    if path.is_dir() or could_be_dicom(path):
+        return DICOM.module.files_of(path)
+    if parts and parts[1].lower().endswith((".mhd", ".nhdr")):
+        beside = [path.with_suffix(ending) for ending in (".raw", ".zraw", ".raw.gz")]
+        return [path, *filter(Path.exists, beside)]
+    return list(dict.fromkeys((path, voxel_file(path))))

@@ -5,7 +5,6 @@ import io
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,12 @@ import numpy as np
 from isal import igzip, isal_zlib
 from nibabel.spatialimages import HeaderDataError
 
+from segtrial.data.formats.volume import AGAIN, LPS, Output, Volume, checked_shape, origin_in, signed, usable
 from segtrial.data.geometry import Grid
 from segtrial.errors import FileError
 from segtrial.storage import atomic_write
 from segtrial.text import by
 
-MAX_VOXELS = 2**31
-"""The limit for all channels together. A whole-body CT of 1024x1024x2000 fits."""
-MAX_SIDE = 8192
-MAX_CHANNELS = 64
 _MAX_EXTRA_BYTES = 2**28
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}
 _GEOMETRY_FIELDS = (
@@ -30,22 +26,11 @@ _GEOMETRY_FIELDS = (
     *("qoffset_z", "srow_x", "srow_y", "srow_z", "xyzt_units", "dim_info"),
 )
 _BROKEN_STREAM: tuple[Any, ...] = (OSError, EOFError, isal_zlib.error)
-_AGAIN = "Copy or export it again."
-
-
-@dataclass(frozen=True)
-class Nifti:
-    """A file's voxels as (i, j, k, channels) in the order of storage, with scaling applied."""
-
-    source: Path
-    voxels: np.ndarray
-    grid: Grid
-    header: nib.Nifti1Header
-    warnings: tuple[str, ...]
+_SAME_SIZE = 0.01
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def read_nifti(path: Path, content: bytes | None = None) -> Nifti:
+def read_nifti(path: Path, content: bytes | None = None) -> Volume:
     """Read NIfTI-1, NIfTI-2 or a `.hdr`/`.img` pair.
 
     If `content` is given, it is read instead of the file, and `path` is only used in messages.
@@ -55,7 +40,7 @@ def read_nifti(path: Path, content: bytes | None = None) -> Nifti:
             stream = files.enter_context(_opened(path, content))
             header = _read_header(stream, path)
             shape = _checked_shape(header, path)
-            grid, warnings = _grid(header, shape[:3], path)
+            grid, others, warnings = grid_of(header, shape[:3], path)
             position, offset = stream.tell(), header.get_data_offset()
             if header["magic"] not in (b"n+1", b"n+2"):
                 if content is not None:
@@ -64,16 +49,20 @@ def read_nifti(path: Path, content: bytes | None = None) -> Nifti:
             elif offset == 0:
                 offset = position + 4
             if not position <= offset <= _MAX_EXTRA_BYTES:
-                raise FileError(path, f"has a damaged header (voxels at byte {offset}). {_AGAIN}")
+                raise FileError(path, f"has a damaged header (voxels at byte {offset}). {AGAIN}")
             stream.read(offset - position)
             voxels = _read_voxels(stream, header, shape)
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise FileError(path, f"cannot be opened ({error.strerror}). Check its path and permissions.") from error
     except _BROKEN_STREAM as error:
-        raise FileError(path, f"is truncated or corrupt ({error}). {_AGAIN}") from error
+        raise FileError(path, f"is truncated or corrupt ({error}). {AGAIN}") from error
     except (HeaderDataError, KeyError, ValueError, OverflowError) as error:
-        raise FileError(path, f"has a damaged header ({error}). {_AGAIN}") from error
-    return Nifti(path, voxels, grid, header, tuple(warnings))
+        raise FileError(path, f"has a damaged header ({error}). {AGAIN}") from error
+    return Volume(path, voxels, grid, header, tuple(warnings), others)
+
+
+def write(path: Path, output: Output) -> None:
+    write_nifti(path, output.voxels, output.header, output.origin)
 
 
 def voxel_file(path: Path) -> Path:
@@ -97,7 +86,7 @@ def encode_nifti(voxels: np.ndarray, like: nib.Nifti1Header, compress: bool = Tr
 def write_nifti(path: Path, voxels: np.ndarray, like: nib.Nifti1Header, origin: str = "") -> None:
     """Write in the form that the name asks for: `.nii`, `.nii.gz` or a `.hdr`/`.img` pair.
 
-    `origin` is up to 50 ASCII characters that say what made the file. `nifti_origin` reads them back.
+    `origin` is up to 50 ASCII characters that say what made the file. The function `origin` reads them back.
     """
     if voxel_file(path) == path:
         with atomic_write(path) as file:
@@ -112,32 +101,26 @@ def write_nifti(path: Path, voxels: np.ndarray, like: nib.Nifti1Header, origin: 
             file.write(igzip.compress(content, mtime=0) if target.suffix.lower() == ".gz" else content)
 
 
-def nifti_origin(path: Path) -> str | None:
-    """What `write_nifti` was given. None if segtrial did not write the file, or someone has edited its voxels since.
-
-    A viewer keeps the header when it saves a corrected mask, so the header holds a checksum of the voxels.
-    """
+def origin(path: Path) -> str | None:
     try:
         file = read_nifti(path)
     except FileError:
         return None
-    description, signature = file.header["descrip"].item(), _signature(file.voxels)
-    return description.removeprefix(signature).decode("latin-1").strip() if description.startswith(signature) else None
+    return origin_in(file.header["descrip"].item().decode("latin-1"), file.voxels)
 
 
 def written_by_segtrial(path: Path) -> bool:
-    return nifti_origin(path) is not None
+    return origin(path) is not None
 
 
-def _signature(voxels: np.ndarray) -> bytes:
-    return b"written by segtrial %08x" % isal_zlib.crc32(voxels.ravel("F").view(np.uint8).data)
+read = read_nifti
 
 
 def _content(voxels: np.ndarray, like: nib.Nifti1Header, header: Any, origin: str) -> tuple[np.ndarray, None, Any]:
     if like["dim"][0] == 2 and voxels.ndim == 3:
         voxels = voxels[:, :, 0]
     voxels = np.asfortranarray(voxels)
-    header["descrip"] = (_signature(voxels) + b" " + origin.encode()).strip()
+    header["descrip"] = signed(voxels, origin).encode()
     header.set_data_dtype(voxels.dtype)
     header.set_data_shape(voxels.shape)
     header["pixdim"][:4] = like["pixdim"][:4]
@@ -165,7 +148,7 @@ def _opened(path: Path, content: bytes | None = None) -> Iterator[Any]:
 def _read_header(stream: Any, path: Path) -> nib.Nifti1Header:
     block = stream.read(348)
     if not block:
-        raise FileError(path, f"is empty. {_AGAIN}")
+        raise FileError(path, f"is empty. {AGAIN}")
     sizes = {int.from_bytes(block[:4], "little"), int.from_bytes(block[:4], "big")}
     if not sizes & {348, 540}:
         raise FileError(path, _what_else(block))
@@ -185,37 +168,17 @@ def _read_header(stream: Any, path: Path) -> nib.Nifti1Header:
 
 
 def _what_else(start: bytes) -> str:
-    if start[128:132] == b"DICM":
-        return "is DICOM, not NIfTI. Convert it with dcm2niix."
-    for magic, name in ((b"NRRD", "NRRD"), (b"ObjectType", "MHA")):
-        if start.startswith(magic):
-            return f"is {name}, not NIfTI. Convert it with SimpleITK or 3D Slicer."
     if start.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not the scan. Run `git lfs pull`."
-    return f"is not a NIfTI file, whatever its name. {_AGAIN}"
+    return f"is not a NIfTI file, whatever its name. {AGAIN}"
 
 
 def _checked_shape(header: nib.Nifti1Header, path: Path) -> tuple[int, ...]:
-    stated = tuple(int(size) for size in header.get_data_shape())
-    if len(stated) < 2 or min(stated) < 1:
-        raise FileError(path, f"has shape {by(stated)}, which is not an image. {_AGAIN}")
-    if math.prod(stated) > MAX_VOXELS or max(stated) > MAX_SIDE:
-        raise FileError(
-            path,
-            f"claims {by(stated)} voxels; the limits are {MAX_SIDE} along an axis and {MAX_VOXELS:,} in all. "
-            "Crop or downsample it, or export it again if the header is wrong.",
-        )
-    channels = math.prod(stated[3:])
-    if channels > MAX_CHANNELS or sum(size > 1 for size in stated[3:]) > 1:
-        raise FileError(
-            path,
-            f"has shape {by(stated)}; expected three axes and at most {MAX_CHANNELS} channels. "
-            "Save the volume to segment on its own.",
-        )
+    shape = checked_shape([int(size) for size in header.get_data_shape()], path)
     if header.get_data_dtype().kind not in "iuf":
         kind = header.get_value_label("datatype")
         raise FileError(path, f"holds {kind} voxels. Save it with real numbers, a volume for each channel.")
-    return (*(*stated, 1)[:3], channels)
+    return shape
 
 
 def _read_voxels(stream: Any, header: nib.Nifti1Header, shape: tuple[int, ...]) -> np.ndarray:
@@ -236,7 +199,8 @@ def _read_voxels(stream: Any, header: nib.Nifti1Header, shape: tuple[int, ...]) 
     return voxels.reshape(shape, order="F")
 
 
-def _grid(header: nib.Nifti1Header, shape: tuple[int, ...], path: Path) -> tuple[Grid, list[str]]:
+def grid_of(header: nib.Nifti1Header, shape: tuple[int, ...], path: Path) -> tuple[Grid, tuple[Grid, ...], list[str]]:
+    """The grid that a header states, those that other programs may read from it, and warnings."""
     to_mm = np.diag([_MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)] * 3 + [1.0])
     sized = header.copy()
     for axis, size in enumerate(shape):
@@ -246,24 +210,29 @@ def _grid(header: nib.Nifti1Header, shape: tuple[int, ...], path: Path) -> tuple
     for name, read in (("sform", sized.get_sform), ("qform", sized.get_qform)):
         if header[f"{name}_code"] > 0:
             try:
-                forms[name] = Grid(shape, to_mm @ _usable(read()))
+                forms[name] = Grid(shape, to_mm @ usable(read()))
             except (ValueError, HeaderDataError):
                 warnings.append(f"has an unusable {name}, which was ignored. Check the scan's orientation.")
     if not forms:
         try:
-            grid = Grid(shape, to_mm @ _usable(sized.get_base_affine()))
+            grid = Grid(shape, to_mm @ usable(sized.get_base_affine()))
         except ValueError:
             raise FileError(path, "states no voxel size. Set pixdim, qform or sform in its header.") from None
         used = "its voxel sizes were used, with axes taken as left, front, head"
-        return grid, [*warnings, f"has neither qform nor sform; {used}. Set one if that is wrong."]
-    grid = next(iter(forms.values()))
-    if len(forms) == 2 and grid.offset(forms["qform"])[1] > 0.5:
-        apart = grid.offset(forms["qform"])[0]
-        warnings.append(f"has a qform and an sform up to {apart:.3g} mm apart; the sform was used.")
-    return grid, warnings
-
-
-def _usable(affine: np.ndarray) -> np.ndarray:
-    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
-        raise ValueError("singular affine")
-    return affine
+        as_in_itk = Grid(shape, LPS @ np.diag([*grid.spacing, 1]))
+        return grid, (as_in_itk,), [*warnings, f"has neither qform nor sform; {used}. Set one if that is wrong."]
+    grid, *others = forms.values()
+    sizes = sized["pixdim"][1:4] * to_mm[0, 0]
+    stated = np.isfinite(sizes).all() and sizes.min() > 0
+    if "sform" in forms and stated and not np.allclose(sizes, grid.spacing, rtol=_SAME_SIZE):
+        # ITK takes the voxel size from pixdim, and so does segtrial where the sform has none of its own.
+        resized = Grid(shape, grid.affine @ np.diag([*(sizes / grid.spacing), 1]))
+        found = f"has a pixdim of {by(sizes)} mm and an sform of {by(grid.spacing)} mm, which disagree"
+        if np.allclose(grid.spacing, to_mm[0, 0], rtol=1e-4):
+            best = forms.get("qform", resized)
+            return best, (resized, grid), [*warnings, f"{found}; the pixdim was used, as in ITK."]
+        if not others:
+            return grid, (resized,), [*warnings, f"{found}; the sform was used. Correct the one that is wrong."]
+    if others and grid.offset(others[0])[1] > 0.5:
+        warnings.append(f"has a qform and an sform up to {grid.offset(others[0])[0]:.3g} mm apart; the sform was used.")
+    return grid, tuple(others), warnings

@@ -1,12 +1,16 @@
 """The ways in which data sets are laid out. Each is a module that lists the cases, and a line in `LAYOUTS`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from segtrial.config import Reading
 from segtrial.data.cases import MAX_CASES, Dataset, case_name
 from segtrial.data.layouts.case_list import read_case_list
 from segtrial.data.layouts.folders import read_folder
+from segtrial.data.layouts.index import read_index_alone
+from segtrial.data.layouts.subjects import with_subjects
+from segtrial.data.segments import with_segments
 from segtrial.errors import FileError
 
 
@@ -17,21 +21,29 @@ class Layout(NamedTuple):
 
 LAYOUTS = (
     Layout(Path.is_dir, read_folder),
+    Layout(lambda path: path.suffix.lower() == ".json", read_index_alone),
     Layout(Path.exists, read_case_list),
 )
 """The data is read by the first layout that fits it."""
 
 
-def find_cases(data: Path) -> Dataset:
-    """List a data folder or a CSV case list. Reads no voxels; problems with single files become findings."""
+def find_cases(data: Path, reading: Reading = Reading(), known: Mapping[int, str] | None = None) -> Dataset:
+    """List a data folder, an index or a CSV case list. Problems with single files become findings.
+
+    `known` are the label names of a model, whose values the masks' segments of the same names are given.
+    """
+    data = data_source(data)
+    dataset = next(layout for layout in LAYOUTS if layout.fits(data)).read(data)
+    if len(dataset.cases) > MAX_CASES:
+        raise FileError(data, f"has {len(dataset.cases):,} cases; the limit is {MAX_CASES:,}. Use fewer cases.")
+    return with_subjects(with_segments(dataset, reading.segments, known), reading.subject_pattern)
+
+
+def data_source(data: Path) -> Path:
+    """The folder or file that stands for the data."""
     data = data.expanduser().resolve()
     if not data.exists():
         raise FileError(data, "does not exist. Give a data folder or a CSV case list.")
     if data.is_file() and case_name(data):
-        raise FileError(data, "is a single scan. Give the folder that holds images/ and labels/.")
-    if data.name.lower() == "dataset.json":
-        data = data.parent
-    dataset = next(layout for layout in LAYOUTS if layout.fits(data)).read(data)
-    if len(dataset.cases) > MAX_CASES:
-        raise FileError(data, f"has {len(dataset.cases):,} cases; the limit is {MAX_CASES:,}. Use fewer cases.")
-    return dataset
+        raise FileError(data, "is a single scan. Give the folder that holds all scans and masks.")
+    return data.parent if data.name.lower() == "dataset.json" else data

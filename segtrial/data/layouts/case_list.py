@@ -1,4 +1,7 @@
-"""A CSV case list: a row for each scan, with image, label and optional subject and split columns."""
+"""Read and write a CSV case list: a row for each scan, with image, label and optional subject and split columns.
+
+Further channels are in `image2`, `image3` and so on. `label:liver` is the column of one structure's masks.
+"""
 
 import csv
 import io
@@ -6,10 +9,12 @@ import re
 import unicodedata
 from pathlib import Path
 
-from segtrial.data.cases import Dataset
+from segtrial.data.cases import Case, Dataset, Segment
+from segtrial.data.findings import Finding
 from segtrial.data.layouts.listed import listed_file, listed_folds, name_cases
-from segtrial.data.scans import Finding
 from segtrial.errors import FileError
+from segtrial.storage import atomic_write
+from segtrial.tabular import to_csv
 from segtrial.text import read_text, some
 
 _COLUMNS = {
@@ -27,23 +32,34 @@ _EMPTY = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
 _HEADER_WITHIN_LINES = 50
 
 
-def read_case_list(path: Path) -> Dataset:
-    rows, splits, errors = [], [], []
+def read_case_list(path: Path, masks: bool = True) -> Dataset:
+    rows, more, errors = [], [], []
     table, unused = _rows(path)
     for line, cells in table:
         try:
             if not cells["image"]:
                 raise FileError(path, f"line {line} has no image. Fill it in, or remove the row.")
             split = _split(cells.get("split", ""), path, line)
-            image = listed_file(cells["image"], path)
-            label = listed_file(cells["label"], path) if cells.get("label") else None
+            channels = sorted((key for key in cells if key.startswith("image")), key=lambda key: int(key[5:] or -1))
+            images = [listed_file(cells[key], path) for key in channels if cells[key]]
+            labels = {
+                key: listed_file(cell, path) for key, cell in cells.items() if masks and cell and _kind(key) == "label"
+            }
         except FileError as error:
             errors.append(Finding.of(error))
             continue
-        rows.append((image, label, _subject(cells.get("subject", ""))))
-        splits.append(split)
+        rows.append((images, next(iter(labels.values()), None), _subject(cells.get("subject", ""))))
+        structures = [
+            Segment(file=file, name=key.removeprefix("label:"), value=0, whole_file=True)
+            for key, file in labels.items()
+        ]
+        more.append((split, None if labels.keys() <= {"label"} else tuple(structures)))
     named, clashes = name_cases(rows)
-    placed = {case: split for case, split in zip(named, splits, strict=True) if case}
+    placed = {
+        case.model_copy(update={"segments": segments}): split
+        for case, (split, segments) in zip(named, more, strict=True)
+        if case
+    }
     sides: dict[str, str] = {}
     for case, split in placed.items():
         if case.label and case.subject and sides.setdefault(case.subject, split) != split:
@@ -64,6 +80,31 @@ def read_case_list(path: Path) -> Dataset:
     )
 
 
+def write_case_list(dataset: Dataset, path: Path) -> None:
+    """A list that gives the same cases, subjects and given folds. A file with other content is never replaced."""
+    splits = {name: str(number) for number, fold in (dataset.folds or {}).items() for name in fold.val}
+    splits |= dict.fromkeys(dataset.reserved, "test")
+    rows = [_cells(case, path.parent) | {"split": splits.get(case.name, "")} for case in dataset.cases]
+    headings = sorted({key: None for row in rows for key in row}, key=lambda key: list(_COLUMNS).index(_kind(key)))
+    # With the mark at its start, Excel reads the file as UTF-8.
+    content = to_csv([{key: row.get(key, "") for key in headings} for row in rows]).encode("utf-8-sig")
+    if path.is_dir() or (path.exists() and path.read_bytes() != content):
+        raise FileError(path, "exists. Remove it, or give another file.")
+    with atomic_write(path) as file:
+        file.write(content)
+
+
+def _cells(case: Case, folder: Path) -> dict[str, str]:
+    paths = {f"image{number if number > 1 else ''}": image for number, image in enumerate(case.images, start=1)}
+    if any(each.whole_file or each.file != case.label for each in case.segments or ()):
+        paths |= {f"label:{each.name}": each.file for each in case.segments or ()}
+    elif case.label:
+        paths["label"] = case.label
+    # A leading dot keeps a name such as `=1` from being a formula.
+    cells = {key: f"./{p.relative_to(folder)}" if p.is_relative_to(folder) else str(p) for key, p in paths.items()}
+    return cells | {"subject": case.subject or ""}
+
+
 def _rows(path: Path) -> tuple[list[tuple[int, dict[str, str]]], str]:
     """Return each row's line number and cells by column, and a warning if some columns may be misnamed."""
     lines = read_text(path).split("\n")
@@ -76,13 +117,13 @@ def _rows(path: Path) -> tuple[list[tuple[int, dict[str, str]]], str]:
             row = {name: cells[index] if index < len(cells) else "" for name, index in columns.items()}
             comment = bool(cells) and cells[0].startswith("#") and not any(cells[1:]) and ".nii" not in cells[0]
             # Lists that were joined end to end repeat their header.
-            if any(row.values()) and not comment and _column(row["image"]) != "image":
+            if any(row.values()) and not comment and _kind(_column(row["image"]) or "") != "image":
                 rows.append((start + 1 + reader.line_num, row))
     except csv.Error as error:
         raise FileError(path, f"line {start + 1 + reader.line_num} is not CSV ({error}). Save it again.") from error
     headings = next(csv.reader([lines[start]], delimiter=delimiter, skipinitialspace=True))
     unused = [heading.strip() for heading in headings if heading.strip() and not _column(heading)]
-    lacking = " or ".join(name for name in _COLUMNS if name not in columns)
+    lacking = " or ".join(name for name in _COLUMNS if name not in map(_kind, columns))
     note = f"has no {lacking} column, and {some(unused)} went unused. Rename a column if it is misnamed."
     return rows, note if unused and lacking else ""
 
@@ -93,7 +134,7 @@ def _header(lines: list[str], path: Path) -> tuple[int, str, dict[str, int]]:
     for start, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-            names = [_column(cell) for cell in cells]
+            names = _from_channel_one([_column(cell) for cell in cells])
             if "image" in names:
                 candidates.append((sum(map(bool, names)), start, delimiter, names))
     if not candidates:
@@ -104,8 +145,26 @@ def _header(lines: list[str], path: Path) -> tuple[int, str, dict[str, int]]:
     return start, delimiter, {name: index for index, name in enumerate(names) if name}
 
 
+def _from_channel_one(columns: list[str | None]) -> list[str | None]:
+    """People number channels from 0, from 1, or from 2 after a plain `image`."""
+    numbered = [column for column in columns if column and re.fullmatch(r"image\d+", column)]
+    first = min(numbered, key=lambda column: int(column[5:]), default=None)
+    if "image" in columns:
+        return [f"image{int(column[5:]) + 2}" if column in numbered and column else column for column in columns]
+    return ["image" if column and column == first else column for column in columns]
+
+
+def _kind(column: str) -> str:
+    return re.split(r"[\d:]", column)[0]
+
+
 def _column(heading: str) -> str | None:
     word = re.sub(r"[\W_]", "", heading.lower())
+    if channel := re.fullmatch(rf"(?:{'|'.join(_COLUMNS['image'])}|channel)(\d{{1,4}})", word):
+        return f"image{int(channel[1])}"
+    kind, _, structure = heading.partition(":")
+    if structure.strip() and kind.strip().lower() in _COLUMNS["label"]:
+        return f"label:{structure.strip()}"
     for name, spellings in _COLUMNS.items():
         ending = "id|name|no|number" if name == "subject" else "path|file|filename|filepath"
         if re.fullmatch(rf"({'|'.join(spellings)})s?({ending})?", word):

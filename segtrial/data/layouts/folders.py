@@ -1,94 +1,157 @@
-"""Find the cases of a data folder: Decathlon, nnU-Net, or plain folders of images and labels."""
+"""Find the cases of a data folder, however it is laid out."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
-from segtrial.data.cases import Case, Dataset, entries, foreign_scans, group_channels, list_scans
-from segtrial.data.layouts.index import Index, read_given_folds, read_index
+from segtrial.data.cases import Case, Dataset, entries
+from segtrial.data.findings import Finding
+from segtrial.data.layouts.index import Index, find_index, read_given_folds, read_index
 from segtrial.data.layouts.listed import listed_folds
-from segtrial.data.scans import Finding
+from segtrial.data.layouts.names import case_names
+from segtrial.data.layouts.pairing import Group, Pairing, pair
+from segtrial.data.layouts.roles import is_mask_format, masks_by_content, masks_by_name
+from segtrial.data.layouts.walk import READABLE, Item, walk
+from segtrial.data.layouts.words import folder_role, folder_split, words
 from segtrial.errors import FileError
 from segtrial.text import some
 
-_IMAGES = ("imagestr", "images")
-_LABELS = ("labelstr", "labels", "masks", "maskstr")
-_UNLABELLED = ("imagests", "unlabelled", "unlabeled")
-
 
 def read_folder(root: Path) -> Dataset:
-    children = {path.name.lower(): path for path in entries(root)}
-    index = read_index(children["dataset.json"]) if "dataset.json" in children else Index()
-    errors = list(index.errors)
-    if not index.cases and not any(name in children for name in _IMAGES):
-        return _without_images(root, children, errors)
+    index_path = find_index(root)
+    index, listing = read_index(index_path) if index_path else Index(), walk(root)
+    errors, warnings = [*index.errors, *listing.errors], listing.unused
+    items, aside = _within_reach([item for item in listing.items if item.path not in index.files], root, index)
+    warnings += _findings(aside, "lies outside the folders of scans and masks, and was not used.")
+    if not listing.items and not index.cases and not errors:
+        _refuse_empty(root, warnings)
 
-    def scans(names: tuple[str, ...]) -> list[tuple[str, Path]]:
-        found: list[tuple[str, Path]] = []
-        for folder in (children[name] for name in names if name in children):
-            files, problems = list_scans(folder)
-            found += [(name, path) for name, path in files.items() if path not in index.files]
-            errors.extend(problems)
-        return found
-
-    images = _unique(scans(_IMAGES + _UNLABELLED), errors)
-    labels = _unique(scans(_LABELS), errors)
-    grouped = group_channels(images, labels)
-    cases = {case.name: case for case in index.cases}
-    for name, files in grouped.items():
-        if name in cases:
-            errors.append(_clash(files[0], cases[name].images[0]))
-        else:
-            cases[name] = Case(name=name, images=files)
-    for name, label in labels.items():
-        if name not in cases:
-            message = "has no image of the same name. Add the image, or rename or remove the label."
-            errors.append(Finding(file=str(label), message=message))
-        elif (other := cases[name].label) is not None:
-            errors.append(_clash(label, other))
-        else:
-            cases[name] = cases[name].model_copy(update={"label": label})
-    warnings = []
-    if index.cases and (added := sorted(grouped.keys() | labels.keys())):
+    # A listed scan without a mask may find one in the folders.
+    listed = {_as_item(case, root): case for case in index.cases if not case.label}
+    pairing = _paired(items, list(listed), root, errors)
+    errors += _findings(pairing.orphans, "has no image of the same name. Add the image, or rename or remove the label.")
+    warnings += _findings(pairing.spare, "fits no rule that the other files follow, and was not used.")
+    found, splits = _cases(pairing.groups, listed, index, errors)
+    cases = {case.name: case for case in index.cases} | found
+    if index.cases and (
+        added := sorted(found.keys() - {case.name for case in listed.values() if cases[case.name] == case})
+    ):
         message = f"does not list the files of {some(added)}; they are in the folders and were used."
-        warnings.append(Finding(file=str(children["dataset.json"]), message=message))
-    splits = {
-        name: index.splits.get(name, "test" if case.images[0].parent == children.get("imagests") else "train")
-        for name, case in cases.items()
-        if case.label
-    }
-    if tests := sorted(name for name, split in splits.items() if split == "test" and name not in index.splits):
+        warnings.append(Finding(file=str(index_path), message=message))
+    if tests := sorted(name for name in found if found[name].label and splits[name] == "test"):
         message = f"holds scans with masks ({some(tests)}), which are held out. To train on them, move them."
-        warnings.append(Finding(file=str(children["imagests"]), message=message))
-    folds, reserved = listed_folds(splits)
+        warnings.append(Finding(file=str(found[tests[0]].images[0].parent), message=message))
+
+    splits |= index.splits
+    folds, reserved = listed_folds({name: splits[name] for name, case in cases.items() if case.label})
+    reserved += tuple(name for name, case in cases.items() if not case.label and splits[name] == "val")
+    given = next((path for path in entries(root) if path.name.lower() == "splits_final.json"), None)
     return Dataset(
         source=root,
         cases=tuple(cases[name] for name in sorted(cases)),
         label_names=index.label_names,
+        regions=index.regions,
         modalities=index.modalities,
-        folds=read_given_folds(children["splits_final.json"], cases) if "splits_final.json" in children else folds,
+        folds=read_given_folds(given, cases) if given else folds,
         reserved=reserved,
         errors=tuple(errors),
         warnings=tuple(warnings),
+        notes=(*([f"{index_path.name} lists the cases."] if index_path and index.cases else []), *_notes(pairing)),
     )
 
 
-def _without_images(root: Path, children: dict[str, Path], errors: list[Finding]) -> Dataset:
-    if errors := errors or foreign_scans(children.values()):
-        return Dataset(source=root, cases=(), errors=tuple(errors))
-    lists = [path for name, path in children.items() if name.endswith(".csv")]
+def _within_reach(items: list[Item], root: Path, index: Index) -> tuple[list[Item], list[Item]]:
+    """Beside `images/` and `labels/`, or an index, other folders tend to hold predictions and copies."""
+    roles = {folder_role(path.name) for path in entries(root) if path.is_dir() and "unlabel" not in path.name.lower()}
+    if not index.cases and not {"image", "mask"} <= roles:
+        return items, []
+    inside = {
+        item for item in items if item.folders and (folder_role(item.folders[0]) or folder_split(item.folders[0]))
+    }
+    return [item for item in items if item in inside], [item for item in items if item not in inside]
+
+
+def _paired(items: list[Item], listed: list[Item], root: Path, errors: list[Finding]) -> Pairing:
+    masks = masks_by_name(items)
+    if not masks and not any(folder_role(name) for item in items for name in item.folders):
+        masks = masks_by_content(items)
+    scans = [item for item in items if item not in masks]
+    referring = _by_reference(scans, [item for item in items if item in masks], errors)
+    taken = {item for group in referring for item in (*group.scans, *group.masks())}
+    pairing = pair([s for s in scans if s not in taken], [m for m in items if m in masks and m not in taken], listed)
+    pairing.groups += referring
+    for mask in [mask for mask in pairing.orphans if mask.dicom and is_mask_format(mask)]:
+        pairing.orphans.remove(mask)
+        errors += _findings([mask], f"refers to a series that is not in {root}. Add that series, or remove this mask.")
+    return pairing
+
+
+def _by_reference(scans: Sequence[Item], masks: list[Item], errors: list[Finding]) -> list[Group]:
+    """A DICOM SEG or RTSTRUCT says which series it was drawn on."""
+    if not (masks := [mask for mask in masks if mask.dicom and is_mask_format(mask)]):
+        return []
+    from segtrial.data.formats.dicom_index import files_of, summary
+
+    series, drawn_on = defaultdict(list), defaultdict(list)
+    for scan in (scan for scan in scans if scan.dicom):
+        own = summary(files_of(scan.path)[0])
+        for key in filter(None, (own.uid, own.frames_of_reference[0])):
+            series[key].append(scan)
+    for mask in masks:
+        own = summary(mask.path)
+        fits = list(dict.fromkeys(scan for key in own.referred or own.frames_of_reference for scan in series[key]))
+        if len(fits) == 1:
+            drawn_on[fits[0]].append(mask)
+        elif fits:
+            errors += _findings([mask], f"fits both {fits[0].path} and {fits[1].path}. Pair them in a case list.")
+    return [
+        Group([scan], structures={str(mask): mask for mask in own}) if own[1:] else Group([scan], own[0])
+        for scan, own in drawn_on.items()
+    ]
+
+
+def _cases(
+    groups: Sequence[Group], listed: dict[Item, Case], index: Index, errors: list[Finding]
+) -> tuple[dict[str, Case], dict[str, str]]:
+    """The cases by name, and whether the folders put each in train, val or test."""
+    cases: dict[str, Case] = {}
+    splits, taken = {}, {case.name: case for case in index.cases if case.label}
+    for name, group in zip(case_names([group.scans for group in groups]), groups, strict=True):
+        first = group.scans[0]
+        name = listed[first].name if first in listed else name
+        if other := taken.get(name) or cases.get(name):
+            errors += _findings([first], f"has the same case name as {other.images[0]}. Remove or rename one.")
+            continue
+        cases[name] = group.case(name)
+        splits[name] = next(filter(None, map(folder_split, reversed(first.folders))), "train")
+    return cases, splits
+
+
+def _notes(pairing: Pairing) -> list[str]:
+    """The rule, by an example."""
+    if not (group := next((group for group in pairing.groups if group.masks()), None)):
+        return []
+    masks, files = group.masks(), [file.name for file in group.files()]
+    scans = f"the channels {some(files, 16)} (in this order)" if files[1:] else str(group.scans[0])
+    if masks[0].dicom and group.scans[0].dicom:
+        how = "by the DICOM series that they refer to"
+    else:
+        how = "by their names" if words(masks[0].stem) == words(group.scans[0].stem) else "by their paths"
+    return [f"Masks are paired {how}, as {some([*map(str, masks)], 3)} with {scans}."]
+
+
+def _as_item(case: Case, root: Path) -> Item:
+    folder = case.images[0].parent
+    return Item(case.images, folder.relative_to(root).parts if folder.is_relative_to(root) else (), case.name)
+
+
+def _refuse_empty(root: Path, unused: Sequence[Finding]) -> None:
+    if unused:
+        raise FileError(root, f"holds no scan that can be read. {unused[0]}")
+    lists = [path for path in entries(root) if path.suffix.lower() == ".csv"]
     hint = f", or give the case list {lists[0]}" if lists else ""
-    raise FileError(
-        root,
-        f"has no images/ or imagesTr/ folder. Put scans there and their masks in labels/ or labelsTr/{hint}.",
-    )
+    raise FileError(root, f"holds no scan. {READABLE} Put scans in images/ and their masks in labels/{hint}.")
 
 
-def _unique(scans: list[tuple[str, Path]], errors: list[Finding]) -> dict[str, Path]:
-    unique: dict[str, Path] = {}
-    for name, path in scans:
-        if unique.setdefault(name, path) != path:
-            errors.append(_clash(path, unique[name]))
-    return unique
-
-
-def _clash(path: Path, other: Path) -> Finding:
-    return Finding(file=str(path), message=f"has the same case name as {other}. Remove or rename one.")
+def _findings(items: Sequence[Item], message: str) -> list[Finding]:
+    return [Finding(file=str(item.path), message=message) for item in items]

@@ -1,18 +1,24 @@
-"""`dataset.json` in the Decathlon and nnU-Net forms, and nnU-Net's `splits_final.json`."""
+"""`dataset.json` in the forms of the Decathlon, nnU-Net and MONAI, and nnU-Net's `splits_final.json`."""
 
+import itertools
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from segtrial.data.cases import Case, GivenFold
-from segtrial.data.layouts.listed import listed_file, name_cases
-from segtrial.data.scans import Finding
+from segtrial.data.cases import Case, Dataset, GivenFold, entries
+from segtrial.data.findings import Finding
+from segtrial.data.formats import split_name
+from segtrial.data.labels import Region
+from segtrial.data.layouts.listed import listed_file, listed_folds, name_cases
+from segtrial.data.layouts.walk import READABLE
 from segtrial.errors import FileError
 from segtrial.text import read_text, some
 
-_PARTS = {"training": "train", "validation": "val", "test": "test"}
+_PARTS = {"training": "train", "validation": "val", "test": "test", "testing": "test"}
+_INDEX_NAME = re.compile(r".*(dataset|data_?list).*\.json", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,44 @@ class Index:
     files: set[Path] = field(default_factory=set)
     """Every listed file that exists."""
     splits: dict[str, str] = field(default_factory=dict)
-    """For each listed case: train, val or test."""
+    """For each listed case: train, val, test or the number of its fold."""
+    regions: tuple[Region, ...] = ()
+
+
+class _Entry(NamedTuple):
+    name: str | None
+    images: list[str]
+    label: str | None
+    split: str
+
+
+def find_index(folder: Path) -> Path | None:
+    """`dataset.json`, or else the one index under a name like it."""
+    found = [path for path in entries(folder) if _INDEX_NAME.fullmatch(path.name)]
+    if usual := next((path for path in found if path.name.lower() == "dataset.json"), None):
+        return usual
+    found = [path for path in found if re.search(r'"(training|channel_names)"', read_text(path), re.IGNORECASE)]
+    if len(found) > 1:
+        raise FileError(folder, f"has the indices {some([path.name for path in found])}. Give one of them as the data.")
+    return found[0] if found else None
+
+
+def read_index_alone(path: Path) -> Dataset:
+    """The cases that an index lists, and no others."""
+    index = read_index(path)
+    if not index.cases and not index.errors:
+        raise FileError(path, "lists no cases. Give the data folder.")
+    folds, reserved = listed_folds({case.name: index.splits[case.name] for case in index.cases if case.label})
+    return Dataset(
+        source=path,
+        cases=tuple(sorted(index.cases, key=lambda case: case.name)),
+        label_names=index.label_names,
+        regions=index.regions,
+        modalities=index.modalities,
+        folds=folds,
+        reserved=reserved,
+        errors=index.errors,
+    )
 
 
 def read_index(path: Path) -> Index:
@@ -33,33 +76,41 @@ def read_index(path: Path) -> Index:
         content = {key.strip().lower(): value for key, value in content.items()}
         label_names = _label_names(content["labels"], path) if content.get("labels") else None
         modalities = _modalities(content.get("channel_names") or content.get("modality"))
-        listed = [
-            (split, _image_and_label(entry)) for part, split in _PARTS.items() for entry in content.get(part) or ()
-        ]
+        regions = _regions(content["labels"]) if label_names else ()
+        listed = [_entry(entry, split) for part, split in _PARTS.items() for entry in content.get(part) or ()]
+        if isinstance(content.get("dataset"), dict):
+            listed += [_entry(entry, "train", name) for name, entry in content["dataset"].items()]
+        if (ending := content.get("file_ending")) and not split_name(f"case.{ending.strip().lstrip('.')}"):
+            raise FileError(path, f"says that the scans are {ending} files. {READABLE} Convert them.")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise FileError(
             path,
             f'is not in the Decathlon or nnU-Net form ({error!r}). Write "labels": {{"1": "name"}} and '
             '"training": [{"image": PATH, "label": PATH}], or remove the file to pair scans by name.',
         ) from error
-    rows, splits, errors, files = [], [], [], set()
-    for split, texts in listed:
-        paths = []
-        for text in filter(None, texts):
+    rows, found, errors, files = [], [], [], set()
+    for entry in listed:
+        texts, paths = [*entry.images, *filter(None, [entry.label])], []
+        for text in texts:
             try:
                 paths.append(listed_file(text, path))
             except FileError as error:
                 # nnU-Net v1 lists `case_0000.nii.gz` as `case.nii.gz`. The cases are then found from the folders.
                 if Path(error.file.replace(".nii", "_0000.nii")).is_file():
-                    return Index(label_names=label_names, modalities=modalities)
+                    return Index(label_names=label_names, modalities=modalities, regions=regions)
                 errors.append(Finding.of(error))
         files.update(paths)
-        if len(paths) == len(list(filter(None, texts))):
-            rows.append((paths[0], paths[1] if paths[1:] else None, None))
-            splits.append(split)
-    cases, clashes = name_cases(rows)
-    placed = {case.name: split for case, split in zip(cases, splits, strict=True) if case}
-    return Index(tuple(filter(None, cases)), label_names, modalities, tuple(errors + clashes), files, placed)
+        if len(paths) == len(texts):
+            rows.append((paths[: len(entry.images)], paths[-1] if entry.label else None, None))
+            found.append(entry)
+    named, clashes = name_cases(rows)
+    placed = {
+        case.model_copy(update={"name": entry.name or case.name}): entry.split
+        for case, entry in zip(named, found, strict=True)
+        if case
+    }
+    splits = {case.name: split for case, split in placed.items()}
+    return Index(tuple(placed), label_names, modalities, tuple(errors + clashes), files, splits, regions)
 
 
 def read_given_folds(path: Path, cases: Mapping[str, Case]) -> dict[int, GivenFold]:
@@ -86,14 +137,34 @@ def _read_json(path: Path) -> Any:
         raise FileError(path, "is nested too deeply to be an index. Check that it is the right file.") from error
 
 
-def _image_and_label(entry: Any) -> tuple[str, str | None]:
+def _entry(entry: Any, split: str, name: str | None = None) -> _Entry:
     if isinstance(entry, str):
         entry = {"image": entry}
     entry = {key.strip().lower(): value for key, value in entry.items()}
-    image, label = entry["image"].strip(), (entry.get("label") or "").strip()
-    if not image:
+    images = entry.get("images") or entry["image"]
+    images = [images] if isinstance(images, str) else list(images)
+    images += itertools.takewhile(bool, (entry.get(f"image{number}") for number in itertools.count(2)))
+    if not images or not all(image.strip() for image in images):
         raise ValueError("an empty image path")
-    return image, label or None
+    if split == "train" and entry.get("fold") is not None and int(entry["fold"]) >= 0:
+        split = str(int(entry["fold"]))
+    return _Entry(name, images, (entry.get("label") or "").strip() or None, split)
+
+
+def _regions(labels: Any) -> tuple[Region, ...]:
+    """All of nnU-Net's labels, if one of them has several values. Each is numbered by the value that only it adds."""
+    if isinstance(labels, list) or not any(isinstance(each, list) and len(each) > 1 for each in labels.values()):
+        return ()
+    named = {name: {*map(int, each if isinstance(each, list) else [each])} - {0} for name, each in labels.items()}
+    numbers: dict[str, int] = {}
+    for name in sorted(filter(named.__getitem__, named), key=lambda name: len(named[name])):
+        free = named[name] - set(numbers.values())
+        numbers[name] = min(free, default=max(*numbers.values(), *set().union(*named.values()), 0) + 1)
+    return tuple(
+        Region(name=name.strip(), values=tuple(sorted(values)), number=numbers[name])
+        for name, values in named.items()
+        if values
+    )
 
 
 def _label_names(labels: Any, path: Path) -> dict[int, str]:

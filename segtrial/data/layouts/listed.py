@@ -1,49 +1,49 @@
 """Cases that a text file lists by path."""
 
+import functools
 import os
 import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from segtrial.data.cases import Case, GivenFold, case_name, foreign_scans
-from segtrial.data.scans import Finding
+from segtrial.data.cases import Case, GivenFold, case_name
+from segtrial.data.findings import Finding
+from segtrial.data.layouts.names import case_names
+from segtrial.data.layouts.walk import Item
 from segtrial.errors import FileError
 
 
 def listed_file(text: str, index: Path) -> Path:
-    """Find the file that a path in `index` refers to, even if it was typed on Windows or macOS."""
+    """Find the file or folder that a path in `index` refers to, even if it was typed on Windows or macOS."""
     text = text.strip().strip('"')
     for form in (text, text.replace("\\", "/")):
         for spelling in (form, unicodedata.normalize("NFC", form), unicodedata.normalize("NFD", form)):
             path = Path(os.path.normpath(index.parent / spelling))
-            if os.path.isfile(path):  # noqa: PTH113 - unlike Path's, it never raises on a strange name
-                if case_name(path) or not (foreign := foreign_scans([path])):
-                    return path
-                raise FileError(path, foreign[0].message)
+            if os.path.exists(path):  # noqa: PTH110 - unlike Path's, it never raises on a strange name
+                return path
     if found := _in_any_letter_case(path):
         return found
     raise FileError(path, f"is listed in {index.name} but missing. Add the file, or remove its entry.")
 
 
 def name_cases(
-    rows: Sequence[tuple[Path, Path | None, str | None]],
+    rows: Sequence[tuple[Path | Sequence[Path], Path | None, str | None]],
 ) -> tuple[list[Case | None], list[Finding]]:
-    """A case for each (image, label, subject), or None and an error where its name is already in use."""
-    names = [case_name(image) or image.stem for image, _, _ in rows]
-    # In `patient1/ct.nii.gz`, `patient2/ct.nii.gz` the folders tell the cases apart.
-    if len(set(names)) == 1 and len({image.parent.name for image, _, _ in rows}) == len(rows) > 2:
-        names = [f"{image.parent.name}_{name}" for (image, _, _), name in zip(rows, names, strict=True)]
+    """A case for each (image or channels, label, subject), or None and an error where its name is already in use."""
+    images = [(image,) if isinstance(image, Path) else tuple(image) for image, _, _ in rows]
+    items = [[Item((path,), path.parent.parts[1:], case_name(path) or path.name) for path in own] for own in images]
     cases: list[Case | None] = []
     errors = []
     taken: dict[str, Path] = {}
-    for name, (image, label, subject) in zip(names, rows, strict=True):
+    for name, own, (_, label, subject) in zip(case_names(items), images, rows, strict=True):
         if name in taken:
             message = f"has the same case name as {taken[name]}. List each scan once, under a name of its own."
-            errors.append(Finding(file=str(image), message=message))
+            errors.append(Finding(file=str(own[0]), message=message))
             cases.append(None)
         else:
-            taken[name] = image
-            cases.append(Case(name=name, images=(image,), label=label, subject=subject))
+            taken[name] = own[0]
+            cases.append(Case(name=name, images=own, label=label, subject=subject))
     return cases, errors
 
 
@@ -67,15 +67,24 @@ def listed_folds(splits: dict[str, str]) -> tuple[dict[int, GivenFold] | None, t
 
 
 def _in_any_letter_case(path: Path) -> Path | None:
-    """The one existing file whose path equals this one when letter case is ignored, or None."""
+    """The one existing path that equals this one when letter case is ignored, or None."""
     found = Path(path.anchor)
     for part in path.parts[1:]:
         try:
             exact = found / part
-            matches = [exact] if exact.exists() else [p for p in found.iterdir() if p.name.lower() == part.lower()]
+            matches = [exact] if exact.exists() else _by_lower_case(found, found.stat().st_mtime_ns).get(part.lower())
         except (OSError, ValueError):
             return None
-        if len(matches) != 1:
+        if not matches or len(matches) > 1:
             return None
         found = matches[0]
-    return found if found.is_file() else None
+    return found
+
+
+@functools.lru_cache(maxsize=64)
+def _by_lower_case(folder: Path, _changed: int) -> dict[str, list[Path]]:
+    """Remembered, since a list of missing files would otherwise read the folder once for each."""
+    paths = defaultdict(list)
+    for path in folder.iterdir():
+        paths[path.name.lower()].append(path)
+    return paths

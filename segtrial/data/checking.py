@@ -1,0 +1,23 @@
+"""A survey with the warnings that depend on the settings and on the stored split."""
+
+from collections.abc import Mapping, Sequence
+
+from segtrial.data.outliers import label_outliers
+from segtrial.data.splits import parted_subjects
+from segtrial.data.survey import Survey
+from segtrial.workspace import Workspace
+
+Labels = Mapping[str, Sequence[int]]
+
+
+def measured_labels(survey: Survey, labels: Labels | None) -> Labels:
+    """The mask values of each thing that is scored. `labels` is the setting of that name."""
+    regions = {region.name: region.values for region in survey.dataset.regions}
+    return labels or regions or {name: [value] for value, name in survey.label_names().items()}
+
+
+def with_doubts(survey: Survey, labels: Labels | None, workspace: Workspace) -> Survey:
+    # Two segments may be two spellings of one name, which nobody has seen side by side.
+    declared = survey.dataset.label_names and not any(case.case.segments for case in survey.cases)
+    odd = label_outliers(survey.labelled, measured_labels(survey, labels), named=bool(labels or declared))
+    return survey.model_copy(update={"warnings": (*parted_subjects(survey, workspace), *survey.warnings, *odd)})

@@ -1,0 +1,41 @@
+"""An error or a warning about one file, and one line for many that are alike."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from segtrial.config import Frozen
+from segtrial.errors import FileError
+from segtrial.text import some
+
+_PARTICULARS = re.compile(r"(?<!\w)/\S+|-?\d[\d.,]*(e[+-]\d+)?")
+_MOST_NAMED = 10
+
+
+class Finding(Frozen):
+    file: str
+    message: str
+
+    @classmethod
+    def of(cls, error: FileError) -> "Finding":
+        return cls(file=error.file, message=error.message)
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.message}"
+
+
+def summed(findings: Iterable[Finding], most: int = 1) -> tuple[Finding, ...]:
+    """With one finding in place of over `most` that differ only in their files, paths and numbers."""
+    groups = defaultdict(list)
+    for finding in dict.fromkeys(findings):
+        groups[_PARTICULARS.sub("", finding.message)].append(finding)
+    lines = []
+    for first, *others in groups.values():
+        files = list(dict.fromkeys(each.file for each in others if each.file != first.file))
+        if len(others) < most or not files:
+            lines += [first, *others]
+        else:
+            names = some(["/".join(Path(file).parts[-2:]) for file in files], _MOST_NAMED)
+            lines.append(Finding(file=first.file, message=f"{first.message} Likewise {len(files):,} more: {names}."))
+    return tuple(lines)

@@ -1,0 +1,107 @@
+"""What every format's reader returns and its writer takes, and the limits on size."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+from isal import isal_zlib
+
+from segtrial.data.geometry import Grid
+from segtrial.errors import FileError
+from segtrial.text import by
+
+MAX_VOXELS = 2**31
+"""The limit for all channels together. A whole-body CT of 1024x1024x2000 fits."""
+MAX_SIDE = 8192
+MAX_CHANNELS = 64
+AGAIN = "Copy or export it again."
+LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+"""Turns DICOM's and ITK's world coordinates (left, back, head) into RAS, and back."""
+
+
+@dataclass(frozen=True)
+class Series:
+    """The DICOM series that a volume was read from."""
+
+    uid: str
+    frame_of_reference: str
+    files: tuple[Path, ...]
+    positions: np.ndarray
+    """(slices, 3) RAS millimetres of each slice's first voxel. Unlike those of the grid, they may be uneven."""
+
+
+@dataclass(frozen=True)
+class Volume:
+    """A file's voxels as (i, j, k, channels) in the order of storage, with scaling applied."""
+
+    source: Path
+    voxels: np.ndarray
+    grid: Grid
+    header: nib.Nifti1Header
+    """A NIfTI file's own. For other formats, one that states the grid."""
+    warnings: tuple[str, ...]
+    other_grids: tuple[Grid, ...] = ()
+    """Where other programs take the same voxels to lie, if the header leaves room for that."""
+    series: Series | None = None
+
+
+@dataclass(frozen=True)
+class Output:
+    """(i, j, k) or (i, j, k, classes) voxels to be written on the grid of a scan, in its order of storage."""
+
+    voxels: np.ndarray
+    header: nib.Nifti1Header
+    origin: str = ""
+    """Up to 50 ASCII characters that say what made the file."""
+    names: Mapping[int, str] = field(default_factory=dict)
+    """Of the mask's values."""
+    series: Series | None = None
+
+
+def header_of(grid: Grid) -> nib.Nifti1Header:
+    header = nib.Nifti1Header()
+    header.set_data_shape(grid.shape)
+    header.set_xyzt_units("mm")
+    header.set_qform(grid.affine, "scanner")
+    header.set_sform(grid.affine, "scanner")
+    return header
+
+
+def checked_shape(stated: Sequence[int], path: Path) -> tuple[int, ...]:
+    """The shape that a header states as (i, j, k, channels), if it is within the limits."""
+    if len(stated) < 2 or min(stated) < 1:
+        raise FileError(path, f"has shape {by(stated)}, which is not an image. {AGAIN}")
+    if math.prod(stated) > MAX_VOXELS or max(stated) > MAX_SIDE:
+        raise FileError(
+            path,
+            f"claims {by(stated)} voxels; the limits are {MAX_SIDE} along an axis and {MAX_VOXELS:,} in all. "
+            "Crop or downsample it, or export it again if the header is wrong.",
+        )
+    channels = math.prod(stated[3:])
+    if channels > MAX_CHANNELS or sum(size > 1 for size in stated[3:]) > 1:
+        raise FileError(
+            path,
+            f"has shape {by(stated)}; expected three axes and at most {MAX_CHANNELS} channels. "
+            "Save the volume to segment on its own.",
+        )
+    return (*(*stated, 1)[:3], channels)
+
+
+def usable(affine: np.ndarray) -> np.ndarray:
+    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
+        raise ValueError("singular affine")
+    return affine
+
+
+def signed(voxels: np.ndarray, origin: str = "") -> str:
+    """The origin after a checksum of the voxels, since a viewer keeps the header when it saves a corrected mask."""
+    return f"written by segtrial {isal_zlib.crc32(voxels.ravel('F').view(np.uint8).data):08x} {origin}".strip()
+
+
+def origin_in(text: str, voxels: np.ndarray) -> str | None:
+    """What `signed` was given. None if segtrial did not write the text, or the voxels have been edited since."""
+    signature = signed(voxels)
+    return text.removeprefix(signature).strip() if text.startswith(signature) else None

@@ -1,0 +1,160 @@
+"""Find every scan and mask under a folder, in any format. Reads no voxels."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from segtrial.data.cases import MAX_CASES, case_name, entries
+from segtrial.data.findings import Finding
+from segtrial.data.formats import DICOM, NIFTI, could_be_dicom, format_by_name
+from segtrial.errors import FileError
+from segtrial.storage import digest
+
+MAX_FILES = 5_000_000
+READABLE = "segtrial reads NIfTI, DICOM, NRRD and MHA."
+_UNREADABLE = (
+    *(".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".npy", ".npz", ".h5", ".hdf5", ".mat"),
+    *(".mgz", ".mgh", ".mnc", ".par", ".vtk", ".gipl", ".zip", ".tar"),
+)
+_CHANNEL = re.compile(r"(.+)_(\d{4})", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Item:
+    """A scan or a mask."""
+
+    files: tuple[Path, ...]
+    """One path, or one for each channel."""
+    folders: tuple[str, ...]
+    """Those between the data folder and it."""
+    stem: str
+    dicom: bool = False
+
+    @property
+    def path(self) -> Path:
+        return self.files[0]
+
+    def __str__(self) -> str:
+        return "/".join((*self.folders, self.path.name))
+
+
+@dataclass
+class Listing:
+    items: list[Item] = field(default_factory=list)
+    errors: list[Finding] = field(default_factory=list)
+    unused: list[Finding] = field(default_factory=list)
+    """What looks like a scan and is not among the items."""
+
+
+def walk(root: Path, skip: Collection[Path] = ()) -> Listing:
+    """Links to folders are followed, but never back into a folder that they lie in."""
+    listing, count = Listing(), 0
+    pending: list[tuple[Path, tuple[str, ...], tuple[Path, ...]]] = [(root, (), ())]
+    while pending:
+        folder, names, above = pending.pop()
+        if (real := folder.resolve()) in above or (real in skip and folder != root):
+            continue
+        try:
+            paths = entries(folder)
+        except FileError as error:
+            if folder == root:
+                raise
+            listing.unused.append(Finding.of(error))
+            continue
+        count += len(paths)
+        if count > MAX_FILES or len(listing.items) > 20 * MAX_CASES:
+            raise FileError(
+                root, f"holds too many files; the limit is {MAX_CASES:,} cases. Give the data's own folder."
+            )
+        inner = {path for path in paths if path.is_dir()}
+        _add_files([path for path in paths if path not in inner], names, listing)
+        pending += [(path, (*names, _composed(path.name)), (*above, real)) for path in inner]
+    listing.items = sorted(_without_twins(listing), key=lambda item: (item.folders, item.stem))
+    return listing
+
+
+def group_channels(scans: Mapping[str, Path], labelled: Iterable[str] = ()) -> dict[str, tuple[Path, ...]]:
+    """Group nnU-Net's `case_0000` and `case_0001` as the channels of `case`. Any other file is a case by itself."""
+    numbered = {name: match for name in scans if (match := _CHANNEL.fullmatch(name))}
+    # `scan_0000` and `scan_0001` could also be two cases. They are if a mask has one of those names.
+    if numbered.keys() & set(labelled) or not any(match[2] == "0000" for match in numbered.values()):
+        numbered = {}
+    groups = defaultdict(list)
+    for name, path in sorted(scans.items()):
+        groups[numbered[name][1] if name in numbered and numbered[name][1] not in scans else name].append(path)
+    return {name: tuple(files) for name, files in groups.items()}
+
+
+def with_numbered_channels(items: Iterable[Item], labelled: Iterable[str] = ()) -> list[Item]:
+    """`group_channels` in each folder."""
+    by_folder: dict[tuple[str, ...], dict[str, Path]] = defaultdict(dict)
+    grouped, labelled = [], set(labelled)
+    for item in items:
+        if item.dicom:
+            grouped.append(item)
+        else:
+            by_folder[item.folders][item.stem] = item.path
+    for folders, scans in by_folder.items():
+        groups = group_channels(scans, scans.keys() & labelled)
+        grouped += [Item(files, folders, name) for name, files in groups.items()]
+    return grouped
+
+
+def _add_files(paths: list[Path], folders: tuple[str, ...], listing: Listing) -> None:
+    stems = {case_name(path) for path in paths}
+    for path in paths:
+        lowered, stem = path.name.lower(), case_name(path)
+        if stem and format_by_name(path) is not DICOM:
+            listing.items.append(Item((path,), folders, stem))
+        elif lowered.endswith(".img") and _composed(path.stem) not in stems:
+            listing.unused.append(Finding(file=str(path), message="has no .hdr file, and was not used. Add that."))
+        elif lowered.endswith(_UNREADABLE) and _composed(path.stem) not in stems:
+            listing.unused.append(Finding(file=str(path), message=f"is {path.suffix}, and was not used. {READABLE}"))
+    if any(could_be_dicom(path) for path in paths):
+        _add_dicom(paths[0].parent, folders, listing)
+
+
+def _add_dicom(folder: Path, folders: tuple[str, ...], listing: Listing) -> None:
+    from segtrial.data.formats.dicom_index import LOCALISER, MASK_KINDS, index_folder, summary
+
+    index = index_folder(folder)
+    listing.errors += map(Finding.of, index.broken)
+    for key, files in index.series.items():
+        if len(index.series) == 1:
+            listing.items.append(Item((folder,), folders[:-1], _composed(folder.name), dicom=True))
+        else:
+            # The hash keeps a series' name the same when others are added.
+            name = f"{_composed(folder.name)}_{digest(key)[:8]}"
+            listing.items.append(Item((files[0],), folders[:-1], name, dicom=True))
+    for path in index.others:
+        if (kind := summary(path).kind) in MASK_KINDS:
+            listing.items.append(Item((path,), folders, case_name(path) or path.name, dicom=True))
+        else:
+            what = "a localiser" if kind == LOCALISER else "DICOM, but no slice of a scan"
+            listing.unused.append(Finding(file=str(path), message=f"is {what}, and was not used."))
+
+
+def _without_twins(listing: Listing) -> Iterator[Item]:
+    """Of the files with one name in one folder, a NIfTI file is taken for the converted copy of the others."""
+    named = defaultdict(list)
+    for item in listing.items:
+        # Slicer saves the mask of `a.nrrd` as `a.seg.nrrd`.
+        named[item.folders, item.stem, ".seg." in item.path.name.lower()].append(item)
+    for twins in named.values():
+        nifti = [item for item in twins if not item.dicom and format_by_name(item.path) is NIFTI]
+        first, *rivals = nifti or twins
+        yield first
+        for item in twins:
+            if item in rivals:
+                message = f"has the same case name as {first.path}. Remove or rename one."
+                listing.errors.append(Finding(file=str(item.path), message=message))
+            elif item is not first:
+                message = "was not used, since a NIfTI file has its name."
+                listing.unused.append(Finding(file=str(item.path), message=message))
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)

@@ -1,0 +1,176 @@
+"""Masks whose structures have names: a `.seg.nrrd`, a DICOM SEG or RTSTRUCT, or a file for each structure.
+
+Each such file numbers its structures in its own way, so a data set gives each name one value.
+"""
+
+import itertools
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from segtrial.config import MAX_CLASSES
+from segtrial.data.canvas import Canvas, Piece
+from segtrial.data.cases import Case, Dataset, Segment, case_name, entries
+from segtrial.data.findings import Finding
+from segtrial.data.formats import DICOM, NRRD, SLICER, format_by_name, format_of
+from segtrial.data.geometry import bounding_box
+from segtrial.data.scans import read_mask, value_counts
+from segtrial.errors import FileError, InputError
+from segtrial.text import quoted, some
+
+ALL_OTHERS = "*"
+
+
+def read_case_mask(case: Case, canvas: Canvas) -> tuple[np.ndarray, tuple[Finding, ...]]:
+    """A labelled case's (x, y, z) mask values on the canvas, and warnings."""
+    assert case.label is not None
+    if case.segments is None:
+        mask = read_mask(case.label, canvas)
+        return mask.voxels, mask.warnings
+    values = list(dict.fromkeys(each.value for each in case.segments))
+    drawn, warnings = np.zeros(canvas.grid.shape, np.uint8, "F"), list[Finding]()
+    sizes, overlaps = Counter[str](), Counter[tuple[int, int]]()
+    for segment, piece in _pieces(case.segments, canvas, warnings):
+        rank, part = values.index(segment.value) + 1, drawn[piece.box]
+        under = part[piece.inside]
+        overlaps.update((other, rank) for other in np.unique(under).tolist() if other not in (0, rank))
+        sizes[segment.name] += len(under)
+        part[piece.inside] = np.maximum(under, rank)
+    if overlaps and not case.may_overlap:
+        names = {each.value: each.name for each in case.segments}
+        first, second = (names[values[rank - 1]] for rank in next(iter(overlaps)))
+        largest_first = json.dumps([name for name, _ in sizes.most_common()], ensure_ascii=False)
+        raise FileError(
+            case.label,
+            f"has overlapping segments, such as '{first}' and '{second}', and a voxel can have only one label. Give "
+            f"their order, with later ones on top, and leave out those that you do not need: segments={largest_first}",
+        )
+    return np.array([0, *values], np.min_scalar_type(max(values, default=0)))[drawn], tuple(warnings)
+
+
+def with_segments(dataset: Dataset, order: Sequence[str] = (), known: Mapping[int, str] | None = None) -> Dataset:
+    """Give the named segments of all masks their values.
+
+    Args:
+        order: The `segments` setting.
+        known: A model's label names, which count where the data declares none.
+    """
+    cases, errors = [], list(dataset.errors)
+    for case in dataset.cases:
+        try:
+            cases.append(case.model_copy(update={"segments": _own_segments(case)}) if case.label else case)
+        except FileError as error:
+            errors.append(Finding.of(error))
+    found = [each for case in cases for each in case.segments or ()]
+    if not found:
+        if order and not errors:
+            raise InputError("`segments` is set, but no mask names its segments. To choose among values, use `labels`.")
+        return dataset.model_copy(update={"cases": tuple(cases), "errors": tuple(errors)})
+    spelled = {_key(each.name): each.name for each in reversed(found)}
+    keys = _chosen(spelled, order, dataset.source)
+    values = _numbered(keys, found, dataset.label_names or known or {}, bool(order), bool(dataset.label_names))
+    rank = {key: position for position, key in enumerate(keys)}
+    for position, case in enumerate(cases):
+        if case.segments is not None:
+            own = sorted((each for each in case.segments if _key(each.name) in rank), key=lambda s: rank[_key(s.name)])
+            own = [each.model_copy(update={"value": values[_key(each.name)]}) for each in own]
+            cases[position] = case.model_copy(update={"segments": tuple(own), "may_overlap": bool(order)})
+    names = dict(sorted(({values[key]: spelled[key] for key in keys} | (dataset.label_names or {})).items()))
+    by_value = sorted(keys, key=values.__getitem__)
+    note = f"The segments have these values: {some([f'{spelled[key]} {values[key]}' for key in by_value], 10)}."
+    changes = {"cases": tuple(cases), "errors": tuple(errors), "label_names": names, "notes": (*dataset.notes, note)}
+    return dataset.model_copy(update=changes | {"warnings": (*dataset.warnings, *_not_in_all(cases, names))})
+
+
+def _key(name: str) -> str:
+    return " ".join(name.casefold().replace("_", " ").replace("-", " ").split())
+
+
+def _own_segments(case: Case) -> tuple[Segment, ...] | None:
+    """With the values that their files give them. None for a mask of plain numbers."""
+    assert case.label is not None
+    given = case.segments
+    if given is None and case.label.is_dir():
+        files = [path for path in entries(case.label) if case_name(path) and format_by_name(path) is not DICOM]
+        given = tuple(Segment(file=path, name=case_name(path) or "", value=0, whole_file=True) for path in files)
+    if not given:
+        return tuple(_named_in(case.label)) or None
+    found: list[Segment] = []
+    for each in given:
+        inner = _named_in(each.file)
+        found += [own for own in inner if _key(own.name) == _key(each.name)] or inner or [each]
+    for name, count in Counter(name for name, _ in {(_key(each.name), each.file) for each in found}).items():
+        if count > 1:
+            twins = [each.file for each in found if _key(each.name) == name]
+            raise FileError(twins[0], f"draws '{name}' on the same scan as {twins[-1]}. Keep one of the masks.")
+    return tuple(found)
+
+
+def _named_in(path: Path) -> list[Segment]:
+    if not path.is_file() or (kind := format_of(path)) not in (SLICER, NRRD, DICOM):
+        return []
+    named = (DICOM if kind is DICOM else SLICER).module.segments(path)
+    return [Segment(file=path, name=name, value=value) for name, value in named.items()]
+
+
+def _chosen(spelled: dict[str, str], order: Sequence[str], source: Path) -> list[str]:
+    """The keys of the segments to read, in the order of drawing."""
+    if unknown := [name for name in order if name != ALL_OTHERS and _key(name) not in spelled]:
+        raise InputError(f"`segments` names {quoted(unknown)}, but the masks have {some([*spelled.values()], 30)}.")
+    others = sorted(spelled.keys() - set(map(_key, order)))
+    keys = [key for name in order or [ALL_OTHERS] for key in (others if name == ALL_OTHERS else [_key(name)])]
+    if len(keys) >= MAX_CLASSES:
+        raise FileError(
+            source, f"has {len(keys)} segments; the limit is {MAX_CLASSES - 1}. Choose some with `segments`."
+        )
+    return list(dict.fromkeys(keys))
+
+
+def _numbered(
+    keys: list[str], found: list[Segment], declared: Mapping[int, str], ordered: bool, from_index: bool
+) -> dict[str, int]:
+    """A declared name has its value. The others keep their files' values if those agree, and else count up."""
+    values = {_key(name): value for value, name in declared.items() if _key(name) in keys}
+    own = defaultdict(set)
+    for each in found:
+        own[_key(each.name)].add(each.value)
+    rest = [key for key in keys if key not in values]
+    stated = [min(own[key]) for key in rest if len(own[key]) == 1]
+    if not ordered and len(set(stated) - {0, *values.values()}) == len(rest) and min(stated, default=1) > 0:
+        return values | dict(zip(rest, stated, strict=True))
+    taken = set(declared) if from_index or values else set()
+    return values | dict(zip(rest, (value for value in itertools.count(1) if value not in taken), strict=False))
+
+
+def _not_in_all(cases: Sequence[Case], names: dict[int, str]) -> Iterator[Finding]:
+    named = [case for case in cases if case.segments is not None]
+    used = {each.value for case in named for each in case.segments or ()}
+    for case in named:
+        if lacking := sorted(used - {each.value for each in case.segments or ()}):
+            message = (
+                f"has no segment {quoted(names[value] for value in lacking)}, which so counts as absent from the "
+                "scan. If it is just not drawn, leave it out with `segments`."
+            )
+            yield Finding(file=str(case.label), message=message)
+
+
+def _pieces(segments: Sequence[Segment], canvas: Canvas, warnings: list[Finding]) -> Iterator[tuple[Segment, Piece]]:
+    for file in dict.fromkeys(each.file for each in segments):
+        own = {each.name: each for each in segments if each.file == file}
+        if not (first := next(iter(own.values()))).whole_file:
+            module = (DICOM if format_of(file) is DICOM else SLICER).module
+            yield from ((own[piece.name], piece) for piece in module.pieces(file, canvas) if piece.name in own)
+            continue
+        mask = read_mask(file, canvas)
+        warnings += mask.warnings
+        if len(values := value_counts(mask.voxels)) > 1:
+            raise FileError(
+                file,
+                f"was taken for the mask of one structure, '{first.name}', but holds {len(values)} values. "
+                "Give each scan one mask, or a binary mask for each structure. A case list can say which.",
+            )
+        if box := bounding_box(mask.voxels):
+            yield first, Piece(first.name, box, mask.voxels[box] > 0)
