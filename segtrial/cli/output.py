@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 Rows = Sequence[Mapping[str, str]]
+_SHORT_NAME = 16
 
 
 def show(
@@ -41,7 +42,9 @@ def show(
     for rows in filter(None, tables):
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for position, heading in enumerate(rows[0]):
-            table.add_column(heading, justify="right" if position else "left", overflow="fold")
+            # In a narrow terminal, the headings should wrap before a short name does.
+            whole = not position and max(len(row[heading]) for row in rows) <= _SHORT_NAME
+            table.add_column(heading, justify="right" if position else "left", overflow="fold", no_wrap=whole)
         for row in rows:
             table.add_row(*row.values())
         console.print(table)

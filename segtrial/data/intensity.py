@@ -62,11 +62,13 @@ def _is_shifted(sample: np.ndarray) -> bool:
 
 
 def _is_signed_mri(sampled: np.ndarray, spread: float) -> bool:
-    """Round the body it is near 0 on average, and its values have no peak at that of air."""
+    """Round the body it is near 0 on average, and its values have no peak at that of air or soft tissue."""
     corners = sampled[np.ix_([0, -1], [0, -1])]
     empty = np.abs(np.median(corners, axis=2)).max() <= 0.01 * spread
     air, below_air = (np.mean(np.abs(sampled - level) < 50) for level in (-1000, -1200))
-    return bool(empty and air < max(0.03, 3 * below_air))
+    # CT that was padded or masked with 0 still has its soft tissue.
+    soft = np.count_nonzero((sampled > 10) & (sampled < 90)) / max(1, np.count_nonzero(sampled))
+    return bool(empty and air < max(0.03, 3 * below_air) and soft < 0.1)
 
 
 def fit_window(foreground: np.ndarray) -> CtWindow:

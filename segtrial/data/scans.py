@@ -17,6 +17,7 @@ from segtrial.data.geometry import Grid, bounding_box, turn, turn_back
 from segtrial.errors import FileError
 
 ROUNDING_TOLERANCE = 0.1
+_VALUES_OF_A_MASK = 12
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,9 @@ def as_image(files: Sequence[Volume]) -> Scan:
             warnings += _fill_not_finite(voxels[..., index], source)
         if any((plane != voxels[0, 0, 0, index]).any() for plane in voxels[..., index].T):
             varied = True
+            if len(files) > 1 and len(np.unique(channel[::3, ::3])) <= _VALUES_OF_A_MASK:
+                message = "is used as a channel, but looks like a mask. If it gives the labels away, move it."
+                warnings.append(Finding(file=str(source), message=message))
         else:
             warnings.append(Finding(file=str(source), message=f"channel {index} is constant. Check the export."))
     if not varied:

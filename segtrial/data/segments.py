@@ -5,6 +5,7 @@ Each such file numbers its structures in its own way, so a data set gives each n
 
 import itertools
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -51,12 +52,15 @@ def read_case_mask(case: Case, canvas: Canvas) -> tuple[np.ndarray, tuple[Findin
     return np.array([0, *values], np.min_scalar_type(max(values, default=0)))[drawn], tuple(warnings)
 
 
-def with_segments(dataset: Dataset, order: Sequence[str] = (), known: Mapping[int, str] | None = None) -> Dataset:
+def with_segments(
+    dataset: Dataset, order: Sequence[str] = (), known: Mapping[int, str] | None = None, strict: bool = True
+) -> Dataset:
     """Give the named segments of all masks their values.
 
     Args:
         order: The `segments` setting.
         known: A model's label names, which count where the data declares none.
+        strict: Refuse an `order` that names a segment which no mask has.
     """
     cases, errors = [], list(dataset.errors)
     for case in dataset.cases:
@@ -66,12 +70,20 @@ def with_segments(dataset: Dataset, order: Sequence[str] = (), known: Mapping[in
             errors.append(Finding.of(error))
     found = [each for case in cases for each in case.segments or ()]
     if not found:
-        if order and not errors:
+        if order and strict and not errors:
             raise InputError("`segments` is set, but no mask names its segments. To choose among values, use `labels`.")
         return dataset.model_copy(update={"cases": tuple(cases), "errors": tuple(errors)})
     spelled = {_key(each.name): each.name for each in reversed(found)}
+    if strict and (unknown := [name for name in order if name != ALL_OTHERS and _key(name) not in spelled]):
+        raise InputError(f"`segments` names {quoted(unknown)}, but the masks have {some([*spelled.values()], 30)}.")
     keys = _chosen(spelled, order, dataset.source)
     values = _numbered(keys, found, dataset.label_names or known or {}, bool(order), bool(dataset.label_names))
+    if not dataset.label_names and any(each.value != values.get(_key(each.name)) for each in found):
+        message = (
+            "has plain numbers, while other masks name their segments and were numbered anew. "
+            "Say in a dataset.json which name each number has, or save this mask with names."
+        )
+        errors += [Finding(file=str(case.label), message=message) for case in cases if case.label and not case.segments]
     rank = {key: position for position, key in enumerate(keys)}
     for position, case in enumerate(cases):
         if case.segments is not None:
@@ -118,15 +130,15 @@ def _named_in(path: Path) -> list[Segment]:
 
 def _chosen(spelled: dict[str, str], order: Sequence[str], source: Path) -> list[str]:
     """The keys of the segments to read, in the order of drawing."""
-    if unknown := [name for name in order if name != ALL_OTHERS and _key(name) not in spelled]:
-        raise InputError(f"`segments` names {quoted(unknown)}, but the masks have {some([*spelled.values()], 30)}.")
-    others = sorted(spelled.keys() - set(map(_key, order)))
+    others = sorted(
+        spelled.keys() - set(map(_key, order)), key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(9), key)
+    )
     keys = [key for name in order or [ALL_OTHERS] for key in (others if name == ALL_OTHERS else [_key(name)])]
     if len(keys) >= MAX_CLASSES:
         raise FileError(
             source, f"has {len(keys)} segments; the limit is {MAX_CLASSES - 1}. Choose some with `segments`."
         )
-    return list(dict.fromkeys(keys))
+    return [key for key in dict.fromkeys(keys) if key in spelled]
 
 
 def _numbered(
@@ -139,7 +151,8 @@ def _numbered(
         own[_key(each.name)].add(each.value)
     rest = [key for key in keys if key not in values]
     stated = [min(own[key]) for key in rest if len(own[key]) == 1]
-    if not ordered and len(set(stated) - {0, *values.values()}) == len(rest) and min(stated, default=1) > 0:
+    free = {value for value in stated if value > 0} - set(values.values())
+    if not ordered and len(free) == len(rest):
         return values | dict(zip(rest, stated, strict=True))
     taken = set(declared) if from_index or values else set()
     return values | dict(zip(rest, (value for value in itertools.count(1) if value not in taken), strict=False))

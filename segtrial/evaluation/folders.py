@@ -35,11 +35,10 @@ def score_folders(
     """Score every prediction. All unreadable or unmatched files are named in one error."""
     if not 0 <= tolerance_mm < float("inf"):
         raise InputError(f"--tolerance-mm must be 0 or more; received {tolerance_mm}.")
-    index = _index_beside(references)
-    pairs, found = pair_masks(predictions, references, index.label_names, segments)
+    pairs, found = pair_masks(predictions, references, _index_beside(references), segments)
     errors, warnings = list(found.errors), list(found.warnings)
     chosen = LabelEncoding(tuple(Label(name=name, values=tuple(values)) for name, values in (labels or {}).items()))
-    regions = () if chosen else index.regions
+    regions = () if chosen else found.regions
     seen: set[int] = set()
     predicted: set[int] = set()
 

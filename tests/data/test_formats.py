@@ -312,3 +312,25 @@ def test_a_cropped_mask_is_padded(tmp_path):
         == api.score(tmp_path / "b.nii", whole).metrics["dice"]
         == 1
     )
+
+
+def test_score_numbers_segments_as_training_does_and_a_plain_mask_among_them_is_refused(data, tmp_path):
+    for index, (gland, lesion) in enumerate([(1, 2), (2, 1)]):
+        save_itk(data / "images" / f"c{index}.nrrd", blob(index)[0], AFFINE)
+        drawn = np.array([0, gland, lesion], np.uint8)[MASK]
+        save_slicer(data / "labels" / f"c{index}.seg.nrrd", drawn, AFFINE, {gland: "gland", lesion: "lésion"})
+    save(tmp_path / "out" / "c1.nii.gz", MASK, AFFINE)
+    for references in (data, data / "labels", shutil.copytree(data / "labels", tmp_path / "copy")):
+        assert api.score(tmp_path / "out", references).metrics["dice"] == 1
+    for folder, voxels in (("images", IMAGE), ("labels", MASK)):
+        save_itk(data / folder / "plain.nrrd", voxels, AFFINE)
+    assert "plain.nrrd: has plain numbers" in messages(find_cases(data).errors)
+
+
+def test_a_series_in_two_folders_is_an_error_and_an_archives_masks_find_their_patients(data):
+    for number in range(2):
+        uid = save_series(data / f"PANCREAS_000{number}" / "study 1" / "3.0-x", IMAGE, AFFINE)[0].SeriesInstanceUID
+        save(data / "labels-02-05-2017" / f"label000{number}.nii.gz", MASK, AFFINE)
+    assert [case.label.name for case in find_cases(data).cases] == ["label0000.nii.gz", "label0001.nii.gz"]
+    save_series(data / "rest", IMAGE, AFFINE, [0], SeriesInstanceUID=uid)
+    assert "holds a series that is also in" in messages(find_cases(data).errors)

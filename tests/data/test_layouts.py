@@ -35,6 +35,9 @@ LAYOUTS = {
     "bids": ("sub-{0}/anat/sub-{0}_T2w", "derivatives/labels/sub-{0}/anat/sub-{0}_T2w_seg", "sub-10_T2w"),
     "no word for mask": ("a/c{}", "b/c{}", "c10"),
     "sequences": ("c{0}/c{0}-flair c{0}/c{0}-t1c c{0}/c{0}-t2", "c{0}/c{0}-seg", "c10"),
+    "sequences in one folder": ("images/c{0}_t1 images/c{0}_t2", "labels/c{0}", "c10"),
+    "numbered series": ("p{0}/{0}2_Abdomen", "p{0}/Segmentation", "102_Abdomen"),
+    "unknown words": ("x{}/lgemri", "x{0}/liver x{0}/rib_left_1", "x10_lgemri"),
     "sequences by file": ("c{0}/adc c{0}/t2", "labels/c{0}", "c10"),
     "sequences by folder": ("t1/c{0} t2/c{0}", "labels/c{0}", "c10"),
     "structures": ("s{}/ct", "s{0}/segmentations/liver s{0}/segmentations/rib_left_1", "s10_ct"),
@@ -71,7 +74,7 @@ def test_the_rule_is_found_and_can_be_written_as_a_case_list(data, workspace, tm
     assert [*(found.label_names or {}).values()] == (["liver", "rib_left_1"] if "liver" in masks else [])
     assert "Masks are paired" in result.notes[0]
     assert find_cases(tmp_path / "cases.csv").cases == found.cases
-    if layout != "no word for mask" and "beside" not in layout:
+    if layout not in ("no word for mask", "structures beside the scan", "unknown words"):
         assert find_scans(data, len(case.images))[0] == {each.name: each.images for each in found.cases}
 
 
@@ -92,7 +95,48 @@ def test_folders_beside_images_and_labels_are_named_and_not_used(data):
     assert (len(found.cases), len(found.warnings), found.errors) == (5, 4, ())
 
 
-@pytest.mark.parametrize("parts", [("imagesVa labelsVa", "imagesTs labelsTs"), ("val/img val/gt", "test/img test/gt")])
+def touched(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / f"{name}.nii").touch()
+    return root
+
+
+@pytest.mark.parametrize(
+    ("scans", "masks", "odd_scans", "odd_mask"),
+    [
+        ("images/c{}", "labels/c{}", "images/c7_followup", "labels/c7"),
+        ("a/images/{}", "a/labels/{}", "a/images/7", "b/labels/7"),
+        ("c{0}/t1 c{0}/t2", "c{}/seg", "c7/adc c7/flair", "c7/seg"),
+    ],
+)
+def test_a_mask_is_never_paired_against_the_rule(data, scans, masks, odd_scans, odd_mask):
+    usual = [name for number in range(3) for name in f"{scans.format(number)} {masks.format(number)}".split()]
+    found = find_cases(touched(data, *usual, *odd_scans.split(), odd_mask))
+    assert [error.file for error in found.errors] == [f"{data / odd_mask}.nii"]
+
+
+@pytest.mark.parametrize("more", ["segmentations/c1", "labels/old/c1", "images/old/c1", "raw/c1"])
+def test_other_versions_of_a_file_change_no_case(data, more):
+    before = find_cases(touched(data, "images/c1", "images/c2", "labels/c1", "labels/c2"))
+    after = find_cases(touched(data, more))
+    assert (tuple(case for case in after.cases if case.label), after.errors) == (before.cases, ())
+
+
+def test_prediction_takes_no_two_people_or_sides_for_channels(tmp_path):
+    for names in (("anna", "ben"), ("c1_left", "c1_right", "c2_left", "c2_right")):
+        assert list(find_scans(touched(tmp_path / names[0], *names), 2)[0]) == list(names)
+    assert list(find_scans(touched(tmp_path / "one", "new/c7_t1", "new/c7_t2"), 2)[0]) == ["c7"]
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ("ValImages ValMasks", "TestData/images TestData/labels"),
+        ("imagesVa labelsVa", "imagesTs labelsTs"),
+        ("val/img val/gt", "test/img test/gt"),
+    ],
+)
 def test_validation_and_test_folders_are_held_out(data, workspace, parts):
     write_cases(data, 3, "imagesTr", "labelsTr")
     for first, folders in enumerate(parts, start=3):
@@ -166,6 +210,11 @@ def subjects(names, pattern=None):
         ("{name}_{sequence}", 4),
         ("{a}_2020010{b}", 4),
         ("{name}/scan{a}{b}", 4),
+        ("{name}_{b}", 4),
+        ("{name}_t{b}", 4),
+        ("scan{b}_pat{a}", 4),
+        ("1000{a}_10000{a}{b}", 4),
+        ("site{b}_p{a}", 8),
         ("liver_{a}{b}", 8),
         ("site{a}_{b}", 8),
         ("siteA_{a}{b}", 8),
@@ -204,7 +253,7 @@ def two_scans_each(data, people):
 def test_check_shows_a_split_that_parts_nobody(data, workspace, people):
     result = api.check(two_scans_each(data, people), workspace=workspace.root)
     assert (result.subjects, len(result.split), result.warnings) == (people, min(people, 5), ())
-    assert (r"^\D*\d+" in result.notes[-1], workspace.splits.exists()) == (True, False)
+    assert (r"patient\d+" in result.notes[-1], workspace.splits.exists()) == (True, False)
     for fold in result.split:
         names = split_cases(survey(data, workspace), Settings(fold=int(fold.fold)), workspace).names()
         assert (names["validation"], len(fold.cases)) == (list(fold.cases), 2 * fold.subjects)

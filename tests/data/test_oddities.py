@@ -130,3 +130,10 @@ def test_the_public_cohorts_raise_no_false_alarm(real_data, workspace, cohort):
     twins = cohort == "heart_mri"
     assert (result.errors, result.subjects) == ((), result.labelled + result.unlabelled - twins)
     assert ["is the same scan as" in warning.message for warning in result.warnings] == [True] * twins
+
+
+def test_ct_that_is_masked_with_zero_is_still_ct_and_a_mask_as_a_channel_is_named(tmp_path):
+    scan = save(tmp_path / "a.nii", np.where(BODY, np.where(blob()[0] < 20, -100, 45), 0).astype(np.int16))
+    assert image_facts(read_image([scan])).channels[0].ct
+    both = read_image([save(tmp_path / "b.nii", ct(0)), save(tmp_path / "c.nii", blob()[1])])
+    assert [warning.file for warning in both.warnings] == [str(tmp_path / "c.nii")]

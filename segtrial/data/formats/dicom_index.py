@@ -135,7 +135,7 @@ def _summary(path: Path, *_state: int) -> Summary:
     return Summary(
         kind=_kind(header),
         modality=modality,
-        series=f"{series} {path.name}" if int(header.get("NumberOfFrames") or 1) > 1 else series,
+        series=f"{series} {header.get('SOPInstanceUID')}" if int(header.get("NumberOfFrames") or 1) > 1 else series,
         uid=uid,
         frames_of_reference=(frame, *(str(each.get("FrameOfReferenceUID")) for each in frames)),
         subject=person and f"dicom-{digest(person)}",
@@ -166,5 +166,10 @@ def _segments(header: pydicom.Dataset) -> Iterator[tuple[str, int]]:
     for each in header.get("SegmentSequence", []):
         if noted := re.fullmatch(rf"{VALUE_NOTE}(\d+)", str(each.get("SegmentDescription"))):
             values[each.SegmentNumber] = int(noted[1])
+    # A planning system lists structures that nobody has drawn.
+    drawn = {
+        int(each.ReferencedROINumber) for each in header.get("ROIContourSequence", []) if each.get("ContourSequence")
+    }
     for number, name in segment_names(header).items():
-        yield name, values.get(number, number)
+        if number in drawn or not drawn:
+            yield name, values.get(number, number)

@@ -42,7 +42,8 @@ def pieces(path: Path, canvas: Canvas) -> Iterator[Piece]:
 def _filled(outlines: Sequence[np.ndarray], shape: np.ndarray) -> np.ndarray:
     """A plane with the (points, 2) outlines filled. An outline within another is a hole."""
     plane = np.zeros(shape, bool)
-    for outline in sorted(outlines, key=lambda outline: -np.ptp(outline, axis=0).prod()):
+    distinct = {outline.round(3).tobytes(): outline for outline in outlines}
+    for outline in sorted(distinct.values(), key=lambda outline: -np.ptp(outline, axis=0).prod()):
         first = np.clip(np.floor(outline.min(axis=0)), 0, shape).astype(int)
         last = np.clip(np.ceil(outline.max(axis=0)) + 1, 0, shape).astype(int)
         part = plane[first[0] : last[0], first[1] : last[1]]

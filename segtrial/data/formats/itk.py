@@ -63,8 +63,8 @@ def read(path: Path) -> Volume:
     if reader.GetNumberOfComponents() > 1:
         voxels = np.moveaxis(voxels, -1, 0)
     warnings = []
-    if format_of(path) is not MHA and not reader.HasMetaDataKey("NRRD_space") and set(grid.spacing) == {1}:
-        warnings.append("states no voxel size or orientation; 1 mm was used. Set `space directions` in its header.")
+    if set(grid.spacing) == {1} and not _states_spacing(reader, path):
+        warnings.append("states no voxel size, so 1 mm was used. Set it in the header.")
     return Volume(path, voxels.T.reshape(_shape(reader, path), order="F"), grid, header_of(grid), tuple(warnings))
 
 
@@ -92,3 +92,11 @@ def origin(path: Path) -> str | None:
 def _shape(reader: sitk.ImageFileReader, path: Path) -> tuple[int, ...]:
     size, components = reader.GetSize(), reader.GetNumberOfComponents()
     return checked_shape((*size, *[1] * (3 - len(size)), components) if components > 1 else size, path)
+
+
+def _states_spacing(reader: sitk.ImageFileReader, path: Path) -> bool:
+    if format_of(path) is not MHA:
+        return reader.HasMetaDataKey("NRRD_space")
+    # ITK does not tell.
+    with path.open("rb") as file:
+        return bool(re.search(rb"Element(Spacing|Size)", file.read(2**16)))

@@ -160,7 +160,7 @@ def _kind(column: str) -> str:
 
 def _column(heading: str) -> str | None:
     word = re.sub(r"[\W_]", "", heading.lower())
-    if channel := re.fullmatch(rf"(?:{'|'.join(_COLUMNS['image'])}|channel)(\d{{1,4}})", word):
+    if channel := re.fullmatch(r"(?:image|img|channel)(\d{1,4})", word):
         return f"image{int(channel[1])}"
     kind, _, structure = heading.partition(":")
     if structure.strip() and kind.strip().lower() in _COLUMNS["label"]:

@@ -1,12 +1,13 @@
 """Find the cases of a data folder, however it is laid out."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from segtrial.data.cases import Case, Dataset, entries
 from segtrial.data.findings import Finding
-from segtrial.data.layouts.index import Index, find_index, read_given_folds, read_index
+from segtrial.data.layouts.index import Index, find_indices, read_given_folds, read_index
 from segtrial.data.layouts.listed import listed_folds
 from segtrial.data.layouts.names import case_names
 from segtrial.data.layouts.pairing import Group, Pairing, pair
@@ -16,13 +17,24 @@ from segtrial.data.layouts.words import folder_role, folder_split, words
 from segtrial.errors import FileError
 from segtrial.text import some
 
+_USUAL_FOLDER = re.compile(r"(images|labels|masks)(tr)?|unlabell?ed", re.IGNORECASE)
+
 
 def read_folder(root: Path) -> Dataset:
-    index_path = find_index(root)
-    index, listing = read_index(index_path) if index_path else Index(), walk(root)
-    errors, warnings = [*index.errors, *listing.errors], listing.unused
-    items, aside = _within_reach([item for item in listing.items if item.path not in index.files], root, index)
-    warnings += _findings(aside, "lies outside the folders of scans and masks, and was not used.")
+    indices, listing = find_indices(root), walk(root)
+    index_path = indices[0] if len(indices) == 1 else None
+    index, warnings = read_index(index_path) if index_path else Index(), listing.unused
+    if indices[1:]:
+        message = f"has the indices {some([path.name for path in indices])}, and none was used. Give one as the data."
+        warnings.append(Finding(file=str(root), message=message))
+    used, errors, items = _folders_to_use(root, index), list(index.errors), []
+    for item in (item for item in listing.items if item.path not in index.files):
+        if used is None or _top(item.path, root) in used:
+            items.append(item)
+        else:
+            warnings += _findings([item], "lies outside the folders of scans and masks, and was not used.")
+    for error in listing.errors:
+        (errors if used is None or _top(Path(error.file), root) in used else warnings).append(error)
     if not listing.items and not index.cases and not errors:
         _refuse_empty(root, warnings)
 
@@ -30,12 +42,11 @@ def read_folder(root: Path) -> Dataset:
     listed = {_as_item(case, root): case for case in index.cases if not case.label}
     pairing = _paired(items, list(listed), root, errors)
     errors += _findings(pairing.orphans, "has no image of the same name. Add the image, or rename or remove the label.")
-    warnings += _findings(pairing.spare, "fits no rule that the other files follow, and was not used.")
+    warnings += _findings(pairing.spare, "was not used, since its case is complete without it or it fits no rule.")
     found, splits = _cases(pairing.groups, listed, index, errors)
     cases = {case.name: case for case in index.cases} | found
-    if index.cases and (
-        added := sorted(found.keys() - {case.name for case in listed.values() if cases[case.name] == case})
-    ):
+    known = {case.name for case in listed.values() if cases[case.name] == case or index.splits[case.name] == "test"}
+    if index.cases and (added := sorted(found.keys() - known)):
         message = f"does not list the files of {some(added)}; they are in the folders and were used."
         warnings.append(Finding(file=str(index_path), message=message))
     if tests := sorted(name for name in found if found[name].label and splits[name] == "test"):
@@ -60,15 +71,19 @@ def read_folder(root: Path) -> Dataset:
     )
 
 
-def _within_reach(items: list[Item], root: Path, index: Index) -> tuple[list[Item], list[Item]]:
-    """Beside `images/` and `labels/`, or an index, other folders tend to hold predictions and copies."""
-    roles = {folder_role(path.name) for path in entries(root) if path.is_dir() and "unlabel" not in path.name.lower()}
+def _folders_to_use(root: Path, index: Index) -> set[str] | None:
+    """None for all. Beside `images/` and `labels/`, or an index, other folders tend to hold predictions and copies."""
+    names = [path.name for path in entries(root) if path.is_dir()]
+    roles = {folder_role(name) for name in names if "unlabel" not in name.lower()}
     if not index.cases and not {"image", "mask"} <= roles:
-        return items, []
-    inside = {
-        item for item in items if item.folders and (folder_role(item.folders[0]) or folder_split(item.folders[0]))
-    }
-    return [item for item in items if item in inside], [item for item in items if item not in inside]
+        return None
+    usual = {name for name in names if _USUAL_FOLDER.fullmatch(name)}
+    served = {folder_role(name) for name in usual if "unlabel" not in name.lower()}
+    return usual | {name for name in names if folder_split(name) or folder_role(name) not in {None, *served}}
+
+
+def _top(path: Path, root: Path) -> str:
+    return "".join(path.relative_to(root).parts[:1])
 
 
 def _paired(items: list[Item], listed: list[Item], root: Path, errors: list[Finding]) -> Pairing:
@@ -77,19 +92,20 @@ def _paired(items: list[Item], listed: list[Item], root: Path, errors: list[Find
         masks = masks_by_content(items)
     scans = [item for item in items if item not in masks]
     referring = _by_reference(scans, [item for item in items if item in masks], errors)
-    taken = {item for group in referring for item in (*group.scans, *group.masks())}
+    taken = {item for group in referring.groups for item in (*group.scans, *group.masks())} | set(referring.spare)
     pairing = pair([s for s in scans if s not in taken], [m for m in items if m in masks and m not in taken], listed)
-    pairing.groups += referring
-    for mask in [mask for mask in pairing.orphans if mask.dicom and is_mask_format(mask)]:
-        pairing.orphans.remove(mask)
-        errors += _findings([mask], f"refers to a series that is not in {root}. Add that series, or remove this mask.")
+    pairing.groups += referring.groups
+    pairing.spare += referring.spare
+    lost = dict.fromkeys(mask for mask in pairing.orphans if mask.dicom and is_mask_format(mask))
+    pairing.orphans = [mask for mask in pairing.orphans if mask not in lost]
+    errors += _findings(list(lost), f"refers to a series that is not in {root}. Add that series, or remove this mask.")
     return pairing
 
 
-def _by_reference(scans: Sequence[Item], masks: list[Item], errors: list[Finding]) -> list[Group]:
+def _by_reference(scans: Sequence[Item], masks: list[Item], errors: list[Finding]) -> Pairing:
     """A DICOM SEG or RTSTRUCT says which series it was drawn on."""
     if not (masks := [mask for mask in masks if mask.dicom and is_mask_format(mask)]):
-        return []
+        return Pairing([])
     from segtrial.data.formats.dicom_index import files_of, summary
 
     series, drawn_on = defaultdict(list), defaultdict(list)
@@ -104,10 +120,13 @@ def _by_reference(scans: Sequence[Item], masks: list[Item], errors: list[Finding
             drawn_on[fits[0]].append(mask)
         elif fits:
             errors += _findings([mask], f"fits both {fits[0].path} and {fits[1].path}. Pair them in a case list.")
-    return [
-        Group([scan], structures={str(mask): mask for mask in own}) if own[1:] else Group([scan], own[0])
-        for scan, own in drawn_on.items()
-    ]
+    found = Pairing([])
+    for scan, drawn in drawn_on.items():
+        # Archives often hold the same masks in both forms, and a SEG needs no filling of contours.
+        own = [mask for mask in drawn if summary(mask.path).kind == "SEG"] or drawn
+        found.spare += [mask for mask in drawn if mask not in own]
+        found.groups.append(Group([scan], structures={str(m): m for m in own}) if own[1:] else Group([scan], own[0]))
+    return found
 
 
 def _cases(
@@ -123,7 +142,7 @@ def _cases(
             errors += _findings([first], f"has the same case name as {other.images[0]}. Remove or rename one.")
             continue
         cases[name] = group.case(name)
-        splits[name] = next(filter(None, map(folder_split, reversed(first.folders))), "train")
+        splits[name] = next((each for each in ("test", "val") if each in map(folder_split, first.folders)), "train")
     return cases, splits
 
 

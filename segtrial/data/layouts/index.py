@@ -41,15 +41,11 @@ class _Entry(NamedTuple):
     split: str
 
 
-def find_index(folder: Path) -> Path | None:
-    """`dataset.json`, or else the one index under a name like it."""
+def find_indices(folder: Path) -> list[Path]:
+    """`dataset.json`, or else the indices under names like it."""
     found = [path for path in entries(folder) if _INDEX_NAME.fullmatch(path.name)]
-    if usual := next((path for path in found if path.name.lower() == "dataset.json"), None):
-        return usual
-    found = [path for path in found if re.search(r'"(training|channel_names)"', read_text(path), re.IGNORECASE)]
-    if len(found) > 1:
-        raise FileError(folder, f"has the indices {some([path.name for path in found])}. Give one of them as the data.")
-    return found[0] if found else None
+    usual = [path for path in found if path.name.lower() == "dataset.json"]
+    return usual or [path for path in found if re.search(r'"(training|channel_names)"', read_text(path), re.IGNORECASE)]
 
 
 def read_index_alone(path: Path) -> Dataset:
@@ -146,7 +142,7 @@ def _entry(entry: Any, split: str, name: str | None = None) -> _Entry:
     images += itertools.takewhile(bool, (entry.get(f"image{number}") for number in itertools.count(2)))
     if not images or not all(image.strip() for image in images):
         raise ValueError("an empty image path")
-    if split == "train" and entry.get("fold") is not None and int(entry["fold"]) >= 0:
+    if split == "train" and entry.get("fold") not in (None, "", "all") and int(entry["fold"]) >= 0:
         split = str(int(entry["fold"]))
     return _Entry(name, images, (entry.get("label") or "").strip() or None, split)
 

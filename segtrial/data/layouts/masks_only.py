@@ -1,61 +1,104 @@
 """Pair predicted masks with their references, by the rules that pair scans with masks."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
-from segtrial.data.cases import Case, Dataset, case_name
+from segtrial.config import Reading
+from segtrial.data.cases import Case, Dataset, case_name, entries
 from segtrial.data.findings import Finding
+from segtrial.data.layouts import find_cases
+from segtrial.data.layouts.index import Index
 from segtrial.data.layouts.names import case_names
 from segtrial.data.layouts.pairing import Group, Pairing, pair
 from segtrial.data.layouts.roles import masks_by_name
 from segtrial.data.layouts.walk import READABLE, Item, Listing, walk
+from segtrial.data.layouts.words import folder_role
 from segtrial.data.segments import with_segments
 from segtrial.errors import FileError
 from segtrial.text import some
 
 
 def pair_masks(
-    predictions: Path, references: Path, declared: Mapping[int, str] | None, order: Sequence[str]
+    predictions: Path, references: Path, index: Index, order: Sequence[str]
 ) -> tuple[list[tuple[Case, Case]], Dataset]:
-    """(prediction, reference) pairs, and a data set with the findings and the names of the masks' segments."""
+    """(prediction, reference) pairs, and the references as a data set with the findings of both sides."""
     ours, theirs = _listing(predictions), _listing(references)
-    # The references may lie beside their scans.
-    masks, stems = masks_by_name(theirs.items), {item.stem for item in ours.items}
-    beside_scans = masks and (len(masks) > 1 or not stems <= {item.stem for item in theirs.items})
-    expected = [item for item in theirs.items if item in masks or not beside_scans]
-    predicted = [item for item in ours.items if "probabilities" not in item.folders]
-    if predictions.is_file() and references.is_file():
-        pairing = Pairing([Group(predicted, expected[0])])
-    else:
-        pairing = pair(predicted, expected)
-    groups = [group for group in pairing.groups if group.masks() and len(group.files()) == 1]
-    paired = {group.files()[0] for group in groups}
+    data = _with_scans(references, theirs, order) or _alone(references, theirs, index, order)
+    cases = {Item((case.label,), (), case.name): case for case in data.cases if case.label}
+    predicted, unused = _without_copies(ours.items)
+    pairing = Pairing([Group(predicted, *cases)]) if predictions.is_file() and references.is_file() else None
+    named = [
+        Item(item.files, (), name) for name, item in zip(case_names([[i] for i in predicted]), predicted, strict=True)
+    ]
+    pairing = pairing or pair(named, list(cases))
+    found = {group.files()[0]: cases[group.mask] for group in pairing.groups if group.mask and len(group.files()) == 1}
     message = f"has no reference of that name in {references}. Add or rename it."
-    errors = [Finding(file=str(item.path), message=message) for item in predicted if item.path not in paired]
-    warnings = ours.unused + theirs.unused
-    if unscored := sorted(item.stem for item in pairing.orphans):
+    errors = [Finding(file=str(item.path), message=message) for item in predicted if item.path not in found]
+    warnings = ours.unused + unused + list(data.warnings)
+    if unscored := sorted({case.name for case in cases.values()} - {case.name for case in found.values()}):
         message = f"{len(unscored)} reference(s) have no prediction and are not in the scores: {some(unscored)}."
         warnings.append(Finding(file=str(references), message=message))
-    names = case_names([group.masks() if group.mask else group.scans for group in groups])
-    cases = [
-        case
-        for name, group in sorted(zip(names, groups, strict=True), key=lambda named: named[0])
-        for case in (Case(name=name, images=(), label=group.files()[0]), group.case(name))
-    ]
-    renamed = [group for group in groups if group.masks()[0].stem != group.scans[0].stem]
-    notes = [f"Masks are paired by their paths, as {own.scans[0]} with {own.masks()[0]}." for own in renamed[:1]]
+    masks = tuple(Case(name=case.name, images=(), label=path) for path, case in found.items())
+    own = with_segments(Dataset(source=predictions, cases=masks, label_names=data.label_names), order, strict=False)
+    renamed = [(path, case) for path, case in found.items() if case_name(path) != case.name]
+    changes = {
+        "label_names": own.label_names,
+        "errors": (*ours.errors, *data.errors, *own.errors, *errors),
+        "warnings": tuple(warnings),
+        "notes": tuple(f"Masks are paired by their paths, as {path} with {case.label}." for path, case in renamed[:1]),
+    }
+    pairs = [(case, found[case.label]) for case in own.cases if case.label]
+    return sorted(pairs, key=lambda each: each[1].name), data.model_copy(update=changes)
+
+
+def _with_scans(references: Path, listing: Listing, order: Sequence[str]) -> Dataset | None:
+    """The references as training reads them, if they lie in a data folder. Segments then get the same values."""
+    references = references.resolve()
+    if not references.is_dir():
+        return None
+    in_labels = folder_role(references.name) == "mask" and "image" in map(folder_role, _names_in(references.parent))
+    if not in_labels and not 0 < len(masks_by_name(listing.items)) < len(listing.items):
+        return None
+    try:
+        data = find_cases(references.parent if in_labels else references, Reading(segments=tuple(order)))
+    except FileError:
+        if in_labels:
+            return None  # The rest of that data is not needed here.
+        raise
+    cases = tuple(case for case in data.cases if case.label and case.label.is_relative_to(references))
+    if not cases or (in_labels and all(case.segments is None for case in cases)):
+        return None
+    errors = tuple(error for error in data.errors if Path(error.file).is_relative_to(references))
+    return data.model_copy(update={"cases": cases, "errors": errors, "warnings": ()})
+
+
+def _alone(references: Path, listing: Listing, index: Index, order: Sequence[str]) -> Dataset:
+    names = case_names([[item] for item in listing.items])
     dataset = Dataset(
         source=references,
-        cases=tuple(cases),
-        label_names=dict(declared) if declared else None,
-        errors=(*ours.errors, *theirs.errors, *errors),
-        warnings=tuple(warnings),
-        notes=tuple(notes),
+        cases=tuple(
+            Case(name=name, images=(), label=item.path) for name, item in zip(names, listing.items, strict=True)
+        ),
+        label_names=index.label_names,
+        regions=index.regions,
+        errors=tuple(listing.errors),
+        warnings=tuple(listing.unused),
     )
-    found = with_segments(dataset, order)
-    # A mask whose header is bad has left the cases, and is among the errors.
-    whole = found.cases if len(found.cases) == len(cases) else ()
-    return list(zip(whole[::2], whole[1::2], strict=True)), found
+    return with_segments(dataset, order)
+
+
+def _without_copies(items: list[Item]) -> tuple[list[Item], list[Finding]]:
+    """Beside the predictions, subfolders may hold their probabilities or other versions of them."""
+    on_top = Counter(item.stem for item in items if not item.folders)
+    copies = [item for item in items if item.folders and on_top[item.stem]]
+    message = "was not scored, since a mask of that name lies above it."
+    unused = [Finding(file=str(item.path), message=message) for item in copies if "probabilities" not in item.folders]
+    return [item for item in items if not (item.folders and on_top[item.stem])], unused
+
+
+def _names_in(folder: Path) -> list[str]:
+    return [path.name for path in entries(folder) if path.is_dir()]
 
 
 def _listing(path: Path) -> Listing:

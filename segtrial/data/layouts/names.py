@@ -1,18 +1,21 @@
 """The names of cases: that of the scan's file, with as many of its folders as it takes to tell them apart."""
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from os.path import commonpath
 
 from segtrial.data.layouts.walk import Item
+from segtrial.data.layouts.words import folder_role
 
 
 def case_names(cases: Sequence[Sequence[Item]]) -> list[str]:
     """For the scans of each case. Two cases get one name only if they have the same folders too."""
-    parts, alike = [_parts(scans) for scans in cases], defaultdict(list)
-    counts = Counter(parts)
-    parts = [own if counts[own] == 1 else _parts(scans[:1]) for own, scans in zip(parts, cases, strict=True)]
+    full = [_parts(scans) for scans in cases]
+    short = [(*(name for name in own[:-1] if not folder_role(name)), own[-1]) for own in full]
+    counts, alike = Counter(short), defaultdict(list)
+    # Folders such as `images` are left out, unless only they differ.
+    parts = [own if counts[own] == 1 else _parts(scans[:1]) for own, scans in zip(short, cases, strict=True)]
     for own in parts:
         alike[own[-1]].append(own)
     depths = {}
@@ -30,5 +33,6 @@ def _parts(scans: Sequence[Item]) -> tuple[str, ...]:
     folders, stems = tuple(names[0] for names in columns if len(set(names)) == 1), {scan.stem for scan in scans}
     if len(stems) == 1:
         return (*folders, scans[0].stem)
-    shared = re.match(r"(.*[^\W_])[\W_]", commonpath(list(stems)), re.DOTALL)
-    return (*folders, shared[1]) if shared else folders or (scans[0].stem,)
+    pieces = zip(*(re.findall(r"[\W_]*[^\W_]+", stem) for stem in stems), strict=False)
+    shared = "".join(own[0] for own in itertools.takewhile(lambda own: len(set(own)) == 1, pieces))
+    return (*folders, shared) if shared else folders or (scans[0].stem,)

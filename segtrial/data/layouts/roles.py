@@ -1,6 +1,7 @@
 """Tell masks from scans: by their format, their folder or their name, and only failing those by their voxels."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -42,22 +43,23 @@ def is_mask_format(item: Item) -> bool:
 
 
 def masks_by_content(items: Sequence[Item]) -> set[Item]:
-    """Of the files whose paths differ only in their numbers, one is read."""
-    verdicts: dict[str, bool] = {}
-    masks = set()
-    for item in items:
-        if (kind := re.sub(r"\d+", "", str(item))) not in verdicts:
+    """Of the files of one kind, one that is not empty is read. Names that many cases repeat make a kind."""
+    stems, verdicts = Counter(item.stem for item in items), dict[str, bool | None]()
+    repeated = {stem for stem, count in stems.items() if count > len(stems)}
+    kinds = {item: item.stem if item.stem in repeated else re.sub(r"\d+", "", str(item)) for item in items}
+    for item, kind in kinds.items():
+        if verdicts.get(kind) is None:
             verdicts[kind] = not item.dicom and _looks_like_a_mask(item)
-        if verdicts[kind]:
-            masks.add(item)
-    return masks
+    return {item for item, kind in kinds.items() if verdicts[kind] is not False}
 
 
-def _looks_like_a_mask(item: Item) -> bool:
-    """Few whole numbers, in patches of one value."""
+def _looks_like_a_mask(item: Item) -> bool | None:
+    """Few whole numbers, in patches of one value. None for an empty file."""
     try:
         voxels = read_mask(item.path).voxels
     except FileError:
         return False
     inside = voxels[:, 1:] != 0
-    return not inside.any() or bool(np.mean((voxels[:, 1:] == voxels[:, :-1])[inside]) > _LIKE_NEIGHBOUR)
+    if not inside.any():
+        return None
+    return bool(np.mean((voxels[:, 1:] == voxels[:, :-1])[inside]) > _LIKE_NEIGHBOUR)

@@ -47,6 +47,8 @@ class Listing:
     errors: list[Finding] = field(default_factory=list)
     unused: list[Finding] = field(default_factory=list)
     """What looks like a scan and is not among the items."""
+    series: dict[str, Path] = field(default_factory=dict)
+    """The folder of each DICOM series."""
 
 
 def walk(root: Path, skip: Collection[Path] = ()) -> Listing:
@@ -97,8 +99,10 @@ def with_numbered_channels(items: Iterable[Item], labelled: Iterable[str] = ()) 
             grouped.append(item)
         else:
             by_folder[item.folders][item.stem] = item.path
+    # If masks have such names in one folder, the numbers count cases in all.
+    are_cases = any(_CHANNEL.fullmatch(name) for scans in by_folder.values() for name in scans.keys() & labelled)
     for folders, scans in by_folder.items():
-        groups = group_channels(scans, scans.keys() & labelled)
+        groups = group_channels(scans, scans if are_cases else ())
         grouped += [Item(files, folders, name) for name, files in groups.items()]
     return grouped
 
@@ -123,6 +127,9 @@ def _add_dicom(folder: Path, folders: tuple[str, ...], listing: Listing) -> None
     index = index_folder(folder)
     listing.errors += map(Finding.of, index.broken)
     for key, files in index.series.items():
+        if summary(files[0]).uid and (other := listing.series.setdefault(key, folder)) != folder:
+            message = f"holds a series that is also in {other}. Put its slices into one folder, or remove the copy."
+            listing.errors.append(Finding(file=str(folder), message=message))
         if len(index.series) == 1:
             listing.items.append(Item((folder,), folders[:-1], _composed(folder.name), dicom=True))
         else:

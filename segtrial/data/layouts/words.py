@@ -13,6 +13,7 @@ SEQUENCE = frozenset(
     "t1 t1w t1c t1n t1ce t1gd t2 t2w t2f t2s t2star flair pd adc dwi hbv swi psir lge ct cta ncct cect pet suv mr mri "
     "arterial venous portal delayed native dicom".split()
 )
+SIDES = frozenset("l r lt rt lh rh left right".split())
 SPLITS = {
     **dict.fromkeys(("tr", "train", "training"), "train"),
     **dict.fromkeys(("va", "val", "valid", "validation"), "val"),
@@ -30,14 +31,21 @@ def words(name: str) -> tuple[str, ...]:
 
 
 def folder_role(name: str) -> str | None:
-    """`mask` for a name such as `labelsTr`, `image` for one such as `train_images`, and otherwise None."""
-    own = set(words(name)) - SPLITS.keys() - {"ground"}
+    """`mask` for a name such as `labelsTr`, `image` for one such as `TrainImages`, and otherwise None."""
+    own = set(_folder_words(name)) - SPLITS.keys() - {"ground", "dicom"}
     if own and own <= MASK:
         return "mask"
     return "image" if own and own <= IMAGE else None
 
 
 def folder_split(name: str) -> str | None:
-    """`train`, `val` or `test` for a name such as `imagesTs` or `validation`."""
-    own = [word for word in words(name) if word not in MASK | IMAGE | {"set", "data"}]
-    return SPLITS.get(own[0]) if len(own) == 1 else None
+    """`train`, `val` or `test` for a name such as `imagesTs`, `validation` or `test_cases`."""
+    own = [word for word in _folder_words(name) if word not in MASK | IMAGE | {"set", "data"}]
+    # `TS_01` may be anything, and `test_retest` is a kind of study.
+    if not own or "retest" in own or (len(own) > 1 and len(own[0]) < 3):
+        return None
+    return SPLITS.get(own[0])
+
+
+def _folder_words(name: str) -> tuple[str, ...]:
+    return words(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
