@@ -67,7 +67,7 @@ def _is_signed_mri(sampled: np.ndarray, spread: float) -> bool:
     empty = np.abs(np.median(corners, axis=2)).max() <= 0.01 * spread
     air, below_air = (np.mean(np.abs(sampled - level) < 50) for level in (-1000, -1200))
     # CT that was padded or masked with 0 still has its soft tissue.
-    soft = np.count_nonzero((sampled > 10) & (sampled < 90)) / max(1, np.count_nonzero(sampled))
+    soft = np.sum((sampled > 10) & (sampled < 90)) / (np.sum(sampled != 0) + 1)
     return bool(empty and air < max(0.03, 3 * below_air) and soft < 0.1)
 
 

@@ -215,6 +215,8 @@ def subjects(names, pattern=None):
         ("scan{b}_pat{a}", 4),
         ("1000{a}_10000{a}{b}", 4),
         ("site{b}_p{a}", 8),
+        ("TCGA-0{a}-1{a}{b}7", 8),
+        ("A{a}D{b}Q7_sa", 8),
         ("liver_{a}{b}", 8),
         ("site{a}_{b}", 8),
         ("siteA_{a}{b}", 8),

@@ -123,9 +123,9 @@ def _by_reference(scans: Sequence[Item], masks: list[Item], errors: list[Finding
     found = Pairing([])
     for scan, drawn in drawn_on.items():
         # Archives often hold the same masks in both forms, and a SEG needs no filling of contours.
-        own = [mask for mask in drawn if summary(mask.path).kind == "SEG"] or drawn
-        found.spare += [mask for mask in drawn if mask not in own]
-        found.groups.append(Group([scan], structures={str(m): m for m in own}) if own[1:] else Group([scan], own[0]))
+        used = [mask for mask in drawn if summary(mask.path).kind == "SEG"] or drawn
+        found.spare += [mask for mask in drawn if mask not in used]
+        found.groups.append(Group([scan], structures={str(m): m for m in used}) if used[1:] else Group([scan], used[0]))
     return found
 
 

@@ -27,11 +27,12 @@ def pair_masks(
     data = _with_scans(references, theirs, order) or _alone(references, theirs, index, order)
     cases = {Item((case.label,), (), case.name): case for case in data.cases if case.label}
     predicted, unused = _without_copies(ours.items)
-    pairing = Pairing([Group(predicted, *cases)]) if predictions.is_file() and references.is_file() else None
-    named = [
-        Item(item.files, (), name) for name, item in zip(case_names([[i] for i in predicted]), predicted, strict=True)
-    ]
-    pairing = pairing or pair(named, list(cases))
+    names = case_names([[item] for item in predicted])
+    named = [Item(item.files, (), name) for name, item in zip(names, predicted, strict=True)]
+    if predictions.is_file() and references.is_file():
+        pairing = Pairing([Group(named, mask) for mask in cases])
+    else:
+        pairing = pair(named, list(cases))
     found = {group.files()[0]: cases[group.mask] for group in pairing.groups if group.mask and len(group.files()) == 1}
     message = f"has no reference of that name in {references}. Add or rename it."
     errors = [Finding(file=str(item.path), message=message) for item in predicted if item.path not in found]

@@ -4,6 +4,7 @@ A split that parts a person flatters the score, and one that joins two people do
 """
 
 import re
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,20 +14,21 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from segtrial.data.cases import Case, Dataset
 from segtrial.data.formats import could_be_dicom, files_of
-from segtrial.data.layouts.words import SEQUENCE, SIDES, folder_role, folder_split, words
+from segtrial.data.layouts.words import SEQUENCE, SIDES, SPLITS, folder_role, folder_split, words
 from segtrial.errors import FileError, InputError
 from segtrial.text import some
 
 _PERSON = "patient|pat|pt|p|subject|subj|sub|participant|person|volunteer|case|mrn|id|mouse|rat|animal"
 _PERSON_NUMBER = re.compile(rf"(?<![^\W\d_])({_PERSON})[-_ ]?(\d+)", re.IGNORECASE)
 _COHORT = frozenset(
-    "site center centre hospital clinic institution batch scanner vendor cohort dataset task fold group year".split()
+    "site center centre hospital clinic institution batch scanner vendor cohort dataset task fold subset part group year".split()
 )
 _SIDE_OR_PHASE = (
     SEQUENCE | SIDES | set("ed es pre post preop postop baseline followup systole diastole insp exp".split())
 )
 _VISIT = frozenset("ses session visit frame time timepoint t tp day week month run phase echo acq fu".split())
-_PART = re.compile(r"[\W_]*(?:[^\W\d_]+\d*|\d+)")
+_PART = re.compile(r"[\W_]*[^\W_]+?(?=[\W_]|$|(?<=\d)[a-z]$)")
+"""What lies between separators. The last letter of `12a` is a part too."""
 
 
 class Guess(NamedTuple):
@@ -112,12 +114,22 @@ def _by_person(cases: Sequence[Case]) -> Guess | None:
 def _by_start(cases: Sequence[Case]) -> Guess | None:
     """The first parts of the name, as in `anna_2` and `10000_1000001`, if many different ones have a few scans each."""
     parts = [_PART.findall(case.name.casefold()) for case in cases]
-    for count in range(1, max(map(len, parts))):
+    for count in range(1, statistics.median_low(map(len, parts))):
         starts = ["".join(own[:count]) for own in parts]
-        shared = [start for start, size in Counter(starts).items() if size > 1]
-        if shared and _many_small(starts) and not any(_COHORT.intersection(words(start)[-2:]) for start in shared):
+        sizes = Counter(starts)
+        shared = [start for start, size in sizes.items() if size > 1]
+        if not shared or any(map(_names_a_source, shared)) or not _many_small(starts):
+            continue
+        # A person's scans count from 1 again, or have a date or a study's number. The cases of a source count on.
+        endings = ["".join(own[count:]) for own, start in zip(parts, starts, strict=True) if sizes[start] > 1]
+        if len(set(endings)) <= max(2, len(endings) / 2) or all(re.search(r"\d{6}|^[\W_]+[a-z]", e) for e in endings):
             return Guess(starts, f"by the start of their names, such as {shared[0]}")
     return None
+
+
+def _names_a_source(start: str) -> bool:
+    own = words(start)
+    return bool(_COHORT.intersection(own[-2:])) or (not any(map(str.isdecimal, own)) and any(w in SPLITS for w in own))
 
 
 def _by_side_or_visit(cases: Sequence[Case]) -> Guess | None:
