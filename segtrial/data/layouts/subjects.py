@@ -4,7 +4,6 @@ A split that parts a person flatters the score, and one that joins two people do
 """
 
 import re
-import statistics
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,12 +20,13 @@ from segtrial.text import some
 _PERSON = "patient|pat|pt|p|subject|subj|sub|participant|person|volunteer|case|mrn|id|mouse|rat|animal"
 _PERSON_NUMBER = re.compile(rf"(?<![^\W\d_])({_PERSON})[-_ ]?(\d+)", re.IGNORECASE)
 _COHORT = frozenset(
-    "site center centre hospital clinic institution batch scanner vendor cohort dataset task fold subset part group year".split()
+    "site center centre hospital clinic institution batch scanner vendor "
+    "cohort dataset task fold subset part group year".split()
 )
-_SIDE_OR_PHASE = (
-    SEQUENCE | SIDES | set("ed es pre post preop postop baseline followup systole diastole insp exp".split())
-)
+_PHASE = frozenset("ed es pre post preop postop baseline followup systole diastole insp exp".split())
+_SIDE_OR_PHASE = SEQUENCE | SIDES | _PHASE
 _VISIT = frozenset("ses session visit frame time timepoint t tp day week month run phase echo acq fu".split())
+_OCCASION = re.compile(r"\d{6}|\d{4}-\d\d-\d\d|^[\W_]+[a-z]|^$")
 _PART = re.compile(r"[\W_]*[^\W_]+?(?=[\W_]|$|(?<=\d)[a-z]$)")
 """What lies between separators. The last letter of `12a` is a part too."""
 
@@ -114,7 +114,7 @@ def _by_person(cases: Sequence[Case]) -> Guess | None:
 def _by_start(cases: Sequence[Case]) -> Guess | None:
     """The first parts of the name, as in `anna_2` and `10000_1000001`, if many different ones have a few scans each."""
     parts = [_PART.findall(case.name.casefold()) for case in cases]
-    for count in range(1, statistics.median_low(map(len, parts))):
+    for count in range(1, max(map(len, parts))):
         starts = ["".join(own[:count]) for own in parts]
         sizes = Counter(starts)
         shared = [start for start, size in sizes.items() if size > 1]
@@ -122,7 +122,7 @@ def _by_start(cases: Sequence[Case]) -> Guess | None:
             continue
         # A person's scans count from 1 again, or have a date or a study's number. The cases of a source count on.
         endings = ["".join(own[count:]) for own, start in zip(parts, starts, strict=True) if sizes[start] > 1]
-        if len(set(endings)) <= max(2, len(endings) / 2) or all(re.search(r"\d{6}|^[\W_]+[a-z]", e) for e in endings):
+        if len(set(endings)) <= max(2, len(endings) / 2) or all(map(_OCCASION.search, endings)):
             return Guess(starts, f"by the start of their names, such as {shared[0]}")
     return None
 
