@@ -59,5 +59,5 @@ def mlflow_groups(page, parameter, metrics):
     for row in page.get_by_role("row").filter(has_text="Group:").all():
         parts = page.locator(f"[role=row][row-index='{row.get_attribute('row-index')}']")
         name = re.search(r"Group:\s*([\w-]+)", row.inner_text())[1]
-        groups[name] = {metric: parts.locator(f"[col-id$='-{metric}']").inner_text() for metric in metrics}
+        groups[name] = {metric: parts.locator(f"[col-id='metrics.`{metric}`']").inner_text() for metric in metrics}
     return groups
