@@ -117,7 +117,7 @@ def test_the_traceback_of_a_runs_own_process_is_kept(warnings_logged):
 
     with pytest.raises(api.SegtrialError, match="KeyError"):
         processes.in_own_process(fail)
-    assert 'return {}["nothing"]' in warnings_logged[0]
+    assert re.search(r"(?s)Traceback.*, in fail\n.*KeyError: 'nothing'", warnings_logged[0])
 
 
 def test_the_report_opens_alone_and_names_stay_text(compared):

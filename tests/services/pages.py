@@ -59,5 +59,6 @@ def mlflow_groups(page, parameter, metrics):
     for row in page.get_by_role("row").filter(has_text="Group:").all():
         parts = page.locator(f"[role=row][row-index='{row.get_attribute('row-index')}']")
         name = re.search(r"Group:\s*([\w-]+)", row.inner_text())[1]
-        groups[name] = {metric: parts.locator(f"[col-id='metrics.`{metric}`']").inner_text() for metric in metrics}
+        cells = {metric: parts.locator(f"[col-id='metrics.`{metric}`']").inner_text() for metric in metrics}
+        groups[name] = {metric: text.removesuffix(" (average)") for metric, text in cells.items()}
     return groups

@@ -79,7 +79,9 @@ class TestRunningService:
             True,
             False,
         )
-        logs = service.prefect.post("logs/filter", logs={"flow_run_id": {"any_": [run]}, "level": {"ge_": 40}})
+        # Prefect sends its log in batches, so that may arrive after the state.
+        errors = {"flow_run_id": {"any_": [run]}, "level": {"ge_": 40}}
+        logs = eventually(lambda: service.prefect.post("logs/filter", logs=errors))
         assert [entry["message"] for entry in logs] == [state["message"]]
 
     def test_a_comparison_from_the_form_leads_to_its_report_and_to_the_same_figures_in_mlflow(self, service, phantoms):
