@@ -10,7 +10,7 @@ EXTRAS ?=
 DATA ?= $(SEGTRIAL_TEST_DATA)
 STAGES ?=
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-all lint bench
 
 install: $(filter .tools/%,$(UV))
 	$(UV) sync --locked --inexact $(addprefix --extra ,$(EXTRAS))
@@ -23,9 +23,10 @@ demo: install
 	$(BIN)/segtrial demo
 
 # The tests start many processes, and each would compile the source anew where Python may not write bytecode.
-test: install
+test: SELECTED = -m "not long"
+test test-all: install
 	$(BIN)/python -m compileall -q segtrial
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(SELECTED)
 
 lint: install
 	$(BIN)/ruff check .

@@ -56,8 +56,8 @@ def describe(voxels: np.ndarray) -> tuple[Intensity, ...]:
 
 
 def _is_shifted(sample: np.ndarray) -> bool:
-    # The lowest value may be the scanner's padding.
-    inside = sample[sample > sample.min()]
+    # The lowest value may be the scanner's padding, unless it is that of air.
+    inside = sample if AIR_HU <= sample.min() <= -1000 else sample[sample > sample.min()]
     return bool(inside.size and np.mean(inside < -100) < 0.005 and np.mean((inside > 800) & (inside < 1250)) > 0.1)
 
 

@@ -198,6 +198,7 @@ def test_a_failed_run_loses_no_other_and_an_added_seed_trains_only_itself(
     assert (third.code, "0 finished already" in third.err, "source changed" in third.err) == (1, True, True), third.err
 
 
+@pytest.mark.long
 def test_each_run_has_a_process_that_may_die_and_that_stops_with_the_command(
     prefect_api, phantoms, workspace, clean_environment
 ):

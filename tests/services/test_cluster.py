@@ -19,6 +19,7 @@ def holder_of(lock, command):
             return process
 
 
+@pytest.mark.long
 def test_two_workers_give_the_sequential_scores_though_one_is_killed(
     prefect_api, phantoms, tmp_path, clean_environment
 ):

@@ -71,6 +71,7 @@ def start_postgres(service, port, stack):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the containers are Linux")
+@pytest.mark.long
 def test_the_whole_chain_runs_on_postgresql_behind_passwords(phantoms, tmp_path, clean_environment):
     ports = {number: free_port() for number in ("5432", "4200", "5000")}
     services = localised(tmp_path, ports)

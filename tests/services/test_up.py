@@ -154,6 +154,7 @@ def kill_prefect(service):
     eventually(lambda: answers(f"{service.prefect_url}/api/health"))
 
 
+@pytest.mark.long
 def test_schedules_outlive_prefect_behind_passwords_and_follow_their_file(
     workspace, phantoms, tmp_path, clean_environment
 ):
