@@ -70,4 +70,4 @@ def without_credentials(url: str) -> str:
 
 def markdown_text(text: object) -> str:
     """With entities in place of all that could act as Markdown or HTML."""
-    return re.sub(r"[\\`*_\[\]|!~\n:#]|^[-+]|[&<>\"']", lambda found: f"&#{ord(found[0])};", str(text))
+    return re.sub(r"[\\`*_\[\]|!~\n#]|:(?=//)|^[-+]|[&<>\"']", lambda found: f"&#{ord(found[0])};", str(text))

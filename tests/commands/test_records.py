@@ -28,7 +28,7 @@ def train(data, workspace, stand_in):
 def test_a_run_and_its_model_say_what_they_are(trained):
     client, result = trained.store.client, trained.result
     run = client.get_run(result.run_id)
-    assert run.info.run_name.startswith("phantoms")
+    assert run.info.run_name.startswith("supervised on phantoms")
     assert [each.dataset.name for each in run.inputs.dataset_inputs] == ["phantoms"]
     assert run.data.tags["mlflow.source.name"] == "segtrial train"
     assert f"{result.metrics['dice']:.3f}" in run.data.tags["mlflow.note.content"].replace("\\", "")
@@ -49,7 +49,7 @@ def test_a_reused_run_logs_its_model_again_and_shows_the_same_page(train, worksp
     assert (again.run_id, again.model_uri, stand_in.trainings) == (first.run_id, "models:/data/2", 2)
     assert client.get_model_version("data", "2").run_id == first.run_id
     page = artifacts_of(prefect_api)
-    assert ("models:/data/2" in page["summary"].replace("\\", ""), first.run_url in page["summary"]) == (True, True)
+    assert ("models:/data/2" in page["summary"], first.run_url in page["summary"]) == (True, True)
     assert "scores" in page
     assert "segtrial up" in page["summary"], "no server holds MLflow's pages yet"
 

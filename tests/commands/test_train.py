@@ -1,4 +1,3 @@
-import html
 import json
 import sqlite3
 import subprocess
@@ -46,7 +45,7 @@ def test_prefect_and_mlflow_link_to_each_other(trained, prefect_api):
     artifacts = {artifact["key"]: artifact["data"] for artifact in found.json()}
     assert trained.result.run_url in artifacts["mlflow-run"]
     assert {"scores", "median-case"} <= artifacts.keys()
-    assert trained.result.model_uri in html.unescape(artifacts["summary"])
+    assert trained.result.model_uri in artifacts["summary"]
 
 
 def test_the_same_request_is_reused_and_a_live_one_is_refused(trained, phantoms):
