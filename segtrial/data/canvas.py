@@ -81,9 +81,11 @@ class Canvas:
         plane = Grid((*inside.shape, 1), affine)
         axis = int(plane.orientation(like=self.grid)[2, 0])
         step, place = self.grid.affine[:3, axis], np.linalg.solve(self.grid.affine, affine[:, 3])[axis]
-        for index in self.slices_at(axis, place, file):
+        indices, drawn = self.slices_at(axis, place, file), bounding_box(inside[..., None])
+        if drawn is None:
+            return
+        for index in indices:
             moved = affine.copy()
             moved[:3, 2], moved[:3, 3] = step, affine[:3, 3] + (index - place) * step
-            if drawn := bounding_box(inside[..., None]):
-                orientation, box = self.place([Grid(plane.shape, moved).cropped(drawn)], file, cropped=True)
-                yield Piece(name, box, turn(inside[..., None][drawn], orientation))
+            orientation, box = self.place([Grid(plane.shape, moved).cropped(drawn)], file, cropped=True)
+            yield Piece(name, box, turn(inside[..., None][drawn], orientation))

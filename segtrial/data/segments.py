@@ -16,7 +16,7 @@ from segtrial.config import MAX_CLASSES
 from segtrial.data.canvas import Canvas, Piece
 from segtrial.data.cases import Case, Dataset, Segment, case_name, entries
 from segtrial.data.findings import Finding
-from segtrial.data.formats import DICOM, NRRD, SLICER, format_by_name, format_of
+from segtrial.data.formats import DICOM, NRRD, SLICER, format_by_name, format_of, segments_module
 from segtrial.data.geometry import bounding_box
 from segtrial.data.scans import read_mask, value_counts
 from segtrial.errors import FileError, InputError
@@ -33,16 +33,16 @@ def read_case_mask(case: Case, canvas: Canvas) -> tuple[np.ndarray, tuple[Findin
         return mask.voxels, mask.warnings
     values = list(dict.fromkeys(each.value for each in case.segments))
     drawn, warnings = np.zeros(canvas.grid.shape, np.uint8, "F"), list[Finding]()
-    sizes, overlaps = Counter[str](), Counter[tuple[int, int]]()
+    sizes, overlaps = Counter[str](), list[tuple[int, int]]()
     for segment, piece in _pieces(case.segments, canvas, warnings):
         rank, part = values.index(segment.value) + 1, drawn[piece.box]
         under = part[piece.inside]
-        overlaps.update((other, rank) for other in np.unique(under).tolist() if other not in (0, rank))
+        overlaps += [(other, rank) for other in np.unique(under).tolist() if other not in (0, rank)]
         sizes[segment.name] += len(under)
         part[piece.inside] = np.maximum(under, rank)
     if overlaps and not case.may_overlap:
         names = {each.value: each.name for each in case.segments}
-        first, second = (names[values[rank - 1]] for rank in next(iter(overlaps)))
+        first, second = (names[values[rank - 1]] for rank in overlaps[0])
         largest_first = json.dumps([name for name, _ in sizes.most_common()], ensure_ascii=False)
         raise FileError(
             case.label,
@@ -122,9 +122,9 @@ def _own_segments(case: Case) -> tuple[Segment, ...] | None:
 
 
 def _named_in(path: Path) -> list[Segment]:
-    if not path.is_file() or (kind := format_of(path)) not in (SLICER, NRRD, DICOM):
+    if not path.is_file() or format_of(path) not in (SLICER, NRRD, DICOM):
         return []
-    named = (DICOM if kind is DICOM else SLICER).module.segments(path)
+    named = segments_module(path).segments(path)
     return [Segment(file=path, name=name, value=value) for name, value in named.items()]
 
 
@@ -174,8 +174,8 @@ def _pieces(segments: Sequence[Segment], canvas: Canvas, warnings: list[Finding]
     for file in dict.fromkeys(each.file for each in segments):
         own = {each.name: each for each in segments if each.file == file}
         if not (first := next(iter(own.values()))).whole_file:
-            module = (DICOM if format_of(file) is DICOM else SLICER).module
-            yield from ((own[piece.name], piece) for piece in module.pieces(file, canvas) if piece.name in own)
+            pieces = segments_module(file).pieces(file, canvas)
+            yield from ((own[piece.name], piece) for piece in pieces if piece.name in own)
             continue
         mask = read_mask(file, canvas)
         warnings += mask.warnings

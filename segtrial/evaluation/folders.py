@@ -10,7 +10,7 @@ import numpy as np
 from segtrial.data.canvas import Canvas
 from segtrial.data.cases import Case
 from segtrial.data.findings import Finding, summed
-from segtrial.data.formats import DICOM, SLICER, format_of, read_volume
+from segtrial.data.formats import read_volume, segments_module
 from segtrial.data.geometry import Grid
 from segtrial.data.labels import Label, LabelEncoding
 from segtrial.data.layouts.index import Index, read_index
@@ -93,7 +93,7 @@ def _own_canvas(case: Case) -> Canvas | None:
     assert case.label is not None
     if not case.segments or case.segments[0].whole_file:
         return canvas_of(read_volume(case.segments[0].file if case.segments else case.label))
-    grid = (DICOM if format_of(case.label) is DICOM else SLICER).module.own_grid(case.label)
+    grid = segments_module(case.label).own_grid(case.label)
     return grid and Canvas(case.label, grid.turned(grid.orientation()))
 
 

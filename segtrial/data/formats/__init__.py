@@ -83,6 +83,11 @@ def read_volume(path: Path) -> Volume:
     return format_of(path).module.read(path)
 
 
+def segments_module(path: Path) -> ModuleType:
+    """For a file that may name its segments. A NRRD file may do so under any name."""
+    return (DICOM if format_of(path) is DICOM else SLICER).module
+
+
 def files_of(path: Path) -> list[Path]:
     """All files that hold a part of the scan or mask at `path`."""
     parts = split_name(path.name)

@@ -1,6 +1,5 @@
 """Pair predicted masks with their references, by the rules that pair scans with masks."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -91,11 +90,11 @@ def _alone(references: Path, listing: Listing, index: Index, order: Sequence[str
 
 def _without_copies(items: list[Item]) -> tuple[list[Item], list[Finding]]:
     """Beside the predictions, subfolders may hold their probabilities or other versions of them."""
-    on_top = Counter(item.stem for item in items if not item.folders)
-    copies = [item for item in items if item.folders and on_top[item.stem]]
+    on_top = {item.stem for item in items if not item.folders}
+    copies = [item for item in items if item.folders and item.stem in on_top]
     message = "was not scored, since a mask of that name lies above it."
     unused = [Finding(file=str(item.path), message=message) for item in copies if "probabilities" not in item.folders]
-    return [item for item in items if not (item.folders and on_top[item.stem])], unused
+    return [item for item in items if not (item.folders and item.stem in on_top)], unused
 
 
 def _names_in(folder: Path) -> list[str]:
