@@ -93,7 +93,8 @@ def artifacts_of(url, flow_run=None):
     prefect = PrefectApi(f"{url}/")
     flow_run = flow_run or prefect.post("flow_runs/filter", sort="START_TIME_DESC", limit=1)[0]["id"]
     found = prefect.post("artifacts/filter", artifacts={"flow_run_id": {"any_": [flow_run]}})
-    return {artifact["key"]: artifact["data"] for artifact in found}
+    # A task that happens to take long also shows its progress, which has no key.
+    return {artifact["key"]: artifact["data"] for artifact in found if artifact["key"]}
 
 
 @contextmanager
