@@ -10,12 +10,12 @@ pydantic's `ValidationError`. Heavy libraries are imported inside each function,
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segtrial.browsing import models, runs
-from segtrial.checks import check
+from segtrial.checks import check, score
 from segtrial.config import Cluster, Comparison, MaskFormat, Reading, Retraining, Settings, Sweep, WindowChange
 from segtrial.errors import FileError, InputError, SegtrialError
 from segtrial.inputs import survey_of, with_plugins_loaded, workspace_for
@@ -26,7 +26,6 @@ from segtrial.text import is_model_uri
 from segtrial.workspace import Workspace
 
 if TYPE_CHECKING:
-    from segtrial.evaluation.scores import ScoreResult
     from segtrial.experiments.results import (
         Champion,
         CompareResult,
@@ -35,7 +34,7 @@ if TYPE_CHECKING:
         TuneResult,
         ValidateResult,
     )
-    from segtrial.inference.predict import Predictions
+    from segtrial.inference.predictions import Predictions
 
 __all__ = [
     "Cluster", "Comparison", "InputError", "Reading", "Retraining", "SegtrialError", "Settings", "Sweep",
@@ -74,6 +73,8 @@ def init(
     """Write the plan as a commented settings file. A file with other content is never replaced."""
     from segtrial.data.splits import split_cases
 
+    if settings.start_from:
+        raise InputError("A run that starts from a model has that model's plan. Leave --from out here.")
     settings = with_plugins_loaded(settings)
     survey = survey_of(data, space := workspace_for(data, workspace), settings)
     survey.raise_errors()
@@ -228,7 +229,7 @@ def predict(
     cluster: Cluster = Cluster(),
     workspace: Place | None = None,
 ) -> Predictions:
-    """Write masks for a file or folder; several models are averaged. Bad scans are listed in `errors`."""
+    """Write masks, summary.csv and review.html. Several models are averaged. Bad scans are listed in `errors`."""
     from segtrial.progress import show_progress
     from segtrial.services.session import tracking_session
 
@@ -251,28 +252,12 @@ def predict(
             return flow(_absolute(scans), first, _absolute(out), *options)
     with tracking_session(space := Workspace.locate(workspace)):
         from segtrial.inference.predict import predict_files
+        from segtrial.reporting.review import with_review
         from segtrial.tracking.models import load_segmenters
 
         segmenters = load_segmenters(models, window, space, keep_largest)
     with show_progress("Predicting") as update:
-        return predict_files(segmenters, scans, out, probabilities, update, format=format)
-
-
-def score(
-    predictions: Place,
-    references: Place,
-    tolerance_mm: float = 2.0,
-    labels: Mapping[str, Sequence[int]] | None = None,
-    segments: Sequence[str] = (),
-) -> ScoreResult:
-    """Dice, HD95, ASSD and NSD of each mask against its reference. `labels` and `segments` are as in `Settings`."""
-    from segtrial.evaluation.folders import score_folders
-    from segtrial.evaluation.scores import ScoreResult, score_fields
-    from segtrial.progress import show_progress
-
-    with show_progress("Scoring") as update:
-        folders = Path(predictions).expanduser(), Path(references).expanduser()
-        return ScoreResult(**score_fields(score_folders(*folders, tolerance_mm, labels, update, segments)))
+        return with_review(predict_files(segmenters, scans, out, probabilities, update, format=format), out, space)
 
 
 def retrain(

@@ -1,4 +1,4 @@
-"""`check`, for `api`. Heavy libraries are imported late."""
+"""`check` and `score`, which read files and run no model, for `api`. Heavy libraries are imported late."""
 
 from __future__ import annotations
 
@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING
 from segtrial.config import Reading
 from segtrial.errors import FileError, InputError
 from segtrial.inputs import workspace_for
+from segtrial.tabular import write_csv
+from segtrial.text import read_text
 
 if TYPE_CHECKING:
     from segtrial.data.summary import CheckResult
+    from segtrial.evaluation.scores import ScoreResult
 
 
 def check(
@@ -42,7 +45,7 @@ def check(
 
     notes = []
     try:
-        space, dataset = workspace_for(data, workspace), find_cases(Path(data), reading)
+        space, dataset = workspace_for(data, workspace), find_cases(Path(data), reading, labels=labels)
         if case_list:
             write_case_list(dataset, path := Path(case_list).expanduser().resolve())
             notes.append(f"Wrote {path}. Correct it, and give it in place of the folder.")
@@ -57,3 +60,36 @@ def check(
     except FileError as error:
         return CheckResult(errors=(Finding.of(error),))
     return result.model_copy(update={"notes": (*result.notes, *notes)})
+
+
+def score(
+    predictions: Path | str,
+    references: Path | str,
+    tolerance_mm: float = 2.0,
+    labels: Mapping[str, Sequence[int]] | None = None,
+    segments: Sequence[str] = (),
+    *,
+    reading: Reading = Reading(),
+    csv: Path | str | None = None,
+) -> ScoreResult:
+    """Dice, HD95, ASSD, NSD and volume error of each mask against its reference.
+
+    Args:
+        labels: As in `Settings`, as is `segments`.
+        reading: What the references leave unknown.
+        csv: A file to which each case's and label's scores are written.
+    """
+    from segtrial.evaluation.folders import score_folders
+    from segtrial.evaluation.scores import ScoreResult, score_fields
+    from segtrial.progress import show_progress
+
+    target = Path(csv).expanduser() if csv else None
+    if target and target.exists() and not (target.is_file() and read_text(target).startswith("case,label,dice,")):
+        raise FileError(target, "exists and is not a table of scores. Give another file.")
+    reading = reading.model_copy(update={"segments": tuple(segments) or reading.segments})
+    with show_progress("Scoring") as update:
+        folders = Path(predictions).expanduser(), Path(references).expanduser()
+        scores = score_folders(*folders, tolerance_mm, labels, update, reading)
+    if target:
+        write_csv(target, scores.rows())
+    return ScoreResult(**score_fields(scores))

@@ -40,5 +40,5 @@ def survey_of(data: Path | str, workspace: Workspace, settings: Settings) -> Sur
     from segtrial.progress import show_progress
 
     with show_progress("Checking") as update:
-        survey = survey_data(find_cases(Path(data), settings.reading), workspace, update)
+        survey = survey_data(find_cases(Path(data), settings.reading, labels=settings.labels), workspace, update)
     return with_doubts(survey, settings.labels, workspace)

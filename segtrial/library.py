@@ -17,6 +17,8 @@ from pathlib import Path
 from segtrial.config import Settings, WindowChange
 from segtrial.errors import FileError, InputError, SegtrialError
 from segtrial.evaluation.scores import ScoreResult, score_fields
+from segtrial.experiments.runs import RunSpec
+from segtrial.experiments.starting import with_ancestor
 from segtrial.inference.loading import read_model
 from segtrial.inference.predict import Predictions, predict_files
 from segtrial.inference.segmenter import Segmenter
@@ -24,11 +26,14 @@ from segtrial.inputs import survey_of, with_plugins_loaded, workspace_for
 from segtrial.machine import Progress
 from segtrial.planning.method import with_method
 from segtrial.progress import show_messages, show_progress
+from segtrial.reporting.review import with_review
 from segtrial.training import train
+from segtrial.training.ancestry import read_ancestor
 from segtrial.training.loop import Listener
 from segtrial.training.preparation import plan_for, prepare_run, select_data
 from segtrial.training.records import Epoch, PreparedRun, TrainedRun
 from segtrial.training.scoring import score_run
+from segtrial.workspace import Workspace
 
 __all__ = [
     "Epoch", "InputError", "Listener", "PreparedRun", "SegtrialError", "Settings", "TrainedRun", "WindowChange",
@@ -48,11 +53,14 @@ def prepare(data: Path | str, settings: Settings = Settings(), *, workspace: Pat
     survey = survey_of(data, space, settings)
     survey.raise_errors()
     survey.log_warnings()
-    settings = with_method(survey, settings, space)
+    spec = RunSpec(settings=settings)
+    if settings.start_from:
+        spec = with_ancestor(spec, read_ancestor(Path(settings.start_from).expanduser()), survey, space)
+    settings = with_method(survey, spec.settings, space)
     selected = select_data(survey, settings, space)
     plan = plan_for(selected, settings, space)
     with show_progress("Preparing") as update:
-        return prepare_run(selected, settings, plan, space, progress=update)
+        return prepare_run(selected, settings, plan, space, ancestor=spec.ancestor, progress=update)
 
 
 def train_model(prepared: PreparedRun, folder: Path | str, listener: Listener | None = None) -> TrainedRun:
@@ -93,6 +101,7 @@ def predict(
     window: WindowChange = WindowChange(),
     *,
     keep_largest: Sequence[int] | None = None,
+    workspace: Path | str | None = None,
 ) -> Predictions:
     """Write masks for a file or a folder, with a model on disk. Bad scans are listed in `errors`."""
     if not (scans := Path(scans).expanduser()).exists():
@@ -101,4 +110,5 @@ def predict(
     saved = read_model(Path(model).expanduser())
     segmenter = Segmenter.load(saved, window.on(saved.card.window), keep_largest)
     with show_progress("Predicting") as update:
-        return predict_files([segmenter], scans, Path(out).expanduser().absolute(), progress=update)
+        out = Path(out).expanduser().absolute()
+        return with_review(predict_files([segmenter], scans, out, progress=update), out, Workspace.locate(workspace))

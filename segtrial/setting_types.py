@@ -30,12 +30,16 @@ def whole_number(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
+def _path_as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, PurePath) else value
+
+
 def _as_texts(value: Any) -> Any:
     """Let one path stand for a list, and a `Path` for its text. A comma may be part of a path."""
     values = [value] if isinstance(value, str | PurePath) else value
     if not isinstance(values, list | tuple):
         return values
-    return [str(each) if isinstance(each, PurePath) else each for each in values]
+    return list(map(_path_as_text, values))
 
 
 def _not_blank(name: str, info: ValidationInfo) -> str:
@@ -49,6 +53,12 @@ def _fit_for_a_uri(name: str, info: ValidationInfo) -> str:
     if info.context != ON_DISK and (name == "." or name.startswith("..") or set(name) & set("/:@\\%#?")):
         raise ValueError("a model's name cannot be a dot, begin with two dots, or hold any of / : @ \\ % # ?")
     return name
+
+
+def _not_zero(value: int) -> int:
+    if not value:
+        raise ValueError("0 is the background, so unknown voxels need another value")
+    return value
 
 
 def _compiles(pattern: str) -> str:
@@ -82,6 +92,8 @@ Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=
 ExperimentName = Annotated[Name, AfterValidator(_not_blank)]
 ModelName = Annotated[ExperimentName, AfterValidator(_fit_for_a_uri)]
 Pattern = Annotated[Name, AfterValidator(_compiles)]
+IgnoreValue = Annotated[int, BeforeValidator(_not_yes_or_no), AfterValidator(_not_zero)]
+Location = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True), BeforeValidator(_path_as_text)]
 LabelValues = Annotated[tuple[Count, ...], Listed, Field(min_length=1)]
 Plugins = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
 

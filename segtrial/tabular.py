@@ -5,10 +5,12 @@ import html
 import io
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segtrial.config import Frozen
 from segtrial.errors import InputError
+from segtrial.storage import atomic_write
 
 if TYPE_CHECKING:
     import pandas
@@ -55,6 +57,11 @@ def to_csv(rows: Records) -> str:
     lines = [list(rows[0]), *(row.values() for row in rows)] if rows else []
     csv.writer(text, lineterminator="\n").writerows(map(_without_formula, line) for line in lines)
     return text.getvalue()
+
+
+def write_csv(path: Path, rows: Records) -> None:
+    with atomic_write(path) as file:
+        file.write(to_csv(rows).encode())
 
 
 def _without_formula(cell: object) -> object:

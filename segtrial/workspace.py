@@ -68,6 +68,16 @@ class Workspace:
         return self.root / "runs"
 
     @property
+    def predictions(self) -> Path:
+        """Where the service puts masks for which nobody named a folder."""
+        return Path(os.environ.get("SEGTRIAL_PREDICTIONS") or self.root / "predictions")
+
+    @property
+    def predicted(self) -> Path:
+        """An empty file for each mask that was predicted, named by its mark."""
+        return self.root / "predicted"
+
+    @property
     def outbox(self) -> Path:
         return self.root / "outbox"
 

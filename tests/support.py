@@ -64,11 +64,11 @@ def set_up(data, workspace, settings):
     """The split, cache, card and patches of a run, as its tasks would make them."""
     from segtrial import library
     from segtrial.training.patches import Patches
-    from segtrial.training.recipe import unlabelled_pool
+    from segtrial.training.recipe import pseudo_labelled
 
     prepared = library.prepare(data, settings, workspace=workspace.root)
     split, card = prepared.data.split, prepared.recipe.card
-    pools = prepared.cached(split.labelled), prepared.cached(unlabelled_pool(split, settings))
+    pools = prepared.cached(split.labelled), prepared.cached(pseudo_labelled(split, settings))
     cache = Cache(workspace, card.plan.resampling, card.labels)
     return split, cache, card, Patches(*pools, card, prepared.recipe.settings)
 

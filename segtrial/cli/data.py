@@ -9,6 +9,7 @@ from cyclopts import Parameter
 from segtrial import api
 from segtrial.cli import output
 from segtrial.cli.options import Common, Config, Data, One, Pairs, load_settings, only
+from segtrial.config import Reading
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def check(
     common: Common = Common(),
 ) -> int:
     """Read every file, list every problem, and summarise the data."""
-    settings = load_settings(config, only(pairs, "labels", "segments", "subject_pattern"), {})
+    settings = load_settings(config, only(pairs, "labels", *Reading.model_fields), {})
     result = api.check(
         data,
         labels=settings.labels,

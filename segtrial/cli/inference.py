@@ -10,6 +10,7 @@ from segtrial.cli import output
 from segtrial.cli.options import Common, Config, Data, Model, Pairs, Plugin, Windows, Workers, load_settings, only
 from segtrial.config import MaskFormat, Reading, SettingsFile, WindowChange
 
+_MOST_SHOWN = 5
 Tolerance = Annotated[float | None, Parameter(help="For NSD, how many mm apart borders may be. Default: 2.")]
 
 
@@ -94,7 +95,7 @@ def predict(
     workers: Workers = None,
     common: Common = Common(),
 ) -> int:
-    """Write masks for a file or a folder, on each scan's own grid."""
+    """Write masks for a file or a folder, on each scan's own grid, with their volumes and a review page."""
     given = flags.flags() | {"cluster.workers": workers}
     settings = load_settings(
         flags.config, only(pairs, "window", "keep_largest", "cluster", "plugins"), given, flags.plugin
@@ -115,7 +116,11 @@ def predict(
         "Windows": output.windows(result.windows[0]),
         "Wrote": f"{len(result.outputs) - result.reused} mask(s) to {out}",
     }
-    output.show(result, common, facts=facts)
+    if flagged := result.least_trusted(flagged=True):
+        facts["Flagged"] = f"{len(flagged)} of {len(result.outputs)} case(s)"
+    if result.review:
+        facts |= {"Review": str(result.review), "Volumes": str(result.summary)}
+    output.show(result, common, [(flagged or result.least_trusted())[:_MOST_SHOWN]], facts)
     return output.report_errors(result.errors)
 
 
@@ -125,14 +130,18 @@ def score(
     /,
     *pairs: Pairs,
     tolerance_mm: Tolerance = None,
+    csv: Annotated[Path | None, Parameter(help="Write each case's and label's scores to this file.")] = None,
     config: Config = None,
     common: Common = Common(),
 ) -> None:
-    """Compute Dice, HD95, ASSD and NSD between two folders of masks."""
-    settings = load_settings(config, only(pairs, "labels", "segments", "tolerance_mm"), {})
+    """Compute Dice, HD95, ASSD, NSD and volume error between two folders of masks."""
+    settings = load_settings(
+        config, only(pairs, "labels", "segments", "ignore_value", "empty_slices", "tolerance_mm"), {}
+    )
     # The flag bypasses the settings, because they refuse a tolerance of 0, which is valid here.
     tolerance_mm = settings.tolerance_mm if tolerance_mm is None else tolerance_mm
-    output.scores(api.score(predictions, references, tolerance_mm, settings.labels, settings.segments), common)
+    result = api.score(predictions, references, tolerance_mm, settings.labels, reading=settings.reading, csv=csv)
+    output.scores(result, common, {"Wrote": csv} if csv else {}, volumes=True)
 
 
 def _window_change(settings: SettingsFile) -> WindowChange:

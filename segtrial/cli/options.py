@@ -84,11 +84,13 @@ class Shared:
     """The MLflow experiment."""
     name: str | None = None
     """The name in the model registry. Default: the data folder's."""
+    start_from: Annotated[str | None, Parameter(name="--from")] = None
+    """Start from this model, with its plan: an MLflow URI or an exported folder."""
     config: Config = None
     plugin: Plugin = None
 
     def flags(self) -> dict[str, Any]:
-        names = ("fold", "seed", "steps", "minutes", "experiment", "name")
+        names = ("fold", "seed", "steps", "minutes", "experiment", "name", "start_from")
         return {name: getattr(self, name) for name in names} | {"window.roi": self.roi}
 
 

@@ -65,13 +65,17 @@ def print_json(result: Any) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def scores(result: ScoreResult, common: Common, facts: Mapping[str, object] | None = None) -> None:
+def scores(
+    result: ScoreResult, common: Common, facts: Mapping[str, object] | None = None, volumes: bool = False
+) -> None:
     from segtrial.reporting.tables import label_rows
 
     cases = len({row.case for row in result.cases})
     counts = "{missed:.0f} with one mask empty (Dice 0), {both_empty:.0f} left out with both empty"
+    if result.metrics.get("partial"):
+        counts += ", {partial:.0f} with a partial reference"
     scored = f"{cases} cases; of their labels, {counts.format(**result.metrics)}" if cases else "no case"
-    show(result, common, [label_rows(result)], {"Scored": scored, **(facts or {})})
+    show(result, common, [label_rows(result, volumes)], {"Scored": scored, **(facts or {})})
 
 
 def training(result: TrainResult, common: Common) -> None:

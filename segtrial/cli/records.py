@@ -12,8 +12,7 @@ from segtrial.cli import output
 from segtrial.cli.options import Common
 from segtrial.errors import FileError
 from segtrial.experiments.listing import Listed, Sort
-from segtrial.storage import atomic_write
-from segtrial.tabular import Tabular, to_csv
+from segtrial.tabular import Tabular, write_csv
 
 _MOST_SHOWN = 30
 
@@ -79,7 +78,6 @@ def _show(
     if filters.csv:
         if filters.csv.exists():
             raise FileError(filters.csv, "exists. Remove it, or give another --csv.")
-        with atomic_write(filters.csv) as file:
-            file.write(to_csv(records).encode())
+        write_csv(filters.csv, records)
     more = f", of which {len(rows)} are shown. --limit shows more, and --csv writes all" if records[len(rows) :] else ""
     output.show(result, common, [rows], settings, [] if settings else [f"{result.headline()}{more}."])

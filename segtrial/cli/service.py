@@ -46,7 +46,11 @@ def retrain(data: Data, /, *pairs: Pairs, flags: One = One(), common: Common = C
     settings = load_settings(flags.config, without(pairs, "compare", "cluster", "tune"), flags.flags(), flags.plugin)
     result = api.retrain(data, settings.training(), settings.retrain, workspace=common.workspace)
     champion = f"{result.champion_uri}, version {result.champion_version}" if result.champion_uri else "none yet"
-    output.show(result, common, facts={"Decision": result.decision, "Champion": champion})
+    facts, masks = {"Decision": result.decision, "Champion": champion}, result.incoming
+    if masks:
+        facts |= {"Incoming": masks.headline(), "Review": str(masks.review or "nothing")}
+        output.report_errors(masks.errors)
+    output.show(result, common, [masks.least_trusted(flagged=True)] if masks else [], facts)
 
 
 def rollback(

@@ -11,11 +11,12 @@ import numpy as np
 from segtrial.data.arrays import map_array
 from segtrial.data.boxes import corners
 from segtrial.data.components import largest_cluster_fraction
-from segtrial.data.facts import CaseFacts, ImageFacts, image_facts, load_mask
+from segtrial.data.facts import CaseFacts, ImageFacts, cached_mask, image_facts
 from segtrial.data.formats.volume import MAX_VOXELS
 from segtrial.data.geometry import Box
 from segtrial.data.intensity import AIR_HU, Intensity, describe
-from segtrial.data.labels import LabelEncoding
+from segtrial.data.labels import UNKNOWN_CLASS, LabelEncoding
+from segtrial.data.partial import completed
 from segtrial.data.resampling import Resampling
 from segtrial.data.scans import Scan, read_image
 from segtrial.errors import FileError
@@ -64,9 +65,19 @@ class PreparedCase:
         return map_array(self.image_path)[self.box]
 
     def classes(self) -> np.ndarray:
-        """The (x, y, z) class map on the model's grid, memory-mapped."""
+        """The (x, y, z) class map on the model's grid, memory-mapped. It may hold `UNKNOWN_CLASS`."""
         assert self.classes_path is not None
         return map_array(self.classes_path)[self.box]
+
+    @property
+    def has_unknown_voxels(self) -> bool:
+        return self.facts.mask is not None and self.facts.mask.known_fraction < 1
+
+    def estimated_classes(self, resampling: Resampling) -> np.ndarray:
+        """The class map with an estimate in place of unknown voxels, for the structures' sizes and places."""
+        if not self.has_unknown_voxels:
+            return self.classes()
+        return _estimated(self.classes(), model_spacing(self.facts.image, resampling))
 
     def image_entry(self) -> ImageEntry:
         """The intensities are those of the whole scan, also for a box."""
@@ -116,19 +127,20 @@ class Cache:
             voxels = resample_scan(scan, case.facts.image, self.resampling)
             _store(case.image_path, voxels, _image_entry(voxels, describe(voxels)))
         if case.classes_path and not _whole(case.classes_path, ClassesEntry):
-            classes = self.labels.to_classes(load_mask(case.facts, self.workspace))
-            classes = self.resampling.classes(classes, case.facts.image.spacing)
+            values, known = cached_mask(case.facts, self.workspace)
+            classes = self.resampling.classes(self.labels.to_classes(values), case.facts.image.spacing, known)
             _store(case.classes_path, classes, self._classes_entry(classes, case))
 
     def _classes_entry(self, classes: np.ndarray, case: PreparedCase) -> ClassesEntry:
-        where = np.argwhere(classes)
+        where = np.argwhere((classes != 0) & (classes != UNKNOWN_CLASS))
         found = classes[tuple(where.T)]
         present = np.unique(found).tolist()
         spacing = model_spacing(case.facts.image, self.resampling)
+        whole = _estimated(classes, spacing) if case.has_unknown_voxels else classes
         return ClassesEntry(
             points={index: _sample(where[found == index], _POINTS).tolist() for index in present},
             foreground=case.image()[tuple(_sample(where, _INTENSITIES).T)].tolist(),
-            main_share={index: largest_cluster_fraction(classes == index, spacing) for index in present},
+            main_share={index: largest_cluster_fraction(whole == index, spacing) for index in present},
         )
 
     def _refuse_if_too_large(self, cases: Sequence[PreparedCase]) -> None:
@@ -160,6 +172,11 @@ def model_spacing(facts: ImageFacts, resampling: Resampling) -> tuple[float, ...
     """A scan's true voxel size in mm on the model's grid."""
     sizes = zip(resampling.axes(facts.spacing), resampling.shape(facts.shape, facts.spacing), strict=True)
     return tuple(facts.spacing[axis] * facts.shape[axis] / size for axis, size in sizes)
+
+
+def _estimated(classes: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
+    known = classes != UNKNOWN_CLASS
+    return completed(classes * known, known, spacing)
 
 
 def _checked_shape(facts: ImageFacts, resampling: Resampling, source: Path) -> tuple[int, ...]:

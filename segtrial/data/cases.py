@@ -33,6 +33,13 @@ class Case(Frozen):
     """If the mask's structures have names, it is put together from these."""
     may_overlap: bool = False
     """The user gave the segments' order, so a later one is drawn over an earlier one."""
+    ignored: tuple[int, ...] = ()
+    """The mask values of unknown voxels."""
+    empty_slices_unknown: bool = False
+    drawn_as_listed: str = ""
+    """What a case list says of the labels that are drawn in the mask."""
+    drawn: tuple[int, ...] | None = None
+    """Their values. None if all labels are drawn."""
 
 
 class GivenFold(Frozen):
@@ -63,6 +70,11 @@ def case_name(path: Path) -> str | None:
     """The file's name without its extension, or None if the extension is not that of a scan."""
     # macOS stores accents decomposed, and other systems composed.
     return unicodedata.normalize("NFC", parts[0]) if (parts := split_name(path.name)) else None
+
+
+def name_key(name: str) -> str:
+    """The same for all usual spellings of a label's name."""
+    return " ".join(name.casefold().replace("_", " ").replace("-", " ").split())
 
 
 def entries(folder: Path) -> list[Path]:

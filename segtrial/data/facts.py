@@ -1,8 +1,6 @@
 """Facts about a case's image and mask. They are cached by the files' paths, sizes and modification times."""
 
-import itertools
 import math
-import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,20 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from segtrial.config import Frozen
-from segtrial.data.arrays import read_arrays
 from segtrial.data.cases import Case
 from segtrial.data.findings import Finding
 from segtrial.data.formats import files_of
-from segtrial.data.geometry import bounding_box
 from segtrial.data.intensity import Intensity, describe
-from segtrial.data.scans import Scan, read_image, read_mask, value_counts, voxel_hash
-from segtrial.data.segments import read_case_mask
+from segtrial.data.labels import LabelEncoding
+from segtrial.data.masks import Mask, MaskFacts, is_stored, read_case_mask, store_mask, stored_mask
+from segtrial.data.scans import Scan, read_image, read_mask
 from segtrial.errors import FileError, InputError
-from segtrial.storage import Stored, atomic_write, digest, same_values
+from segtrial.storage import Stored, digest, same_values
 from segtrial.workspace import Workspace
-
-_FLAT = 8
-"""No structure that is this many slices wide lies in one slice."""
 
 
 class ImageFacts(Frozen):
@@ -34,14 +28,6 @@ class ImageFacts(Frozen):
     shape: tuple[int, ...]
     spacing: tuple[float, ...]
     channels: tuple[Intensity, ...]
-
-
-class MaskFacts(Frozen):
-    digest: str
-    counts: dict[int, int]
-    """The number of voxels that have each foreground value."""
-    few_slices: bool = False
-    """It seems to be drawn on single slices, with empty ones between them."""
 
 
 class CaseFacts(Stored):
@@ -56,6 +42,11 @@ class CaseFacts(Stored):
     @property
     def name(self) -> str:
         return self.case.name
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether a model may be scored against its mask."""
+        return self.mask is not None and not self.mask.predicted
 
     def without_mask(self) -> "CaseFacts":
         case = self.case.model_copy(update={"label": None, "segments": None})
@@ -84,7 +75,7 @@ def case_facts(case: Case, workspace: Workspace) -> CaseFacts | list[Finding]:
     # A damaged entry of the cache is made again.
     with suppress(FileNotFoundError, FileError):
         facts = CaseFacts.read(path)
-        if facts.mask is None or zipfile.is_zipfile(_mask_path(facts.mask, workspace)):
+        if facts.mask is None or is_stored(facts.mask, workspace):
             return facts.model_copy(update={"case": case})
     try:
         image = read_image(case.images)
@@ -97,7 +88,7 @@ def case_facts(case: Case, workspace: Workspace) -> CaseFacts | list[Finding]:
     facts = CaseFacts(
         case=case,
         image=image_facts(image),
-        mask=None if mask is None else _store_mask(mask, image.grid.spacing, workspace),
+        mask=None if mask is None else store_mask(case, mask, image.grid.spacing, workspace),
         warnings=image.warnings + warnings,
     )
     facts.write(path)
@@ -108,16 +99,21 @@ def _faults_of_mask(case: Case) -> list[Finding]:
     """Those that show without its image."""
     try:
         if case.label and case.segments is None:
-            read_mask(case.label)
+            read_mask(case.label, ignored=case.ignored)
     except FileError as error:
         return [Finding.of(error)]
     return []
 
 
 def volume_ml(case: CaseFacts, values: Sequence[int]) -> float:
-    """Of the voxels that have one of these mask values."""
-    counts = case.mask.counts if case.mask else {}
+    """Of the voxels that have one of these mask values. It is an estimate if some slices are unknown."""
+    counts = (case.mask.estimated_counts or case.mask.counts) if case.mask else {}
     return sum(counts.get(value, 0) for value in values) * math.prod(case.image.spacing) / 1000
+
+
+def undrawn_classes(case: CaseFacts, labels: LabelEncoding) -> np.ndarray:
+    """For each class, with the background first: whether the zeros of the case's mask may hide it."""
+    return np.array([False, *(case.mask is not None and not case.mask.covers(label.values) for label in labels)])
 
 
 def file_states(case: Case) -> list[tuple[int, int]]:
@@ -129,40 +125,17 @@ def file_states(case: Case) -> list[tuple[int, int]]:
     return states
 
 
-def load_mask(facts: CaseFacts, workspace: Workspace) -> np.ndarray:
-    """A labelled case's mask values as (x, y, z) on its original grid, from the cache."""
+def cached_mask(facts: CaseFacts, workspace: Workspace) -> Mask:
+    """A labelled case's mask on its original grid."""
     assert facts.mask is not None
-    if not (path := _mask_path(facts.mask, workspace)).exists():
+    if not is_stored(facts.mask, workspace):
         # `clean` may run between two library calls.
         again = case_facts(facts.case, workspace)
-        if not isinstance(again, CaseFacts) or again.mask != facts.mask:
+        if not isinstance(again, CaseFacts) or not again.mask or again.mask.digest != facts.mask.digest:
             raise InputError(f"The files of case {facts.name} changed after they were checked. Prepare the data again.")
-    stored = read_arrays(path)
-    values, start = stored["values"], stored["start"]
-    mask = np.zeros(facts.image.shape, values.dtype, order="F")
-    mask[tuple(slice(first, first + size) for first, size in zip(start, values.shape, strict=True))] = values
-    return mask
+    return stored_mask(facts.mask, facts.image.shape, workspace)
 
 
-def _store_mask(mask: np.ndarray, spacing: Sequence[float], workspace: Workspace) -> MaskFacts:
-    box = bounding_box(mask) or (slice(0, 0),) * 3
-    few = any(_on_few_slices(mask[box], spacing, axis) for axis in range(3) if mask.shape[axis] > 3)
-    facts = MaskFacts(digest=voxel_hash(mask), counts=value_counts(mask), few_slices=few)
-    with atomic_write(_mask_path(facts, workspace)) as file:
-        np.savez_compressed(file, values=mask[box], start=[part.start for part in box])
-    return facts
-
-
-def _on_few_slices(drawn: np.ndarray, spacing: Sequence[float], axis: int) -> bool:
-    """Whether a mask, cut to its foreground, is a flat sheet, or one structure in slices that do not touch."""
-    slices = np.moveaxis(drawn != 0, axis, 0)
-    used = np.flatnonzero(slices.any(axis=(1, 2)))
-    if len(used) == 1:
-        return bool(np.delete(np.multiply(drawn.shape, spacing), axis).min() > _FLAT * spacing[axis])
-    if not len(used) or np.mean(np.diff(used) > 1) < 0.7:
-        return False
-    return bool(np.mean([(slices[one] & slices[other]).any() for one, other in itertools.pairwise(used)]) > 0.7)
-
-
-def _mask_path(facts: MaskFacts, workspace: Workspace) -> Path:
-    return workspace.cache / "masks" / f"{facts.digest}.v{CaseFacts.VERSION}.npz"
+def load_mask(facts: CaseFacts, workspace: Workspace) -> np.ndarray:
+    """The (x, y, z) values of `cached_mask`."""
+    return cached_mask(facts, workspace).values

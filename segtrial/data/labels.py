@@ -11,6 +11,9 @@ from segtrial.config import MAX_CLASSES, Frozen
 from segtrial.data.geometry import bounding_box
 from segtrial.errors import InputError
 
+UNKNOWN_CLASS = 255
+"""In a class map, a voxel whose class is unknown. It is above `MAX_CLASSES`."""
+
 
 class Label(Frozen):
     name: str

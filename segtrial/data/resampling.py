@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from scipy import ndimage
 
 from segtrial.config import Frozen, Spacing
 from segtrial.data.geometry import Box, bounding_box, span
+from segtrial.data.labels import UNKNOWN_CLASS
 
 THICK = 3.0
 """An axis is thick when its spacing is over this many times the finest."""
@@ -56,8 +58,20 @@ class Resampling(Frozen):
             _in_slabs(turned[..., channel], weights, least, resampled[..., channel])
         return resampled
 
-    def classes(self, classes: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
-        """Resample an (x, y, z) class map to the model's grid. Each voxel takes the class that covers most of it."""
+    def classes(self, classes: np.ndarray, spacing: Sequence[float], known: np.ndarray | None = None) -> np.ndarray:
+        """Resample an (x, y, z) class map to the model's grid. Each voxel takes the class that covers most of it.
+
+        If only the voxels in `known` are, only they count, and the result has `UNKNOWN_CLASS` away from them.
+        """
+        if known is None:
+            return self._classes(classes, spacing, 1.0)
+        seen = self.image(known.view(np.uint8)[..., None], spacing)[..., 0]
+        result = self._classes(classes, spacing, seen)
+        # The limit is relative, so that a thin drawn slice keeps the coarse voxels that hold most of it.
+        result[seen <= ndimage.maximum_filter(seen, 3) / 2] = UNKNOWN_CLASS
+        return result
+
+    def _classes(self, classes: np.ndarray, spacing: Sequence[float], seen: np.ndarray | float) -> np.ndarray:
         weights = self._weights(classes.shape, spacing)
         classes = classes.transpose(self.axes(spacing))
         result = np.zeros([len(matrix) for matrix in weights], np.uint8)
@@ -74,7 +88,7 @@ class Resampling(Frozen):
             result[target][fraction > best[target]] = index
             best[target] = np.maximum(best[target], fraction)
             covered[target] += fraction
-        result[best < 1 - covered] = 0
+        result[best < seen - covered] = 0
         return result
 
     def _weights(self, shape: Sequence[int], spacing: Sequence[float]) -> list[np.ndarray]:

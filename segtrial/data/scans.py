@@ -34,6 +34,8 @@ class Scan:
     orientation: np.ndarray
     warnings: tuple[Finding, ...]
     canvas: Canvas
+    unknown: np.ndarray | None = None
+    """(x, y, z) booleans for a mask that was read with values to ignore. Its voxels are 0 there."""
 
     def as_stored(self, voxels: np.ndarray) -> np.ndarray:
         """An (x, y, z, ...) array on this scan's grid, in the axis order of the scan's file."""
@@ -90,7 +92,7 @@ def as_image(files: Sequence[Volume]) -> Scan:
     return Scan(first.source, voxels, grid, first.header, orientation, tuple(warnings), canvas)
 
 
-def read_mask(path: Path, like: Scan | Canvas | None = None) -> Scan:
+def read_mask(path: Path, like: Scan | Canvas | None = None, ignored: Sequence[int] = ()) -> Scan:
     """Read a mask of whole numbers. If `like` is given, the mask must be on that grid, or on a box of it."""
     file = read_volume(path)
     if file.voxels.shape[3] != 1:
@@ -101,6 +103,11 @@ def read_mask(path: Path, like: Scan | Canvas | None = None) -> Scan:
     canvas = like.canvas if isinstance(like, Scan) else like or canvas_of(file)
     orientation, place = canvas.place(_grids(file), path, cropped=True)
     stored = turn(file.voxels[..., 0], orientation)
+    unknown = None
+    if ignored:
+        unknown = np.zeros(canvas.grid.shape, bool, order="F")
+        unknown[place] = np.isin(np.rint(stored) if stored.dtype.kind == "f" else stored, ignored)
+        stored = np.where(unknown[place], 0, stored)
     box = bounding_box(stored) or (slice(0, 1),) * 3
     values, notes = _whole_numbers(stored[box], path)
     voxels = np.zeros(canvas.grid.shape, values.dtype, order="F")
@@ -108,7 +115,7 @@ def read_mask(path: Path, like: Scan | Canvas | None = None) -> Scan:
     if stored.shape != voxels.shape:
         notes.append("covers only a part of its scan. The rest was taken as background.")
     warnings = tuple(Finding(file=str(path), message=text) for text in (*file.warnings, *notes))
-    return Scan(path, voxels, canvas.grid, file.header, orientation, warnings, canvas)
+    return Scan(path, voxels, canvas.grid, file.header, orientation, warnings, canvas, unknown)
 
 
 def canvas_of(file: Volume) -> Canvas:
@@ -161,6 +168,7 @@ def _whole_numbers(values: np.ndarray, path: Path) -> tuple[np.ndarray, list[str
     if found and (found[0] < 0 or found[-1] >= 2**32):
         raise FileError(
             path,
-            f"holds values from {found[0]:g} to {found[-1]:g}. Number labels from 1, background as 0. {remedy}",
+            f"holds values from {found[0]:g} to {found[-1]:g}. Number labels from 1, background as 0, and give the "
+            f"value of unknown voxels as ignore_value. {remedy}",
         )
     return values.astype(np.min_scalar_type(int(max(found, default=0)))), notes

@@ -14,10 +14,11 @@ import numpy as np
 
 from segtrial.config import MAX_CLASSES
 from segtrial.data.canvas import Canvas, Piece
-from segtrial.data.cases import Case, Dataset, Segment, case_name, entries
+from segtrial.data.cases import Case, Dataset, Segment, case_name, entries, name_key
 from segtrial.data.findings import Finding
 from segtrial.data.formats import DICOM, NRRD, SLICER, format_by_name, format_of, segments_module
 from segtrial.data.geometry import bounding_box
+from segtrial.data.partial import IGNORE
 from segtrial.data.scans import read_mask, value_counts
 from segtrial.errors import FileError, InputError
 from segtrial.text import quoted, some
@@ -25,12 +26,9 @@ from segtrial.text import quoted, some
 ALL_OTHERS = "*"
 
 
-def read_case_mask(case: Case, canvas: Canvas) -> tuple[np.ndarray, tuple[Finding, ...]]:
-    """A labelled case's (x, y, z) mask values on the canvas, and warnings."""
-    assert case.label is not None
-    if case.segments is None:
-        mask = read_mask(case.label, canvas)
-        return mask.voxels, mask.warnings
+def read_segments(case: Case, canvas: Canvas) -> tuple[np.ndarray, tuple[Finding, ...]]:
+    """The (x, y, z) mask values of a case's segments on the canvas, and warnings."""
+    assert case.label is not None and case.segments is not None
     values = list(dict.fromkeys(each.value for each in case.segments))
     drawn, warnings = np.zeros(canvas.grid.shape, np.uint8, "F"), list[Finding]()
     sizes, overlaps = Counter[str](), list[tuple[int, int]]()
@@ -73,12 +71,12 @@ def with_segments(
         if order and strict and not errors:
             raise InputError("`segments` is set, but no mask names its segments. To choose among values, use `labels`.")
         return dataset.model_copy(update={"cases": tuple(cases), "errors": tuple(errors)})
-    spelled = {_key(each.name): each.name for each in reversed(found)}
-    if strict and (unknown := [name for name in order if name != ALL_OTHERS and _key(name) not in spelled]):
+    spelled = {name_key(each.name): each.name for each in reversed(found)}
+    if strict and (unknown := [name for name in order if name != ALL_OTHERS and name_key(name) not in spelled]):
         raise InputError(f"`segments` names {quoted(unknown)}, but the masks have {some([*spelled.values()], 30)}.")
     keys = _chosen(spelled, order, dataset.source)
     values = _numbered(keys, found, dataset.label_names or known or {}, bool(order), bool(dataset.label_names))
-    if not dataset.label_names and any(each.value != values.get(_key(each.name)) for each in found):
+    if not dataset.label_names and any(each.value != values.get(name_key(each.name)) for each in found):
         message = (
             "has plain numbers, while other masks name their segments and were numbered anew. "
             "Say in a dataset.json which name each number has, or save this mask with names."
@@ -87,18 +85,16 @@ def with_segments(
     rank = {key: position for position, key in enumerate(keys)}
     for position, case in enumerate(cases):
         if case.segments is not None:
-            own = sorted((each for each in case.segments if _key(each.name) in rank), key=lambda s: rank[_key(s.name)])
-            own = [each.model_copy(update={"value": values[_key(each.name)]}) for each in own]
+            own = sorted(
+                (each for each in case.segments if name_key(each.name) in rank), key=lambda s: rank[name_key(s.name)]
+            )
+            own = [each.model_copy(update={"value": values[name_key(each.name)]}) for each in own]
             cases[position] = case.model_copy(update={"segments": tuple(own), "may_overlap": bool(order)})
     names = dict(sorted(({values[key]: spelled[key] for key in keys} | (dataset.label_names or {})).items()))
     by_value = sorted(keys, key=values.__getitem__)
     note = f"The segments have these values: {some([f'{spelled[key]} {values[key]}' for key in by_value], 10)}."
     changes = {"cases": tuple(cases), "errors": tuple(errors), "label_names": names, "notes": (*dataset.notes, note)}
     return dataset.model_copy(update=changes | {"warnings": (*dataset.warnings, *_not_in_all(cases, names))})
-
-
-def _key(name: str) -> str:
-    return " ".join(name.casefold().replace("_", " ").replace("-", " ").split())
 
 
 def _own_segments(case: Case) -> tuple[Segment, ...] | None:
@@ -113,10 +109,10 @@ def _own_segments(case: Case) -> tuple[Segment, ...] | None:
     found: list[Segment] = []
     for each in given:
         inner = _named_in(each.file)
-        found += [own for own in inner if _key(own.name) == _key(each.name)] or inner or [each]
-    for name, count in Counter(name for name, _ in {(_key(each.name), each.file) for each in found}).items():
+        found += [own for own in inner if name_key(own.name) == name_key(each.name)] or inner or [each]
+    for name, count in Counter(name for name, _ in {(name_key(each.name), each.file) for each in found}).items():
         if count > 1:
-            twins = [each.file for each in found if _key(each.name) == name]
+            twins = [each.file for each in found if name_key(each.name) == name]
             raise FileError(twins[0], f"draws '{name}' on the same scan as {twins[-1]}. Keep one of the masks.")
     return tuple(found)
 
@@ -131,9 +127,9 @@ def _named_in(path: Path) -> list[Segment]:
 def _chosen(spelled: dict[str, str], order: Sequence[str], source: Path) -> list[str]:
     """The keys of the segments to read, in the order of drawing."""
     others = sorted(
-        spelled.keys() - set(map(_key, order)), key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(9), key)
+        spelled.keys() - set(map(name_key, order)), key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(9), key)
     )
-    keys = [key for name in order or [ALL_OTHERS] for key in (others if name == ALL_OTHERS else [_key(name)])]
+    keys = [key for name in order or [ALL_OTHERS] for key in (others if name == ALL_OTHERS else [name_key(name)])]
     if len(keys) >= MAX_CLASSES:
         raise FileError(
             source, f"has {len(keys)} segments; the limit is {MAX_CLASSES - 1}. Choose some with `segments`."
@@ -145,10 +141,10 @@ def _numbered(
     keys: list[str], found: list[Segment], declared: Mapping[int, str], ordered: bool, from_index: bool
 ) -> dict[str, int]:
     """A declared name has its value. The others keep their files' values if those agree, and else count up."""
-    values = {_key(name): value for value, name in declared.items() if _key(name) in keys}
+    values = {name_key(name): value for value, name in declared.items() if name_key(name) in keys}
     own = defaultdict(set)
     for each in found:
-        own[_key(each.name)].add(each.value)
+        own[name_key(each.name)].add(each.value)
     rest = [key for key in keys if key not in values]
     stated = [min(own[key]) for key in rest if len(own[key]) == 1]
     free = {value for value in stated if value > 0} - set(values.values())
@@ -161,11 +157,12 @@ def _numbered(
 def _not_in_all(cases: Sequence[Case], names: dict[int, str]) -> Iterator[Finding]:
     named = [case for case in cases if case.segments is not None]
     used = {each.value for case in named for each in case.segments or ()}
+    used -= {value for value, name in names.items() if name_key(name) == IGNORE}
     for case in named:
-        if lacking := sorted(used - {each.value for each in case.segments or ()}):
+        if not case.drawn_as_listed and (lacking := sorted(used - {each.value for each in case.segments or ()})):
             message = (
                 f"has no segment {quoted(names[value] for value in lacking)}, which so counts as absent from the "
-                "scan. If it is just not drawn, leave it out with `segments`."
+                "scan. If it is just not drawn, name the labels that are in a case list's column `drawn`."
             )
             yield Finding(file=str(case.label), message=message)
 

@@ -1,7 +1,7 @@
 """Hold out a fold, and choose the cases that one run may use."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from segtrial.config import FOLDS, Frozen, Settings
 from segtrial.data.facts import CaseFacts
@@ -55,7 +55,9 @@ def split_cases(survey: Survey, settings: Settings, workspace: Workspace) -> Spl
             f"{settings.fold} in {survey.dataset.source}. Ask for {len(drawn)} or fewer."
         )
     kept = drawn[: settings.labelled]
-    tuning_groups = {groups[case.name] for case in kept[::-1][: settings.tuning_cases]}
+    tuning_groups = {
+        groups[case.name] for case in [each for each in kept[::-1] if each.is_reference][: settings.tuning_cases]
+    }
     labelled = {case.name for case in kept if groups[case.name] not in tuning_groups}
     if not labelled:
         raise FileError(survey.dataset.source, "has no labelled case left to train on. Hold out fewer cases.")
@@ -64,9 +66,15 @@ def split_cases(survey: Survey, settings: Settings, workspace: Workspace) -> Spl
         unlabelled=tuple(
             case.without_mask() for case in pool if case.name not in labelled and groups[case.name] not in tuning_groups
         ),
-        tuning=tuple(case for case in kept if groups[case.name] in tuning_groups),
-        validation=tuple(case for case in survey.labelled if case.name in held_out),
+        tuning=tuple(case for case in kept if groups[case.name] in tuning_groups and case.is_reference),
+        validation=tuple(case for case in survey.cases if case.name in held_out and case.is_reference),
     )
+    if held_out and not split.validation:
+        raise FileError(
+            survey.dataset.source,
+            f"has only uncorrected predictions in fold {settings.fold}, and no model is scored against those. "
+            "Correct some of them, or give another --fold.",
+        )
     return split
 
 
@@ -76,6 +84,12 @@ def case_hashes(case: CaseFacts) -> set[str]:
     if case.case.subject:
         hashes.add(digest("subject", case.case.subject))
     return hashes
+
+
+def unseen(cases: Sequence[CaseFacts], trained_on: Iterable[str]) -> list[CaseFacts]:
+    """The cases that have none of these marks of `training_hashes`."""
+    seen = set(trained_on)
+    return [case for case in cases if not case_hashes(case) & seen]
 
 
 def content_hashes(case: CaseFacts) -> set[str]:

@@ -70,7 +70,8 @@ def summarise(
     survey: Survey, labels: Mapping[str, Sequence[int]] | None = None, folds: Mapping[str, Sequence[str]] | None = None
 ) -> CheckResult:
     """`labels` is the setting of that name, and `folds` has the cases that each fold holds out."""
-    labelled = sum(case.label is not None for case in survey.dataset.cases)
+    unlabelled = {case.name for case in survey.cases if not case.mask}
+    labelled = sum(case.label is not None and case.name not in unlabelled for case in survey.dataset.cases)
     warnings, groups = list(survey.warnings), subject_groups(survey.cases)
     if not survey.errors and not survey.dataset.folds and len({groups[case.name] for case in survey.labelled}) < 2:
         message = "has one labelled subject, too few to split. Train with --fold all."
@@ -86,7 +87,7 @@ def summarise(
             Fold(fold=fold, subjects=len({groups[name] for name in names}), cases=tuple(names))
             for fold, names in (folds or {}).items()
         ),
-        notes=survey.dataset.notes,
+        notes=survey.notes(),
     )
 
 

@@ -10,6 +10,7 @@ from segtrial.data.cases import Dataset
 from segtrial.data.facts import CaseFacts, case_facts
 from segtrial.data.findings import Finding, summed
 from segtrial.data.outliers import outliers
+from segtrial.data.predicted import with_prediction_noted
 from segtrial.errors import FileError, InputError
 from segtrial.machine import Progress, map_scans
 from segtrial.storage import Stored, digest, same_values
@@ -57,8 +58,18 @@ class Survey(Stored):
         content = [(case.name, case.image.digest, case.mask and case.mask.digest) for case in self.cases]
         return digest(content, self.dataset.label_names, self.dataset.modalities)
 
+    def notes(self) -> tuple[str, ...]:
+        """How the files were understood."""
+        masks = [case.mask for case in self.cases if case.mask]
+        notes = list(self.dataset.notes)
+        if known := [mask.known_fraction for mask in masks if mask.known_fraction < 1]:
+            notes.append(f"{len(known)} mask(s) are partial; {statistics.mean(known):.1%} of their voxels are known.")
+        if count := sum(mask.drawn is not None for mask in masks):
+            notes.append(f"In {count} mask(s), only the labels that the case list names are drawn.")
+        return tuple(notes)
+
     def log_warnings(self) -> None:
-        for note in self.dataset.notes:
+        for note in self.notes():
             logger.info("%s", note)
         for warning in self.warnings[:_MOST_WARNINGS]:
             logger.warning("%s", warning)
@@ -81,11 +92,13 @@ def survey_data(dataset: Dataset, workspace: Workspace, progress: Progress | Non
     voxel_mm = statistics.median_high([min(case.image.spacing) for case in read] or [1.0])
     misfits = {case.name: list(_misfits(case, dataset, channels, voxel_mm)) for case in read}
     errors += [error for found in misfits.values() for error in found]
-    cases = [case for case in read if not misfits[case.name]]
+    cases = [with_prediction_noted(case, workspace) for case in read if not misfits[case.name]]
+    oddities = list(_oddities(cases))
+    cases = [case.without_mask() if case.mask and not case.mask.known_fraction else case for case in cases]
     if not errors and not any(case.mask and case.mask.counts for case in cases):
         message = "has no labelled case. Add masks with foreground, named like their images, to labels/."
         errors.append(Finding(file=str(dataset.source), message=message))
-    warnings = [*dataset.warnings, *(found for case in cases for found in case.warnings), *_oddities(cases)]
+    warnings = [*dataset.warnings, *(found for case in cases for found in case.warnings), *oddities]
     warnings = [*summed(warnings), *outliers(cases)]
     return Survey(dataset=dataset, cases=tuple(cases), errors=summed(errors, _MOST_ALIKE), warnings=tuple(warnings))
 
@@ -149,9 +162,17 @@ def _oddities(cases: Sequence[CaseFacts]) -> Iterator[Finding]:
             yield Finding(
                 file=str(case.case.label),
                 message="seems to be drawn on a few slices only, so the others would teach that the structure is "
-                "background. Complete the mask, or remove it.",
+                "background. If they are just not drawn, set empty_slices=unknown.",
             )
-        if case.mask and not case.mask.counts:
+        if case.mask and case.mask.predicted:
+            yield Finding(
+                file=str(case.case.label),
+                message="is a prediction of segtrial's that nobody has corrected. It may be learned from, but no "
+                "model is scored against it.",
+            )
+        if case.mask and not case.mask.known_fraction:
+            yield Finding(file=str(case.case.label), message="has no known voxel, so its scan counts as unlabelled.")
+        elif case.mask and not case.mask.counts and not case.mask.partial:
             yield Finding(
                 file=str(case.case.label),
                 message="has no foreground, so the scan counts as free of every label. "

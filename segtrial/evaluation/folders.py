@@ -5,8 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-
+from segtrial.config import Reading
 from segtrial.data.canvas import Canvas
 from segtrial.data.cases import Case
 from segtrial.data.findings import Finding, summed
@@ -15,10 +14,11 @@ from segtrial.data.geometry import Grid
 from segtrial.data.labels import Label, LabelEncoding
 from segtrial.data.layouts.index import Index, read_index
 from segtrial.data.layouts.masks_only import pair_masks
+from segtrial.data.masks import Mask, is_untouched_prediction, read_case_mask
 from segtrial.data.scans import canvas_of, value_counts
-from segtrial.data.segments import read_case_mask
 from segtrial.errors import FileError, InputError
 from segtrial.evaluation.scores import CaseScore, Scores, score_case
+from segtrial.evaluation.suspicions import partial_notes
 from segtrial.machine import Progress, map_scans
 
 logger = logging.getLogger(__name__)
@@ -30,12 +30,12 @@ def score_folders(
     tolerance_mm: float = 2.0,
     labels: Mapping[str, Sequence[int]] | None = None,
     progress: Progress | None = None,
-    segments: Sequence[str] = (),
+    reading: Reading = Reading(),
 ) -> Scores:
     """Score every prediction. All unreadable or unmatched files are named in one error."""
     if not 0 <= tolerance_mm < float("inf"):
         raise InputError(f"--tolerance-mm must be 0 or more; received {tolerance_mm}.")
-    pairs, found = pair_masks(predictions, references, _index_beside(references), segments)
+    pairs, found = pair_masks(predictions, references, _index_beside(references), reading)
     errors, warnings = list(found.errors), list(found.warnings)
     chosen = LabelEncoding(tuple(Label(name=name, values=tuple(values)) for name, values in (labels or {}).items()))
     regions = () if chosen else found.regions
@@ -44,14 +44,16 @@ def score_folders(
 
     def score(pair: tuple[Case, Case]) -> list[CaseScore]:
         try:
-            masks, grid = _on_one_grid(*pair, warnings)
+            (mask, reference), grid = _on_one_grid(*pair, warnings)
         except FileError as error:
             errors.append(Finding.of(error))
             return []
-        ours, theirs = (chosen.to_values(chosen.to_classes(mask)) if chosen else mask for mask in masks)
+        ours, theirs = (
+            chosen.to_values(chosen.to_classes(each)) if chosen else each for each in (mask.values, reference.values)
+        )
         predicted.update(own := value_counts(ours))
         seen.update(values := sorted(own | value_counts(theirs)))
-        return score_case(pair[1].name, ours, theirs, regions or values, grid.spacing, tolerance_mm)
+        return score_case(pair[1].name, ours, theirs, regions or values, grid.spacing, tolerance_mm, reference.known)
 
     rows = [row for each in map_scans(score, pairs, progress) for row in each]
     if errors:
@@ -65,18 +67,18 @@ def score_folders(
     names = {value: (found.label_names or {}).get(value, f"label {value}") for value in sorted(seen)} | chosen.names
     for note in found.notes:
         logger.info("%s", note)
-    notes = tuple(map(str, summed(sorted(warnings, key=str))))
-    for note in notes:
-        logger.warning("%s", note)
-    return Scores(
+    scores = Scores(
         cases=tuple(rows),
         label_names={region.number: region.name for region in regions} or names,
         scored_cases=tuple(reference.name for _, reference in pairs),
-        warnings=notes,
     )
+    notes = (*map(str, summed(sorted(warnings, key=str))), *partial_notes(scores))
+    for note in notes:
+        logger.warning("%s", note)
+    return scores.model_copy(update={"warnings": notes})
 
 
-def _on_one_grid(mask: Case, reference: Case, warnings: list[Finding]) -> tuple[list[np.ndarray], Grid]:
+def _on_one_grid(mask: Case, reference: Case, warnings: list[Finding]) -> tuple[list[Mask], Grid]:
     """Either may be cropped, and the larger grid is used. Named segments may reach beyond each other."""
     canvases = [canvas for case in (reference, mask) if (canvas := _own_canvas(case))]
     if not canvases:
@@ -86,6 +88,9 @@ def _on_one_grid(mask: Case, reference: Case, warnings: list[Finding]) -> tuple[
         canvas = Canvas(canvas.source, canvases[0].grid.around(canvases[-1].grid))
     read = [read_case_mask(case, canvas) for case in (mask, reference)]
     warnings += [warning for _, own in read for warning in own]
+    if reference.label and reference.label.is_file() and is_untouched_prediction(reference.label):
+        message = "is itself an uncorrected prediction, so its scores show agreement and not accuracy."
+        warnings.append(Finding(file=str(reference.label), message=message))
     return [voxels for voxels, _ in read], canvas.grid
 
 

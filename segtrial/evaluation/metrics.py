@@ -13,13 +13,15 @@ from segtrial.data.geometry import bounding_box
 @dataclass(frozen=True)
 class Metrics:
     dice: float
-    hd95_mm: float
-    assd_mm: float
-    nsd: float
+    hd95_mm: float | None
+    assd_mm: float | None
+    nsd: float | None
     predicted_ml: float
     reference_ml: float
     missed: bool = False
     """Exactly one of the two masks is empty."""
+    partial: bool = False
+    """Only some voxels were known. All figures are of those, which do not show where the borders run."""
 
 
 def dice(predicted: np.ndarray, reference: np.ndarray) -> float | None:
@@ -54,6 +56,17 @@ def measure(
         predicted_ml=volumes[0],
         reference_ml=volumes[1],
     )
+
+
+def measure_known(
+    predicted: np.ndarray, reference: np.ndarray, known: np.ndarray, spacing_mm: Sequence[float]
+) -> Metrics | None:
+    """Like `measure`, from the known voxels alone."""
+    predicted, reference = predicted & known, reference & known
+    if (overlap := dice(predicted, reference)) is None:
+        return None
+    ours, theirs = (float(np.count_nonzero(mask) * np.prod(spacing_mm) / 1000) for mask in (predicted, reference))
+    return Metrics(overlap, None, None, None, ours, theirs, missed=not (ours and theirs), partial=True)
 
 
 def _border(mask: np.ndarray, axes: np.ndarray) -> np.ndarray:

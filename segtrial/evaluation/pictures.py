@@ -3,7 +3,6 @@
 import io
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.typing import LineStyleType
 
-from segtrial.data.geometry import bounding_box
+from segtrial.evaluation.sections import Outlined, Section, crop_mm
 
 # Okabe and Ito's colours that show on grey, then a few more.
 _COLOURS = (
@@ -30,41 +29,7 @@ _LINES: dict[str, LineStyleType] = {"reference": "solid", "prediction": (0, (2, 
 _PLANES = {"sagittal": 0, "coronal": 1, "axial": 2}
 _PANEL_INCHES, _COLUMNS = 2.2, 2
 """Two such panels side by side keep the text legible on a phone."""
-_MARGIN, _LEAST_MARGIN_MM = 0.2, 10.0
 _MOST_NAME = 26
-
-
-@dataclass(frozen=True)
-class Section:
-    """One slice. The two class maps are on one grid. `grey` covers the same area, but may have another resolution."""
-
-    grey: np.ndarray
-    reference: np.ndarray
-    prediction: np.ndarray
-    spacing_mm: np.ndarray
-    names: Sequence[str] = ()
-    """The labels' names, from class 1 on."""
-
-
-@dataclass(frozen=True)
-class Outlined:
-    """An image with its reference and predicted class maps, as (x, y, z) volumes."""
-
-    image: np.ndarray
-    reference: np.ndarray
-    prediction: np.ndarray
-    spacing_mm: Sequence[float]
-    names: Sequence[str] = ()
-
-    def section(self, axis: int | None = None) -> Section:
-        """The slice along `axis` that shows the reference best. By default, the best of all three axes."""
-        shown = self.reference if self.reference.any() else self.prediction
-        if axis is None:
-            axis = max(range(3), key=lambda axis: _fullest_slice(shown, axis)[1] / math.sqrt(self.spacing_mm[axis]))
-        index, _ = _fullest_slice(shown, axis)
-        grey = np.take(self.image, int((index + 0.5) * self.image.shape[axis] / shown.shape[axis]), axis)
-        reference, prediction = (np.take(mask, index, axis) for mask in (self.reference, self.prediction))
-        return Section(grey, reference, prediction, np.delete(self.spacing_mm, axis), self.names)
 
 
 def draw_case(title: str, case: Outlined) -> bytes:
@@ -81,20 +46,6 @@ def draw_side_by_side(rows: Mapping[str, Mapping[str, Section]]) -> bytes:
         for title, section in sections.items()
     ]
     return _png(", ".join(map(_shortened, rows)), panels)
-
-
-def crop_mm(sections: Sequence[Section]) -> np.ndarray:
-    """The (low, high) corners of a square that holds all outlines of these views of one slice, with a margin."""
-    spacing, drawn = sections[0].spacing_mm, np.any([(each.reference | each.prediction) for each in sections], axis=0)
-    whole = drawn.shape * spacing
-    if not drawn.any():
-        return np.array([[0, 0], whole])
-    where = np.argwhere(drawn)
-    low, high = where.min(axis=0) * spacing, (where.max(axis=0) + 1) * spacing
-    side = (high - low).max()
-    size = np.minimum(side + 2 * max(_MARGIN * side, _LEAST_MARGIN_MM), whole)
-    first = np.clip((low + high - size) / 2, 0, whole - size)
-    return np.array([first, first + size])
 
 
 def colour_of(index: int) -> str:
@@ -139,12 +90,3 @@ def _draw(axes: Axes, title: str, section: Section, crop: np.ndarray) -> None:
 
 def _shortened(name: str) -> str:
     return name if len(name) <= _MOST_NAME else f"...{name[3 - _MOST_NAME :]}"
-
-
-def _fullest_slice(classes: np.ndarray, axis: int) -> tuple[int, float]:
-    """The index of the slice that shows most, and its score. Square roots of areas favour slices with more labels."""
-    if (box := bounding_box(classes)) is None:
-        return classes.shape[axis] // 2, 0.0
-    slices = np.moveaxis(classes[box], axis, 0)
-    scores = [np.sqrt(np.bincount(each.ravel())[1:]).sum() for each in slices]
-    return box[axis].start + int(np.argmax(scores)), float(max(scores))

@@ -1,7 +1,7 @@
 """Metrics for each case and label, and their means."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 
 import numpy as np
@@ -9,10 +9,10 @@ from pydantic import Field
 
 from segtrial.config import Frozen
 from segtrial.data.labels import Region
-from segtrial.evaluation.metrics import measure
+from segtrial.evaluation.metrics import measure, measure_known
 from segtrial.tabular import Records, Tabular
 
-METRICS = ("dice", "hd95_mm", "assd_mm", "nsd")
+METRICS = ("dice", "hd95_mm", "assd_mm", "nsd", "volume_error_ml")
 
 
 class CaseScore(Frozen):
@@ -20,12 +20,16 @@ class CaseScore(Frozen):
     label: int
     """The label's value in the masks."""
     dice: float
-    hd95_mm: float
-    assd_mm: float
-    nsd: float
+    hd95_mm: float | None
+    assd_mm: float | None
+    nsd: float | None
     predicted_ml: float
     reference_ml: float
     missed: bool
+    partial: bool = False
+    """The reference has unknown voxels. Dice and the volumes are of the known ones, and there are no distances."""
+    volume_error_ml: float | None = None
+    """Predicted less reference. A partial reference gives none."""
 
 
 class BoxScore(Frozen):
@@ -43,6 +47,8 @@ class Scores(Frozen):
     scored_cases: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     boxes: tuple[BoxScore, ...] = ()
+    undrawn: int = 0
+    """The pairs of a case and a label that were not scored, since nobody drew that label there."""
     pictures: dict[str, bytes] = Field(default={}, repr=False, exclude=True)
     """PNGs of the worst, median and best case, if they were asked for."""
 
@@ -54,11 +60,13 @@ class Scores(Frozen):
     def summary(self) -> dict[str, float]:
         """The mean over labels of the mean over cases, with the counts of misses and of pairs left out."""
         labels = self.by_label().values()
-        means = {name: float(np.mean([label[name] for label in labels])) for name in METRICS if labels}
-        return means | {
+        counts = {
             "missed": sum(row.missed for row in self.cases),
-            "both_empty": len(self.scored_cases) * len(self.label_names) - len(self.cases),
+            "both_empty": len(self.scored_cases) * len(self.label_names) - len(self.cases) - self.undrawn,
         }
+        if partial := sum(row.partial for row in self.cases) + self.undrawn:
+            counts["partial"] = partial
+        return mean_metrics(list(labels)) | counts
 
     def ranked_cases(self) -> list[tuple[str, float]]:
         """Cases with their mean Dice over labels, worst first."""
@@ -72,12 +80,12 @@ class Scores(Frozen):
 class LabelResult(Frozen):
     label: int
     name: str
-    metrics: dict[str, float]
+    metrics: dict[str, float | None]
 
 
 class ScoreResult(Tabular):
     metrics: dict[str, float | int | None]
-    """Means over labels of means over cases, with the counts `missed` and `both_empty`."""
+    """Means over labels of means over cases, with the counts `missed` and `both_empty`, and `partial` if any are."""
     labels: tuple[LabelResult, ...]
     cases: tuple[CaseScore, ...]
     warnings: tuple[str, ...]
@@ -85,7 +93,8 @@ class ScoreResult(Tabular):
     def headline(self) -> str:
         if (dice := self.metrics["dice"]) is None:
             return "No case was scored"
-        return f"Dice {dice:.3f} on {len({row.case for row in self.cases})} case(s)"
+        partial = ", against partial references" if self.metrics.get("partial") else ""
+        return f"Dice {dice:.3f} on {len({row.case for row in self.cases})} case(s){partial}"
 
     def tables(self) -> dict[str, Records]:
         names = {label.label: label.name for label in self.labels}
@@ -98,7 +107,7 @@ class ScoreResult(Tabular):
 def score_fields(scores: Scores) -> dict:
     """The fields of a `ScoreResult`. Without a scored case, the metrics are None."""
     labels = [
-        LabelResult(label=value, name=scores.label_names[value], metrics=means)
+        LabelResult(label=value, name=scores.label_names[value], metrics=dict.fromkeys(METRICS) | means)
         for value, means in scores.by_label().items()
     ]
     metrics = dict.fromkeys(METRICS) | scores.summary()
@@ -112,13 +121,24 @@ def score_case(
     values: Iterable[int | Region],
     spacing_mm: Sequence[float],
     tolerance_mm: float,
+    known: np.ndarray | None = None,
 ) -> list[CaseScore]:
-    """A row for each value or region that is in either (x, y, z) mask."""
-    found = {}
+    """A row for each value or region that is in either (x, y, z) mask. With `known`, only those voxels count."""
+    rows = []
     for each in values:
         region = each if isinstance(each, Region) else Region(name="", values=(each,), number=each)
-        found[region.number] = measure(region.of(predicted), region.of(reference), spacing_mm, tolerance_mm)
-    return [CaseScore(case=case, label=value, **asdict(metrics)) for value, metrics in found.items() if metrics]
+        masks = region.of(predicted), region.of(reference)
+        found = measure(*masks, spacing_mm, tolerance_mm) if known is None else measure_known(*masks, known, spacing_mm)
+        if found:
+            error = None if found.partial else found.predicted_ml - found.reference_ml
+            rows.append(CaseScore(case=case, label=region.number, **asdict(found), volume_error_ml=error))
+    return rows
+
+
+def mean_metrics(rows: Sequence[Mapping[str, float | None]]) -> dict[str, float]:
+    """Each metric's mean over the rows that have it."""
+    found = {name: [value for row in rows if (value := row.get(name)) is not None] for name in METRICS}
+    return {name: float(np.mean(values)) for name, values in found.items() if values}
 
 
 def _grouped(rows: Iterable[CaseScore], field: str) -> dict:
@@ -129,4 +149,6 @@ def _grouped(rows: Iterable[CaseScore], field: str) -> dict:
 
 
 def _means(rows: Sequence[CaseScore]) -> dict[str, float]:
-    return {name: float(np.mean([getattr(row, name) for row in rows])) for name in METRICS}
+    """The volume error counts without its sign, so that masks too large and too small do not cancel."""
+    sizes = [None if row.volume_error_ml is None else abs(row.volume_error_ml) for row in rows]
+    return mean_metrics([dict(row) | {"volume_error_ml": size} for row, size in zip(rows, sizes, strict=True)])

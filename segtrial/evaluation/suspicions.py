@@ -17,6 +17,7 @@ def doubt_scores(scores: Scores) -> Iterator[str]:
     if 0 < count < _FEW_CASES:
         yield f"Only {count} case(s) were scored, so the figures may be far off. Hold out at least {_FEW_CASES}."
     yield from _doubt_boxes(scores)
+    yield from partial_notes(scores)
     if not count:
         return
     names, means = scores.label_names, scores.by_label()
@@ -32,6 +33,16 @@ def doubt_scores(scores: Scores) -> Iterator[str]:
             f"Dice of {quoted(names[value] for value in perfect)} is {least:.4f} or more, which is more than two "
             "people agree. Check that no copy of these scans was trained on, and that the images do not show the masks."
         )
+
+
+def partial_notes(scores: Scores) -> Iterator[str]:
+    if cases := {row.case for row in scores.cases if row.partial}:
+        yield (
+            f"The scores are partial: {len(cases)} of the {len(scores.scored_cases)} references have unknown voxels. "
+            "Their Dice counts the known voxels only, and they give no surface distance or volume error."
+        )
+    if scores.undrawn:
+        yield "The scores are partial: a label is left out of each case in which it is not drawn."
 
 
 def doubt_pseudo_labels(last_epoch: Mapping[str, float]) -> Iterator[str]:

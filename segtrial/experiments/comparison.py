@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from segtrial.config import BASELINE, Comparison, Settings, SettingsFile
+from segtrial.config import BASELINE, Comparison, Reading, Settings, SettingsFile
 from segtrial.config_file import merge_settings, to_yaml, validated
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
@@ -20,14 +20,30 @@ from segtrial.storage import digest
 from segtrial.training.plugins_used import plugins_used
 
 MAX_RUNS = 10_000
-_CROSSED = ("method", "fold", "seed", "labelled", "labels", "segments", "subject_pattern", "experiment", "plugins")
+_CROSSED = (
+    "method",
+    "fold",
+    "seed",
+    "labelled",
+    "labels",
+    *Reading.model_fields,
+    "experiment",
+    "plugins",
+    "start_from",
+)
+_WITH_AND_WITHOUT: dict[str, Any] = {
+    "from scratch": {"start_with": "plan"},
+    "from the model": {"start_with": "weights"},
+}
+"""The variants that tell whether the model of `start_from` helps."""
 
 
 def expand(settings: Settings, compare: Comparison) -> list[RunSpec]:
     """Methods vary fastest and seeds slowest, so that an early stop leaves whole sets."""
     if settings.fold == "all" and not compare.folds:
         raise InputError("A comparison needs held-out cases, and --fold all leaves none. Give --folds.")
-    variants = {name: _varied(settings, name, changes or {}) for name, changes in (compare.variants or {}).items()}
+    named = compare.variants or (_WITH_AND_WITHOUT if settings.start_from else {})
+    variants = {name: _varied(settings, name, changes or {}) for name, changes in named.items()}
     crossed = itertools.product(compare.labelled or [settings.labelled], compare.methods)
     ceiling = [(None, BASELINE)] if compare.ceiling else []
     arms = list(dict.fromkeys([*crossed, *ceiling]))
@@ -58,7 +74,8 @@ def comparison_identity(
 ) -> str:
     """Comparisons of one identity share a folder, a report and a run in MLflow. `splits` are the runs' digests."""
     values = requested.model_dump(mode="json", exclude={"plugins"})
-    return digest(values, survey.digest(), splits, sorted({code_digest(spec.settings) for spec in specs}))
+    ancestor = specs[0].ancestor and specs[0].ancestor.name
+    return digest(values, survey.digest(), splits, sorted({code_digest(spec.settings) for spec in specs}), ancestor)
 
 
 def comparison_title(survey: Survey) -> str:

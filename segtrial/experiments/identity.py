@@ -38,6 +38,6 @@ def require_same_code(settings: Settings, at_start: str) -> None:
 
 
 def run_identity(settings: Settings, data_digest: str, split: Split, ancestor: SavedModel | None = None) -> str:
-    """A plug-in counts by its source, and not by the place of its file."""
-    requested = settings.model_dump(mode="json", exclude={"plugins"})
+    """A plug-in and an ancestor count by their content, and not by where they lie."""
+    requested = settings.model_dump(mode="json", exclude={"plugins", "start_from"})
     return digest(requested, data_digest, split.digest(), code_digest(settings), ancestor and ancestor.digest())

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from segtrial.data.facts import CaseFacts
-from segtrial.data.splits import case_hashes
+from segtrial.data.splits import unseen
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError
 from segtrial.inference.model import ModelCard
@@ -14,8 +14,7 @@ logger = logging.getLogger(__name__)
 
 def unseen_cases(cases: Sequence[CaseFacts], cards: Sequence[ModelCard]) -> list[CaseFacts]:
     """The cases from which, and from whose subjects, none of the models learned."""
-    seen = {mark for card in cards for mark in card.trained_on}
-    return [case for case in cases if not case_hashes(case) & seen]
+    return unseen(cases, (mark for card in cards for mark in card.trained_on))
 
 
 def held_out(survey: Survey, card: ModelCard, testing: bool) -> tuple[list[CaseFacts], int]:
@@ -24,7 +23,11 @@ def held_out(survey: Survey, card: ModelCard, testing: bool) -> tuple[list[CaseF
     If the data sets test cases apart, these are the only ones when `testing`, and otherwise none of them is.
     """
     reserved = set(survey.dataset.reserved)
-    candidates = survey.labelled
+    candidates = [case for case in survey.cases if case.is_reference]
+    if not candidates:
+        raise FileError(
+            survey.dataset.source, "has only uncorrected predictions as masks. Give masks that people drew."
+        )
     if tests := sum(case.name in reserved for case in candidates):
         candidates = [case for case in candidates if (case.name in reserved) == testing]
         logger.info("%s the %d test cases.", "Scoring only" if testing else "Leaving out", tests)

@@ -1,8 +1,8 @@
-"""What a challenger takes over from the champion, and what it must have in common with it."""
+"""What a challenger must have in common with the champion."""
 
 from collections.abc import Sequence
 
-from segtrial.config import Network, Settings, Window
+from segtrial.config import Window
 from segtrial.data.labels import LabelEncoding
 from segtrial.data.splits import content_hashes
 from segtrial.data.survey import Survey
@@ -12,25 +12,6 @@ from segtrial.inference.segmenter import require_flips
 from segtrial.planning.architecture import require_multiple
 from segtrial.planning.plan import Plan
 from segtrial.text import some
-
-
-def with_plan_of(card: ModelCard, settings: Settings, single_slices: bool) -> Settings:
-    """The champion's plan, for all that the settings leave open. A change of dimensions or stages plans anew."""
-    plan = card.plan
-    was_2d = None in plan.resampling.spacing and 1 in plan.patch
-    if was_2d != (settings.dimensions == 2 or single_slices) or settings.stages not in (None, len(card.stages)):
-        return settings
-    planned = {
-        "stages": len(card.stages),
-        "spacing": plan.resampling.spacing,
-        "slices_last": plan.resampling.slices_last,
-        "patch": plan.patch,
-        "batch": plan.batch,
-    }
-    unset = {name: value for name, value in planned.items() if getattr(settings, name) is None}
-    own = settings.network
-    network = Network(name=own.name, levels=own.levels or plan.levels or None, norm=own.norm or plan.network.norm)
-    return settings.model_copy(update=unset | {"network": network})
 
 
 def require_same_task(champion: ModelCard, survey: Survey, labels: LabelEncoding, ct: Sequence[bool] | None) -> None:

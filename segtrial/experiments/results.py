@@ -9,6 +9,7 @@ from segtrial.errors import SegtrialError
 from segtrial.evaluation.scores import ScoreResult
 from segtrial.experiments.candidates import Candidate
 from segtrial.experiments.statistics import Difference
+from segtrial.inference.predictions import Predictions
 from segtrial.tabular import Records, Tabular
 
 
@@ -144,6 +145,8 @@ class RetrainResult(Champion, Tabular):
     skipped: tuple[Finding, ...]
     challenger: TrainResult | None = None
     evidence: Evidence | None = None
+    incoming: Predictions | None = None
+    """The masks that the champion drew for new scans in `retrain.incoming`."""
 
     def headline(self) -> str:
         return f"{self.decision}. {self.reason}"

@@ -4,7 +4,7 @@ from segtrial.config import UNET, Retraining, Settings
 from segtrial.data.survey import Survey
 from segtrial.experiments.gate import decide
 from segtrial.experiments.leakage import unseen_cases
-from segtrial.experiments.lineage import require_comparable, require_same_task, with_plan_of
+from segtrial.experiments.lineage import require_comparable, require_same_task
 from segtrial.experiments.results import Evidence
 from segtrial.experiments.runs import RunFolder
 from segtrial.inference.model import SavedModel
@@ -15,6 +15,7 @@ from segtrial.planning.method import with_method
 from segtrial.planning.normalisation import ct_channels
 from segtrial.planning.stages import choose_stages
 from segtrial.storage import digest
+from segtrial.training.ancestry import with_plan_of
 from segtrial.training.plugins_used import plugin_digest
 from segtrial.training.preparation import select_data
 from segtrial.workspace import Workspace
@@ -27,7 +28,7 @@ def request_digest(survey: Survey, settings: Settings, rules: Retraining) -> str
         survey.dataset.folds,
         [case.case.subject for case in survey.cases],
         settings.model_dump(exclude_defaults=True, exclude={"plugins"}),
-        rules.model_dump(exclude_defaults=True, exclude={"notify", "settle_seconds"}),
+        rules.model_dump(exclude_defaults=True, exclude={"notify", "settle_seconds", "incoming", "outgoing"}),
     ]
     if plugins := plugin_digest(settings):
         parts.append(plugins)

@@ -13,6 +13,7 @@ from segtrial.config import Frozen, Settings
 from segtrial.data.splits import Split
 from segtrial.errors import InputError
 from segtrial.experiments.summary import Arm, RunSummary, learning_curve, run_name
+from segtrial.inference.model import SavedModel
 from segtrial.planning.plan import Plan
 from segtrial.storage import Stored, digest
 from segtrial.training.plugins_used import plugin_digest
@@ -29,6 +30,11 @@ class RunSpec(Frozen):
     variant: str = ""
     plan: Plan | None = None
     """A comparison plans once for all its methods, so that workers of any speed train the same network."""
+    ancestor: Path | None = None
+    """A copy, in the workspace, of the model that `start_from` names."""
+
+    def read_ancestor(self) -> SavedModel | None:
+        return SavedModel.read(self.ancestor) if self.ancestor else None
 
     @property
     def arm(self) -> Arm:
@@ -126,7 +132,7 @@ class RunFolder:
 
     @property
     def ancestor(self) -> Path:
-        """The model whose weights this run starts from, if that folder exists."""
+        """The model that this run starts from, if that folder exists."""
         return self.path / "ancestor"
 
     @property

@@ -44,7 +44,7 @@ def plan_comparison(
             boxes[subset] = choose_stages(data.split, data.labels, spec.settings, workspace).box_mm
         splits.append(data.split.digest())
         keys[spec.name] = (spec.variant, spec.settings.fold, boxes[subset])
-        run = RunFolder(workspace.runs / run_identity(spec.settings, data.digest, data.split))
+        run = RunFolder(workspace.runs / run_identity(spec.settings, data.digest, data.split, spec.read_ancestor()))
         if recipe := run.recipe():
             # New runs follow those that they are added to, even on a faster machine.
             plans.setdefault(keys[spec.name], recipe.card.plan)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+from segtrial.config import BASELINE
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.experiments.identity import run_identity
@@ -12,6 +13,7 @@ from segtrial.experiments.runs import RunFolder, RunRecord, RunSpec
 from segtrial.inference.model import SavedModel
 from segtrial.machine import Progress
 from segtrial.planning.plan import Plan
+from segtrial.training.ancestry import require_unseen_cases, starting_from
 from segtrial.training.plugins_used import plugin_digest
 from segtrial.training.preparation import plan_for, prepare_run, select_data
 from segtrial.training.records import PreparedRun, RunData
@@ -54,6 +56,16 @@ class StartedRun:
         return prepared
 
 
+def with_ancestor(spec: RunSpec, model: SavedModel, survey: Survey, workspace: Workspace) -> RunSpec:
+    """The run, set to start from the model that its `start_from` names. One that could not is refused."""
+    settings = starting_from(model.card, spec.settings, survey.channels)
+    data = select_data(survey, settings.model_copy(update={"method": BASELINE}), workspace)
+    require_unseen_cases(data, model.card, settings)
+    if not (copy := workspace.cache / "ancestors" / model.digest() / "model.json").exists():
+        model.write(copy.parent)
+    return spec.model_copy(update={"settings": settings, "ancestor": copy.parent})
+
+
 @contextmanager
 def start_run(
     tracker: Tracker,
@@ -66,7 +78,7 @@ def start_run(
 ) -> Iterator[StartedRun]:
     """Find the run with these settings, data and code, or create it. A bad request is refused before that."""
     workspace, settings = tracker.workspace, spec.settings
-    data = select_data(survey, settings, workspace)
+    data, ancestor = select_data(survey, settings, workspace), ancestor or spec.read_ancestor()
     folder = resume or RunFolder(workspace.runs / run_identity(settings, data.digest, data.split, ancestor))
     with folder.claimed(spec.name, wait_seconds):
         known = folder.read() if folder.record_path.exists() else None

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from segtrial.config import Frozen
-from segtrial.evaluation.scores import METRICS
+from segtrial.evaluation.scores import mean_metrics
 from segtrial.experiments.results import CompareResult, Contrast, Failure, MethodResult, TrainResult
 from segtrial.experiments.statistics import Repeat, differences
 from segtrial.storage import Stored
@@ -219,11 +219,6 @@ def deviation(values: Sequence[float]) -> float | None:
 def run_name(arm: Arm, fold: int | str, seed: int) -> str:
     labelled = f"{arm.labelled} labelled" if arm.labelled else ""
     return ", ".join(filter(None, [arm.method, arm.variant, labelled, f"fold {fold}", f"seed {seed}"]))
-
-
-def mean_metrics(rows: Sequence[dict]) -> dict[str, float]:
-    known = {name: [row[name] for row in rows if row.get(name) is not None] for name in METRICS}
-    return {name: float(np.mean(values)) for name, values in known.items() if values}
 
 
 def _dice_by_repeat(runs: Sequence[RunSummary]) -> dict[Repeat, float]:

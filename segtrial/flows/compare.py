@@ -11,6 +11,7 @@ from segtrial.data.survey import Survey
 from segtrial.experiments.comparison import expand, summarise_comparison
 from segtrial.experiments.identity import code_digest
 from segtrial.experiments.results import CompareResult, RunsFailed
+from segtrial.experiments.starting import with_ancestor
 from segtrial.experiments.summary import SUMMARY_FILE
 from segtrial.experiments.worst_cases import runs_to_draw
 from segtrial.flows.train import train_run
@@ -26,6 +27,7 @@ from segtrial.tasks.illustrate import illustrate
 from segtrial.tasks.plan_all import plan_all
 from segtrial.tasks.prepare_all import prepare_all
 from segtrial.tasks.report import report
+from segtrial.tracking.models import fetch_ancestor
 from segtrial.tracking.pages import comparison_page
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
@@ -42,11 +44,14 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
         compare: What varies between them.
     """
     require_loaded(settings.plugins)
-    specs, requested = expand(settings, compare), SettingsFile(**dict(settings), compare=compare)
     with flow_workspace() as workspace, Meter() as meter:
+        settings, ancestor = fetch_ancestor(settings, workspace)
+        specs, requested = expand(settings, compare), SettingsFile(**dict(settings), compare=compare)
         store, root = Store.open(workspace), workspace.root
         survey_path = check(Path(data), root, settings.reading, settings.labels)
         survey, checked = Survey.read(survey_path), time.time()
+        if ancestor:
+            specs = [with_ancestor(spec, ancestor, survey, workspace) for spec in specs]
 
         # On a worker, whose devices the plan must suit.
         [planned] = gather(plan_all, {"plan": (survey_path, specs, root)})

@@ -1,6 +1,5 @@
 """The `predict` flow."""
 
-import os
 from pathlib import Path
 
 from prefect import flow
@@ -9,18 +8,17 @@ from prefect.runtime import flow_run
 from segtrial.config import MaskFormat, WindowChange
 from segtrial.data.layouts.scans_only import find_scans
 from segtrial.errors import FileError, InputError
-from segtrial.inference.predict import Predictions
-from segtrial.orchestration.artifacts import show_summary
+from segtrial.inference.predictions import Predictions
+from segtrial.orchestration.artifacts import show_least_trusted, show_summary
 from segtrial.orchestration.fan_out import gather, scan_parts
 from segtrial.orchestration.forms import from_form
 from segtrial.orchestration.presence import flow_workspace
+from segtrial.reporting.review import with_review
 from segtrial.tasks.predict import predict
 from segtrial.tracking.models import newest_model
-from segtrial.tracking.pages import Page
+from segtrial.tracking.pages import prediction_page
 from segtrial.tracking.registry import pinned
 from segtrial.tracking.store import Store
-
-_MOST_LISTED = 20
 
 
 @flow(name="predict", persist_result=False)
@@ -50,8 +48,7 @@ def predict_flow(
         format: The masks' format. `same` is the scan's own, and NIfTI for DICOM.
     """
     with flow_workspace() as workspace:
-        usual = Path(os.environ.get("SEGTRIAL_PREDICTIONS") or workspace.root / "predictions")
-        folder = Path(out).expanduser().absolute() if out else usual / str(flow_run.id)
+        folder = Path(out).expanduser().absolute() if out else workspace.predictions / str(flow_run.id)
         store, scans = Store.open(workspace), Path(data).expanduser()
         if not scans.exists():
             raise FileError(scans, "does not exist. Give a scan or a folder of scans.")
@@ -61,9 +58,9 @@ def predict_flow(
         result = Predictions.joined(
             gather(predict, {name: (*arguments, part, keep_largest, format) for name, part in parts.items()})
         )
-        findings = {"Failed": result.errors, "Warnings": result.warnings}
-        lists = {heading: list(map(str, found[:_MOST_LISTED])) for heading, found in findings.items()}
-        show_summary(Page(result.headline(), {"Model": ", ".join(models), "Folder": folder}, lists=lists))
+        result = with_review(result, folder, workspace)
+        show_least_trusted(result)
+        show_summary(prediction_page(result, models, folder))
     if result.errors and not keep_going:
         raise InputError(
             "\n  ".join([f"The other masks are in {folder}; these scans failed:", *map(str, result.errors)])

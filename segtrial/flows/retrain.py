@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from prefect import flow
@@ -9,13 +10,16 @@ from prefect import flow
 from segtrial.config import Retraining, Settings
 from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
-from segtrial.errors import InputError
+from segtrial.errors import InputError, SegtrialError
 from segtrial.experiments.history import Attempt, History
+from segtrial.experiments.incoming import Incoming
 from segtrial.experiments.results import RetrainResult
 from segtrial.experiments.retraining import challenger_settings, request_digest
 from segtrial.experiments.runs import RunSpec
+from segtrial.experiments.starting import with_ancestor
 from segtrial.flows.train import train_run
 from segtrial.inference.model import SavedModel
+from segtrial.inference.predictions import Predictions
 from segtrial.orchestration.artifacts import show_summary
 from segtrial.orchestration.forms import Skipped, from_form, is_scheduled
 from segtrial.orchestration.presence import flow_workspace
@@ -23,8 +27,10 @@ from segtrial.plugins.loading import require_loaded
 from segtrial.tasks.collect import collect
 from segtrial.tasks.judge import judge
 from segtrial.tasks.notify import load_block, notify
+from segtrial.tasks.segment_incoming import segment_incoming
 from segtrial.tracking.champion import BeingRetrained, current_champion, read_version, sole_access
-from segtrial.tracking.pages import retraining_page
+from segtrial.tracking.models import fetch_ancestor
+from segtrial.tracking.pages import Page, prediction_lists, retraining_page
 from segtrial.tracking.registry import model_name
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
@@ -41,14 +47,23 @@ def retrain_flow(data: str, settings: Settings = Settings(), retrain: Retraining
     Args:
         data: A data folder or a CSV case list, as this machine sees it.
         settings: How to train. What is left empty follows the champion's plan.
-        retrain: The gate, and where to post the decision.
+        retrain: The gate, where to post the decision, and a folder of scans for the champion to segment.
     """
     name = model_name(settings, Path(data).expanduser().resolve())
     if retrain.notify:
         load_block(retrain.notify)
     try:
         with flow_workspace() as workspace, sole_access(workspace, name):
-            result = _retrain(workspace, Path(data), name, settings, retrain)
+            incoming = Incoming.of(retrain, name, Path(data), workspace)
+            try:
+                result = _retrain(workspace, Path(data), name, settings, retrain, incoming)
+            except Exception:
+                # The champion is still good, and people are waiting for its masks. The first error is the one to show.
+                with suppress(SegtrialError):
+                    _segment(workspace, Path(data), name, settings, retrain, incoming)
+                raise
+            masks = _segment(workspace, Path(data), name, settings, retrain, incoming)
+            result = result.model_copy(update={"incoming": masks})
             show_summary(retraining_page(Store.open(workspace), name, result))
     except Exception as error:
         if isinstance(error, BeingRetrained) and is_scheduled():
@@ -66,11 +81,26 @@ def retrain_flow(data: str, settings: Settings = Settings(), retrain: Retraining
     return result
 
 
-def _retrain(workspace: Workspace, data: Path, name: str, settings: Settings, rules: Retraining) -> RetrainResult:
+def _segment(
+    workspace: Workspace, data: Path, name: str, settings: Settings, rules: Retraining, incoming: Incoming | None
+) -> Predictions | None:
+    masks = segment_incoming(incoming, data, name, settings, rules, workspace.root) if incoming else None
+    if masks and rules.notify:
+        page = Page(f"{name}: {masks.headline()}", {"Review page": masks.review}, lists=prediction_lists(masks))
+        notify(rules.notify, f"{name}: new masks", page.text({}))
+    return masks
+
+
+def _retrain(
+    workspace: Workspace, data: Path, name: str, settings: Settings, rules: Retraining, incoming: Incoming | None
+) -> RetrainResult:
     if settings.fold == "all":
         raise InputError("The gate needs held-out cases, and --fold all leaves none. Give a fold.")
     require_loaded(settings.plugins)
+    if settings.start_from and rules.start == "champion":
+        raise InputError("Give --from or retrain.start=champion, not both.")
     store, history = Store.open(workspace), History(workspace, name)
+    settings, given = fetch_ancestor(settings, workspace)
     version = current_champion(store, name).champion_version
     champion = read_version(store, name, version) if version else None
     content, last = champion.content() if champion else None, history.last_attempt()
@@ -80,16 +110,17 @@ def _retrain(workspace: Workspace, data: Path, name: str, settings: Settings, ru
         return RetrainResult.model_validate(values | {"decision": decision, "reason": reason, "skipped": skipped})
 
     with Meter() as meter:
-        survey_path, skipped = collect(data, rules.settle_seconds, workspace.root, settings)
+        survey_path, skipped = collect(data, rules.settle_seconds, workspace.root, settings, incoming)
         survey, checked = Survey.read(survey_path), time.time() - meter.started
         request, split = request_digest(survey, settings, rules), split_cases(survey, settings, workspace).digest()
         if reason := history.why_unchanged(request, split, content, store.has_run):
             return ended("unchanged", reason)
         if rules.start == "champion" and not champion:
             logger.warning("'%s' has no champion to start from, so this run starts from random weights.", name)
-        spec = RunSpec(
-            settings=challenger_settings(champion, survey, settings.model_copy(update={"name": name}), workspace)
-        )
+        spec = RunSpec(settings=settings.model_copy(update={"name": name}))
+        if given:
+            spec = with_ancestor(spec, given, survey, workspace)
+        spec = spec.model_copy(update={"settings": challenger_settings(champion, survey, spec.settings, workspace)})
         ancestor = champion if rules.start == "champion" else None
         run, trained = train_run(store, survey, spec, meter, ancestor=ancestor, check_seconds=checked)
         challenger = SavedModel.read(run.model).content()

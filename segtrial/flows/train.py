@@ -9,6 +9,7 @@ from segtrial.config import Settings
 from segtrial.data.survey import Survey
 from segtrial.experiments.results import TrainResult
 from segtrial.experiments.runs import RunFolder, RunSpec
+from segtrial.experiments.starting import with_ancestor
 from segtrial.inference.model import SavedModel
 from segtrial.orchestration.artifacts import show_summary
 from segtrial.orchestration.forms import from_form
@@ -22,6 +23,7 @@ from segtrial.tasks.log_model import log_model
 from segtrial.tasks.prepare import prepare
 from segtrial.tasks.train import train
 from segtrial.tasks.validate import validate
+from segtrial.tracking.models import fetch_ancestor
 from segtrial.tracking.pages import training_page
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
@@ -40,10 +42,14 @@ def train_flow(data: str, settings: Settings = Settings(), resume: str = "") -> 
     require_loaded(settings.plugins)
     with flow_workspace() as workspace, Meter() as meter:
         earlier = RunFolder.find(workspace, resume) if resume else None
-        settings = earlier.read().requested if earlier else settings
+        settings, ancestor = (earlier.read().requested, None) if earlier else fetch_ancestor(settings, workspace)
         survey = Survey.read(check(Path(data), workspace.root, settings.reading, settings.labels))
         checked = time.time() - meter.started
-        spec = RunSpec(settings=settings if earlier else with_method(survey, settings, workspace))
+        spec = RunSpec(settings=settings)
+        if ancestor:
+            spec = with_ancestor(spec, ancestor, survey, workspace)
+        if not earlier:
+            spec = spec.model_copy(update={"settings": with_method(survey, spec.settings, workspace)})
         _, result = train_run(Store.open(workspace), survey, spec, meter, resume=earlier, check_seconds=checked)
         show_summary(training_page(result, survey.dataset.source.name, spec.settings), result.run_url)
     return result

@@ -113,6 +113,7 @@ class ForeignModel:
             labels=LabelEncoding(tuple(Label(name=name, values=merged) for name, merged in values.items())),
             **dict.fromkeys(("flips", "keep_largest", "usual_spacing", "trained_on"), ()),
             **dict.fromkeys(("spacing_range", "contrast_range"), ()),
+            usual={},
         )
         return cls(path, card, told, network, fixed)
 

@@ -32,6 +32,17 @@ class Stage(Frozen):
     window: Window
 
 
+class Usual(Frozen):
+    """What a label or region was like in the training masks."""
+
+    volumes_ml: Range
+    """The least and the greatest, where it was present."""
+    always: bool
+    """It was in every mask."""
+    at_edge: bool
+    """It often touched the scan's edge."""
+
+
 class ModelCard(Stored):
     VERSION = 2
     MIGRATIONS = {1: format_1.migrate_card}
@@ -54,6 +65,8 @@ class ModelCard(Stored):
     """For each channel, the least and greatest spread of intensities among the training scans."""
     trained_on: tuple[str, ...]
     """Hashes that mark the cases, and their subjects, that this model and its ancestors learned from."""
+    usual: dict[int, Usual] = {}
+    """By the numbers of `labels.scored`. Models of format 1 and of other tools have none."""
 
     @property
     def plan(self) -> Plan:

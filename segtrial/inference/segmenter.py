@@ -13,6 +13,7 @@ from segtrial.data.facts import ImageFacts
 from segtrial.data.geometry import Box
 from segtrial.data.intensity import Intensity, background, describe, normalise
 from segtrial.errors import FileError, InputError
+from segtrial.inference.familiarity import unfamiliar
 from segtrial.inference.foreign import ForeignModel
 from segtrial.inference.locating import Locator, Search, on_whole_grid, outline
 from segtrial.inference.model import ModelCard, SavedModel
@@ -26,7 +27,8 @@ from segtrial.text import by
 
 OnSearch = Callable[[Search], None]
 """Is told where a two-stage model looked."""
-_FAR_SPACING, _FAR_CONTRAST = 2.0, 10.0
+OnScores = Callable[[np.ndarray], None]
+"""Is shown each slab of (x, y, z, classes) probabilities on the model's grid."""
 
 
 class Segmenter:
@@ -86,16 +88,28 @@ class Segmenter:
             chosen = near_foreground(lattice, self.predictor, window.batch, chosen)
         return blend(lattice, self.predictor, window.batch, chosen)
 
-    def scores(self, voxels: np.ndarray, facts: ImageFacts, on_search: OnSearch | None = None) -> np.ndarray:
+    def scores(
+        self,
+        voxels: np.ndarray,
+        facts: ImageFacts,
+        on_search: OnSearch | None = None,
+        on_scores: OnScores | None = None,
+    ) -> np.ndarray:
         """All the probabilities at once, in RAS order."""
         axes = self.card.plan.resampling.axes(facts.spacing)
-        slabs = self._through_all_stages(voxels, facts, on_search)
+        slabs = _watched(self._through_all_stages(voxels, facts, on_search), on_scores)
         return np.concatenate(list(slabs), axis=2).transpose(*np.argsort(axes), 3)
 
-    def classes(self, voxels: np.ndarray, facts: ImageFacts, on_search: OnSearch | None = None) -> np.ndarray:
+    def classes(
+        self,
+        voxels: np.ndarray,
+        facts: ImageFacts,
+        on_search: OnSearch | None = None,
+        on_scores: OnScores | None = None,
+    ) -> np.ndarray:
         """The post-processed (x, y, z) class map on the scan's original grid."""
         axes = self.card.plan.resampling.axes(facts.spacing)
-        slabs = self._through_all_stages(voxels, facts, on_search)
+        slabs = _watched(self._through_all_stages(voxels, facts, on_search), on_scores)
         classes = restore_slabs(slabs, voxels.shape[:3], [facts.shape[axis] for axis in axes])
         return self.post_processed(classes.transpose(np.argsort(axes)), facts)
 
@@ -135,26 +149,7 @@ class Segmenter:
 
     def unfamiliar(self, facts: ImageFacts) -> Iterator[str]:
         """Warnings for a scan that is far from all that the model was trained on."""
-        if not self.card.spacing_range:
-            return
-        advice = "Check the mask with care."
-        least, most = np.transpose(self.card.spacing_range)
-        sizes = np.sort(facts.spacing)
-        if (sizes < least / _FAR_SPACING).any() or (sizes > most * _FAR_SPACING).any():
-            yield f"has voxels of {by(sizes)} mm; the model was trained on {by(least)} to {by(most)}. {advice}"
-        channels = zip(facts.channels, self.card.normalisation, self.card.contrast_range, strict=True)
-        for channel, window, (least, most) in channels:
-            if window:
-                far = channel.high <= window.low or channel.low >= window.mean or channel.high > 10_000
-                far = far or channel.high - channel.low < least / _FAR_CONTRAST
-                # A model that learned from such scans has its window near 1000.
-                far = far or (channel.shifted and window.low < 500)
-            else:
-                far = not least / _FAR_CONTRAST <= channel.high - channel.low <= most * _FAR_CONTRAST
-            if far:
-                expected = "CT in Hounsfield units" if window else f"spreads of {least:.4g} to {most:.4g}"
-                found = f"has intensities from {channel.low:.4g} to {channel.high:.4g}"
-                yield f"{found}; the model was trained on {expected}. {advice}"
+        return (f"{difference}. Check the mask with care." for difference in unfamiliar(self.card, facts))
 
 
 def load_locator(first: SavedModel | None, card: ModelCard) -> Locator | None:
@@ -170,6 +165,13 @@ def require_flips(flips: Sequence[str]) -> None:
             "Flip averaging needs a model that was trained with flips. "
             "Train with augment.flips=[x] (or y, z), or leave flip averaging off."
         )
+
+
+def _watched(slabs: Iterator[np.ndarray], on_scores: OnScores | None) -> Iterator[np.ndarray]:
+    for slab in slabs:
+        if on_scores:
+            on_scores(slab)
+        yield slab
 
 
 def _require_window(network: Callable, name: str, shape: tuple[int, ...]) -> None:

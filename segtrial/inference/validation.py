@@ -1,5 +1,6 @@
 """Whole-volume scores of a model on prepared cases, on their original grids."""
 
+import itertools
 import time
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from segtrial.data.boxes import rescaled
 from segtrial.data.cache import Cache, PreparedCase
-from segtrial.data.facts import CaseFacts, load_mask
+from segtrial.data.facts import CaseFacts, cached_mask, undrawn_classes
 from segtrial.data.labels import LabelEncoding, Region
 from segtrial.evaluation.metrics import dice
 from segtrial.evaluation.pictures import Outlined, draw_case
@@ -41,15 +42,18 @@ class Validator:
     ) -> Scores:
         regions = self.labels.scored
         names = {region.number: region.name for region in regions}
-        rows = []
+        rows, undrawn = [], 0
         for done, case in enumerate(cases, start=1):
-            predicted, reference = (self.labels.to_values(classes) for classes in self._class_maps(case))
-            rows += score_case(case.facts.name, predicted, reference, regions, case.facts.image.spacing, tolerance_mm)
+            *maps, known = self._class_maps(case)
+            predicted, reference = map(self.labels.to_values, maps)
+            drawn_regions, spacing = self._drawn_in(case, regions), case.facts.image.spacing
+            rows += score_case(case.facts.name, predicted, reference, drawn_regions, spacing, tolerance_mm, known)
+            undrawn += len(regions) - len(drawn_regions)
             if progress:
                 progress(done / len(cases))
         scored = tuple(case.facts.name for case in cases)
         boxes = tuple(self.searches[name] for name in scored if name in self.searches)
-        scores = Scores(cases=tuple(rows), label_names=names, scored_cases=scored, boxes=boxes)
+        scores = Scores(cases=tuple(rows), label_names=names, scored_cases=scored, boxes=boxes, undrawn=undrawn)
         drawn = self.pictures(cases, scores) if pictures else {}
         return scores.model_copy(update={"warnings": tuple(doubt_scores(scores)), "pictures": drawn})
 
@@ -58,8 +62,11 @@ class Validator:
         scored = (self.labels if regions else LabelEncoding(self.labels.foreground)).scored
         found: dict[int, list[float]] = {}
         for case in cases:
-            predicted, reference = map(self.labels.to_values, self._class_maps(case))
-            for region in scored:
+            predicted, reference, known = self._class_maps(case)
+            predicted, reference = map(
+                self.labels.to_values, (predicted if known is None else predicted * known, reference)
+            )
+            for region in self._drawn_in(case, scored):
                 if (overlap := dice(region.of(predicted), region.of(reference))) is not None:
                     found.setdefault(region.number, []).append(overlap)
         return {value: float(np.mean(overlaps)) for value, overlaps in found.items()}
@@ -75,20 +82,27 @@ class Validator:
 
     def outlined(self, case: PreparedCase) -> Outlined:
         card, spacing = self.segmenter.card, case.facts.image.spacing
-        predicted, reference = self._class_maps(case)
+        predicted, reference, _ = self._class_maps(case)
         image = case.image()[..., 0].transpose(np.argsort(card.plan.resampling.axes(spacing)))
         if window := card.normalisation[0]:
             image = image.clip(window.low, window.high)
         return Outlined(image, reference, predicted, spacing, [label.name for label in self.labels])
 
-    def _class_maps(self, case: PreparedCase) -> tuple[np.ndarray, np.ndarray]:
+    def _drawn_in(self, case: PreparedCase, regions: Sequence[Region]) -> list[Region]:
+        undrawn = undrawn_classes(case.facts, self.labels)[1:]
+        hidden = {label.value for label in itertools.compress(self.labels, undrawn)}
+        return [region for region in regions if hidden.isdisjoint(region.values)]
+
+    def _class_maps(self, case: PreparedCase) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """The prediction, the reference, and the reference's known voxels if not all are."""
         started, searches = time.perf_counter(), list[Search]()
         predicted = self.segmenter.classes(case.image(), case.facts.image, searches.append)
         self.seconds += time.perf_counter() - started
-        reference = self.labels.to_classes(load_mask(case.facts, self.workspace))
+        values, known = cached_mask(case.facts, self.workspace)
+        reference = self.labels.to_classes(values)
         for search in searches:
             self.searches[case.facts.name] = self._box_score(case, search, reference)
-        return predicted, reference
+        return predicted, reference, known
 
     def _box_score(self, case: PreparedCase, search: Search, reference: np.ndarray) -> BoxScore:
         turned = reference.transpose(self.segmenter.card.plan.resampling.axes(case.facts.image.spacing))

@@ -17,6 +17,7 @@ from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
 
 from segtrial.evaluation.scores import ScoreResult, Scores, score_fields
+from segtrial.inference.predictions import CaseReview, Predictions
 from segtrial.orchestration.presence import prefect_answers, prefect_ui
 from segtrial.orchestration.stage import member_name
 from segtrial.reporting.tables import Row, label_rows
@@ -29,6 +30,7 @@ from segtrial.tracking.scores import log_scores, log_warnings
 logger = logging.getLogger(__name__)
 
 PICTURES_SETTING = "SEGTRIAL_PREFECT_PICTURES"
+_WORST = 3
 _IN_MLFLOW, _IN_PREFECT = "Open this run in MLflow", "Open this run in Prefect"
 _HOW_TO_OPEN = (
     "No server was running when this page was written, so its links name the default ports. Start segtrial up, and "
@@ -94,6 +96,15 @@ def show_picture(key: str, png: bytes, description: str) -> None:
     _show(
         create_image_artifact, f"data:image/png;base64,{base64.b64encode(png).decode()}", key, description=description
     )
+
+
+def show_least_trusted(result: Predictions) -> None:
+    show_table("least-trusted", result.least_trusted()[:_WORST])
+    if may_show_scans():
+        reviews = sorted(filter(None, map(CaseReview.of_mask, result.outputs)), key=lambda review: review.confidence)
+        for rank, review in enumerate(reviews[:_WORST], start=1):
+            caption = markdown_text(f"{review.case}, confidence {review.confidence:.2f}")
+            _show(create_image_artifact, f"data:image/webp;base64,{review.picture}", f"least-trusted-{rank}", caption)
 
 
 def _lead_log_with(text: str) -> None:

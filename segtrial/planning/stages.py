@@ -8,9 +8,10 @@ import numpy as np
 
 from segtrial.config import Settings
 from segtrial.data.components import in_one_piece, largest_cluster, largest_cluster_fraction
-from segtrial.data.facts import CaseFacts, load_mask, volume_ml
+from segtrial.data.facts import CaseFacts, cached_mask, undrawn_classes, volume_ml
 from segtrial.data.geometry import bounding_box
 from segtrial.data.labels import LabelEncoding
+from segtrial.data.partial import completed
 from segtrial.data.resampling import slice_order
 from segtrial.data.splits import Split
 from segtrial.errors import InputError
@@ -50,10 +51,15 @@ def choose_stages(split: Split, labels: LabelEncoding, settings: Settings, works
     scans = fingerprint(plan_images(split), settings)
     if scans.slice_axis is not None and not settings.stages:
         return StageChoice(None, "A 2D model sees whole slices at full resolution.")
-    inspected = [case for case in split.labelled if foreground_ml([case], labels)][:_MOST_INSPECTED]
+    inspected = [case for case in split.labelled if foreground_ml([case], labels)]
     if not inspected:
         raise InputError("The labelled training cases hold no foreground. Raise --labelled, or try another --seed.")
-    found = [_foreground(case, labels, scans.slices_last, workspace) for case in inspected]
+    complete = [case for case in inspected if not undrawn_classes(case, labels).any()][:_MOST_INSPECTED]
+    if not complete and settings.stages == 2:
+        raise InputError("Two stages need a mask in which every label is drawn, to size the box. Draw one such mask.")
+    if not complete:
+        return StageChoice(None, "No mask has every label drawn, so none shows how large a box must be.")
+    found = [_foreground(case, labels, scans.slices_last, workspace) for case in complete]
     largest = np.max([each.extent_mm for each in found], axis=0)
     box_mm = tuple((np.ceil((_ROOM_FACTOR * largest + _ROOM_MM) / _ROUNDING_MM) * _ROUNDING_MM).tolist())
     of_scan = np.prod(np.minimum(box_mm, scans.extent_mm) / scans.extent_mm)
@@ -86,7 +92,8 @@ def _why_not_to_look(settings: Settings) -> str | None:
 
 
 def _foreground(case: CaseFacts, labels: LabelEncoding, slices_last: bool, workspace: Workspace) -> _Foreground:
-    mask, spacing = load_mask(case, workspace), case.image.spacing
+    spacing = case.image.spacing
+    mask = completed(*cached_mask(case, workspace), spacing)
     classes = labels.to_classes(mask[bounding_box(mask)])
     classes = classes[bounding_box(classes)]
     largest = largest_cluster(foreground := classes > 0, spacing)

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from segtrial.evaluation.scores import ScoreResult
+from segtrial.evaluation.scores import ScoreResult, mean_metrics
 from segtrial.experiments.results import MethodResult
-from segtrial.experiments.summary import Arm, ComparisonSummary, deviation, labelled_scans, mean_by_case, mean_metrics
+from segtrial.experiments.summary import Arm, ComparisonSummary, deviation, labelled_scans, mean_by_case
 
 Row = dict[str, str]
 _COLUMNS = {"dice": ("Dice", 3), "hd95_mm": ("HD95 mm", 2), "assd_mm": ("ASSD mm", 2), "nsd": ("NSD", 3)}
@@ -17,9 +17,13 @@ _LATEX = str.maketrans(
 )
 
 
-def label_rows(result: ScoreResult) -> list[Row]:
-    rows = [{"Label": label.name, **_metric_cells(label.metrics)} for label in result.labels]
-    return [*rows, {"Label": "mean", **_metric_cells(result.metrics)}] if len(rows) > 1 else rows
+def label_rows(result: ScoreResult, volumes: bool = False) -> list[Row]:
+    named = [(label.name, label.metrics) for label in result.labels]
+    rows = []
+    for name, metrics in [*named, ("mean", result.metrics)] if len(named) > 1 else named:
+        error = {"Volume error ml": _cell(metrics.get("volume_error_ml"), 2)} if volumes else {}
+        rows.append({"Label": name, **_metric_cells(metrics), **error})
+    return rows
 
 
 def method_rows(methods: Sequence[MethodResult], spreads: bool = False) -> list[Row]:

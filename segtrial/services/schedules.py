@@ -8,16 +8,20 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from omegaconf import OmegaConf
 from pydantic import Field, field_validator, model_validator
 
-from segtrial.config import Count, Frozen, ModelName, Plugins, SettingsFile
+from segtrial.config import Count, Frozen, Location, ModelName, Plugins, Retraining, SettingsFile
 from segtrial.config_file import read_yaml, validated
 from segtrial.errors import FileError
 from segtrial.plugins.loading import absolute, load
+from segtrial.text import is_model_uri
 
 
 class ScheduledModel(Frozen):
     name: ModelName
     data: Path
     """A data folder or CSV case list; a relative path starts at the settings file."""
+    incoming: Location | None = None
+    outgoing: Location | None = None
+    """Short for the `retrain` settings of these names."""
     cron: str | None = None
     every_seconds: Annotated[float, Field(ge=1)] | None = None
     timezone: str = "UTC"
@@ -66,8 +70,22 @@ def load_service(file: Path | None, plugins: Sequence[str] = ()) -> Service:
     names = [model.name for model in service.models]
     if twice := sorted({name for name in names if names.count(name) > 1}):
         raise FileError(str(file), f"lists '{twice[0]}' twice. Give each model a name of its own.")
-    models = [m.model_copy(update={"data": (folder / m.data.expanduser()).resolve()}) for m in service.models]
+    models = [_with_full_paths(model, folder, str(file)) for model in service.models]
     return service.model_copy(update={"models": tuple(models), "plugins": loaded})
+
+
+def _with_full_paths(model: ScheduledModel, folder: Path, source: str) -> ScheduledModel:
+    def full(path: str | None) -> str | None:
+        return str((folder / Path(path).expanduser()).resolve()) if path else None
+
+    rules, start = model.settings.retrain, model.settings.start_from
+    folders = {"incoming": full(model.incoming or rules.incoming), "outgoing": full(model.outgoing or rules.outgoing)}
+    changes = {
+        "retrain": validated(Retraining, dict(rules) | folders, source),
+        "start_from": start if is_model_uri(start or "") else full(start),
+    }
+    settings = model.settings.model_copy(update=changes)
+    return model.model_copy(update={"data": (folder / model.data.expanduser()).resolve(), "settings": settings})
 
 
 def _take_plugins(values: dict[str, Any], source: str) -> Iterator[str]:

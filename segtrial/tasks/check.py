@@ -20,7 +20,7 @@ def check(
     known: Mapping[int, str] | None = None,
 ) -> Path:
     """Returns the path of the survey. `labels` is the setting, and `known` are a model's label names."""
-    dataset = find_cases(data, reading, known)
+    dataset = find_cases(data, reading, known, labels)
     with progress("Checking") as update:
         survey = survey_data(dataset, Workspace(workspace), update)
     survey.raise_errors()

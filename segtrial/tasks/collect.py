@@ -9,6 +9,7 @@ from segtrial.data.checking import with_doubts
 from segtrial.data.findings import Finding
 from segtrial.data.layouts import find_cases
 from segtrial.data.survey import keep_survey
+from segtrial.experiments.incoming import Incoming
 from segtrial.orchestration.stage import progress, uncached_task
 from segtrial.workspace import Workspace
 
@@ -17,13 +18,18 @@ logger = logging.getLogger(__name__)
 
 @uncached_task
 def collect(
-    data: Path, settle_seconds: float, workspace: Path, settings: Settings = Settings()
+    data: Path,
+    settle_seconds: float,
+    workspace: Path,
+    settings: Settings = Settings(),
+    incoming: Incoming | None = None,
 ) -> tuple[Path, list[Finding]]:
     """Returns the path of the survey, and what was skipped."""
+    corrected, unusable = incoming.corrections() if incoming else ([], [])
+    dataset = find_cases(data, settings.reading, labels=settings.labels, corrected=corrected)
     with progress("Checking") as update:
-        survey, skipped = survey_usable(
-            find_cases(data, settings.reading), settle_seconds, Workspace(workspace), update
-        )
+        survey, skipped = survey_usable(dataset, settle_seconds, Workspace(workspace), update)
+    skipped += unusable
     for finding in skipped:
         logger.warning("Skipped %s", finding)
     return keep_survey(with_doubts(survey, settings.labels, Workspace(workspace)), Workspace(workspace)), skipped

@@ -5,16 +5,18 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from segtrial.config import WindowChange
+from segtrial.config import Settings, WindowChange
 from segtrial.errors import FileError, InputError
 from segtrial.inference.loading import read_model
 from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
+from segtrial.text import is_model_uri
 from segtrial.tracking.champion import find_champion
 from segtrial.tracking.outbox import RunLog, deliver
 from segtrial.tracking.pyfunc import save_pyfunc
 from segtrial.tracking.registry import find_version, model_folder, pinned
 from segtrial.tracking.store import Store
+from segtrial.training.ancestry import read_ancestor
 from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -30,6 +32,15 @@ def load_segmenters(
             saved = read_model(folder)
         segmenters.append(Segmenter.load(saved, window.on(saved.card.window), keep_largest))
     return segmenters
+
+
+def fetch_ancestor(settings: Settings, workspace: Workspace) -> tuple[Settings, SavedModel | None]:
+    """The model that `start_from` names, and the settings with its version or full path in that place."""
+    if not (model := settings.start_from):
+        return settings, None
+    model = pinned(Store.open(workspace), model) if is_model_uri(model) else str(Path(model).expanduser().resolve())
+    with model_folder(model, workspace) as folder:
+        return settings.model_copy(update={"start_from": model}), read_ancestor(folder)
 
 
 def log_model_folder(folder: Path, name: str, log: RunLog) -> str:

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from segtrial.config import Settings
 from segtrial.evaluation.scores import ScoreResult
 from segtrial.experiments.results import CompareResult, RetrainResult, TrainResult, TuneResult, ValidateResult
+from segtrial.inference.predictions import Predictions
 from segtrial.reporting.report import by_heading, reading_notes
 from segtrial.text import markdown_text
 from segtrial.tracking.params import as_params
 from segtrial.tracking.store import Store
 
+_MOST_LISTED = 20
 _SHOWN_ELSEWHERE = ("method", "labelled", "experiment", "plugins")
 
 
@@ -86,13 +89,31 @@ def tuning_page(result: TuneResult, model: str) -> Page:
     return Page(f"Recommended: {result.recommended.name}", facts, lists={"Warnings": result.warnings})
 
 
+def prediction_page(result: Predictions, models: Sequence[str], folder: Path) -> Page:
+    facts = {"Model": ", ".join(models), "Folder": folder, "Review page": result.review}
+    return Page(result.headline(), facts, lists=prediction_lists(result))
+
+
+def prediction_lists(result: Predictions) -> dict[str, list[str]]:
+    flagged = ["{Case}: {Flags}; confidence {Confidence}".format(**row) for row in result.least_trusted(flagged=True)]
+    lists = {"Flagged": flagged, "Failed": list(map(str, result.errors)), "Warnings": list(map(str, result.warnings))}
+    for lines in lists.values():
+        if more := len(lines[_MOST_LISTED:]):
+            lines[_MOST_LISTED:] = [f"and {more} more"]
+    return lists
+
+
 def retraining_page(store: Store, name: str, result: RetrainResult) -> Page:
     champion = f"models:/{name}/{result.champion_version}" if result.champion_version else "none"
     facts, links = {"Champion": champion}, {"Open the model in MLflow": store.model_url(name)}
     if result.challenger:
         facts["Challenger"] = f"{result.challenger.model_uri}, {_scores(result.challenger)}"
         links["Open the challenger in MLflow"] = result.challenger.run_url
-    return Page(f"{name}: {result.headline()}", facts, links, {"Skipped": list(map(str, result.skipped))})
+    lists = {"Skipped": list(map(str, result.skipped))}
+    if result.incoming:
+        facts |= {"Incoming scans": result.incoming.headline(), "Review page": str(result.incoming.review or "")}
+        lists |= prediction_lists(result.incoming)
+    return Page(f"{name}: {result.headline()}", facts, links, lists)
 
 
 def _scores(result: ScoreResult) -> str:

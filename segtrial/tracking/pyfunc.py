@@ -19,7 +19,7 @@ from segtrial.data.formats.nifti import encode_nifti, read_nifti
 from segtrial.data.scans import as_image
 from segtrial.errors import InputError
 from segtrial.inference.model import SavedModel
-from segtrial.inference.predict import load_scan, predict_scan
+from segtrial.inference.one_scan import load_scan, predict_scan
 from segtrial.inference.segmenter import Segmenter
 
 _PACKAGE = Path(__file__).resolve().parents[1]

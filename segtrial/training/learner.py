@@ -7,7 +7,7 @@ import numpy as np
 
 from segtrial.config import BASELINE, Settings
 from segtrial.errors import FileError, SegtrialError
-from segtrial.inference.model import ModelCard
+from segtrial.inference.model import ModelCard, SavedModel
 from segtrial.inference.predictor import build_network
 from segtrial.networks.devices import training_devices
 from segtrial.networks.precision import training_precision
@@ -16,6 +16,7 @@ from segtrial.networks.weights import Variables, assign, named_variables, named_
 from segtrial.plugins.catalogue import find, find_method, find_network
 from segtrial.plugins.faults import place_of
 from segtrial.text import by
+from segtrial.training.ancestry import inherited_weights
 from segtrial.training.averaging import Average
 from segtrial.training.guards import checked_logits, checked_losses
 from segtrial.training.methods import Context, Losses
@@ -38,7 +39,9 @@ class Learner:
         settings: Settings,
         weights: Mapping[str, np.ndarray] | None = None,
         devices: Sequence[str] | None = None,
+        ancestor: SavedModel | None = None,
     ) -> None:
+        """It starts from `weights`, or from those of `ancestor` that fit its labels, or else from random ones."""
         self._card, self._settings, self._method = card, settings, find_method(settings.method)
         self._groups, devices = settings.groups or 1, devices or training_devices()
         # As many devices as get an equal number of groups each.
@@ -48,7 +51,7 @@ class Learner:
         exchange = tf.distribute.ReductionToOneDevice()
         self._strategy = tf.distribute.MirroredStrategy(devices[: self._replicas], exchange) if mirrored else None
         with (self._strategy or tf.distribute.get_strategy()).scope():
-            self._build(weights)
+            self._build(weights, ancestor)
         # XLA cannot compile the exchange of gradients between devices, and on a CPU it makes the update slower.
         fused = not mirrored and (has_gpu() or settings.xla)
         self._update = tf.function(self._apply, jit_compile=True, autograph=False) if fused else self._apply
@@ -94,7 +97,7 @@ class Learner:
         if penalties := self.student.losses:
             penalty = tf.add_n([tf.cast(each, tf.float32) for each in penalties])
             losses = losses | {"regularisation": losses.get("regularisation", 0.0) + penalty}
-        return losses, tally(*context.noted[0], group.classes) if context.noted else {}
+        return losses, tally(*context.noted[0], group.classes, group.undrawn) if context.noted else {}
 
     def weights(self) -> dict[str, np.ndarray]:
         """The teacher's, which are the model's."""
@@ -106,11 +109,13 @@ class Learner:
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         assign(self._variables(), state)
 
-    def _build(self, weights: Mapping[str, np.ndarray] | None) -> None:
+    def _build(self, weights: Mapping[str, np.ndarray] | None, ancestor: SavedModel | None) -> None:
         settings = self._settings
         sliced = settings.convolution == "sliced" or (settings.convolution == "auto" and not has_gpu())
         precision = training_precision(settings)
         self.student, self.teacher = (build_network(self._card, sliced, precision, settings.seed) for _ in range(2))
+        if ancestor:
+            weights = inherited_weights(ancestor, self._card, values_of(named_weights(self.student)))
         if weights is not None:
             assign(named_weights(self.student), weights)
         self.teacher.set_weights(self.student.get_weights())

@@ -12,10 +12,11 @@ from threadpoolctl import threadpool_limits
 from segtrial.config import Settings
 from segtrial.data.boxes import box_around, box_between, corners, grown
 from segtrial.data.cache import PreparedCase, model_spacing
+from segtrial.data.facts import undrawn_classes
 from segtrial.data.geometry import Box, bounding_box
 from segtrial.errors import InputError
 from segtrial.inference.locating import Locator
-from segtrial.inference.model import SavedModel
+from segtrial.inference.model import ModelCard, SavedModel
 from segtrial.inference.segmenter import load_locator
 from segtrial.planning.budget import divide_budget
 from segtrial.planning.plan import Plan
@@ -25,7 +26,7 @@ from segtrial.training.learner import Learner
 from segtrial.training.listeners import PartOfRun
 from segtrial.training.loop import Listener, fit
 from segtrial.training.patches import Patches
-from segtrial.training.recipe import unlabelled_pool
+from segtrial.training.recipe import pseudo_labelled
 from segtrial.training.records import CHECKPOINT_FILE, PreparedRun
 
 logger = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ class Located:
 def run_locator(prepared: PreparedRun, ancestor: SavedModel | None, folder: Path, listener: Listener) -> Located:
     """`ancestor` is the locator of the model that the run starts from. What `folder` holds is not done again."""
     card, settings, split = prepared.recipe.card, prepared.recipe.settings, prepared.data.split
-    labelled, unlabelled = prepared.cached(split.labelled), prepared.cached(unlabelled_pool(split, settings))
+    labelled, unlabelled = prepared.cached(split.labelled), prepared.cached(pseudo_labelled(split, settings))
     if card.locator is None:
         return Located(labelled, unlabelled, settings)
     first, second = divide_budget(settings)
@@ -77,7 +78,7 @@ def run_locator(prepared: PreparedRun, ancestor: SavedModel | None, folder: Path
     coarse = prepared.cached(split.labelled, stage=0)
     if not any(case.classes_entry().points for case in coarse):
         raise InputError("The labelled structures are too thin for a coarse locator to see. Set stages=1.")
-    learner = Learner(card.locator, first, ancestor.weights if ancestor else None)
+    learner = Learner(card.locator, first, ancestor=ancestor)
     patches = Patches(coarse, [], card.locator, first)
     done = fit(learner, patches, folder / CHECKPOINT_FILE, PartOfRun(listener, 0, progress, "locator/"))
     model = SavedModel(card.locator, learner.weights())
@@ -92,7 +93,7 @@ def run_locator(prepared: PreparedRun, ancestor: SavedModel | None, folder: Path
         second = second.model_copy(update={"minutes": max(settings.minutes - seconds / 60, second.minutes / 2)})
     boxed = [_cut(unlabelled[index], box_between(*box)) for index, box in placed.boxes.items() if box]
     return Located(
-        labelled=[_cut(case, _box_of_mask(case, card.plan)) for case in labelled],
+        labelled=[_cut(case, _box_of_mask(case, card)) for case in labelled],
         unlabelled=boxed or [unlabelled[index] for index in placed.boxes],
         settings=second,
         model=model,
@@ -129,12 +130,16 @@ def _place_boxes(locator: Locator, cases: Sequence[PreparedCase], plan: Plan, se
     return PlacedBoxes(boxes=boxes, seconds=time.perf_counter() - started)
 
 
-def _box_of_mask(case: PreparedCase, plan: Plan) -> Box | None:
+def _box_of_mask(case: PreparedCase, card: ModelCard) -> Box | None:
     """None for a mask without foreground, whose whole scan then teaches what the background is."""
-    if (found := bounding_box(classes := case.classes())) is None or plan.box_mm is None:
+    plan = card.plan
+    if (found := bounding_box(classes := case.estimated_classes(plan.resampling))) is None or plan.box_mm is None:
         return None
     low, high = corners(found)
     size = np.divide(plan.box_mm, model_spacing(case.facts.image, plan.resampling))
+    if undrawn_classes(case.facts, card.labels).any():
+        # The other labels may lie on either side, so this holds every box that holds the drawn ones.
+        size = 2 * size - (high - low)
     return box_around((low + high) / 2, np.maximum(size, np.maximum(plan.patch, high - low + 2)), classes.shape)
 
 

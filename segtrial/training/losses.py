@@ -9,6 +9,8 @@ _SMOOTHING_VOXELS = 1.0
 _LOG_DICE_WEIGHT = 0.15
 """The logarithm alone makes the first hundred steps slower."""
 _LEAST_FOREGROUND = 0.002
+_NEVER = -1e4
+"""A logit whose probability is 0, and whose product with a target of 0 is still finite."""
 
 
 @catalogue.loss("dice-ce")
@@ -62,6 +64,18 @@ def squared_error(logits: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor | No
     weights = 1.0 if weights is None else tf.reshape(weights, [-1])
     errors = weights * tf.reduce_sum(tf.square(probabilities - targets), 0)
     return tf.reduce_mean(errors) / (foreground + _LEAST_FOREGROUND)
+
+
+@tf.function(jit_compile=True, autograph=False)
+def with_undrawn_as_background(logits: tf.Tensor, classes: tf.Tensor, undrawn: tf.Tensor) -> tf.Tensor:
+    """Logits for which any loss asks of a mask's zeros only that they are none of its drawn labels.
+
+    At those voxels, the background takes over the probabilities of the (batch, classes) `undrawn` ones.
+    """
+    hidden = undrawn[:, None, None, None, :] & (classes == 0)[..., None]
+    is_background = tf.range(logits.shape[-1]) == 0
+    merged = tf.reduce_logsumexp(tf.where(hidden | is_background, logits, _NEVER), -1, keepdims=True)
+    return tf.where(is_background, merged, tf.where(hidden, _NEVER, logits))
 
 
 def pseudo_labels_from(logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:

@@ -1,5 +1,6 @@
 """Prepare a run: choose its cases, plan it, and resample its scans."""
 
+import logging
 from pathlib import Path
 
 from segtrial.config import Settings
@@ -19,17 +20,20 @@ from segtrial.planning.plan import Plan
 from segtrial.planning.stages import choose_stages, foreground_ml
 from segtrial.plugins.catalogue import find_method
 from segtrial.storage import digest
+from segtrial.training.ancestry import ancestry_warnings, descended_from, without_seen_cases
 from segtrial.training.plugins_used import plugin_digest, require_names
-from segtrial.training.recipe import cases_to_prepare, checked_labels, descended_from, make_card, with_locator
+from segtrial.training.recipe import cases_to_prepare, checked_labels, make_card, pseudo_labelled, with_locator
 from segtrial.training.records import PreparedRun, Recipe, RunData
 from segtrial.workspace import Workspace
+
+logger = logging.getLogger(__name__)
 
 
 def select_data(survey: Survey, settings: Settings, workspace: Workspace) -> RunData:
     """Settings that cannot work are refused here, before they leave a failed run behind."""
     require_names(settings)
     split, source = split_cases(survey, settings, workspace), survey.dataset.source
-    if find_method(settings.method).unlabelled and not split.unlabelled:
+    if find_method(settings.method).unlabelled and not pseudo_labelled(split, settings):
         raise InputError(
             f"{settings.method} needs unlabelled scans, and {source} has none to train on. "
             "Add images without masks, or hide some masks with --labelled N."
@@ -65,27 +69,35 @@ def prepare_run(
     """Resample what the cache lacks, and decide all that training needs to know.
 
     Args:
-        ancestor: The folder of a model whose weights the run starts from.
+        ancestor: The folder of a model that the run starts from. Its cases are left out of those to score.
         earlier: The recipe of a run that is resumed. It is kept as it is.
     """
     cache = Cache(workspace, plan.resampling, data.labels)
     cache.prepare(cases_to_prepare(data.split, settings), progress)
-    plugins = plugin_digest(settings)
-    if earlier:
-        return PreparedRun(earlier, data, workspace, plugins, ancestor)
+    old = SavedModel.read(ancestor) if ancestor else None
+    recipe = earlier or _recipe(data, settings, plan, cache, old)
+    if locator := recipe.card.locator:
+        Cache(workspace, locator.plan.resampling, data.labels).prepare(data.split.labelled, progress)
+    if old is None:
+        return PreparedRun(recipe, data, workspace, plugin_digest(settings))
+    warnings = tuple(ancestry_warnings(data, old.card, recipe.card))
+    for warning in warnings:
+        logger.warning("%s", warning)
+    return PreparedRun(
+        recipe, without_seen_cases(data, old.card), workspace, plugin_digest(settings), ancestor, warnings
+    )
+
+
+def _recipe(data: RunData, settings: Settings, plan: Plan, cache: Cache, ancestor: SavedModel | None) -> Recipe:
     card = make_card(data.split, plan, cache, settings, data.modalities)
     if plan.box_mm:
         coarse = plan_locator(data.split, plan.resampling.slices_last, foreground_ml(data.split.labelled, data.labels))
         card = with_locator(card, _keeping_negative(coarse, plan.resampling.keep_negative))
+    requested = settings.model_dump(mode="json", exclude_defaults=True, exclude={"plugins", "start_from"})
+    inputs = [data.digest, data.split.digest(), requested, plugin_digest(settings)]
     if ancestor:
-        card = descended_from(SavedModel.read(ancestor).card, card)
+        descendant = descended_from(ancestor.card, card)
+        card = descendant if settings.start_with == "weights" else card.model_copy(update={"stages": descendant.stages})
+        inputs.append(ancestor.content())
     for_this_machine = {"groups": settings.groups or len(training_devices()), "precision": training_precision(settings)}
-    requested = settings.model_dump(mode="json", exclude_defaults=True, exclude={"plugins"})
-    recipe = Recipe(
-        settings=with_budget(settings).model_copy(update=for_this_machine),
-        card=card,
-        inputs=digest(data.digest, data.split.digest(), requested, plugins),
-    )
-    if card.locator:
-        Cache(workspace, card.locator.plan.resampling, data.labels).prepare(data.split.labelled, progress)
-    return PreparedRun(recipe, data, workspace, plugins, ancestor)
+    return Recipe(settings=with_budget(settings).model_copy(update=for_this_machine), card=card, inputs=digest(*inputs))

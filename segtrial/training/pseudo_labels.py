@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from segtrial.data.labels import Label
+from segtrial.data.labels import UNKNOWN_CLASS, Label
 from segtrial.networks.runtime import tf
 
 _EVERY = (slice(None), *[slice(None, None, 2)] * 3)
@@ -10,11 +10,13 @@ _EVERY = (slice(None), *[slice(None, None, 2)] * 3)
 
 
 @tf.function(jit_compile=True, autograph=False)
-def tally(pseudo: tf.Tensor, logits: tf.Tensor, target: tf.Tensor, classes: tf.Tensor) -> dict[str, tf.Tensor]:
+def tally(
+    pseudo: tf.Tensor, logits: tf.Tensor, target: tf.Tensor, classes: tf.Tensor, undrawn: tf.Tensor | None = None
+) -> dict[str, tf.Tensor]:
     """Fractions of the voxels, which add up over steps.
 
     `pseudo` holds the teacher's probabilities for unlabelled patches, `logits` are the student's, and `target` is what
-    the student should have given. `classes` are the labelled patches' true ones.
+    the student should have given. `classes` are the labelled patches' true ones, and `undrawn` is as in `Group`.
     """
     pseudo, ours, theirs = pseudo[_EVERY], tf.argmax(logits[_EVERY], -1), tf.argmax(target[_EVERY], -1)
     likeliest, true = tf.argmax(pseudo, -1), classes[_EVERY]
@@ -24,10 +26,13 @@ def tally(pseudo: tf.Tensor, logits: tf.Tensor, target: tf.Tensor, classes: tf.T
         "confidence": tf.where(found, tf.reduce_max(pseudo, -1), 0.0),
         "agreed": (ours == theirs) & (ours > 0),
         "disputed": ours != theirs,
-        "true": true > 0,
+        "true": (true > 0) & (true != UNKNOWN_CLASS),
     }
     for index in range(1, pseudo.shape[-1]):
         voxels |= {f"found {index}": likeliest == index, f"true {index}": true == index}
+    if undrawn is not None:
+        voxels["known"] = known = true != UNKNOWN_CLASS
+        voxels |= {f"known {i}": known & ~undrawn[:, i, None, None, None] for i in range(1, pseudo.shape[-1])}
     return {name: tf.reduce_mean(tf.cast(values, tf.float32)) for name, values in voxels.items()}
 
 
@@ -35,12 +40,16 @@ def pseudo_label_metrics(totals: Mapping[str, float], steps: int, labels: Iterab
     """An epoch's metrics from its summed tallies. Those of the foreground are left out while there is none."""
     if not totals:
         return {}
-    metrics = {"foreground_share": totals["found"] / steps, "labelled_foreground_share": totals["true"] / steps}
+    metrics = {
+        "foreground_share": totals["found"] / steps,
+        "labelled_foreground_share": totals["true"] / (totals.get("known") or steps),
+    }
     if totals["found"]:
         metrics["confidence"] = totals["confidence"] / totals["found"]
     if claimed := totals["agreed"] + totals["disputed"]:
         metrics["agreement"] = totals["agreed"] / claimed
     for index, label in enumerate(labels, start=1):
         metrics[f"foreground_share/{label.value}"] = totals[f"found {index}"] / steps
-        metrics[f"labelled_foreground_share/{label.value}"] = totals[f"true {index}"] / steps
+        known = totals.get(f"known {index}") or steps
+        metrics[f"labelled_foreground_share/{label.value}"] = totals[f"true {index}"] / known
     return {f"guess/{name}": value for name, value in metrics.items()}

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,18 +11,19 @@ from segtrial.data.cache import Cache, PreparedCase
 from segtrial.data.components import in_one_piece
 from segtrial.data.facts import CaseFacts, volume_ml
 from segtrial.data.intensity import Normalisation, fit_window, shared_window
-from segtrial.data.labels import LabelEncoding, choose_labels
+from segtrial.data.labels import Label, LabelEncoding, choose_labels
 from segtrial.data.splits import Split, training_hashes
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.inference.locating import LOCATOR_WINDOW
-from segtrial.inference.model import ModelCard, Stage
+from segtrial.inference.model import ModelCard, Stage, Usual
 from segtrial.planning.normalisation import ct_channels
 from segtrial.planning.plan import Plan
 from segtrial.plugins.catalogue import find_method
 from segtrial.text import quoted
 
 logger = logging.getLogger(__name__)
+_OFTEN = 0.2
 _FEW_CASES, _LIKE_VOLUMES = 5, 4.0
 """In so few masks lesions may be single by chance. Unlike organs, they are often absent or differ by this factor."""
 
@@ -44,6 +45,12 @@ def cases_to_prepare(split: Split, settings: Settings) -> tuple[CaseFacts, ...]:
 
 def unlabelled_pool(split: Split, settings: Settings) -> tuple[CaseFacts, ...]:
     return split.unlabelled if find_method(settings.method).unlabelled else ()
+
+
+def pseudo_labelled(split: Split, settings: Settings) -> tuple[CaseFacts, ...]:
+    """The scans that the method treats as unlabelled. Those with a partial mask are among them, for the rest."""
+    partial = tuple(case.without_mask() for case in split.labelled if case.mask and case.mask.partial)
+    return split.unlabelled + partial if find_method(settings.method).unlabelled else ()
 
 
 def case_counts(split: Split, settings: Settings) -> dict[str, int]:
@@ -70,6 +77,7 @@ def make_card(
         spacing_range=np.stack([spacings.min(axis=0), spacings.max(axis=0)], axis=1).tolist(),
         contrast_range=np.stack([spreads.min(axis=0), spreads.max(axis=0)], axis=1).tolist(),
         trained_on=training_hashes(seen + split.tuning),
+        usual=dict(_usual(split.labelled, cache.labels)),
     )
 
 
@@ -96,22 +104,6 @@ def resolve(settings: Settings, card: ModelCard) -> Settings:
             "window": settings.window.model_copy(update={"roi": settings.window.roi or plan.patch}),
         }
     )
-
-
-def descended_from(ancestor: ModelCard, card: ModelCard) -> ModelCard:
-    """The card of a model that starts from another's weights, and so has seen all that the other has."""
-
-    def shape(of: ModelCard) -> tuple:
-        return len(of.stages), of.plan.network.name, of.plan.levels, [label.values for label in of.labels], of.channels
-
-    if shape(ancestor) != shape(card):
-        raise InputError(
-            "The champion has other labels, channels, stages or network, so its weights do not fit. "
-            "Set retrain.start=scratch."
-        )
-    seen = tuple(sorted({*ancestor.trained_on, *card.trained_on}))
-    last = card.with_stage(normalisation=ancestor.normalisation).stages[-1]
-    return card.model_copy(update={"stages": (*ancestor.stages[:-1], last), "trained_on": seen})
 
 
 def _normalisation(labelled: Sequence[PreparedCase], ct: Sequence[bool]) -> Normalisation:
@@ -151,8 +143,29 @@ def _keep_largest(
         return settings.keep_largest
     chosen = []
     for label in labels:
-        found, volumes = fractions[label.value], [volume_ml(case, label.values) for case in labelled]
-        like_an_organ = len(found) >= _FEW_CASES or max(volumes) <= _LIKE_VOLUMES * min(volumes)
+        found, volumes = fractions[label.value], _volumes(labelled, label)
+        like_an_organ = len(found) >= _FEW_CASES or (volumes and max(volumes) <= _LIKE_VOLUMES * min(volumes))
         if found and in_one_piece(found) and like_an_organ:
             chosen.append(label.value)
     return tuple(chosen)
+
+
+def _usual(labelled: Sequence[CaseFacts], labels: LabelEncoding) -> Iterator[tuple[int, Usual]]:
+    for region in labels.scored:
+        values = [value for label in labels if label.value in region.values for value in label.values]
+        volumes = _volumes(labelled, Label(name=region.name, values=tuple(values)))
+        if present := [volume for volume in volumes if volume]:
+            touching = sum(not set(values).isdisjoint(case.mask.at_edge) for case in labelled if case.mask)
+            yield (
+                region.number,
+                Usual(
+                    volumes_ml=(min(present), max(present)),
+                    always=all(volumes),
+                    at_edge=touching > _OFTEN * len(present),
+                ),
+            )
+
+
+def _volumes(labelled: Sequence[CaseFacts], label: Label) -> list[float]:
+    """In ml, from the masks in which the label is drawn wherever it occurs."""
+    return [volume_ml(case, label.values) for case in labelled if case.mask and case.mask.covers(label.values)]

@@ -11,7 +11,7 @@ from segtrial.data.cache import Cache, Point, PreparedCase
 from segtrial.data.facts import CaseFacts
 from segtrial.data.labels import LabelEncoding
 from segtrial.data.splits import Split
-from segtrial.inference.model import ModelCard
+from segtrial.inference.model import ModelCard, SavedModel
 from segtrial.storage import Stored
 from segtrial.workspace import Workspace
 
@@ -58,7 +58,14 @@ class PreparedRun:
     workspace: Workspace
     plugin_digest: str
     ancestor: Path | None = None
-    """The folder of the model whose weights it starts from."""
+    """The folder of the model that it starts from."""
+    warnings: tuple[str, ...] = ()
+
+    def starting_model(self) -> SavedModel | None:
+        """The ancestor, if the run takes its weights."""
+        return (
+            SavedModel.read(self.ancestor) if self.ancestor and self.recipe.settings.start_with == "weights" else None
+        )
 
     def cached(self, cases: Sequence[CaseFacts], stage: int = -1) -> list[PreparedCase]:
         """The cases on a stage's grid. Any that `clean` has removed since are prepared again."""

@@ -25,6 +25,7 @@ def score_run(trained: TrainedRun, progress: Progress | None = None, *, pictures
     whole = [epoch for epoch in trained.epochs if epoch.step % settings.epoch_steps == 0] or trained.epochs
     collapsed = doubts_by_label(whole[-1].metrics, prepared.data.labels.names).values()
     warnings = (
+        *prepared.warnings,
         *unlearned,
         *scores.warnings,
         *(collapsed or doubt_pseudo_labels(whole[-1].metrics)),

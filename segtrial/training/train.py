@@ -47,11 +47,11 @@ def train_model(prepared: PreparedRun, folder: Path | str, listener: Listener | 
 
 def _train(prepared: PreparedRun, folder: Path, listener: Listener) -> TrainedRun:
     card, settings, split = prepared.recipe.card, prepared.recipe.settings, prepared.data.split
-    ancestor = SavedModel.read(prepared.ancestor) if prepared.ancestor else None
+    ancestor = prepared.starting_model()
     if (checkpoint := folder / CHECKPOINT_FILE).exists() or (folder / LOCATOR_FOLDER).exists():
         logger.info("Resuming from the last checkpoint.")
     first = run_locator(prepared, ancestor.locator if ancestor else None, folder / LOCATOR_FOLDER, listener)
-    learner = Learner(card, first.settings, ancestor.last_weights if ancestor else None)
+    learner = Learner(card, first.settings, ancestor=ancestor)
     validator = Validator(Segmenter(card, as_predictor(learner.teacher), locator=first.locator), prepared.workspace)
     curve = LearningCurve(validator, prepared.cached(split.validation), first.settings)
     listener = CollapseWarner(PartOfRun(listener, first.progress, 1.0), card.labels, settings.epoch_steps)

@@ -40,7 +40,11 @@ def write(path: Path, output: Output) -> None:
 
 
 def origin(path: Path) -> str | None:
-    return _module("seg").origin(path)
+    try:
+        is_seg = summary(path).kind == "SEG"
+    except FileError:
+        return None
+    return _module("seg").origin(path) if is_seg else None
 
 
 def is_mask(path: Path) -> bool:

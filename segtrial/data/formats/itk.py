@@ -84,7 +84,8 @@ def write(path: Path, output: Output, more_fields: Mapping[str, str] | None = No
 
 def origin(path: Path) -> str | None:
     try:
-        return origin_in(fields(open_header(path)).get(_ORIGIN_KEY, ""), read(path).voxels)
+        text = fields(open_header(path)).get(_ORIGIN_KEY)
+        return origin_in(text, read(path).voxels) if text else None
     except FileError:
         return None
 

@@ -13,7 +13,7 @@ import numpy as np
 from isal import igzip, isal_zlib
 from nibabel.spatialimages import HeaderDataError
 
-from segtrial.data.formats.volume import AGAIN, LPS, Output, Volume, checked_shape, origin_in, signed, usable
+from segtrial.data.formats.volume import AGAIN, LPS, SIGNATURE, Output, Volume, checked_shape, origin_in, signed, usable
 from segtrial.data.geometry import Grid
 from segtrial.errors import FileError
 from segtrial.storage import atomic_write
@@ -26,6 +26,7 @@ _GEOMETRY_FIELDS = (
     *("qoffset_z", "srow_x", "srow_y", "srow_z", "xyzt_units", "dim_info"),
 )
 _BROKEN_STREAM: tuple[Any, ...] = (OSError, EOFError, isal_zlib.error)
+_UNREADABLE: tuple[Any, ...] = (FileError, HeaderDataError, *_BROKEN_STREAM)
 _SAME_SIZE = 0.01
 
 
@@ -103,8 +104,11 @@ def write_nifti(path: Path, voxels: np.ndarray, like: nib.Nifti1Header, origin: 
 
 def origin(path: Path) -> str | None:
     try:
+        with _opened(path) as stream:
+            if SIGNATURE.encode() not in _read_header(stream, path)["descrip"].item():
+                return None
         file = read_nifti(path)
-    except FileError:
+    except _UNREADABLE:
         return None
     return origin_in(file.header["descrip"].item().decode("latin-1"), file.voxels)
 

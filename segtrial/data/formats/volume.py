@@ -18,6 +18,7 @@ MAX_VOXELS = 2**31
 MAX_SIDE = 8192
 MAX_CHANNELS = 64
 AGAIN = "Copy or export it again."
+SIGNATURE = "written by segtrial"
 LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 """Turns DICOM's and ITK's world coordinates (left, back, head) into RAS, and back."""
 
@@ -98,7 +99,7 @@ def usable(affine: np.ndarray) -> np.ndarray:
 
 def signed(voxels: np.ndarray, origin: str = "") -> str:
     """The origin after a checksum of the voxels, since a viewer keeps the header when it saves a corrected mask."""
-    return f"written by segtrial {isal_zlib.crc32(voxels.ravel('F').view(np.uint8).data):08x} {origin}".strip()
+    return f"{SIGNATURE} {isal_zlib.crc32(voxels.ravel('F').view(np.uint8).data):08x} {origin}".strip()
 
 
 def origin_in(text: str, voxels: np.ndarray) -> str | None:

@@ -1,15 +1,17 @@
 """The ways in which data sets are laid out. Each is a module that lists the cases, and a line in `LAYOUTS`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from segtrial.config import Reading
-from segtrial.data.cases import MAX_CASES, Dataset, case_name
+from segtrial.data.cases import MAX_CASES, Case, Dataset, case_name
 from segtrial.data.layouts.case_list import read_case_list
+from segtrial.data.layouts.corrected import with_corrected
 from segtrial.data.layouts.folders import read_folder
 from segtrial.data.layouts.index import read_index_alone
 from segtrial.data.layouts.subjects import with_subjects
+from segtrial.data.partial import with_unknowns
 from segtrial.data.segments import with_segments
 from segtrial.errors import FileError
 
@@ -27,16 +29,25 @@ LAYOUTS = (
 """The data is read by the first layout that fits it."""
 
 
-def find_cases(data: Path, reading: Reading = Reading(), known: Mapping[int, str] | None = None) -> Dataset:
+def find_cases(
+    data: Path,
+    reading: Reading = Reading(),
+    known: Mapping[int, str] | None = None,
+    labels: Mapping[str, Sequence[int]] | None = None,
+    corrected: Sequence[Case] = (),
+) -> Dataset:
     """List a data folder, an index or a CSV case list. Problems with single files become findings.
 
     `known` are the label names of a model, whose values the masks' segments of the same names are given.
+    `labels` is the setting, whose names a case list may use too. `corrected` are labelled cases from elsewhere.
     """
     data = data_source(data)
     dataset = next(layout for layout in LAYOUTS if layout.fits(data)).read(data)
     if len(dataset.cases) > MAX_CASES:
         raise FileError(data, f"has {len(dataset.cases):,} cases; the limit is {MAX_CASES:,}. Use fewer cases.")
-    return with_subjects(with_segments(dataset, reading.segments, known), reading.subject_pattern)
+    named = {name: [value] for value, name in (known or {}).items()} | dict(labels or {})
+    dataset = with_unknowns(with_segments(dataset, reading.segments, known), reading, named)
+    return with_subjects(with_corrected(dataset, corrected), reading.subject_pattern)
 
 
 def data_source(data: Path) -> Path:

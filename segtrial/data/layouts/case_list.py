@@ -1,6 +1,7 @@
 """Read and write a CSV case list: a row for each scan, with image, label and optional subject and split columns.
 
 Further channels are in `image2`, `image3` and so on. `label:liver` is the column of one structure's masks.
+`drawn` names the labels that are drawn in a mask, if not all are.
 """
 
 import csv
@@ -22,6 +23,7 @@ _COLUMNS = {
     "label": ("label", "mask", "seg", "segmentation"),
     "subject": ("subject", "subj", "patient", "participant", "pid"),
     "split": ("split", "fold", "set", "subset", "partition"),
+    "drawn": ("drawn", "labelsdrawn", "drawnlabel"),
 }
 _SPLITS = {
     **dict.fromkeys(("", "train", "training", "unlabelled", "unlabeled"), "train"),
@@ -53,13 +55,10 @@ def read_case_list(path: Path, masks: bool = True) -> Dataset:
             Segment(file=file, name=key.removeprefix("label:"), value=0, whole_file=True)
             for key, file in labels.items()
         ]
-        more.append((split, None if labels.keys() <= {"label"} else tuple(structures)))
+        segments = None if labels.keys() <= {"label"} else tuple(structures)
+        more.append((split, {"segments": segments, "drawn_as_listed": cells.get("drawn", "")}))
     named, clashes = name_cases(rows)
-    placed = {
-        case.model_copy(update={"segments": segments}): split
-        for case, (split, segments) in zip(named, more, strict=True)
-        if case
-    }
+    placed = {case.model_copy(update=own): split for case, (split, own) in zip(named, more, strict=True) if case}
     sides: dict[str, str] = {}
     for case, split in placed.items():
         if case.label and case.subject and sides.setdefault(case.subject, split) != split:
@@ -102,6 +101,8 @@ def _cells(case: Case, folder: Path) -> dict[str, str]:
         paths["label"] = case.label
     # A leading dot keeps a name such as `=1` from being a formula.
     cells = {key: f"./{p.relative_to(folder)}" if p.is_relative_to(folder) else str(p) for key, p in paths.items()}
+    if case.drawn_as_listed:
+        cells["drawn"] = case.drawn_as_listed
     return cells | {"subject": case.subject or ""}
 
 
@@ -123,7 +124,7 @@ def _rows(path: Path) -> tuple[list[tuple[int, dict[str, str]]], str]:
         raise FileError(path, f"line {start + 1 + reader.line_num} is not CSV ({error}). Save it again.") from error
     headings = next(csv.reader([lines[start]], delimiter=delimiter, skipinitialspace=True))
     unused = [heading.strip() for heading in headings if heading.strip() and not _column(heading)]
-    lacking = " or ".join(name for name in _COLUMNS if name not in map(_kind, columns))
+    lacking = " or ".join(name for name in _COLUMNS if name not in ("drawn", *map(_kind, columns)))
     note = f"has no {lacking} column, and {some(unused)} went unused. Rename a column if it is misnamed."
     return rows, note if unused and lacking else ""
 

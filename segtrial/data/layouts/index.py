@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from segtrial.data.cases import Case, Dataset, GivenFold, entries
+from segtrial.data.cases import Case, Dataset, GivenFold, entries, name_key
 from segtrial.data.findings import Finding
 from segtrial.data.formats import split_name
 from segtrial.data.labels import Region
 from segtrial.data.layouts.listed import listed_file, listed_folds, name_cases
 from segtrial.data.layouts.walk import READABLE
+from segtrial.data.partial import IGNORE
 from segtrial.errors import FileError
 from segtrial.text import read_text, some
 
@@ -70,7 +71,7 @@ def read_index(path: Path) -> Index:
     content = _read_json(path)
     try:
         content = {key.strip().lower(): value for key, value in content.items()}
-        label_names = _label_names(content["labels"], path) if content.get("labels") else None
+        label_names = _label_names(content["labels"]) if content.get("labels") else None
         modalities = _modalities(content.get("channel_names") or content.get("modality"))
         regions = _regions(content["labels"]) if label_names else ()
         listed = [_entry(entry, split) for part, split in _PARTS.items() for entry in content.get(part) or ()]
@@ -152,6 +153,7 @@ def _regions(labels: Any) -> tuple[Region, ...]:
     if isinstance(labels, list) or not any(isinstance(each, list) and len(each) > 1 for each in labels.values()):
         return ()
     named = {name: {*map(int, each if isinstance(each, list) else [each])} - {0} for name, each in labels.items()}
+    named = {name: values for name, values in named.items() if name_key(name) != IGNORE}
     numbers: dict[str, int] = {}
     for name in sorted(filter(named.__getitem__, named), key=lambda name: len(named[name])):
         free = named[name] - set(numbers.values())
@@ -163,14 +165,12 @@ def _regions(labels: Any) -> tuple[Region, ...]:
     )
 
 
-def _label_names(labels: Any, path: Path) -> dict[int, str]:
+def _label_names(labels: Any) -> dict[int, str]:
     if isinstance(labels, list):
         labels = {str(value): name for value, name in enumerate(labels)}
     if all(key.strip().isdecimal() for key in labels):
         names = {int(value): str(name).strip() for value, name in labels.items()}
     else:
-        if "ignore" in labels:
-            raise FileError(path, "declares an ignore label. segtrial needs masks that label whole scans.")
         names = {}
         # nnU-Net's regions list several values; each value is named after the smallest region that has it.
         regions = {name: values if isinstance(values, list) else [values] for name, values in labels.items()}

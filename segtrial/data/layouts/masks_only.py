@@ -13,17 +13,20 @@ from segtrial.data.layouts.pairing import Group, Pairing, pair
 from segtrial.data.layouts.roles import masks_by_name
 from segtrial.data.layouts.walk import READABLE, Item, Listing, walk
 from segtrial.data.layouts.words import folder_role
+from segtrial.data.partial import with_unknowns
 from segtrial.data.segments import with_segments
 from segtrial.errors import FileError
 from segtrial.text import some
 
 
 def pair_masks(
-    predictions: Path, references: Path, index: Index, order: Sequence[str]
+    predictions: Path, references: Path, index: Index, reading: Reading
 ) -> tuple[list[tuple[Case, Case]], Dataset]:
     """(prediction, reference) pairs, and the references as a data set with the findings of both sides."""
-    ours, theirs = _listing(predictions), _listing(references)
-    data = _with_scans(references, theirs, order) or _alone(references, theirs, index, order)
+    ours, theirs, order = _listing(predictions), _listing(references), reading.segments
+    data = _with_scans(references, theirs, reading) or with_unknowns(
+        _alone(references, theirs, index, order), reading, {}
+    )
     cases = {Item((case.label,), (), case.name): case for case in data.cases if case.label}
     predicted, unused = _without_copies(ours.items)
     names = case_names([[item] for item in predicted])
@@ -52,7 +55,7 @@ def pair_masks(
     return sorted(pairs, key=lambda each: each[1].name), data.model_copy(update=changes)
 
 
-def _with_scans(references: Path, listing: Listing, order: Sequence[str]) -> Dataset | None:
+def _with_scans(references: Path, listing: Listing, reading: Reading) -> Dataset | None:
     """The references as training reads them, if they lie in a data folder. Segments then get the same values."""
     references = references.resolve()
     if not references.is_dir():
@@ -61,7 +64,7 @@ def _with_scans(references: Path, listing: Listing, order: Sequence[str]) -> Dat
     if not in_labels and not 0 < len(masks_by_name(listing.items)) < len(listing.items):
         return None
     try:
-        data = find_cases(references.parent if in_labels else references, Reading(segments=tuple(order)))
+        data = find_cases(references.parent if in_labels else references, reading)
     except FileError:
         if in_labels:
             return None  # The rest of that data is not needed here.

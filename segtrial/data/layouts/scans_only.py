@@ -19,6 +19,10 @@ from segtrial.text import some
 logger = logging.getLogger(__name__)
 
 
+class NoScans(FileError):
+    """A folder holds nothing to segment."""
+
+
 def find_scans(
     source: Path, channels: int, skip: Collection[Path] = ()
 ) -> tuple[dict[str, tuple[Path, ...]], list[Finding], list[Finding]]:
@@ -31,7 +35,7 @@ def find_scans(
     listing = walk(source, skip)
     scans, masks = _without_masks(listing.items)
     if not scans and not listing.errors:
-        raise FileError(source, f"holds no scan. {READABLE} {some([*map(str, listing.unused)], 1)}".strip())
+        raise NoScans(source, f"holds no scan. {READABLE} {some([*map(str, listing.unused)], 1)}".strip())
     unused = [Finding(file=str(mask.path), message="was taken for a mask, and was not segmented.") for mask in masks]
     groups = [[scan] for scan in (with_numbered_channels(scans) if channels > 1 else scans)]
     if channels > 1 and len(groups) == len(scans):

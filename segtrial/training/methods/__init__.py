@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from segtrial.networks.runtime import tf
-from segtrial.training.losses import one_hot, segmentation_losses
+from segtrial.training.losses import one_hot, segmentation_losses, with_undrawn_as_background
 from segtrial.training.patches import Group
 
 Losses = dict[str, tf.Tensor]
@@ -27,7 +27,9 @@ class Context:
     """The one that the `loss` setting names."""
 
     def supervised_losses(self, logits: tf.Tensor, group: Group) -> Losses:
-        """The run's loss, for the student's logits on `group.images`."""
+        """The run's loss, for the student's logits on `group.images`. It asks nothing that a mask leaves unknown."""
+        if group.undrawn is not None:
+            logits = with_undrawn_as_background(logits, group.classes, group.undrawn)
         return self.loss(logits, one_hot(group.classes, self.classes), group.valid)
 
     def note(self, pseudo: tf.Tensor, logits: tf.Tensor, target: tf.Tensor) -> None:

@@ -26,15 +26,26 @@ def losses(context: Context, group: Group) -> Losses:
     pseudo = sharpen(augmented + plain_weight[..., None] * (moved - augmented))
     images = tf.concat([group.images, group.views[1]], 0)
     targets = tf.concat([one_hot(group.classes, context.classes), pseudo], 0)
-    ramp = context.ramp(*RAMP)
+    ramp, weights = context.ramp(*RAMP), None
+    if group.undrawn is not None:
+        targets, weights = _without_unknown(targets, group, ramp)
     # Labelled patches are partners, but stay as they are: blended, the few true borders would be lost.
     images, targets = (tf.split(part, 2)[1] for part in mix(images, targets, ramp, group.draws))
     labelled, unlabelled = tf.split(context.student(tf.concat([group.images, images], 0)), 2)
     context.note(pseudo, unlabelled, targets)
     return {
         **context.supervised_losses(labelled, group),
-        "consistency": context.weight(WEIGHT) * ramp * squared_error(unlabelled, targets),
+        "consistency": context.weight(WEIGHT) * ramp * squared_error(unlabelled, targets, weights),
     }
+
+
+def _without_unknown(targets: tf.Tensor, group: Group, ramp: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The targets with background in unknown voxels, and weights that are 0 wherever those are blended in."""
+    may_hide = tf.reduce_any(group.undrawn, axis=1)[:, None, None, None] & (group.classes == 0)
+    unknown = tf.cast((group.valid == 0) | may_hide, tf.float32)
+    unknown = tf.concat([unknown, tf.zeros_like(unknown)], 0)[..., None]
+    blended = tf.split(mix(unknown, unknown, ramp, group.draws)[0], 2)[1]
+    return tf.where(unknown > 0, one_hot(0, targets.shape[-1]), targets), tf.cast(blended == 0, tf.float32)
 
 
 def sharpen(probabilities: tf.Tensor) -> tf.Tensor:

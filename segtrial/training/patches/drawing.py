@@ -1,6 +1,5 @@
 """Training patches. A batch is a pure function of the seed and the step, so a run repeats and resumes exactly."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +7,9 @@ import numpy as np
 
 from segtrial.config import Augment, Settings
 from segtrial.data.cache import PreparedCase
+from segtrial.data.facts import undrawn_classes
 from segtrial.data.intensity import background, normalise
+from segtrial.data.labels import UNKNOWN_CLASS
 from segtrial.inference.model import ModelCard
 from segtrial.machine import usable_cores
 from segtrial.networks.runtime import has_gpu, tf
@@ -23,6 +24,7 @@ _LABELLED, _UNLABELLED, _METHOD = range(3)
 _JITTER, _OVERHANG = 1 / 4, 1 / 8
 _PATCHES_TO_MEMORISE, _HEAD_START = 50, 1000
 _RECENT_SEARCHES = 16
+_KNOWN_POINTS = 512
 _UNLABELLED_INTENSITY = 0.5
 """A fraction of `augment.intensity`. Unlabelled scans already differ, and more change only blurs the pseudo-labels."""
 
@@ -33,18 +35,22 @@ class Group(NamedTuple):
     images: tf.Tensor
     """(batch, x, y, z, channels), normalised and augmented."""
     classes: tf.Tensor
-    """(batch, x, y, z) uint8."""
+    """(batch, x, y, z) uint8. An unknown voxel has `UNKNOWN_CLASS`."""
     views: tf.Tensor
     """(2, batch, x, y, z, channels): unlabelled patches as they are, and augmented."""
     lookup: tf.Tensor
     """(batch, x, y, z) int32: each augmented voxel's index in the flat plain view, or a code of `sampling`."""
     draws: tf.Tensor
     """(2 * batch, 3) uniform numbers from 0 to 1. They come from NumPy, so they are the same on every device."""
+    undrawn: tf.Tensor | None = None
+    """(batch, classes) bool: the classes that a labelled patch's background may hide. None if no mask is partial."""
 
     @property
     def valid(self) -> tf.Tensor:
-        """(batch, x, y, z) float32: 1 where a labelled patch's class is known. A mask covers its whole scan."""
-        return tf.ones(self.classes.shape)
+        """(batch, x, y, z) float32: 1 where a labelled patch's class is known."""
+        return (
+            tf.ones(self.classes.shape) if self.undrawn is None else tf.cast(self.classes != UNKNOWN_CLASS, "float32")
+        )
 
     @property
     def pseudo_labels(self) -> tf.Tensor:
@@ -62,6 +68,7 @@ class _Source:
         self.body = np.array(entry.body)
         points = case.classes_entry().points if case.classes_path else {}
         self.structures = [np.array(found) for found in points.values()]
+        self.known = _known_points(case.classes()) if case.has_unknown_voxels else None
 
 
 class Patches:
@@ -76,7 +83,9 @@ class Patches:
         self.card, self.settings = card, settings
         self._needs_masks = find_method(settings.method).whole_masks
         self.patch = np.array(card.plan.patch)
-        self.organ = Organ.learned_from(labelled, card.plan.resampling) if unlabelled and settings.one_organ else None
+        self._partial = any(case.facts.mask and case.facts.mask.partial for case in labelled)
+        complete = [case for case in labelled if not undrawn_classes(case.facts, card.labels).any()]
+        self.organ = Organ.learned_from(complete, card.plan.resampling) if unlabelled and settings.one_organ else None
 
     def draws_unlabelled(self, masks: PseudoLabels | None) -> bool:
         """A method that learns from the teacher's whole masks gets no unlabelled patches before there are any."""
@@ -88,16 +97,19 @@ class Patches:
         """An endless, ordered stream of each step's groups, from `first_step` on."""
         batch, channels = self.card.plan.batch, self.card.channels
         unlabelled = batch if self.draws_unlabelled(masks) else 0
-        specs = Group(
+        specs = [
             tf.TensorSpec((batch, *self.patch, channels), tf.float32),
             tf.TensorSpec((batch, *self.patch), tf.uint8),
             tf.TensorSpec((VIEWS, unlabelled, *self.patch, channels), tf.float32),
             tf.TensorSpec((unlabelled, *self.patch), tf.int32),
             tf.TensorSpec((2 * batch, 3), tf.float32),
-        )
-
-        draw = functools.partial(self.group, sightings=sightings, masks=masks)
+        ]
+        if self._partial:
+            specs.append(tf.TensorSpec((batch, self.card.labels.classes), tf.bool))
         count = self.settings.groups or 1
+
+        def draw(index: int) -> tuple:
+            return self.group(index, sightings, masks)[: len(specs)]
 
         def read(index: tf.Tensor) -> Group:
             arrays = tf.numpy_function(draw, [index], [spec.dtype for spec in specs], stateful=False)
@@ -120,7 +132,7 @@ class Patches:
         """The NumPy arrays of one group. Its labelled patches are the same whatever the method."""
         batch = self.card.plan.batch
         samples = range(index * batch, (index + 1) * batch)
-        images, classes = (np.stack(part) for part in zip(*map(self._labelled, samples), strict=True))
+        images, classes, undrawn = (np.stack(part) for part in zip(*map(self._labelled, samples), strict=True))
         if self.draws_unlabelled(masks):
             known = sightings or {}
             drawn = (self._masked(each, known, masks) if masks else self._unlabelled(each, known) for each in samples)
@@ -128,19 +140,23 @@ class Patches:
             views, lookup = np.stack(pairs, axis=1), np.stack(lookups)
         else:
             views, lookup = np.empty((VIEWS, 0, *images.shape[1:]), np.float32), np.empty((0, *self.patch), np.int32)
-        return Group(images, classes, views, lookup, self._rng(_METHOD, index).random((2 * batch, 3), np.float32))
+        draws = self._rng(_METHOD, index).random((2 * batch, 3), np.float32)
+        return Group(images, classes, views, lookup, draws, undrawn if self._partial else None)
 
-    def _labelled(self, sample: int) -> tuple[np.ndarray, np.ndarray]:
+    def _labelled(self, sample: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         rng = self._rng(_LABELLED, sample)
         source = self.labelled[rng.integers(len(self.labelled))]
         at_foreground = self._at_foreground(sample) and source.structures
-        points = source.structures[rng.integers(len(source.structures))] if at_foreground else None
+        points = source.structures[rng.integers(len(source.structures))] if at_foreground else source.known
         augment = self._augment_for(sample)
         start, offsets, mirrored = self._place(rng, source, points, augment)
         warp, classes = self._warp(start, offsets), source.case.classes()
-        classes = warp.nearest(classes, 0) if warp else crop(classes, start, self.patch, 0)
+        # As background, the padding would outweigh a few drawn slices.
+        outside = UNKNOWN_CLASS if source.case.has_unknown_voxels else 0
+        classes = warp.nearest(classes, outside) if warp else crop(classes, start, self.patch, outside)
         image = np.flip(self._image(source, start, warp), mirrored)
-        return change_intensity(rng, image, self.card.plan.resampling, augment.intensity), np.flip(classes, mirrored)
+        image = change_intensity(rng, image, self.card.plan.resampling, augment.intensity)
+        return image, np.flip(classes, mirrored), undrawn_classes(source.case.facts, self.card.labels)
 
     def _augment_for(self, sample: int) -> Augment:
         """Until cases come round often enough to be memorised, changing them only slows learning."""
@@ -224,6 +240,14 @@ class Patches:
 
     def _rng(self, stream: int, index: int) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, stream, index])
+
+
+def _known_points(classes: np.ndarray) -> np.ndarray | None:
+    """An (n, 3) sample of the known voxels of an (x, y, z) class map, or None if it has none."""
+    known = np.flatnonzero(classes != UNKNOWN_CLASS)
+    if not len(known):
+        return None
+    return np.transpose(np.unravel_index(np.random.default_rng(0).choice(known, _KNOWN_POINTS), classes.shape))
 
 
 def _is_recent(index: int, sightings: Sightings) -> bool:

@@ -25,7 +25,7 @@ class Organ:
         """None unless, in nine of ten masks, every label lies in the largest cluster of the whole foreground."""
         extents, together = [], []
         for case in labelled[:_MOST_INSPECTED]:
-            if box := bounding_box(whole := case.classes()):
+            if box := bounding_box(whole := case.estimated_classes(resampling)):
                 classes, spacing = whole[box], model_spacing(case.facts.image, resampling)
                 main = largest_cluster(classes > 0, spacing)
                 fractions = [main[classes == index].mean() for index in np.unique(classes) if index]

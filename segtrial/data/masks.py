@@ -1,0 +1,161 @@
+"""A case's mask with what it leaves unknown: how it is read, described, and kept in the cache."""
+
+import math
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from segtrial.config import Frozen
+from segtrial.data.arrays import read_arrays
+from segtrial.data.canvas import Canvas
+from segtrial.data.cases import Case
+from segtrial.data.findings import Finding
+from segtrial.data.formats import format_by_name
+from segtrial.data.geometry import bounding_box
+from segtrial.data.partial import completed, drawn_slices, on_few_slices
+from segtrial.data.scans import read_mask, value_counts, voxel_hash
+from segtrial.data.segments import read_segments
+from segtrial.storage import atomic_write, digest
+from segtrial.workspace import Workspace
+
+_CACHE_VERSION = 3
+
+
+class Mask(NamedTuple):
+    values: np.ndarray
+    """(x, y, z) whole numbers, which are 0 wherever they are unknown."""
+    known: np.ndarray | None = None
+    """(x, y, z) booleans. None if every voxel is known."""
+
+
+class MaskFacts(Frozen):
+    digest: str
+    counts: dict[int, int]
+    """The number of voxels that have each foreground value."""
+    few_slices: bool = False
+    """It seems to be drawn on single slices, with empty ones between them that count as background."""
+    known_fraction: float = 1.0
+    """Of its voxels."""
+    estimated_counts: dict[int, int] | None = None
+    """If some voxels are unknown: `counts`, with unknown slices taken to be like their neighbours."""
+    drawn: tuple[int, ...] | None = None
+    """The only values that were drawn in it, so that its zeros may hide any other. None for all."""
+    at_edge: tuple[int, ...] = ()
+    """The values that touch the scan's edge."""
+    mark: str = ""
+    """See `mask_mark`."""
+    predicted: bool = False
+    """It is a prediction of segtrial's that nobody has corrected."""
+
+    @property
+    def partial(self) -> bool:
+        return self.known_fraction < 1 or self.drawn is not None
+
+    def covers(self, values: Sequence[int]) -> bool:
+        """Whether all these values were drawn wherever they occur in the known voxels."""
+        return self.drawn is None or set(values) <= set(self.drawn)
+
+
+def read_case_mask(case: Case, canvas: Canvas) -> tuple[Mask, tuple[Finding, ...]]:
+    """A labelled case's mask on the canvas, and warnings."""
+    assert case.label is not None
+    if case.segments is None:
+        scan = read_mask(case.label, canvas, case.ignored)
+        values, unknown, warnings = scan.voxels, scan.unknown, scan.warnings
+    else:
+        values, warnings = read_segments(case, canvas)
+        unknown = np.isin(values, case.ignored) if case.ignored else None
+    known = None if unknown is None else ~unknown
+    if case.empty_slices_unknown:
+        drawn = drawn_slices(values if known is None else values * known, canvas.grid.spacing, canvas.slice_axis)
+        known = drawn if known is None else known & drawn
+    if known is not None:
+        values, known = values * known, None if known.all() else known
+    if case.drawn is not None and (others := sorted(set(value_counts(values)) - set(case.drawn))):
+        message = f"holds {others}, which the case list does not name as drawn, so those voxels count as not drawn."
+        warnings += (Finding(file=str(case.label), message=message),)
+        values = values * np.isin(values, case.drawn)
+    if known is not None or case.drawn is not None:
+        values = values.astype(np.min_scalar_type(int(values.max())), order="F")
+    return Mask(values, known), warnings + _forgotten_ignore_value(case, values)
+
+
+def store_mask(case: Case, mask: Mask, spacing: Sequence[float], workspace: Workspace) -> MaskFacts:
+    values, known = mask
+    box = bounding_box(values) or (slice(0, 0),) * 3
+    arrays = {"values": values[box], "start": np.array([part.start for part in box])}
+    hashed = voxel_hash(values)
+    if known is not None:
+        arrays["known"] = np.packbits(known.T)
+        hashed = digest(hashed, voxel_hash(arrays["known"][:, None, None]))
+    long_axes = [axis for axis in range(3) if values.shape[axis] > 3]
+    facts = MaskFacts(
+        digest=hashed if case.drawn is None else digest(hashed, case.drawn),
+        counts=value_counts(values),
+        few_slices=known is None and any(on_few_slices(values[box], spacing, axis) for axis in long_axes),
+        known_fraction=1.0 if known is None else np.count_nonzero(known) / known.size,
+        estimated_counts=None if known is None else value_counts(completed(values, known, spacing)),
+        drawn=case.drawn,
+        at_edge=at_edge(values),
+        mark=mask_mark(values),
+        predicted=bool(case.label and case.label.is_file() and is_untouched_prediction(case.label, case.images[0])),
+    )
+    with atomic_write(_path(facts, workspace)) as file:
+        np.savez_compressed(file, allow_pickle=False, **arrays)
+    return facts
+
+
+def is_stored(facts: MaskFacts, workspace: Workspace) -> bool:
+    return zipfile.is_zipfile(_path(facts, workspace))
+
+
+def stored_mask(facts: MaskFacts, shape: Sequence[int], workspace: Workspace) -> Mask:
+    stored = read_arrays(_path(facts, workspace))
+    part, start = stored["values"], stored["start"]
+    values = np.zeros(shape, part.dtype, order="F")
+    values[tuple(slice(first, first + size) for first, size in zip(start, part.shape, strict=True))] = part
+    if "known" not in stored:
+        return Mask(values)
+    return Mask(values, np.unpackbits(stored["known"], count=math.prod(shape)).view(bool).reshape(shape, order="F"))
+
+
+def at_edge(mask: np.ndarray) -> tuple[int, ...]:
+    """The non-zero values on the faces of an (x, y, z) mask. A single slice has only its four sides."""
+    faces = [np.moveaxis(mask, axis, 0)[end] for axis in range(3) if mask.shape[axis] > 1 for end in (0, -1)]
+    return tuple(sorted({value for face in faces for value in np.unique(face[face != 0]).tolist()}))
+
+
+def mask_mark(mask: np.ndarray) -> str:
+    """A quick hash of an (x, y, z) mask that survives saving it again in any format. Empty masks have none."""
+    if (box := bounding_box(mask)) is None:
+        return ""
+    return digest(mask.shape, [part.start for part in box], voxel_hash(mask[box].astype(np.uint32)))
+
+
+def is_untouched_prediction(mask: Path, scan: Path | None = None) -> bool:
+    """By the signature in the file's header."""
+    origin = format_by_name(mask).module.origin(mask)
+    if origin == "" and scan:
+        # Version 0.1.0 named no model in its signatures. Phantoms name none either, but their scans are signed too.
+        return format_by_name(scan).module.origin(scan) is None
+    return bool(origin)
+
+
+def _forgotten_ignore_value(case: Case, values: np.ndarray) -> tuple[Finding, ...]:
+    for axis in range(3):
+        slices = np.moveaxis(values, axis, 0)
+        for each in slices[slices[:, 0, 0] != 0] if min(slices.shape[1:]) > 1 else ():
+            if (each == each[0, 0]).all():
+                value = int(each[0, 0])
+                message = (
+                    f"has whole slices of the value {value}. If that marks unknown voxels, set ignore_value={value}."
+                )
+                return (Finding(file=str(case.label), message=message),)
+    return ()
+
+
+def _path(facts: MaskFacts, workspace: Workspace) -> Path:
+    return workspace.cache / "masks" / f"{facts.digest}.v{_CACHE_VERSION}.npz"

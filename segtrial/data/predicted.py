@@ -1,0 +1,29 @@
+"""Masks that segtrial predicted and nobody corrected. They may be learned from, but are never a reference.
+
+A predicted file says so in its header. A viewer may drop that when it saves, so the workspace also remembers marks.
+"""
+
+from collections.abc import Iterable
+
+from segtrial.data.facts import CaseFacts
+from segtrial.workspace import Workspace
+
+
+def remember_predictions(marks: Iterable[str], workspace: Workspace) -> None:
+    """`marks` are those of `mask_mark`. A prediction creates no workspace."""
+    if workspace.marker.exists():
+        workspace.predicted.mkdir(exist_ok=True)
+        for mark in filter(None, marks):
+            if not (workspace.predicted / mark).exists():
+                (workspace.predicted / mark).touch()
+
+
+def with_prediction_noted(case: CaseFacts, workspace: Workspace) -> CaseFacts:
+    if not (
+        case.mask and case.mask.mark and case.case.label and (path := workspace.predicted / case.mask.mark).exists()
+    ):
+        return case
+    # A mask that is older than the prediction is no copy of it. The model has then drawn it perfectly.
+    if case.case.label.stat().st_mtime_ns < path.stat().st_mtime_ns:
+        return case
+    return case.model_copy(update={"mask": case.mask.model_copy(update={"predicted": True})})

@@ -1,0 +1,66 @@
+"""summary.csv and review.html for a folder of predicted masks."""
+
+import hashlib
+import itertools
+import logging
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+
+from segtrial.data.labels import colour
+from segtrial.data.predicted import remember_predictions
+from segtrial.evaluation.thumbnails import SIDE
+from segtrial.inference.predictions import RECORDS_FOLDER, Predictions, reviews_in
+from segtrial.storage import atomic_write
+from segtrial.tabular import to_csv
+from segtrial.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+MOST_CASES = 2000
+"""On the page. summary.csv has all."""
+
+
+def with_review(result: Predictions, out: Path, workspace: Workspace, scheduled: str = "") -> Predictions:
+    """Write both files for every mask in `out`, also those of earlier calls, and remember the masks as predictions.
+
+    `scheduled` is the name of the model whose retraining takes corrections from this folder, if there is one.
+    """
+    remember_predictions(result.marks, workspace)
+    if not (reviews := reviews_in(out)):
+        return result
+    names = dict.fromkeys((name, index) for review in reviews for index, name in enumerate(review.legend))
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    page = environment.from_string(resources.files(__package__).joinpath("review.html").read_text("utf-8")).render(
+        folder=out,
+        reviews=reviews[:MOST_CASES],
+        count=len(reviews),
+        flagged=sum(bool(review.flags) for review in reviews),
+        legend=list(names),
+        colours=[
+            "#" + bytes(round(255 * part) for part in colour(i)).hex() for i in range(max(i for _, i in names) + 1)
+        ],
+        side=SIDE,
+        scheduled=scheduled,
+    )
+    summary = to_csv([label.row() for review in reviews for label in review.labels])
+    paths = {"summary": _replace(out / "summary.csv", summary), "review": _replace(out / "review.html", page)}
+    return result.model_copy(update=paths)
+
+
+def _replace(path: Path, text: str) -> Path:
+    """A file that is not the one written last time may hold someone's notes, so it is kept under another name."""
+    content, receipt = text.encode(), path.parent / RECORDS_FOLDER / f"{path.name}.sha256"
+    if path.exists():
+        written = receipt.read_text().split() if receipt.exists() else []
+        if not path.is_file() or hashlib.sha256(path.read_bytes()).hexdigest() not in written:
+            names = (path.with_stem(f"{path.stem}-kept-{number}") for number in itertools.count(1))
+            kept = path.rename(next(name for name in names if not name.exists()))
+            logger.warning("%s was not as predict left it, so it is now %s.", path, kept.name)
+    # The receipt comes first and keeps its past, so that a call which is stopped between the two does no harm.
+    with receipt.open("a") as file:
+        file.write(hashlib.sha256(content).hexdigest() + "\n")
+    with atomic_write(path) as file:
+        file.write(content)
+    return path

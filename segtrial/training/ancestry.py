@@ -1,0 +1,178 @@
+"""What a run takes over from the model that it starts from: the plan, the weights and the cases that it has seen."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from segtrial.config import UNET, Network, Settings
+from segtrial.data.cases import name_key
+from segtrial.data.facts import CaseFacts
+from segtrial.data.intensity import CtWindow
+from segtrial.data.labels import Label, LabelEncoding
+from segtrial.data.splits import unseen
+from segtrial.errors import FileError, InputError
+from segtrial.inference.familiarity import unfamiliar
+from segtrial.inference.model import ModelCard, SavedModel
+from segtrial.training.records import RunData
+
+_HEAD = ("head/kernel", "head/bias")
+
+
+def read_ancestor(path: Path) -> SavedModel:
+    if not path.is_dir():
+        raise FileError(
+            path,
+            "is no model folder. A run can start only from a model that segtrial trained, such as an exported one.",
+        )
+    return SavedModel.read(path)
+
+
+def starting_from(ancestor: ModelCard, settings: Settings, channels: int) -> Settings:
+    """The settings with the ancestor's plan. What its weights could not fit is refused."""
+    if channels != ancestor.channels:
+        raise InputError(
+            f"The scans have {channels} channel(s), but {settings.start_from} takes {ancestor.channels}. "
+            "Give it the channels that it was trained on, or leave --from out."
+        )
+    plan, asked = ancestor.plan, settings.network
+    network = Network(name=plan.network.name, levels=plan.levels or None, norm=plan.network.norm)
+    conflicts = {
+        "network.name": asked.name not in (UNET, network.name),
+        "network.levels": asked.levels not in (None, network.levels),
+        "network.norm": asked.norm not in (None, network.norm),
+        "stages": settings.stages not in (None, len(ancestor.stages)),
+        "dimensions": settings.dimensions == 2 and not _is_2d(ancestor),
+    }
+    for name in filter(conflicts.__getitem__, conflicts):
+        raise InputError(
+            f"{name} differs from that of {settings.start_from}, whose weights would not fit. Leave it out."
+        )
+    if len(ancestor.stages) == 2 and settings.steps == 1:
+        raise InputError(f"{settings.start_from} has two stages, which need at least 2 steps.")
+    own = settings.model_copy(update={"network": network, "dimensions": 2 if _is_2d(ancestor) else 3})
+    return with_plan_of(ancestor, own, single_slices=False)
+
+
+def with_plan_of(card: ModelCard, settings: Settings, single_slices: bool) -> Settings:
+    """A model's plan, for all that the settings leave open. A change of dimensions or stages plans anew."""
+    plan = card.plan
+    if _is_2d(card) != (settings.dimensions == 2 or single_slices) or settings.stages not in (None, len(card.stages)):
+        return settings
+    planned = {
+        "stages": len(card.stages),
+        "spacing": plan.resampling.spacing,
+        "slices_last": plan.resampling.slices_last,
+        "patch": plan.patch,
+        "batch": plan.batch,
+    }
+    unset = {name: value for name, value in planned.items() if getattr(settings, name) is None}
+    own = settings.network
+    network = Network(name=own.name, levels=own.levels or plan.levels or None, norm=own.norm or plan.network.norm)
+    return settings.model_copy(update=unset | {"network": network})
+
+
+def descended_from(ancestor: ModelCard, card: ModelCard) -> ModelCard:
+    """The card of a model that starts from another's weights, and so has seen all that the other has."""
+
+    def shape(of: ModelCard) -> tuple:
+        return len(of.stages), of.plan.network.name, of.plan.levels, of.channels
+
+    if shape(ancestor) != shape(card):
+        raise InputError(
+            "The champion has other channels, stages or network, so its weights do not fit. Set retrain.start=scratch."
+        )
+    new_labels = None in matching_classes(ancestor.labels, card.labels)
+    windows = tuple(_window(*pair, new_labels) for pair in zip(ancestor.normalisation, card.normalisation, strict=True))
+    stages = [stage.model_copy(update={"normalisation": windows}) for stage in card.stages]
+    if ancestor.locator:
+        plan = ancestor.locator.plan
+        grid = plan.resampling.model_copy(update={"keep_negative": card.plan.resampling.keep_negative})
+        stages[0] = stages[0].model_copy(update={"plan": plan.model_copy(update={"resampling": grid})})
+    seen = tuple(sorted({*ancestor.trained_on, *card.trained_on}))
+    return card.model_copy(update={"stages": tuple(stages), "trained_on": seen})
+
+
+def without_seen_cases(data: RunData, ancestor: ModelCard) -> RunData:
+    """Of the cases that would be scored, only those that the ancestor never learned from."""
+    split = data.split
+    kept = {part: tuple(unseen(getattr(split, part), ancestor.trained_on)) for part in ("validation", "tuning")}
+    return replace(data, split=split.model_copy(update=kept))
+
+
+def require_unseen_cases(data: RunData, ancestor: ModelCard, settings: Settings) -> None:
+    left = without_seen_cases(data, ancestor).split
+    if data.split.validation and not left.validation:
+        raise InputError(
+            f"{settings.start_from} learned from every case of fold {settings.fold}, so none could be scored. "
+            "Give the fold that it held out, add new cases, or give --fold all to train without a score."
+        )
+    if data.split.tuning and not left.tuning:
+        raise InputError(f"{settings.start_from} learned from all the tuning cases. Leave tuning_cases out.")
+
+
+def ancestry_warnings(data: RunData, ancestor: ModelCard, card: ModelCard) -> Iterator[str]:
+    """`card` is the run's own."""
+    if left_out := len(data.split.validation) - len(without_seen_cases(data, ancestor).split.validation):
+        yield f"{left_out} held-out case(s) are not scored, since the starting model has learned from them."
+    if difference := _difference(ancestor, card, data.split.labelled):
+        yield (
+            f"The model that this run starts from learned from another kind of scan: {difference}. It may not help, "
+            "and its plan may not suit. `compare --from` shows whether it does."
+        )
+
+
+def inherited_weights(ancestor: SavedModel, card: ModelCard, fresh: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The ancestor's weights for its last stage. What belongs to labels that it lacks is taken from `fresh`."""
+    old, classes = ancestor.last_weights, matching_classes(ancestor.card.labels, card.labels)
+    if classes == list(range(ancestor.card.labels.classes)):
+        return old
+    if card.plan.network.name != UNET:
+        # Nothing tells which of a plug-in's weights belong to a label, except that their shapes change.
+        return {
+            name: fresh.get(name, own) if fresh.get(name, own).shape != own.shape else own for name, own in old.items()
+        }
+    weights = dict(old)
+    for name in _HEAD:
+        new = fresh[name].reshape(-1, card.labels.classes).copy()
+        for index, source in enumerate(classes):
+            if source is not None:
+                new[:, index] = old[name].reshape(len(new), -1)[:, source]
+        weights[name] = new.reshape(fresh[name].shape)
+    return weights
+
+
+def matching_classes(old: LabelEncoding, new: LabelEncoding) -> list[int | None]:
+    """For each new class, the old one that means the same, if there is one. The background is first."""
+
+    def unnamed(label: Label) -> bool:
+        return label.name == f"label {label.value}"
+
+    def match(label: Label) -> int | None:
+        for index, other in enumerate(old, start=1):
+            by_value = unnamed(label) or unnamed(other)
+            if other.values == label.values if by_value else name_key(other.name) == name_key(label.name):
+                return index
+        return None
+
+    return [0, *map(match, new)]
+
+
+def _window(old: CtWindow | None, new: CtWindow | None, new_labels: bool) -> CtWindow | None:
+    """The weights expect the old scale, but a new label may need intensities that the old window clipped."""
+    if not (old and new):
+        return new
+    return old.model_copy(update={"low": min(old.low, new.low), "high": max(old.high, new.high)}) if new_labels else old
+
+
+def _difference(ancestor: ModelCard, card: ModelCard, cases: tuple[CaseFacts, ...]) -> str | None:
+    for old, new in zip(ancestor.normalisation, card.normalisation, strict=True):
+        if bool(old) != bool(new):
+            return "it takes CT, which these are not" if old else "these are CT, which it does not take"
+    odd = [(case.name, found[0]) for case in cases if (found := list(unfamiliar(ancestor, case.image)))]
+    return " ".join(odd[0]) if 2 * len(odd) > len(cases) else None
+
+
+def _is_2d(card: ModelCard) -> bool:
+    return None in card.plan.resampling.spacing and 1 in card.plan.patch

@@ -1,0 +1,150 @@
+import csv
+import shutil
+
+import nibabel as nib
+import numpy as np
+import pytest
+
+from segtrial.config import Settings
+from segtrial.data.intensity import CtWindow
+from segtrial.data.labels import Label, LabelEncoding, Region
+from segtrial.data.splits import split_cases
+from segtrial.experiments.leakage import held_out
+from segtrial.inference.confidence import Certainty
+from segtrial.inference.predict import predict_files
+from segtrial.reporting.review import with_review
+from segtrial.workspace import Workspace
+from tests.processes import browser_page
+from tests.support import blob, for_blobs, load, messages, save, set_up, survey, thresholding, write_cases
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """It marks what is brighter than 75. Its training masks had 30 voxels, or 0.03 ml."""
+    root = tmp_path_factory.mktemp("card")
+    card = set_up(write_cases(root / "data", 2), Workspace.open(root / "workspace"), for_blobs(fold="all"))[2]
+    card = card.with_stage(normalisation=(CtWindow(low=0, high=150, mean=50, deviation=50),))
+    segmenter = thresholding(card)
+    segmenter.content = "threshold"
+    return segmenter
+
+
+def scan(*boxes, level=140):
+    image = np.random.default_rng(0).integers(0, 20, (12, 10, 8)).astype(np.int16)
+    for box in boxes:
+        image[box] = level
+    return image
+
+
+def predict(model, scans, out, workspace):
+    return with_review(predict_files([model], scans, out), out, workspace)
+
+
+USUAL = np.s_[2:4, 2:7, 2:5]
+
+
+def test_volumes_pieces_flags_and_their_order(model, data, tmp_path, workspace):
+    scans = {
+        "usual": scan(USUAL),
+        "faint": scan(USUAL, level=85),
+        "pieces": scan(np.s_[2:4, 2:7, 2:4], np.s_[8:10, 2:7, 2:3]),
+        "huge": scan(np.s_[1:11, 1:9, 1:7]),
+        "edge": scan(np.s_[0:2, 2:7, 2:5]),
+        "empty": scan(),
+    }
+    for name, image in scans.items():
+        save(data / f"{name}.nii.gz", image)
+    save(data / "coarse.nii.gz", scan(np.s_[2:3, 2:3, 2:4]), np.diag([3, 3, 3, 1]))
+    result = predict(model, data, tmp_path / "out", workspace)
+    rows = {row.case: row for row in result.cases}
+    assert {name: row.flags for name, row in rows.items() if row.flags} == {
+        "huge": ("unusual volume",),
+        "edge": ("cut by the edge",),
+        "empty": ("empty",),
+        "coarse": ("unfamiliar scan",),
+    }
+    assert [(rows[name].volume_ml, rows[name].pieces) for name in ("usual", "pieces", "huge", "empty")] == [
+        (0.03, 1),
+        (0.03, 2),
+        (0.48, 1),
+        (0, 0),
+    ]
+    assert 0 == rows["empty"].confidence < rows["huge"].confidence < rows["faint"].confidence < rows["usual"].confidence
+    listed = list(csv.DictReader(result.summary.open()))
+    assert [row["case"] for row in listed] == sorted(rows, key=lambda name: (rows[name].confidence, name))
+    assert listed[0] == {key: str(value) for key, value in rows["empty"].row().items()}
+
+
+def test_the_expected_dice_of_a_label_and_of_a_region():
+    labels = LabelEncoding((Label(name="a", values=(1,)), Label(name="b", values=(2,))))
+    regions = [Region(name="both", values=(1, 2), number=1), Region(name="b", values=(2,), number=2)]
+    certainty = Certainty(labels.with_regions(regions))
+    for scores in ([[0.1, 0.5, 0.4], [1, 0, 0]], [[0.7, 0.1, 0.2], [0.1, 0.1, 0.8]]):
+        certainty.add(np.array([[scores]], np.float32))
+    assert certainty.expected_dice(0, 2 / 4) == pytest.approx(2 * 1.8 / (2 + 2.1))
+    assert certainty.expected_dice(1, 1 / 4) == pytest.approx(2 * 0.8 / (1 + 1.4))
+
+
+def test_the_files_cover_earlier_calls_and_nobodys_notes_are_lost(model, data, tmp_path, workspace):
+    out = tmp_path / "out"
+    first = predict(model, save(data / "a.nii.gz", scan(USUAL)), out, workspace)
+    first.summary.write_text(notes := first.summary.read_text() + "checked by me")
+    predict(model, save(data / "b.nii.gz", scan()), out, workspace)
+    assert [row["case"] for row in csv.DictReader(first.summary.open())] == ["b", "a"]
+    again = predict(model, data, out, workspace)
+    assert (again.reused, again.cases[0]) == (2, first.cases[0])
+    assert [path.read_text() for path in out.glob("*-kept-*")] == [notes]
+    predict(model, data / "a.nii.gz", tmp_path / "alone" / "mask.nii.gz", workspace)
+    assert [path.name for path in (tmp_path / "alone").iterdir()] == ["mask.nii.gz"]
+
+
+def test_an_uncorrected_prediction_is_never_a_reference(model, data, tmp_path, workspace):
+    write_cases(data, 5)
+    for index, name in enumerate(("copied", "saved again", "corrected")):
+        save(data / "images" / f"{name}.nii.gz", scan(np.s_[index + 3 : index + 5, 2:7, 2:5]))
+    out = tmp_path / "out"
+    predict(model, data / "images", out, workspace)
+    # The model draws the first five perfectly, and their masks are still people's own.
+    assert np.array_equal(load(out / "case0.nii.gz"), blob()[1])
+    shutil.copy(out / "copied.nii.gz", data / "labels")
+    save(data / "labels" / "saved again.nii", load(out / "saved again.nii.gz").astype(np.float32))
+    predicted = nib.load(out / "corrected.nii.gz")
+    nib.save(
+        nib.Nifti1Image(load(out / "case0.nii.gz") * 0 + np.roll(predicted.dataobj, 1, 1), None, predicted.header),
+        data / "labels" / "corrected.nii.gz",
+    )
+    found = survey(data, workspace)
+    assert "nobody has corrected" in messages(found.warnings)
+    references = {"corrected", *(f"case{index}" for index in range(5))}
+    assert {
+        case.name for case in held_out(found, model.card.model_copy(update={"trained_on": ()}), True)[0]
+    } == references
+    split = split_cases(found, Settings(fold="all", tuning_cases=6), workspace)
+    assert ({case.name for case in split.tuning}, len(split.labelled)) == (references, 2)
+    elsewhere = survey(data, Workspace.open(tmp_path / "another"))
+    assert [case.name for case in elsewhere.cases if not case.is_reference] == ["copied"]
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_the_page_needs_nothing_else_and_names_stay_text(model, data, tmp_path, workspace, width):
+    names = ["<script>", "=1+1", '"><img src=x onerror=alert(1)>', "long" * 40]
+    for index, name in enumerate(names):
+        save(data / f"{name}.nii.gz", scan(USUAL, level=90 + 10 * index) if index else scan())
+    result = predict(model, data, tmp_path / "<b>out", workspace)
+    assert [row["case"] for row in csv.DictReader(result.summary.open())][:2] == ["<script>", "'=1+1"]
+    with browser_page(viewport={"width": width, "height": 3000}) as page:
+        events = []
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda what: events.append(what))
+        page.on(
+            "request",
+            lambda request: request.url.startswith(("data:", result.review.as_uri())) or events.append(request.url),
+        )
+        page.goto(result.review.as_uri())
+        assert page.locator("h2").all_text_contents() == names
+        page.wait_for_function("() => [...document.images].every(image => image.naturalWidth > 0)")
+        assert (page.locator("img").count(), page.locator("script, h1 b").count()) == (4, 0)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        page.check("#flagged")
+        assert page.locator("article:visible h2").all_text_contents() == ["<script>"]
+        assert events == []

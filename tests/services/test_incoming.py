@@ -1,0 +1,63 @@
+import os
+
+import numpy as np
+import pytest
+
+from segtrial import api
+from segtrial.config import Retraining
+from segtrial.errors import InputError
+from segtrial.services.schedules import load_service
+from tests.processes import artifacts_of
+from tests.support import blob, for_blobs, load, messages, save, write_cases
+
+
+def test_nights_of_incoming_scans_and_corrections(data, workspace, tmp_path, stand_in, webhook, prefect_api):
+    write_cases(data, 10)
+    stand_in.level, incoming, out = 1.5, tmp_path / "incoming", workspace.root / "predictions" / "lab"
+    incoming.mkdir()
+    rules = Retraining(incoming=incoming, settle_seconds=0, notify="custom-webhook/lab")
+
+    def night(**changes):
+        return api.retrain(data, for_blobs(name="lab", **changes), rules, workspace=workspace.root)
+
+    assert (night().decision, out.exists()) == ("promoted", False)
+
+    save(incoming / "usual.nii.gz", blob(20)[0])
+    save(incoming / "odd.nii.gz", np.roll(blob(21)[0], -2, axis=0))
+    (incoming / "broken.nii.gz").write_text("half a file")
+    second = night()
+    assert (second.decision, [path.name for path in second.incoming.outputs]) == (
+        "unchanged",
+        ["odd.nii.gz", "usual.nii.gz"],
+    )
+    assert "odd: cut by the edge" in webhook[-1]
+    assert ("broken.nii.gz" in webhook[-1], "usual" in webhook[-1]) == (True, False)
+    assert "Save it over the predicted file" in second.incoming.review.read_text()
+    shown = artifacts_of(prefect_api)
+    assert ("odd" in shown["least-trusted"], shown["least-trusted-1"].startswith("data:image/")) == (True, True)
+
+    (incoming / "broken.nii.gz").unlink()
+    third = night()
+    assert (third.decision, third.incoming, stand_in.trainings) == ("unchanged", None, 1)
+
+    save(out / "odd.nii.gz", corrected := np.roll(blob()[1], -1, axis=0))
+    save(out / "Segmentation.nii.gz", corrected)
+    for name in ("odd", "usual"):
+        os.utime(incoming / f"{name}.nii.gz")
+    stand_in.level = 1.4
+    fourth = night()
+    assert fourth.challenger.labelled + len(fourth.challenger.validation_cases) == 11
+    assert "save it over the one that it corrects" in messages(fourth.skipped)
+    assert [path.name for path in fourth.incoming.outputs] == ["usual.nii.gz"]
+    assert np.array_equal(load(out / "odd.nii.gz"), corrected)
+
+    save(incoming / "late.nii.gz", blob(22)[0])
+    with pytest.raises(InputError, match="--labelled 50"):
+        night(labelled=50)
+    assert (out / "late.nii.gz").exists()
+
+
+def test_a_schedules_folders_start_at_its_file(tmp_path):
+    (tmp_path / "up.yaml").write_text("models: [{name: a, data: d, incoming: new, outgoing: 2026, every_seconds: 9}]")
+    rules = load_service(tmp_path / "up.yaml").models[0].settings.retrain
+    assert (rules.incoming, rules.outgoing) == (str(tmp_path / "new"), str(tmp_path / "2026"))
