@@ -20,5 +20,7 @@ def with_doubts(survey: Survey, labels: Labels | None, workspace: Workspace) -> 
     # Two segments may be two spellings of one name, which nobody has seen side by side.
     declared = survey.dataset.label_names and not any(case.case.segments for case in survey.cases)
     declared = declared or any(case.case.drawn for case in survey.cases)
-    odd = label_outliers(survey.labelled, measured_labels(survey, labels), named=bool(labels or declared))
+    # The volumes of a mask with unknown voxels are only estimates.
+    whole = [case for case in survey.cases if case.mask and case.mask.known_fraction == 1]
+    odd = label_outliers(whole, measured_labels(survey, labels), named=bool(labels or declared))
     return survey.model_copy(update={"warnings": (*parted_subjects(survey, workspace), *survey.warnings, *odd)})

@@ -16,8 +16,9 @@ from segtrial import api, library
 from segtrial.data.cases import Case, Dataset
 from segtrial.data.facts import load_mask
 from segtrial.data.layouts import find_cases
+from segtrial.data.masks import read_case_mask
 from segtrial.data.scans import read_image, read_mask
-from segtrial.data.segments import read_case_mask, with_segments
+from segtrial.data.segments import with_segments
 from segtrial.errors import FileError
 from segtrial.inference.predict import predict_files
 from tests.formats import LPS, box_outlines, save_itk, save_rtstruct, save_seg, save_series, save_slicer
@@ -31,7 +32,7 @@ NAMES = {1: "gland", 2: "lésion"}
 def named_mask(path, scan, *order):
     case = Case(name="a", images=(), label=path)
     found = with_segments(Dataset(source=path, cases=(case,)), order)
-    return read_case_mask(found.cases[0], scan.canvas)[0], found.label_names
+    return read_case_mask(found.cases[0], scan.canvas)[0].values, found.label_names
 
 
 def randomly_stored(rng, affine):

@@ -187,7 +187,7 @@ def test_a_repeated_predict_skips_what_is_done_but_not_a_changed_scan(card, data
 
 
 def test_probabilities_that_would_not_fit_are_refused_before_inference(card, data, tmp_path, monkeypatch):
-    monkeypatch.setattr("segtrial.inference.predict.free_memory", lambda: 1000)
+    monkeypatch.setattr("segtrial.inference.one_scan.free_memory", lambda: 1000)
     model = thresholding(card)
     model.predictor = pytest.fail
     done = predict_files([model], write_cases(data, 1) / "images", tmp_path / "out", probabilities=True)

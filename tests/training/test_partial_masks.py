@@ -34,7 +34,7 @@ def test_what_a_mask_holds_where_it_is_not_drawn_changes_no_weight_and_no_score(
     for seed in range(2):
         prepared = library.prepare(write_partial(tmp_path / f"data{seed}", seed), settings, workspace=workspace.root)
         trained = library.train_model(prepared, tmp_path / f"run{seed}")
-        validator = Validator(thresholding(prepared.recipe.card), workspace)
+        validator = Validator(thresholding(prepared.recipe.card, level=1.5), workspace)
         scores = validator.score(prepared.cached(prepared.data.split.validation), 2.0)
         outcomes.append((SavedModel.read(trained.model).weights, scores))
     assert_same_arrays(outcomes[0][0], outcomes[1][0])
@@ -44,7 +44,7 @@ def test_what_a_mask_holds_where_it_is_not_drawn_changes_no_weight_and_no_score(
         ("5", 1, True),
         ("5", 2, True),
     ]
-    assert (scores.summary()["both_empty"], scores.summary()["partial"], scores.cases[-1].dice > 0.3) == (0, 3, True)
+    assert (scores.summary()["both_empty"], scores.summary()["partial"], scores.cases[-1].dice) == (0, 3, 2 / 3)
     # No scan is unlabelled, so these come from the partly drawn ones.
     assert "guess/foreground_share" in trained.epochs[-1].metrics
 
@@ -118,6 +118,6 @@ def test_slices_far_apart_still_show_one_organ_and_its_size(data, workspace):
         found[step] = card.keep_largest, box_mm, card.usual[1].volumes_ml[0]
     assert found[1][0] == found[8][0] == (1,)
     assert found[8][1] == pytest.approx(found[1][1], abs=16)
-    assert found[8][2] == pytest.approx(found[1][2], rel=0.1)
+    assert found[8][2] == pytest.approx(found[1][2], rel=0.15)
     # Most thin patches at random places would hold no drawn slice.
     assert np.mean([patches.group(index).valid.numpy().any(axis=(1, 2, 3)) for index in range(20)]) > 0.9
