@@ -92,14 +92,15 @@ def store_mask(case: Case, mask: Mask, spacing: Sequence[float], workspace: Work
         arrays["known"] = np.packbits(known.T)
         hashed = digest(hashed, voxel_hash(arrays["known"][:, None, None]))
     long_axes = [axis for axis in range(3) if values.shape[axis] > 3]
+    whole = completed(values, known, spacing)
     facts = MaskFacts(
         digest=hashed if case.drawn is None else digest(hashed, case.drawn),
         counts=value_counts(values),
         few_slices=known is None and any(on_few_slices(values[box], spacing, axis) for axis in long_axes),
         known_fraction=1.0 if known is None else np.count_nonzero(known) / known.size,
-        estimated_counts=None if known is None else value_counts(completed(values, known, spacing)),
+        estimated_counts=None if known is None else value_counts(whole),
         drawn=case.drawn,
-        at_edge=at_edge(values),
+        at_edge=_at_edge(whole),
         mark=mask_mark(values),
         predicted=bool(case.label and case.label.is_file() and is_untouched_prediction(case.label, case.images[0])),
     )
@@ -122,12 +123,6 @@ def stored_mask(facts: MaskFacts, shape: Sequence[int], workspace: Workspace) ->
     return Mask(values, np.unpackbits(stored["known"], count=math.prod(shape)).view(bool).reshape(shape, order="F"))
 
 
-def at_edge(mask: np.ndarray) -> tuple[int, ...]:
-    """The non-zero values on the faces of an (x, y, z) mask. A single slice has only its four sides."""
-    faces = [np.moveaxis(mask, axis, 0)[end] for axis in range(3) if mask.shape[axis] > 1 for end in (0, -1)]
-    return tuple(sorted({value for face in faces for value in np.unique(face[face != 0]).tolist()}))
-
-
 def mask_mark(mask: np.ndarray) -> str:
     """A quick hash of an (x, y, z) mask that survives saving it again in any format. Empty masks have none."""
     if (box := bounding_box(mask)) is None:
@@ -142,6 +137,12 @@ def is_untouched_prediction(mask: Path, scan: Path | None = None) -> bool:
         # Version 0.1.0 named no model in its signatures. Phantoms name none either, but their scans are signed too.
         return format_by_name(scan).module.origin(scan) is None
     return bool(origin)
+
+
+def _at_edge(mask: np.ndarray) -> tuple[int, ...]:
+    """The non-zero values on the faces of an (x, y, z) mask. A single slice has only its four sides."""
+    faces = [np.moveaxis(mask, axis, 0)[end] for axis in range(3) if mask.shape[axis] > 1 for end in (0, -1)]
+    return tuple(sorted({value for face in faces for value in np.unique(face[face != 0]).tolist()}))
 
 
 def _forgotten_ignore_value(case: Case, values: np.ndarray) -> tuple[Finding, ...]:

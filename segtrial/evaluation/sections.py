@@ -44,7 +44,7 @@ class Outlined:
         return Section(grey, reference, prediction, np.delete(self.spacing_mm, axis), self.names)
 
 
-def crop_mm(sections: Sequence[Section]) -> np.ndarray:
+def crop_mm(sections: Sequence[Section], least_mm: float = 0.0) -> np.ndarray:
     """The (low, high) corners of a square that holds all outlines of these views of one slice, with a margin."""
     spacing, drawn = sections[0].spacing_mm, np.any([(each.reference | each.prediction) for each in sections], axis=0)
     whole = drawn.shape * spacing
@@ -53,7 +53,7 @@ def crop_mm(sections: Sequence[Section]) -> np.ndarray:
     where = np.argwhere(drawn)
     low, high = where.min(axis=0) * spacing, (where.max(axis=0) + 1) * spacing
     side = (high - low).max()
-    size = np.minimum(side + 2 * max(_MARGIN * side, _LEAST_MARGIN_MM), whole)
+    size = np.minimum(max(least_mm, side + 2 * max(_MARGIN * side, _LEAST_MARGIN_MM)), whole)
     first = np.clip((low + high - size) / 2, 0, whole - size)
     return np.array([first, first + size])
 

@@ -12,6 +12,8 @@ from segtrial.evaluation.sections import Outlined, Section, crop_mm
 SIDE = 224
 """Of each view, in pixels."""
 _TINT = 0.2
+_LEAST_MM = 140.0
+"""A view this wide shows enough anatomy to tell a mask in the wrong place."""
 
 
 def draw_views(case: Outlined) -> bytes:
@@ -26,7 +28,7 @@ def draw_views(case: Outlined) -> bytes:
 
 
 def _view(section: Section) -> Image.Image:
-    crop = crop_mm([section])
+    crop = crop_mm([section], _LEAST_MM)
     sides = crop[1] - crop[0]
     size = np.maximum(1, (SIDE - 4) * sides / sides.max()).astype(int).tolist()
     fractions = (crop / (section.prediction.shape * section.spacing_mm)).clip(0, 1)

@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from segtrial.data.geometry import bounding_box, turn
-from segtrial.data.labels import Region
-from segtrial.data.masks import at_edge, mask_mark
+from segtrial.data.geometry import Box, bounding_box, turn
+from segtrial.data.masks import mask_mark
 from segtrial.evaluation.sections import Outlined
 from segtrial.evaluation.thumbnails import draw_views
 from segtrial.inference.familiarity import unfamiliar
@@ -21,6 +20,8 @@ from segtrial.inference.predictions import CaseReview, Flag, LabelReview
 
 _FAR_VOLUME = 2.0
 """A volume is unusual if it is this many times below the least of the training masks, or above the greatest."""
+_BROAD = 0.2
+"""Of a structure's largest cross-section. In a tight crop, whole structures graze the edge with less."""
 
 
 def review_case(
@@ -28,16 +29,17 @@ def review_case(
 ) -> CaseReview:
     """`card` is that of the first model, and `target` is the mask's file."""
     mask, spacing = turn(prediction.mask, loaded.scan.orientation), loaded.facts.spacing
-    inside, touching = mask[bounding_box(mask) or (slice(0, 1),) * 3], at_edge(mask)
+    box = bounding_box(mask) or (slice(0, 1),) * 3
     is_unfamiliar = any(unfamiliar(card, loaded.facts))
     is_cut_off = any(CUT_OFF in warning.message for warning in prediction.warnings)
     rows, notes = [], [warning.message for warning in prediction.warnings]
     for index, region in enumerate(card.labels.scored):
-        own, usual = region.of(inside), card.usual.get(region.number)
+        own, usual = region.of(mask[box]), card.usual.get(region.number)
         voxels = np.count_nonzero(own)
         volume_ml = voxels * math.prod(spacing) / 1000
         expected = np.mean([each.expected_dice(index, voxels / mask.size) for each in prediction.certainties])
-        flags = list(_flags(region, volume_ml, usual, touching, is_cut_off, is_unfamiliar))
+        is_cut = is_cut_off or (_ends_at_edge(own, box, mask.shape) and not (usual and usual.at_edge))
+        flags = list(_flags(volume_ml, usual, is_cut, is_unfamiliar))
         if usual and "unusual volume" in flags:
             least, most = usual.volumes_ml
             notes.append(
@@ -49,7 +51,7 @@ def review_case(
                 label=region.number,
                 label_name=region.name,
                 volume_ml=round(volume_ml, 4),
-                pieces=ndimage.label(own[box], np.ones((3, 3, 3)))[1] if (box := bounding_box(own)) else 0,
+                pieces=ndimage.label(own[part], np.ones((3, 3, 3)))[1] if (part := bounding_box(own)) else 0,
                 confidence=round(expected * _plausibility(volume_ml, usual), 5),
                 flags=tuple(flags),
             )
@@ -67,20 +69,23 @@ def review_case(
     )
 
 
-def _flags(
-    region: Region,
-    volume_ml: float,
-    usual: Usual | None,
-    touching: Sequence[int],
-    is_cut_off: bool,
-    is_unfamiliar: bool,
-) -> Iterator[Flag]:
+def _ends_at_edge(own: np.ndarray, box: Box, shape: Sequence[int]) -> bool:
+    """Whether a boolean mask, which is this box of its scan, has a broad face on the scan's edge."""
+    for axis, part in enumerate(box):
+        ends = [end for end, is_edge in ((0, part.start == 0), (-1, part.stop == shape[axis])) if is_edge]
+        if ends and shape[axis] > 1:
+            areas = np.count_nonzero(own, axis=tuple({0, 1, 2} - {axis}))
+            if areas[ends].max() > _BROAD * areas.max():
+                return True
+    return False
+
+
+def _flags(volume_ml: float, usual: Usual | None, is_cut: bool, is_unfamiliar: bool) -> Iterator[Flag]:
     if not volume_ml:
         yield "empty"
     elif _plausibility(volume_ml, usual) < 1:
         yield "unusual volume"
-    at_scans_edge = not set(region.values).isdisjoint(touching) and not (usual and usual.at_edge)
-    if volume_ml and (is_cut_off or at_scans_edge):
+    if volume_ml and is_cut:
         yield "cut by the edge"
     if is_unfamiliar:
         yield "unfamiliar scan"
