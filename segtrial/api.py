@@ -16,11 +16,22 @@ from typing import TYPE_CHECKING
 
 from segtrial.browsing import models, runs
 from segtrial.checks import check, score
-from segtrial.config import Cluster, Comparison, MaskFormat, Reading, Retraining, Settings, Sweep, WindowChange
+from segtrial.config import (
+    Cluster,
+    Comparison,
+    MaskFormat,
+    Reading,
+    Registration,
+    Retraining,
+    Settings,
+    Sweep,
+    WindowChange,
+)
 from segtrial.errors import FileError, InputError, SegtrialError
 from segtrial.inputs import survey_of, with_plugins_loaded, workspace_for
 from segtrial.plugins.catalogue import require_known
 from segtrial.plugins.loading import load
+from segtrial.registering import registration_apply, registration_train, registration_validate
 from segtrial.storage import atomic_write
 from segtrial.text import is_model_uri
 from segtrial.workspace import Workspace
@@ -37,10 +48,11 @@ if TYPE_CHECKING:
     from segtrial.inference.predictions import Predictions
 
 __all__ = [
-    "Cluster", "Comparison", "InputError", "Reading", "Retraining", "SegtrialError", "Settings", "Sweep",
-    "WindowChange",
-    "check", "clean", "compare", "demo", "download", "export", "init", "models", "predict", "report", "resume",
-    "retrain", "rollback", "runs", "score", "train", "tune", "validate",
+    "Cluster", "Comparison", "InputError", "Reading", "Registration", "Retraining", "SegtrialError", "Settings",
+    "Sweep", "WindowChange",
+    "check", "clean", "compare", "demo", "download", "export", "init", "models", "predict", "registration_apply",
+    "registration_train", "registration_validate", "report", "resume", "retrain", "rollback", "runs", "score", "train",
+    "tune", "validate",
 ]  # fmt: skip
 
 Place = Path | str

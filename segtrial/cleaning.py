@@ -15,7 +15,7 @@ from segtrial.workspace import Workspace
 logger = logging.getLogger(__name__)
 
 # By name, since a folder that became a workspace may have had a `cache` of its own.
-_CACHE_PARTS = ("facts", "masks", "prepared", "surveys")
+_CACHE_PARTS = ("facts", "masks", "prepared", "surveys", "ancestors", "placed")
 
 
 def clean_workspace(workspace: Workspace, dry_run: bool = False, unfinished: bool = False) -> int:

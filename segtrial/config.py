@@ -251,6 +251,31 @@ class Retraining(Section):
         return self
 
 
+class Registration(Section):
+    """How scans are paired and aligned by `segtrial registration`."""
+
+    atlas: Location | None = None
+    """The name or file of one of the data's scans, onto which all others are registered."""
+    pairs: Location | None = None
+    """A CSV file with the columns moving and fixed. Without it or an atlas, scans of different subjects are paired."""
+    align: Literal["centres", "affine"] = "centres"
+    """How scans are first brought to one grid: by their centres, or by an affine fit to one of them."""
+    similarity: Literal["correlation", "squared-error"] = "correlation"
+    """The loss between the warped and the fixed scan. `correlation` is local, over 9 voxels a side."""
+    smoothness: Annotated[float, Field(ge=0)] = 1.0
+    """The weight of the velocity's squared gradient."""
+    dice_weight: Annotated[float, Field(ge=0)] = 0.0
+    """The weight of the warped masks' Dice. With 0, masks only score the model."""
+    validation_batch: Annotated[int, Field(ge=1, le=1024)] = 4
+    """Pairs in one call of the network while scoring. Changes speed only."""
+
+    @model_validator(mode="after")
+    def _one_pairing(self) -> Self:
+        if self.atlas and self.pairs:
+            raise ValueError("give registration.atlas or registration.pairs, not both")
+        return self
+
+
 class SettingsFile(Settings):
     """All that a settings file may hold."""
 
@@ -258,6 +283,7 @@ class SettingsFile(Settings):
     cluster: Cluster = Cluster()
     tune: Sweep = Sweep()
     retrain: Retraining = Retraining()
+    registration: Registration = Registration()
 
     def training(self) -> Settings:
         return Settings(**{name: getattr(self, name) for name in Settings.model_fields})

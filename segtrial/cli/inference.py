@@ -126,7 +126,7 @@ def predict(
 
 def score(
     predictions: Annotated[Path, Parameter(help="A folder of masks.")],
-    references: Annotated[Path, Parameter(help="A folder of reference masks.")],
+    references: Annotated[Path, Parameter(help="A folder of reference masks, or a CSV case list.")],
     /,
     *pairs: Pairs,
     tolerance_mm: Tolerance = None,

@@ -13,7 +13,7 @@ from importlib import metadata
 from cyclopts import App, CycloptsError, Parameter
 
 from segtrial import time_limit
-from segtrial.cli import data, inference, records, service, training
+from segtrial.cli import data, inference, records, registration, service, training
 from segtrial.cli.output import print_json
 from segtrial.errors import InputError, SegtrialError, causes, is_disk_full
 from segtrial.garbage import collect_less_garbage
@@ -51,6 +51,11 @@ _COMMANDS: tuple[Callable[..., int | None], ...] = (
 )
 for position, command in enumerate(_COMMANDS):
     app.command(command, sort_key=position)
+_registration = App(name="registration", help="Align pairs of scans with VoxelMorph.", sort_key=len(_COMMANDS))
+_registration.command(registration.train, sort_key=0)
+_registration.command(registration.validate, sort_key=1)
+_registration.command(registration.apply, sort_key=2)
+app.command(_registration)
 app.register_install_completion_command()
 
 logger = logging.getLogger("segtrial")

@@ -79,8 +79,8 @@ def scores(
 
 
 def training(result: TrainResult, common: Common) -> None:
-    use = f"segtrial predict {shlex.quote(result.model_uri)} SCANS OUT{_workspace_flag(common)}"
-    scores(result, common, {"Model": result.model_uri, "Use it": use, **_where(result.run_url, common)})
+    use = f"segtrial predict {shlex.quote(result.model_uri)} SCANS OUT{workspace_flag(common)}"
+    scores(result, common, {"Model": result.model_uri, "Use it": use, **where(result.run_url, common)})
 
 
 def comparison(result: CompareResult, common: Common) -> None:
@@ -91,7 +91,7 @@ def comparison(result: CompareResult, common: Common) -> None:
         "\n  ".join([f"{heading}:", *(contrast.text for contrast in contrasts)])
         for heading, contrasts in by_heading(result.verdicts).items()
     ]
-    facts = {"Report": result.report, **_where(result.run_url, common)}
+    facts = {"Report": result.report, **where(result.run_url, common)}
     show(
         result,
         common,
@@ -109,7 +109,7 @@ def tuning(result: TuneResult, common: Common) -> None:
         "Recommended": best.name + gain,
         "Use it": f"give validate or predict -c {shlex.quote(str(result.settings))}",
     }
-    show(result, common, [[each.row() for each in result.candidates]], facts | _where(result.run_url, common))
+    show(result, common, [[each.row() for each in result.candidates]], facts | where(result.run_url, common))
 
 
 def windows(window: Window) -> str:
@@ -124,10 +124,10 @@ def report_errors(errors: Sequence[Finding]) -> int:
     return 2 if errors else 0
 
 
-def _where(run_url: str, common: Common) -> dict[str, str]:
+def where(run_url: str, common: Common) -> dict[str, str]:
     served = os.environ.get("MLFLOW_TRACKING_URI") or Workspace.locate(common.workspace).running.exists()
-    return {"MLflow": run_url} | ({} if served else {"To see it": f"segtrial up{_workspace_flag(common)}"})
+    return {"MLflow": run_url} | ({} if served else {"To see it": f"segtrial up{workspace_flag(common)}"})
 
 
-def _workspace_flag(common: Common) -> str:
+def workspace_flag(common: Common) -> str:
     return f" --workspace {shlex.quote(str(common.workspace))}" if common.workspace else ""

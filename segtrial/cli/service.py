@@ -43,7 +43,9 @@ def up(
 
 def retrain(data: Data, /, *pairs: Pairs, flags: One = One(), common: Common = Common()) -> None:
     """Train a new model, and make it the champion (the model in use) only if it is better."""
-    settings = load_settings(flags.config, without(pairs, "compare", "cluster", "tune"), flags.flags(), flags.plugin)
+    settings = load_settings(
+        flags.config, without(pairs, "compare", "cluster", "tune", "registration"), flags.flags(), flags.plugin
+    )
     result = api.retrain(data, settings.training(), settings.retrain, workspace=common.workspace)
     champion = f"{result.champion_uri}, version {result.champion_version}" if result.champion_uri else "none yet"
     facts, masks = {"Decision": result.decision, "Champion": champion}, result.incoming

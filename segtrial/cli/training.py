@@ -16,8 +16,8 @@ from segtrial.config import SettingsFile
 from segtrial.errors import InputError
 
 logger = logging.getLogger(__name__)
-_NOT_TRAINED = ("compare", "cluster", "tune", "retrain")
-_NOT_COMPARED = ("method", "tune", "retrain")
+_NOT_TRAINED = ("compare", "cluster", "tune", "retrain", "registration")
+_NOT_COMPARED = ("method", "tune", "retrain", "registration")
 
 
 def demo(*pairs: Pairs, flags: Many = Many(), common: Common = Common()) -> int:

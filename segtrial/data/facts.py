@@ -1,7 +1,7 @@
 """Facts about a case's image and mask. They are cached by the files' paths, sizes and modification times."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from segtrial.config import Frozen
 from segtrial.data.cases import Case
 from segtrial.data.findings import Finding
 from segtrial.data.formats import files_of
+from segtrial.data.geometry import Grid
 from segtrial.data.intensity import Intensity, describe
 from segtrial.data.labels import LabelEncoding
 from segtrial.data.masks import Mask, MaskFacts, is_stored, read_case_mask, store_mask, stored_mask
@@ -28,6 +29,12 @@ class ImageFacts(Frozen):
     shape: tuple[int, ...]
     spacing: tuple[float, ...]
     channels: tuple[Intensity, ...]
+    affine: tuple[tuple[float, ...], ...] = ()
+    """4x4, from voxels in RAS order to world millimetres. Format 1 did not keep it."""
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.shape, np.array(self.affine))
 
 
 class CaseFacts(Stored):
@@ -64,6 +71,7 @@ def image_facts(scan: Scan, hashed: bool = True) -> ImageFacts:
         shape=scan.grid.shape,
         spacing=spacing,
         channels=describe(scan.voxels),
+        affine=scan.grid.affine.tolist(),
     )
 
 
@@ -71,7 +79,11 @@ def case_facts(case: Case, workspace: Workspace) -> CaseFacts | list[Finding]:
     """The facts of a valid case, or the errors of a bad one. Errors are not cached."""
     # A case's name and subject may change while its files stay the same.
     files = case.model_dump(exclude={"name", "subject"})
-    path = workspace.cache / "facts" / f"{digest(CaseFacts.VERSION, files, file_states(case))}.json"
+    path = (
+        workspace.cache
+        / "facts"
+        / f"{digest(CaseFacts.VERSION, list(ImageFacts.model_fields), files, file_states(case))}.json"
+    )
     # A damaged entry of the cache is made again.
     with suppress(FileNotFoundError, FileError):
         facts = CaseFacts.read(path)
@@ -118,8 +130,12 @@ def undrawn_classes(case: CaseFacts, labels: LabelEncoding) -> np.ndarray:
 
 def file_states(case: Case) -> list[tuple[int, int]]:
     """Size and modification time in nanoseconds of each of the case's files that exists."""
+    return states_of(filter(None, (*case.images, case.label, *(each.file for each in case.segments or ()))))
+
+
+def states_of(paths: Iterable[Path]) -> list[tuple[int, int]]:
     states = []
-    for path in dict.fromkeys(filter(None, (*case.images, case.label, *(each.file for each in case.segments or ())))):
+    for path in dict.fromkeys(paths):
         with suppress(OSError, FileError):
             states += [(state.st_size, state.st_mtime_ns) for state in map(Path.stat, files_of(path))]
     return states

@@ -79,9 +79,9 @@ def _path(survey: Survey, workspace: Workspace) -> Path:
 def _placed(survey: Survey, known: dict[str, int]) -> tuple[dict[str, int], dict[str, int]]:
     """The labelled cases' folds by name, and `known` with what is new."""
     groups = subject_groups(survey.cases)
-    placed = {groups[c.name]: known[key] for c in survey.labelled for key in _keys(c) if key in known}
+    placed = {groups[c.name]: known[key] for c in _to_split(survey) for key in _keys(c) if key in known}
     if not placed:
-        subjects = {groups[case.name] for case in survey.labelled}
+        subjects = {groups[case.name] for case in _to_split(survey)}
         if len(subjects) < 2:
             raise FileError(
                 survey.dataset.source,
@@ -90,7 +90,7 @@ def _placed(survey: Survey, known: dict[str, int]) -> tuple[dict[str, int], dict
             )
         placed = first_folds(list(subjects))
     folds, grown = {}, dict(known)
-    for case in survey.labelled:
+    for case in _to_split(survey):
         group = groups[case.name]
         own = [known[key] for key in _keys(case) if key in known]
         folds[case.name] = own[0] if own else placed.get(group, int(digest(group), 16) % FOLDS)
@@ -101,7 +101,7 @@ def _placed(survey: Survey, known: dict[str, int]) -> tuple[dict[str, int], dict
 
 def _inherited(survey: Survey, workspace: Workspace) -> dict[str, int]:
     """The folds that were stored for this data before it was moved or copied. It is recognised by its scans."""
-    scans = {_keys(case)[0] for case in survey.labelled}
+    scans = {_keys(case)[0] for case in _to_split(survey)}
     for path in sorted(workspace.splits.glob("*.json")):
         record = StoredFolds.read(path)
         stored = {key for key in record.folds if key.startswith("voxels:")}
@@ -110,6 +110,11 @@ def _inherited(survey: Survey, workspace: Workspace) -> dict[str, int]:
         if shared > 0.8 * len(stored) and (shared > 0.8 * len(scans) or not record.source.exists()):
             return record.folds
     return {}
+
+
+def _to_split(survey: Survey) -> Sequence[CaseFacts]:
+    """The labelled cases. A registration may have none, and then splits all."""
+    return survey.labelled or survey.cases
 
 
 def _keys(case: CaseFacts) -> list[str]:

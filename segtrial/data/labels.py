@@ -70,6 +70,11 @@ class LabelEncoding:
         return {label.value: label.name for label in self}
 
     @property
+    def setting(self) -> dict[str, tuple[int, ...]]:
+        """As the `labels` setting would give them."""
+        return {label.name: label.values for label in self}
+
+    @property
     def scored(self) -> tuple[Region, ...]:
         """What is scored, by the values that `to_values` gives."""
         return self.regions or tuple(Region(name=each.name, values=(each.value,), number=each.value) for each in self)

@@ -130,6 +130,11 @@ def mask_mark(mask: np.ndarray) -> str:
     return digest(mask.shape, [part.start for part in box], voxel_hash(mask[box].astype(np.uint32)))
 
 
+def empty_mark(case: str, shape: Sequence[int]) -> str:
+    """Empty masks are all alike, so only their cases' names tell them apart."""
+    return digest("empty", case, shape)
+
+
 def is_untouched_prediction(mask: Path, scan: Path | None = None) -> bool:
     """By the signature in the file's header."""
     origin = format_by_name(mask).module.origin(mask)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from scipy import ndimage
 
 from segtrial.config import Reading
 from segtrial.data.boxes import grown
@@ -20,8 +21,7 @@ IGNORE = "ignore"
 """nnU-Net's name for the value of unknown voxels."""
 _FLAT = 8
 """No structure that is this many slices wide lies in one slice."""
-_SHEET = 2
-"""A drawn slice holds over this many times the foreground of its neighbours, which other drawn slices only cross."""
+_ABRUPT, _MOSTLY = 2, 0.8
 
 
 def with_unknowns(dataset: Dataset, reading: Reading, named: Mapping[str, Sequence[int]]) -> Dataset:
@@ -68,21 +68,43 @@ def _drawn(case: Case, values: Mapping[str, Sequence[int]], dataset: Dataset) ->
 def drawn_slices(mask: np.ndarray, spacing: Sequence[float], stored_axis: int) -> np.ndarray:
     """Boolean (x, y, z): the slices in which something is drawn.
 
-    Their direction is the one in which the drawing has gaps. If it has none, slices may cross each other, and
-    otherwise they are the scan's own: its thick ones, or those along `stored_axis`.
+    They run in the directions in which the drawing has gaps or is flat. A thick block of them, which shows no
+    direction, is taken to be in the scan's own slices: its thick ones, or those along `stored_axis`.
     """
     if (box := bounding_box(mask)) is None:
         return np.zeros(mask.shape, bool, "F")
-    own = slice_order(spacing)[2] if max(spacing) > 1.5 * np.median(spacing) else stored_axis
-    areas = [np.count_nonzero(mask, axis=tuple({0, 1, 2} - {axis})) for axis in range(3)]
-    sparse = [axis for axis in range(3) if mask.shape[axis] > 3 and on_few_slices(mask[box], spacing, axis)]
-    if not sparse and mask.shape[own] > 1:
-        sheets = [area > _SHEET * np.maximum(np.roll(area, 1), np.roll(area, -1)) for area in areas]
-        crossing = sheets[0][:, None, None] | sheets[1][:, None] | sheets[2]
-        if not mask[box][~crossing[box]].any():
-            return crossing
-    axis = own if own in sparse or not sparse else sparse[-1]
-    return np.broadcast_to((areas[axis] > 0).reshape([-1 if each == axis else 1 for each in range(3)]), mask.shape)
+    is_thick = max(spacing) > 1.5 * np.median(spacing)
+    own = slice_order(spacing)[2] if is_thick else stored_axis
+    chosen, rest = [np.zeros(size, bool) for size in mask.shape], mask[box] != 0
+    if sparse := [axis for axis in range(3) if mask.shape[axis] > 3 and on_few_slices(rest, spacing, axis)]:
+        own = own if own in sparse else sparse[-1]
+    elif not is_thick and min(mask.shape) > 1:
+        areas = [_areas(rest, axis) for axis in range(3)]
+        sheets = [_sheets(areas[axis], spacing, axis) for axis in range(3)]
+        order = sorted(range(3), key=lambda axis: -areas[axis][sheets[axis]].sum())
+        if sum(area[own_sheets].sum() for area, own_sheets in zip(areas, sheets, strict=True)) > _MOSTLY * rest.sum():
+            own = order[0]
+            for axis in order:
+                # A sheet that adds little to the slices found so far is only the place where those cross.
+                chosen[axis][box[axis]] = needed = sheets[axis] & (2 * _areas(rest, axis) > areas[axis])
+                np.moveaxis(rest, axis, 0)[needed] = False
+    chosen[own][box[own]] |= _areas(rest, own) > 0
+    return chosen[0][:, None, None] | chosen[1][:, None] | chosen[2]
+
+
+def _areas(drawn: np.ndarray, axis: int) -> np.ndarray:
+    return np.count_nonzero(drawn, axis=tuple({0, 1, 2} - {axis}))
+
+
+def _sheets(areas: np.ndarray, spacing: Sequence[float], axis: int) -> np.ndarray:
+    """Which slices lie in a flat run that begins and ends abruptly, from the foreground voxels of each."""
+    padded, sheets = np.pad(areas, 1), np.zeros(len(areas), bool)
+    rises, falls = np.flatnonzero(areas > _ABRUPT * padded[:-2]), np.flatnonzero(areas > _ABRUPT * padded[2:])
+    for first in rises:
+        last = falls[falls >= first][0]
+        width_mm = np.sqrt(areas[[first, last]].min() * np.delete(spacing, axis).prod())
+        sheets[first : last + 1] |= 2 * (last + 1 - first) * spacing[axis] < width_mm
+    return sheets
 
 
 def on_few_slices(drawn: np.ndarray, spacing: Sequence[float], axis: int) -> bool:
@@ -97,7 +119,7 @@ def on_few_slices(drawn: np.ndarray, spacing: Sequence[float], axis: int) -> boo
 
 
 def completed(mask: np.ndarray, known: np.ndarray | None, spacing: Sequence[float]) -> np.ndarray:
-    """An (x, y, z) mask in which each unknown slice near the foreground repeats the nearest known one.
+    """An (x, y, z) mask in which the unknown voxels near the foreground repeat the nearest known ones.
 
     It estimates the structures' sizes and pieces, which drawn slices alone would misstate. It is never learned.
     """
@@ -111,6 +133,9 @@ def completed(mask: np.ndarray, known: np.ndarray | None, spacing: Sequence[floa
         if len(shown) < seen.shape[axis]:
             nearest = shown[np.abs(np.arange(seen.shape[axis])[:, None] - shown).argmin(axis=1)]
             part, seen = part.take(nearest, axis), seen.take(nearest, axis)
+    # Whole slices were copied first, since that takes a fraction of the time and is usually enough.
+    if not seen.all():
+        part = part[tuple(ndimage.distance_transform_edt(~seen, spacing, return_distances=False, return_indices=True))]
     whole = np.zeros_like(mask)
     whole[box] = part
     return whole

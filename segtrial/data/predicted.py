@@ -6,6 +6,7 @@ A predicted file says so in its header. A viewer may drop that when it saves, so
 from collections.abc import Iterable
 
 from segtrial.data.facts import CaseFacts
+from segtrial.data.masks import empty_mark
 from segtrial.workspace import Workspace
 
 
@@ -13,15 +14,15 @@ def remember_predictions(marks: Iterable[str], workspace: Workspace) -> None:
     """`marks` are those of `mask_mark`. A prediction creates no workspace."""
     if workspace.marker.exists():
         workspace.predicted.mkdir(exist_ok=True)
-        for mark in filter(None, marks):
-            if not (workspace.predicted / mark).exists():
-                (workspace.predicted / mark).touch()
+        for path in (workspace.predicted / mark for mark in marks):
+            if not path.exists():
+                path.touch()
 
 
 def with_prediction_noted(case: CaseFacts, workspace: Workspace) -> CaseFacts:
-    if not (
-        case.mask and case.mask.mark and case.case.label and (path := workspace.predicted / case.mask.mark).exists()
-    ):
+    if not (case.mask and case.case.label):
+        return case
+    if not (path := workspace.predicted / (case.mask.mark or empty_mark(case.name, case.image.shape))).exists():
         return case
     # A mask that is older than the prediction is no copy of it. The model has then drawn it perfectly.
     if case.case.label.stat().st_mtime_ns < path.stat().st_mtime_ns:

@@ -32,7 +32,7 @@ def read_segments(case: Case, canvas: Canvas) -> tuple[np.ndarray, tuple[Finding
     values = list(dict.fromkeys(each.value for each in case.segments))
     drawn, warnings = np.zeros(canvas.grid.shape, np.uint8, "F"), list[Finding]()
     sizes, overlaps = Counter[str](), list[tuple[int, int]]()
-    for segment, piece in _pieces(case.segments, canvas, warnings):
+    for segment, piece in _pieces(case.segments, canvas, warnings, set(case.ignored) - {1, *values}):
         rank, part = values.index(segment.value) + 1, drawn[piece.box]
         under = part[piece.inside]
         overlaps += [(other, rank) for other in np.unique(under).tolist() if other not in (0, rank)]
@@ -130,6 +130,8 @@ def _chosen(spelled: dict[str, str], order: Sequence[str], source: Path) -> list
         spelled.keys() - set(map(name_key, order)), key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(9), key)
     )
     keys = [key for name in order or [ALL_OTHERS] for key in (others if name == ALL_OTHERS else [name_key(name)])]
+    if IGNORE in spelled:
+        keys.append(IGNORE)
     if len(keys) >= MAX_CLASSES:
         raise FileError(
             source, f"has {len(keys)} segments; the limit is {MAX_CLASSES - 1}. Choose some with `segments`."
@@ -167,7 +169,9 @@ def _not_in_all(cases: Sequence[Case], names: dict[int, str]) -> Iterator[Findin
             yield Finding(file=str(case.label), message=message)
 
 
-def _pieces(segments: Sequence[Segment], canvas: Canvas, warnings: list[Finding]) -> Iterator[tuple[Segment, Piece]]:
+def _pieces(
+    segments: Sequence[Segment], canvas: Canvas, warnings: list[Finding], unknown: set[int]
+) -> Iterator[tuple[Segment, Piece]]:
     for file in dict.fromkeys(each.file for each in segments):
         own = {each.name: each for each in segments if each.file == file}
         if not (first := next(iter(own.values()))).whole_file:
@@ -176,7 +180,13 @@ def _pieces(segments: Sequence[Segment], canvas: Canvas, warnings: list[Finding]
             continue
         mask = read_mask(file, canvas)
         warnings += mask.warnings
-        if len(values := value_counts(mask.voxels)) > 1:
+        if not unknown.isdisjoint(values := value_counts(mask.voxels)):
+            raise FileError(
+                file,
+                f"is the mask of one structure, and holds the ignore value. Save unknown voxels as a structure named "
+                f"'{IGNORE}', or give each scan one mask.",
+            )
+        if len(values) > 1:
             raise FileError(
                 file,
                 f"was taken for the mask of one structure, '{first.name}', but holds {len(values)} values. "

@@ -83,7 +83,9 @@ class Survey(Stored):
             raise InputError("\n  ".join([heading, *map(str, self.errors)]))
 
 
-def survey_data(dataset: Dataset, workspace: Workspace, progress: Progress | None = None) -> Survey:
+def survey_data(
+    dataset: Dataset, workspace: Workspace, progress: Progress | None = None, needs_masks: bool = True
+) -> Survey:
     """Files that have not changed since they were last read are not read again."""
     results = map_scans(lambda case: case_facts(case, workspace), dataset.cases, progress)
     errors = [*dataset.errors, *(error for found in results if isinstance(found, list) for error in found)]
@@ -95,7 +97,7 @@ def survey_data(dataset: Dataset, workspace: Workspace, progress: Progress | Non
     cases = [with_prediction_noted(case, workspace) for case in read if not misfits[case.name]]
     oddities = list(_oddities(cases))
     cases = [case.without_mask() if case.mask and not case.mask.known_fraction else case for case in cases]
-    if not errors and not any(case.mask and case.mask.counts for case in cases):
+    if not errors and (needs_masks or not cases) and not any(case.mask and case.mask.counts for case in cases):
         message = "has no labelled case. Add masks with foreground, named like their images, to labels/."
         errors.append(Finding(file=str(dataset.source), message=message))
     warnings = [*dataset.warnings, *(found for case in cases for found in case.warnings), *oddities]

@@ -11,7 +11,7 @@ from segtrial.data.cases import Case
 from segtrial.data.findings import Finding, summed
 from segtrial.data.formats import read_volume, segments_module
 from segtrial.data.geometry import Grid
-from segtrial.data.labels import Label, LabelEncoding
+from segtrial.data.labels import Label, LabelEncoding, Region
 from segtrial.data.layouts.index import Index, read_index
 from segtrial.data.layouts.masks_only import pair_masks
 from segtrial.data.masks import Mask, is_untouched_prediction, read_case_mask
@@ -35,7 +35,7 @@ def score_folders(
     """Score every prediction. All unreadable or unmatched files are named in one error."""
     if not 0 <= tolerance_mm < float("inf"):
         raise InputError(f"--tolerance-mm must be 0 or more; received {tolerance_mm}.")
-    pairs, found = pair_masks(predictions, references, _index_beside(references), reading)
+    pairs, found = pair_masks(predictions, references, _index_beside(references), reading, labels)
     errors, warnings = list(found.errors), list(found.warnings)
     chosen = LabelEncoding(tuple(Label(name=name, values=tuple(values)) for name, values in (labels or {}).items()))
     regions = () if chosen else found.regions
@@ -53,7 +53,9 @@ def score_folders(
         )
         predicted.update(own := value_counts(ours))
         seen.update(values := sorted(own | value_counts(theirs)))
-        return score_case(pair[1].name, ours, theirs, regions or values, grid.spacing, tolerance_mm, reference.known)
+        scored = regions or [Region(name="", values=(value,), number=value) for value in values]
+        drawn = [region for region in scored if _is_drawn(region, chosen, pair[1])]
+        return score_case(pair[1].name, ours, theirs, drawn, grid.spacing, tolerance_mm, reference.known)
 
     rows = [row for each in map_scans(score, pairs, progress) for row in each]
     if errors:
@@ -67,7 +69,9 @@ def score_folders(
     names = {value: (found.label_names or {}).get(value, f"label {value}") for value in sorted(seen)} | chosen.names
     for note in found.notes:
         logger.info("%s", note)
+    listed = regions or [Region(name=name, values=(value,), number=value) for value, name in names.items()]
     scores = Scores(
+        undrawn=sum(not _is_drawn(region, chosen, reference) for region in listed for _, reference in pairs),
         cases=tuple(rows),
         label_names={region.number: region.name for region in regions} or names,
         scored_cases=tuple(reference.name for _, reference in pairs),
@@ -76,6 +80,11 @@ def score_folders(
     for note in notes:
         logger.warning("%s", note)
     return scores.model_copy(update={"warnings": notes})
+
+
+def _is_drawn(region: Region, chosen: LabelEncoding, reference: Case) -> bool:
+    merged = {value for label in chosen if label.value in region.values for value in label.values}
+    return reference.drawn is None or {*region.values, *merged} <= set(reference.drawn)
 
 
 def _on_one_grid(mask: Case, reference: Case, warnings: list[Finding]) -> tuple[list[Mask], Grid]:

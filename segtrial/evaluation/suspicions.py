@@ -1,7 +1,8 @@
 """Results that are too good or too bad to be taken as they stand."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
+from segtrial.data.facts import CaseFacts
 from segtrial.evaluation.scores import Scores
 from segtrial.text import quoted, some
 
@@ -43,6 +44,12 @@ def partial_notes(scores: Scores) -> Iterator[str]:
         )
     if scores.undrawn:
         yield "The scores are partial: a label is left out of each case in which it is not drawn."
+
+
+def partial_references(cases: Sequence[CaseFacts]) -> Iterator[str]:
+    """Like `partial_notes`, where only Dice is measured."""
+    if count := sum(case.mask is not None and case.mask.partial for case in cases):
+        yield f"Dice is partial: {count} of the {len(cases)} references leave voxels or labels unknown."
 
 
 def doubt_pseudo_labels(last_epoch: Mapping[str, float]) -> Iterator[str]:

@@ -101,7 +101,9 @@ def summarise_comparison(
     return ComparisonSummary(
         title=comparison_title(survey),
         command=shlex.join(["segtrial", "compare", str(survey.dataset.source), "-c", "settings.yaml"]),
-        settings=to_yaml(requested.model_dump(mode="json", exclude={"cluster", "retrain", "tune", "method"})),
+        settings=to_yaml(
+            requested.model_dump(mode="json", exclude={"cluster", "retrain", "tune", "registration", "method"})
+        ),
         matched_by=matched_by(specs),
         variants=tuple(dict.fromkeys(spec.variant for spec in specs)),
         caveats=tuple(caveats(specs)),

@@ -2,6 +2,7 @@
 
 from segtrial.config import UNET, Retraining, Settings
 from segtrial.data.survey import Survey
+from segtrial.evaluation.suspicions import partial_references
 from segtrial.experiments.gate import decide
 from segtrial.experiments.leakage import unseen_cases
 from segtrial.experiments.lineage import require_comparable, require_same_task
@@ -71,7 +72,7 @@ def gather_evidence(
     decision = decide(dice[0], champion_dice, rules)
     return Evidence(
         decision="promoted" if decision.promote else "rejected",
-        reason=decision.reason,
+        reason=" ".join([decision.reason, *partial_references(cases)]),
         version=version,
         cases=tuple(case.name for case in cases),
         left_out=len(names) - len(cases),

@@ -62,6 +62,7 @@ def retrain_flow(data: str, settings: Settings = Settings(), retrain: Retraining
                 with suppress(SegtrialError):
                     _segment(workspace, Path(data), name, settings, retrain, incoming)
                 raise
+            _announce(name, result, retrain)
             masks = _segment(workspace, Path(data), name, settings, retrain, incoming)
             result = result.model_copy(update={"incoming": masks})
             show_summary(retraining_page(Store.open(workspace), name, result))
@@ -71,14 +72,17 @@ def retrain_flow(data: str, settings: Settings = Settings(), retrain: Retraining
         if retrain.notify:
             notify(retrain.notify, f"{name}: failed", f"{name}: failed. {error}")
         raise
+    return result
+
+
+def _announce(name: str, result: RetrainResult, rules: Retraining) -> None:
     lines = [f"{name}: {result.decision}. {result.reason}"]
     logger.info("%s", lines[0])
     lines += [f"Skipped {finding}" for finding in result.skipped]
     if not result.champion_uri:
         lines.append("There is no champion.")
-    if retrain.notify and (result.decision != "unchanged" or len(lines) > 1):
-        notify(retrain.notify, f"{name}: {result.decision}", "\n".join(lines))
-    return result
+    if rules.notify and (result.decision != "unchanged" or len(lines) > 1):
+        notify(rules.notify, f"{name}: {result.decision}", "\n".join(lines))
 
 
 def _segment(

@@ -7,6 +7,7 @@ from prefect import flow
 
 from segtrial.config import ExperimentName, Reading, Sweep, WindowChange
 from segtrial.data.survey import Survey
+from segtrial.evaluation.suspicions import partial_references
 from segtrial.experiments.results import TuneResult
 from segtrial.experiments.tuning import cases_for_sweep
 from segtrial.inference.loading import read_model
@@ -53,7 +54,7 @@ def tune_flow(
         folder = files.enter_context(model_folder(model, workspace)).absolute()
         loaded = read_model(folder)
         segmenter = Segmenter.load(loaded, window.on(loaded.card.window))
-        survey_path = check(Path(data), workspace.root, reading, known=loaded.card.labels.names)
+        survey_path = check(Path(data), workspace.root, reading, loaded.card.labels.setting, loaded.card.labels.names)
         survey = Survey.read(survey_path)
         cases, left_out = cases_for_sweep(survey, segmenter, tune)
         names = [case.name for case in cases]
@@ -65,7 +66,7 @@ def tune_flow(
             add_input(store, run_id, model)
             log.params({"model": model, "data.digest": survey.digest(), "cases.left_out": left_out})
             log.params(as_params(tune, "tune.") | as_params(segmenter.window, "window."))
-            log_warnings(log, warnings := loaded.card.caveats())
+            log_warnings(log, warnings := [*loaded.card.caveats(), *partial_references(cases)])
             candidates, best, path = sweep(folder, survey_path, names, segmenter.window, tune, log)
             result = TuneResult(
                 run_id=run_id,

@@ -1,4 +1,4 @@
-"""How far a mask can be trusted, from the probabilities behind it. docs/labelling.md has the measurements."""
+"""How far a mask can be trusted, from the probabilities behind it. docs/results.md has the measurements."""
 
 import numpy as np
 

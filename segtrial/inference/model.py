@@ -20,6 +20,8 @@ from segtrial.planning.plan import Plan
 from segtrial.storage import Stored, atomic_write, digest
 
 Range = tuple[float, float]
+REGISTRATION_CARD = "registration.json"
+"""What a registration model has in place of model.json."""
 _LOCATOR = "@locator/"
 """What the names of a locator's weights begin with."""
 
@@ -65,6 +67,8 @@ class ModelCard(Stored):
     """For each channel, the least and greatest spread of intensities among the training scans."""
     trained_on: tuple[str, ...]
     """Hashes that mark the cases, and their subjects, that this model and its ancestors learned from."""
+    ct: tuple[bool, ...] = ()
+    """Which channels of the training scans were CT, however they were normalised. Empty if that is unknown."""
     usual: dict[int, Usual] = {}
     """By the numbers of `labels.scored`. Models of format 1 and of other tools have none."""
 
@@ -156,7 +160,11 @@ class SavedModel:
     @classmethod
     def read(cls, folder: Path) -> Self:
         """Read a model folder, or the MLflow model that wraps one."""
-        folder = folder / "data" / "model" if (folder / "MLmodel").exists() else folder
+        folder = inner_folder(folder)
+        if (folder / REGISTRATION_CARD).is_file():
+            raise FileError(
+                folder, "is a registration model, which draws no mask. Use it with `segtrial registration`."
+            )
         if not (folder / "model.json").is_file():
             raise FileError(
                 folder, "is not a segtrial model. Give an exported folder, a URI, or a .keras or .onnx file."
@@ -169,3 +177,8 @@ class SavedModel:
             return cls(card, weights)
         except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
             raise FileError(folder / "weights.npz", f"cannot be read ({error}). Copy the model again.") from error
+
+
+def inner_folder(folder: Path) -> Path:
+    """The model's own folder, if `folder` is the MLflow model that wraps it."""
+    return folder / "data" / "model" if (folder / "MLmodel").exists() else folder

@@ -1,6 +1,5 @@
 """The files that `predict` writes. Each says what made it, so that none is lost and none is made twice."""
 
-import hashlib
 import tempfile
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from segtrial.config import MaskFormat
-from segtrial.data.formats import DICOM, NIFTI, SLICER, files_of, format_by_name, split_name
+from segtrial.data.formats import DICOM, NIFTI, SLICER, digest_of_files, format_by_name, split_name
 from segtrial.data.formats.volume import Output
 from segtrial.data.scans import Scan
 from segtrial.errors import FileError
@@ -34,6 +33,8 @@ class Origin:
     """Empty if they are unknown. Such outputs are neither reused nor guarded from other models."""
     request: str = ""
     """Of the scan's files, the scan windows and the post-processing."""
+    scan: str = ""
+    """Of the scan's files alone."""
 
     @classmethod
     def of_models(cls, models: Sequence[Segmenter]) -> Self:
@@ -42,13 +43,10 @@ class Origin:
 
     @classmethod
     def of_scan(cls, models: Sequence[Segmenter], files: Sequence[Path]) -> Self:
-        contents = []
-        for path in dict.fromkeys(part for file in files for part in files_of(file)):
-            with path.open("rb") as file:
-                contents.append(hashlib.file_digest(file, "sha1").hexdigest())
         # The batch of windows changes only the speed.
         choices = [(model.card, model.window.model_dump(exclude={"batch"})) for model in models]
-        return cls(cls.of_models(models).models, digest(contents, choices))
+        scan = digest_of_files(files)
+        return cls(cls.of_models(models).models, digest(scan, choices), scan)
 
     def __str__(self) -> str:
         return f"{self.models} {self.request}" if self.models else ""

@@ -1,7 +1,7 @@
 """Masks for scans on disk, from one model or the mean of several."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,12 +59,12 @@ def predict_files(
     progress: Progress | None = None,
     part: slice = slice(None),
     format: MaskFormat = "same",
-    only: Collection[str] | None = None,
+    only: Mapping[str, str] | None = None,
 ) -> Predictions:
     """Write a mask for a file, or for each scan of a folder. A bad scan becomes an error and the rest go on.
 
     One scan is read, and another written, while a third is computed. `part` picks some of the folder's scans by
-    position, and `only` by name.
+    position, and `only` by name, with the name that each one's mask gets.
     """
     _require_alike(models)
     found, errors, unused = find_scans(source, models[0].card.channels, skip=[out.resolve()])
@@ -75,9 +75,10 @@ def predict_files(
     jobs = []
     for name, files in list(found.items())[part]:
         if only is None or name in only:
-            mask = out if is_file else out / mask_name(name, files, format)
+            case = only[name] if only else name
+            mask = out if is_file else out / mask_name(case, files, format)
             extra = mask.parent / "probabilities" / f"{case_name(mask)}.nii.gz" if probabilities else None
-            jobs.append(_Job(name, files, mask, extra, keeps_record=not is_file))
+            jobs.append(_Job(case, files, mask, extra, keeps_record=not is_file))
     inputs = [path for files in found.values() for path in files]
     prepare_targets([path for job in jobs for path in job.outputs], inputs, Origin.of_models(models))
     reviews: dict[_Job, CaseReview] = {}
@@ -154,7 +155,7 @@ def _write(card: ModelCard, job: _Job, loaded: Loaded, prediction: Prediction, o
             if error.file == str(path):
                 raise
             return Finding.of(error)
-    review = review_case(job.case, job.scans, job.mask, str(origin), card, loaded, prediction)
+    review = review_case(job.case, job.scans, job.mask, origin, card, loaded, prediction)
     if job.keeps_record:
         review.write(CaseReview.path_for(job.mask))
     return review

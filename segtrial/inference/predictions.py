@@ -10,7 +10,11 @@ from typing import Literal, Self
 from pydantic import Field
 
 from segtrial.config import Frozen, Window
+from segtrial.data.facts import states_of
 from segtrial.data.findings import Finding
+from segtrial.data.formats import digest_of_files
+from segtrial.data.masks import empty_mark, is_untouched_prediction, mask_mark
+from segtrial.data.scans import read_mask
 from segtrial.errors import FileError
 from segtrial.storage import Stored, digest
 from segtrial.tabular import Records, Tabular
@@ -49,6 +53,9 @@ class CaseReview(Stored):
     origin: str
     mark: str
     """See `mask_mark`."""
+    scan_digest: str
+    states: Sequence[tuple[int, int]]
+    """The sizes and times of the scan's files and then the mask's. While they stay, neither is read again."""
     labels: tuple[LabelReview, ...]
     legend: tuple[str, ...]
     """The names of the classes in the picture, in the order of their colours."""
@@ -63,6 +70,23 @@ class CaseReview(Stored):
     @property
     def flags(self) -> list[Flag]:
         return list(dict.fromkeys(flag for label in self.labels for flag in label.flags))
+
+    def is_corrected(self, folder: Path) -> bool:
+        """Whether the mask's voxels have changed. A file that cannot be read counts, so that its check names it."""
+        states = states_of([path := folder / self.mask])
+        if states == list(self.states[-len(states) :]) or is_untouched_prediction(path):
+            return False
+        with suppress(FileError):
+            voxels = read_mask(path).voxels
+            return self.mark != (mask_mark(voxels) or empty_mark(self.case, voxels.shape))
+        return True
+
+    def is_of(self, scans: Sequence[Path]) -> bool:
+        """Whether these files hold the scan that was segmented."""
+        states = states_of(scans)
+        return (tuple(scans), states) == (self.scans, list(self.states[: len(states)])) or (
+            digest_of_files(scans) == self.scan_digest
+        )
 
     @staticmethod
     def path_for(mask: Path) -> Path:

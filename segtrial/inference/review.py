@@ -8,14 +8,16 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
+from segtrial.data.facts import states_of
 from segtrial.data.geometry import Box, bounding_box, turn
-from segtrial.data.masks import mask_mark
+from segtrial.data.masks import empty_mark, mask_mark
 from segtrial.evaluation.sections import Outlined
 from segtrial.evaluation.thumbnails import draw_views
 from segtrial.inference.familiarity import unfamiliar
 from segtrial.inference.locating import CUT_OFF
 from segtrial.inference.model import ModelCard, Usual
 from segtrial.inference.one_scan import Loaded, Prediction
+from segtrial.inference.outputs import Origin
 from segtrial.inference.predictions import CaseReview, Flag, LabelReview
 
 _FAR_VOLUME = 2.0
@@ -25,7 +27,13 @@ _BROAD = 0.2
 
 
 def review_case(
-    case: str, scans: Sequence[Path], target: Path, origin: str, card: ModelCard, loaded: Loaded, prediction: Prediction
+    case: str,
+    scans: Sequence[Path],
+    target: Path,
+    origin: Origin,
+    card: ModelCard,
+    loaded: Loaded,
+    prediction: Prediction,
 ) -> CaseReview:
     """`card` is that of the first model, and `target` is the mask's file."""
     mask, spacing = turn(prediction.mask, loaded.scan.orientation), loaded.facts.spacing
@@ -60,8 +68,10 @@ def review_case(
         case=case,
         scans=tuple(path.absolute() for path in scans),
         mask=target.name,
-        origin=origin,
-        mark=mask_mark(mask),
+        origin=str(origin),
+        mark=mask_mark(mask) or empty_mark(case, mask.shape),
+        scan_digest=origin.scan,
+        states=states_of([*scans, target]),
         labels=tuple(rows),
         legend=tuple(label.name for label in card.labels),
         notes=tuple(notes),

@@ -55,10 +55,10 @@ def choose_stages(split: Split, labels: LabelEncoding, settings: Settings, works
     if not inspected:
         raise InputError("The labelled training cases hold no foreground. Raise --labelled, or try another --seed.")
     complete = [case for case in inspected if not undrawn_classes(case, labels).any()][:_MOST_INSPECTED]
-    if not complete and settings.stages == 2:
-        raise InputError("Two stages need a mask in which every label is drawn, to size the box. Draw one such mask.")
     if not complete:
-        return StageChoice(None, "No mask has every label drawn, so none shows how large a box must be.")
+        reason = "No mask has every label drawn, so none shows how large a box must be."
+        whole_scan = tuple(np.ceil(scans.largest_mm).tolist())
+        return StageChoice(whole_scan, f"Set by you. {reason}") if settings.stages == 2 else StageChoice(None, reason)
     found = [_foreground(case, labels, scans.slices_last, workspace) for case in complete]
     largest = np.max([each.extent_mm for each in found], axis=0)
     box_mm = tuple((np.ceil((_ROOM_FACTOR * largest + _ROOM_MM) / _ROUNDING_MM) * _ROUNDING_MM).tolist())

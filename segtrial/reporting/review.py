@@ -23,19 +23,21 @@ MOST_CASES = 2000
 
 
 def with_review(result: Predictions, out: Path, workspace: Workspace, scheduled: str = "") -> Predictions:
-    """Write both files for every mask in `out`, also those of earlier calls, and remember the masks as predictions.
+    """Write both files for every uncorrected mask in `out`, also of earlier calls, and remember the new masks.
 
     `scheduled` is the name of the model whose retraining takes corrections from this folder, if there is one.
     """
     remember_predictions(result.marks, workspace)
-    if not (reviews := reviews_in(out)):
+    if not (every := reviews_in(out)):
         return result
-    names = dict.fromkeys((name, index) for review in reviews for index, name in enumerate(review.legend))
+    reviews = [review for review in every if not review.is_corrected(out)]
+    names = dict.fromkeys((name, index) for review in every for index, name in enumerate(review.legend))
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     page = environment.from_string(resources.files(__package__).joinpath("review.html").read_text("utf-8")).render(
         folder=out,
         reviews=reviews[:MOST_CASES],
         count=len(reviews),
+        corrected=len(every) - len(reviews),
         flagged=sum(bool(review.flags) for review in reviews),
         legend=list(names),
         colours=[

@@ -23,6 +23,7 @@ def make_deployments(service: Service) -> list[RunnerDeployment]:
     load_installed()
 
     # The flows are imported here because they import TensorFlow. The runner imports this module and must stay small.
+    from segtrial.flows import registration
     from segtrial.flows.compare import compare_flow
     from segtrial.flows.predict import predict_flow
     from segtrial.flows.retrain import retrain_flow
@@ -35,7 +36,17 @@ def make_deployments(service: Service) -> list[RunnerDeployment]:
         arrange_form(made._parameter_openapi_schema, made.flow_name == "compare")
         return made.model_copy(update={"description": (made.description or "").split("\n")[0]})
 
-    flows = (train_flow, compare_flow, validate_flow, tune_flow, predict_flow, retrain_flow)
+    flows = (
+        train_flow,
+        compare_flow,
+        validate_flow,
+        tune_flow,
+        predict_flow,
+        retrain_flow,
+        registration.registration_train_flow,
+        registration.registration_validate_flow,
+        registration.registration_apply_flow,
+    )
     return [
         *(deployment(flow, flow.name) for flow in flows),
         *(deployment(retrain_flow, deployment_name(model), **_scheduled(model)) for model in service.models),

@@ -18,10 +18,11 @@ def check(
     reading: Reading = Reading(),
     labels: Labels | None = None,
     known: Mapping[int, str] | None = None,
+    needs_masks: bool = True,
 ) -> Path:
     """Returns the path of the survey. `labels` is the setting, and `known` are a model's label names."""
     dataset = find_cases(data, reading, known, labels)
     with progress("Checking") as update:
-        survey = survey_data(dataset, Workspace(workspace), update)
+        survey = survey_data(dataset, Workspace(workspace), update, needs_masks)
     survey.raise_errors()
     return keep_survey(with_doubts(survey, labels, Workspace(workspace)), Workspace(workspace))

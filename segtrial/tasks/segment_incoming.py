@@ -32,6 +32,9 @@ def segment_incoming(
     labelled = {case.images[0] for case in find_cases(data, settings.reading).cases if case.label}
     if not (new := incoming.new_scans(champion.card.channels, rules.settle_seconds, labelled)):
         logger.info("%s holds no new scan.", incoming.scans)
+        # The page drops the masks that were corrected since.
+        nothing = Predictions(outputs=(), probabilities=(), errors=(), warnings=(), windows=())
+        with_review(nothing, incoming.masks, store.workspace, scheduled=name)
         return None
     with progress("Predicting") as update:
         result = predict_files([Segmenter.load(champion)], incoming.scans, incoming.masks, progress=update, only=new)

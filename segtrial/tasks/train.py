@@ -13,7 +13,7 @@ from segtrial.training.train import train_model
 
 
 @dataclass(frozen=True)
-class _Reporter(Listener):
+class Reporter(Listener):
     log: RunLog
     update: Progress
 
@@ -28,7 +28,7 @@ class _Reporter(Listener):
 @uncached_task
 def train(prepared: PreparedRun, folder: Path, log: RunLog) -> TrainedRun:
     with progress(f"Training {prepared.recipe.settings.method}") as update:
-        trained = train_model(prepared, folder, _Reporter(log, update))
+        trained = train_model(prepared, folder, Reporter(log, update))
     if (trace := folder / PROFILE_FOLDER).exists():
         log.files({str(path.relative_to(folder)): path.read_bytes() for path in trace.rglob("*.pb")})
         shutil.rmtree(trace)

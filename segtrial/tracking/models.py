@@ -8,8 +8,9 @@ from pathlib import Path
 from segtrial.config import Settings, WindowChange
 from segtrial.errors import FileError, InputError
 from segtrial.inference.loading import read_model
-from segtrial.inference.model import SavedModel
+from segtrial.inference.model import REGISTRATION_CARD, SavedModel, inner_folder
 from segtrial.inference.segmenter import Segmenter
+from segtrial.registration.model import RegistrationModel
 from segtrial.text import is_model_uri
 from segtrial.tracking.champion import find_champion
 from segtrial.tracking.outbox import RunLog, deliver
@@ -76,7 +77,8 @@ def export_model(model: str, target: Path, workspace: Workspace) -> Path:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise FileError(target, "exists and is not an empty folder. Give a new one.")
     with model_folder(model, workspace) as folder:
-        saved = SavedModel.read(folder)
+        is_registration = (inner_folder(folder) / REGISTRATION_CARD).exists()
+        saved = RegistrationModel.read(folder) if is_registration else SavedModel.read(folder)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:

@@ -8,6 +8,7 @@ from segtrial.config import Settings
 from segtrial.evaluation.scores import ScoreResult
 from segtrial.experiments.results import CompareResult, RetrainResult, TrainResult, TuneResult, ValidateResult
 from segtrial.inference.predictions import Predictions
+from segtrial.registration.results import PairScores
 from segtrial.reporting.report import by_heading, reading_notes
 from segtrial.text import markdown_text
 from segtrial.tracking.params import as_params
@@ -82,6 +83,10 @@ def comparison_page(store: Store, result: CompareResult, title: str) -> Page:
 def validation_page(result: ValidateResult, model: str, data: object) -> Page:
     facts = {"Model": model, "Cases left out, as the model learned from them": result.left_out}
     return Page(f"On {data}: {_scores(result)}", facts, lists={"Warnings": result.warnings})
+
+
+def registration_page(result: PairScores, model: str, data: object) -> Page:
+    return Page(f"Registration on {data}: {result.headline()}", {"Model": model}, lists={"Warnings": result.warnings})
 
 
 def tuning_page(result: TuneResult, model: str) -> Page:

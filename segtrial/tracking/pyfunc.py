@@ -18,9 +18,13 @@ from mlflow.exceptions import MlflowException
 from segtrial.data.formats.nifti import encode_nifti, read_nifti
 from segtrial.data.scans import as_image
 from segtrial.errors import InputError
-from segtrial.inference.model import SavedModel
+from segtrial.inference.model import REGISTRATION_CARD, SavedModel
 from segtrial.inference.one_scan import load_scan, predict_scan
 from segtrial.inference.segmenter import Segmenter
+from segtrial.registration.applying import align, itk_field, warped_image
+from segtrial.registration.model import RegistrationModel
+from segtrial.registration.network import load_network
+from segtrial.registration.registrar import Registrar
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # segtrial is not listed here. Its code is copied into the model, because it may not be installable by name.
@@ -74,9 +78,38 @@ class SegmentationModel:
         return predict_scan([self.segmenter], load_scan([self.segmenter], scan)).mask, scan.header
 
 
+class AligningModel:
+    """A registration model."""
+
+    def __init__(self, folder: Path) -> None:
+        self.model = RegistrationModel.read(folder)
+        self.registrar = Registrar(self.model.card, load_network(self.model))
+
+    def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> list[dict[str, str]]:
+        """From a table or dictionary of NIfTI files under `moving` and `fixed`, as bytes or base64 text.
+
+        Each pair gives `{"image": base64, "field": base64}`: NIfTI files on the fixed scan's grid. The field has
+        millimetres to the left, back and head on its fourth axis.
+        """
+        try:
+            if not {"moving", "fixed"} <= (set(model_input.keys()) if hasattr(model_input, "keys") else set()):
+                raise InputError('Expected NIfTI files as bytes or base64 text under "moving" and "fixed".')
+            columns = [np.ravel(np.array(model_input[name], object)) for name in ("moving", "fixed")]
+            return [self._register(*pair) for pair in zip(*columns, strict=True)]
+        except InputError as error:
+            raise MlflowException.invalid_parameter_value(str(error)) from error
+
+    def _register(self, *files: Any) -> dict[str, str]:
+        moving, fixed = (as_image([read_nifti(Path("the input"), _decoded(file))]) for file in files)
+        mapping = align(self.model, self.registrar, moving, fixed).forward
+        arrays = {"image": warped_image(mapping, moving, fixed), "field": itk_field(mapping, fixed)}
+        return {name: base64.b64encode(encode_nifti(array, fixed.header)).decode() for name, array in arrays.items()}
+
+
 def save_pyfunc(model_folder: Path, target: Path) -> None:
     """Wrap a model folder, which must be named `model`, as an MLflow model in the new folder `target`."""
-    requirements = [f"{name}=={metadata.version(name)}" for name in _REQUIREMENTS]
+    names = (*_REQUIREMENTS, "simpleitk") if (model_folder / REGISTRATION_CARD).exists() else _REQUIREMENTS
+    requirements = [f"{name}=={metadata.version(name)}" for name in names]
     with tempfile.TemporaryDirectory() as scratch:
         code = Path(scratch) / _PACKAGE.name
         shutil.copytree(_PACKAGE, code, ignore=shutil.ignore_patterns("__pycache__"))
@@ -94,9 +127,10 @@ def save_pyfunc(model_folder: Path, target: Path) -> None:
         )
 
 
-def _load_pyfunc(data_path: str) -> SegmentationModel:
+def _load_pyfunc(data_path: str) -> SegmentationModel | AligningModel:
     """MLflow calls this by name."""
-    return SegmentationModel(Path(data_path))
+    folder = Path(data_path)
+    return AligningModel(folder) if (folder / REGISTRATION_CARD).exists() else SegmentationModel(folder)
 
 
 def _decoded(text: Any) -> bytes:

@@ -61,7 +61,7 @@ def add_output(store: Store, name: str, run_id: str, folder: Path) -> None:
         re.sub(r"[^\w -]", "_", name),
         run_id,
         params=model_facts(run),
-        model_type="segmentation",
+        model_type="registration" if run.data.params.get("method") == "registration" else "segmentation",
     )
     client.log_model_artifacts(model.model_id, str(folder))
     client.finalize_logged_model(model.model_id, "READY")

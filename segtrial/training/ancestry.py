@@ -52,6 +52,8 @@ def starting_from(ancestor: ModelCard, settings: Settings, channels: int) -> Set
     if len(ancestor.stages) == 2 and settings.steps == 1:
         raise InputError(f"{settings.start_from} has two stages, which need at least 2 steps.")
     own = settings.model_copy(update={"network": network, "dimensions": 2 if _is_2d(ancestor) else 3})
+    if not settings.normalisation and not any(ancestor.normalisation):
+        own = own.model_copy(update={"normalisation": "zscore"})
     return with_plan_of(ancestor, own, single_slices=False)
 
 
@@ -167,7 +169,7 @@ def _window(old: CtWindow | None, new: CtWindow | None, new_labels: bool) -> CtW
 
 
 def _difference(ancestor: ModelCard, card: ModelCard, cases: tuple[CaseFacts, ...]) -> str | None:
-    for old, new in zip(ancestor.normalisation, card.normalisation, strict=True):
+    for old, new in zip(ancestor.ct or ancestor.normalisation, card.ct or card.normalisation, strict=True):
         if bool(old) != bool(new):
             return "it takes CT, which these are not" if old else "these are CT, which it does not take"
     odd = [(case.name, found[0]) for case in cases if (found := list(unfamiliar(ancestor, case.image)))]

@@ -6,18 +6,21 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from threadpoolctl import threadpool_limits
 
 from segtrial import time_limit
 from segtrial.config import Settings
+from segtrial.data.labels import LabelEncoding
 from segtrial.errors import SegtrialError
+from segtrial.networks.runtime import tf
 from segtrial.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from segtrial.training.learner import Learner
+from segtrial.training.descent import Descent
 from segtrial.training.patches import Patches
 from segtrial.training.patches.scouting import Scout
 from segtrial.training.pseudo_labels import pseudo_label_metrics
-from segtrial.training.records import Epoch, PseudoLabels
+from segtrial.training.records import Epoch, PseudoLabels, Sightings
 
 _MASK = "pseudo_label/{}"
 _WARM_UP_STEPS = 50
@@ -33,6 +36,17 @@ class Listener:
 
     def on_epoch(self, epoch: Epoch) -> None:
         """Called once the epoch is safe in the checkpoint, and again for it when a run resumes."""
+
+
+class Feed(Protocol):
+    """What the loop learns from: patches, or a registration's pairs."""
+
+    settings: Settings
+
+    @property
+    def labels(self) -> LabelEncoding: ...
+    def samples_a_step(self, masks: PseudoLabels) -> int: ...
+    def dataset(self, first_step: int, sightings: Sightings, masks: PseudoLabels) -> tf.data.Dataset: ...
 
 
 @dataclass(frozen=True)
@@ -57,8 +71,8 @@ class Schedule:
 # NumPy's idle BLAS threads spin, which takes cores from TensorFlow.
 @threadpool_limits.wrap(limits=1, user_api="blas")
 def fit(
-    learner: Learner,
-    patches: Patches,
+    learner: Descent,
+    patches: Feed,
     checkpoint_path: Path,
     listener: Listener,
     validate: Callable[[int], float | None] = lambda epoch: None,
@@ -75,16 +89,14 @@ def fit(
         learner.restore(state)
         for epoch in done.epochs:
             listener.on_epoch(epoch)
-    schedule, scout = Schedule(settings), Scout(patches, learner.teacher)
+    schedule, scout = Schedule(settings), Scout(patches, learner.teacher) if isinstance(patches, Patches) else None
     stream = iter(patches.dataset(done.step, done.sightings, masks))
     step, progress = done.step, schedule.progress(done.step, done.train_seconds)
     started = time.perf_counter()
     while progress < 1:
         totals: Counter[str] = Counter()
         tallied: Counter[str] = Counter()
-        patches_a_step = (
-            patches.card.plan.batch * (settings.groups or 1) * (2 if patches.draws_unlabelled(masks) else 1)
-        )
+        patches_a_step = patches.samples_a_step(masks)
         waiting, saving = 0.0, time.perf_counter() - started
         while True:
             asked = time.perf_counter()
@@ -98,10 +110,10 @@ def fit(
             tallied.update(tallies)
             before, progress = progress, schedule.progress(step, done.train_seconds + time.perf_counter() - started)
             listener.on_step(min(progress, 1.0))
-            whole = step % settings.epoch_steps == 0 or scout.first_masks_due(before, progress)
+            whole = step % settings.epoch_steps == 0 or (scout and scout.first_masks_due(before, progress))
             if whole or progress >= 1 or time_limit.near.is_set():
                 break
-        sightings, masks = scout(done.sightings, masks, progress) if whole else (done.sightings, masks)
+        sightings, masks = scout(done.sightings, masks, progress) if scout and whole else (done.sightings, masks)
         if sightings is not done.sightings:
             # Groups that were drawn ahead knew only the old sightings, and a resumed run would not repeat them.
             stream = iter(patches.dataset(step, sightings, masks))
@@ -112,7 +124,7 @@ def fit(
             "epoch/patches_per_second": steps * patches_a_step / seconds,
             "epoch/input_wait_seconds": waiting,
             "epoch/logging_seconds": saving,
-            **pseudo_label_metrics(tallied, steps, patches.card.labels),
+            **pseudo_label_metrics(tallied, steps, patches.labels),
         }
         paused = time.perf_counter()
         if not time_limit.near.is_set() and (dice := validate(len(done.epochs) + 1)) is not None:

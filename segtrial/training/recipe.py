@@ -77,6 +77,7 @@ def make_card(
         spacing_range=np.stack([spacings.min(axis=0), spacings.max(axis=0)], axis=1).tolist(),
         contrast_range=np.stack([spreads.min(axis=0), spreads.max(axis=0)], axis=1).tolist(),
         trained_on=training_hashes(seen + split.tuning),
+        ct=tuple(ct_channels(split.labelled, Settings(), modalities, warn=False)),
         usual=dict(_usual(split.labelled, cache.labels)),
     )
 
@@ -153,14 +154,16 @@ def _keep_largest(
 def _usual(labelled: Sequence[CaseFacts], labels: LabelEncoding) -> Iterator[tuple[int, Usual]]:
     for region in labels.scored:
         values = [value for label in labels if label.value in region.values for value in label.values]
-        volumes = _volumes(labelled, Label(name=region.name, values=tuple(values)))
-        if present := [volume for volume in volumes if volume]:
+        merged = Label(name=region.name, values=tuple(values))
+        if present := [volume for volume in _volumes(labelled, merged) if volume]:
+            # A small structure may lie between the drawn slices.
+            always = all(_volumes([case for case in labelled if case.mask and case.mask.known_fraction == 1], merged))
             touching = sum(not set(values).isdisjoint(case.mask.at_edge) for case in labelled if case.mask)
             yield (
                 region.number,
                 Usual(
                     volumes_ml=(min(present), max(present)),
-                    always=all(volumes),
+                    always=always,
                     at_edge=touching > _OFTEN * len(present),
                 ),
             )

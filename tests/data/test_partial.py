@@ -62,7 +62,17 @@ def test_nnunets_ignore_label(data, workspace, labels):
 
 @pytest.mark.parametrize(
     "chosen",
-    [{"z": [5, 10, 15]}, {"x": [6, 12]}, {"y": [11]}, {"z": [10, 11, 12]}, {"x": [12], "y": [11], "z": [8, 14]}],
+    [
+        {"z": [5, 10, 15]},
+        {"x": [6, 12]},
+        {"y": [11]},
+        {"z": [10, 11, 12]},
+        {"x": [12], "y": [11], "z": [8, 14]},
+        {"y": [11, 12]},
+        {"y": [6, 11, 12, 17]},
+        {"x": [12], "y": [11], "z": [11, 12]},
+        {"z": list(range(6, 19))},
+    ],
     ids=str,
 )
 def test_the_drawn_slices_are_found_in_any_direction(chosen):
@@ -160,3 +170,38 @@ def test_scores_against_a_partial_reference(tmp_path, cli):
     (tmp_path / "s.csv").write_text("my notes")
     with pytest.raises(InputError, match="not a table of scores"):
         api.score(tmp_path / "masks", tmp_path / "references", csv=tmp_path / "s.csv")
+
+
+def test_crossing_slices_give_about_the_whole_volume():
+    known = slices((24, 24, 24), x=[12], y=[12], z=[12])
+    assert np.count_nonzero(completed(ball() * known, known, (1, 1, 1))) == pytest.approx(int(ball().sum()), rel=0.2)
+
+
+def test_a_structure_named_ignore_stays_whatever_segments_are_chosen(data, workspace):
+    image, mask = blob()
+    save(data / "a" / "ct.nii.gz", image)
+    for name, own in {
+        "liver": mask,
+        "spleen": np.roll(mask, 5, 0),
+        "ignore": slices(mask.shape, z=[7]).astype(np.uint8),
+    }.items():
+        save(data / "a" / "segmentations" / f"{name}.nii.gz", own)
+    survey = read(data, workspace, segments=["liver"])
+    assert (survey.label_names(), survey.cases[0].mask.known_fraction) == ({1: "liver"}, 7 / 8)
+    save(data / "a" / "segmentations" / "spleen.nii.gz", 255 * np.roll(mask, 5, 0))
+    assert "holds the ignore value" in messages(read(data, workspace, ignore_value=255).errors)
+
+
+def test_score_leaves_out_the_labels_that_a_case_list_says_are_not_drawn(data, tmp_path):
+    write_cases(data, 2)
+    rows = [f"images/case{index}.nii.gz,labels/case{index}.nii.gz,{drawn}" for index, drawn in enumerate(("1", ""))]
+    (data / "list.csv").write_text("\n".join(["image,label,drawn", *rows]))
+    for index in range(2):
+        save(tmp_path / "masks" / f"case{index}.nii.gz", blob(values=(1, 2))[1])
+    result = api.score(tmp_path / "masks", data / "list.csv")
+    assert [(row.case, row.label, row.dice) for row in result.cases] == [
+        ("case0", 1, 1),
+        ("case1", 1, 1),
+        ("case1", 2, 0),
+    ]
+    assert (result.metrics["partial"], result.metrics["both_empty"]) == (1, 0)

@@ -102,8 +102,10 @@ def test_an_uncorrected_prediction_is_never_a_reference(model, data, tmp_path, w
     write_cases(data, 5)
     for index, name in enumerate(("copied", "saved again", "corrected")):
         save(data / "images" / f"{name}.nii.gz", scan(np.s_[index + 3 : index + 5, 2:7, 2:5]))
+    save(data / "images" / "nothing.nii.gz", scan())
     out = tmp_path / "out"
     predict(model, data / "images", out, workspace)
+    save(data / "labels" / "nothing.nii.gz", load(out / "nothing.nii.gz"))
     # The model draws the first five perfectly, and their masks are still people's own.
     assert np.array_equal(load(out / "case0.nii.gz"), blob()[1])
     shutil.copy(out / "copied.nii.gz", data / "labels")
@@ -120,7 +122,7 @@ def test_an_uncorrected_prediction_is_never_a_reference(model, data, tmp_path, w
         case.name for case in held_out(found, model.card.model_copy(update={"trained_on": ()}), True)[0]
     } == references
     split = split_cases(found, Settings(fold="all", tuning_cases=6), workspace)
-    assert ({case.name for case in split.tuning}, len(split.labelled)) == (references, 2)
+    assert ({case.name for case in split.tuning}, len(split.labelled)) == (references, 3)
     elsewhere = survey(data, Workspace.open(tmp_path / "another"))
     assert [case.name for case in elsewhere.cases if not case.is_reference] == ["copied"]
 

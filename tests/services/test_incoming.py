@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from segtrial import api
-from segtrial.config import Retraining
+from segtrial.config import Reading, Retraining
+from segtrial.data.cases import Case
+from segtrial.data.layouts import find_cases
 from segtrial.errors import InputError
 from segtrial.services.schedules import load_service
 from tests.processes import artifacts_of
@@ -42,14 +44,22 @@ def test_nights_of_incoming_scans_and_corrections(data, workspace, tmp_path, sta
 
     save(out / "odd.nii.gz", corrected := np.roll(blob()[1], -1, axis=0))
     save(out / "Segmentation.nii.gz", corrected)
-    for name in ("odd", "usual"):
-        os.utime(incoming / f"{name}.nii.gz")
+    os.utime(incoming / "odd.nii.gz")
+    os.utime(save(incoming / "usual.nii.gz", blob(23)[0]), (0, 0))
     stand_in.level = 1.4
     fourth = night()
     assert fourth.challenger.labelled + len(fourth.challenger.validation_cases) == 11
     assert "save it over the one that it corrects" in messages(fourth.skipped)
     assert [path.name for path in fourth.incoming.outputs] == ["usual.nii.gz"]
     assert np.array_equal(load(out / "odd.nii.gz"), corrected)
+
+    assert "odd," not in fourth.incoming.summary.read_text()
+
+    # Another patient is exported under a name whose mask is corrected.
+    save(incoming / "odd.nii.gz", blob(24)[0])
+    fifth = night()
+    assert "has gone or was replaced" in messages(fifth.skipped)
+    assert [path.name for path in fifth.incoming.outputs] == ["odd_2.nii.gz"]
 
     save(incoming / "late.nii.gz", blob(22)[0])
     with pytest.raises(InputError, match="--labelled 50"):
@@ -61,3 +71,17 @@ def test_a_schedules_folders_start_at_its_file(tmp_path):
     (tmp_path / "up.yaml").write_text("models: [{name: a, data: d, incoming: new, outgoing: 2026, every_seconds: 9}]")
     rules = load_service(tmp_path / "up.yaml").models[0].settings.retrain
     assert (rules.incoming, rules.outgoing) == (str(tmp_path / "new"), str(tmp_path / "2026"))
+
+
+def test_corrected_cases_join_their_subjects_and_keep_the_ignore_value(data, tmp_path):
+    rows = ["image,label,subject"]
+    for index in range(3):
+        for kind, voxels in zip(("scan", "mask"), blob(index), strict=True):
+            save(data / kind / f"patient{index}_v1.nii.gz", voxels)
+        rows.append(f"scan/patient{index}_v1.nii.gz,mask/patient{index}_v1.nii.gz,s{index}")
+    (data / "list.csv").write_text("\n".join(rows))
+    new = [Case(name=name, images=(tmp_path / name,), label=tmp_path / f"{name}-mask") for name in ("patient1_v2", "x")]
+    found = find_cases(data / "list.csv", Reading(ignore_value=9), corrected=new[:1])
+    assert [(case.subject, case.ignored) for case in found.cases if case.name == "patient1_v2"] == [("s1", (9,))]
+    found = find_cases(data / "list.csv", Reading(subject_pattern=r"patient\d"), corrected=new)
+    assert (len(found.cases), "finds no subject" in messages(found.errors)) == (4, True)

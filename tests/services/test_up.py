@@ -35,14 +35,18 @@ def service(tmp_path_factory, phantoms, prefect_api, clean_environment):
 class TestRunningService:
     def test_every_form_needs_only_the_data(self, service):
         deployments = service.prefect.deployments()
-        assert set(deployments) == {"train", "compare", "validate", "tune", "predict", "retrain"}
+        registration = {f"registration-{name}" for name in ("train", "validate", "apply")}
+        assert set(deployments) == {"train", "compare", "validate", "tune", "predict", "retrain", *registration}
+        needs = {"registration-validate": ["data", "model"], "registration-apply": ["model", "moving", "fixed"]}
         for deployment in deployments.values():
             schema = deployment["parameter_openapi_schema"]
-            assert schema["required"] == ["data"]
+            assert schema["required"] == needs.get(deployment["name"], ["data"])
             for owner in (schema, *schema["definitions"].values()):
                 assert all(field.get("description") or "$ref" in field for field in owner["properties"].values())
             defaults = {name: field["default"] for name, field in schema["properties"].items() if "default" in field}
-            validate(defaults | {"data": "scans"}, preprocess_schema(schema), raise_on_error=True)
+            validate(
+                defaults | dict.fromkeys(schema["required"], "scans"), preprocess_schema(schema), raise_on_error=True
+            )
         with pytest.raises(httpx.HTTPStatusError, match="409"):
             service.prefect.start("train", data="x", settings={"method": "nonsense"})
 

@@ -99,3 +99,14 @@ def test_a_comparison_asks_whether_the_model_helps(ancestor, data, workspace, cl
     # The model counts by its content, so a copy of it leads to the same run.
     SavedModel.read(ancestor).write(data.parent / "copy")
     assert cli("train", data, "--from", data.parent / "copy", *at).json["run_id"] == continued["run_id"]
+
+
+def test_a_model_that_z_scored_ct_goes_on_doing_so(data, workspace, tmp_path):
+    for index in range(2):
+        image, mask = blob(index)
+        save(data / "images" / f"{index}.nii", 8 * image - 1000)
+        save(data / "labels" / f"{index}.nii", mask)
+    first = library.prepare(data, for_blobs(fold="all", normalisation="zscore"), workspace=workspace.root)
+    SavedModel(first.recipe.card, {}).write(tmp_path / "model")
+    second = prepare(data, tmp_path / "model", workspace, fold="all")
+    assert (second.recipe.card.normalisation, second.warnings) == ((None,), ())

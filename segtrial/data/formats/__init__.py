@@ -10,9 +10,11 @@ A module has those of these functions that its format allows:
     own_grid(path) -> the grid of the segments, for when there is no scan
 """
 
+import hashlib
 import importlib
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -20,6 +22,7 @@ from typing import NamedTuple
 from segtrial.data.formats.nifti import voxel_file
 from segtrial.data.formats.volume import Volume
 from segtrial.errors import FileError
+from segtrial.storage import digest
 
 
 class Format(NamedTuple):
@@ -97,3 +100,12 @@ def files_of(path: Path) -> list[Path]:
         beside = [path.with_suffix(ending) for ending in (".raw", ".zraw", ".raw.gz")]
         return [path, *filter(Path.exists, beside)]
     return list(dict.fromkeys((path, voxel_file(path))))
+
+
+def digest_of_files(paths: Sequence[Path]) -> str:
+    """A hash of all the bytes of these scans."""
+    contents = []
+    for path in dict.fromkeys(part for each in paths for part in files_of(each)):
+        with path.open("rb") as file:
+            contents.append(hashlib.file_digest(file, "sha1").hexdigest())
+    return digest(contents)

@@ -69,8 +69,8 @@ def read(path: Path) -> Volume:
 
 
 def write(path: Path, output: Output, more_fields: Mapping[str, str] | None = None) -> None:
-    grid = grid_of(output.header, output.voxels.shape, path)[0]
-    image, affine = sitk.GetImageFromArray(output.voxels.T), LPS @ grid.affine
+    grid, is_vector = grid_of(output.header, output.voxels.shape[:3], path)[0], output.voxels.ndim == 4
+    image, affine = sitk.GetImageFromArray(np.swapaxes(output.voxels, 0, 2), is_vector), LPS @ grid.affine
     image.SetSpacing(grid.spacing)
     image.SetDirection((affine[:3, :3] / grid.spacing).ravel().tolist())
     image.SetOrigin(affine[:3, 3].tolist())

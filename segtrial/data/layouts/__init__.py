@@ -47,7 +47,7 @@ def find_cases(
         raise FileError(data, f"has {len(dataset.cases):,} cases; the limit is {MAX_CASES:,}. Use fewer cases.")
     named = {name: [value] for value, name in (known or {}).items()} | dict(labels or {})
     dataset = with_unknowns(with_segments(dataset, reading.segments, known), reading, named)
-    return with_subjects(with_corrected(dataset, corrected), reading.subject_pattern)
+    return with_subjects(with_corrected(dataset, corrected, reading.subject_pattern), reading.subject_pattern)
 
 
 def data_source(data: Path) -> Path:

@@ -1,6 +1,6 @@
 """Pair predicted masks with their references, by the rules that pair scans with masks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from segtrial.config import Reading
@@ -20,18 +20,25 @@ from segtrial.text import some
 
 
 def pair_masks(
-    predictions: Path, references: Path, index: Index, reading: Reading
+    predictions: Path,
+    references: Path,
+    index: Index,
+    reading: Reading,
+    labels: Mapping[str, Sequence[int]] | None = None,
 ) -> tuple[list[tuple[Case, Case]], Dataset]:
     """(prediction, reference) pairs, and the references as a data set with the findings of both sides."""
     ours, theirs, order = _listing(predictions), _listing(references), reading.segments
-    data = _with_scans(references, theirs, reading) or with_unknowns(
-        _alone(references, theirs, index, order), reading, {}
-    )
+    if is_list := references.suffix.lower() in (".csv", ".tsv"):
+        data = find_cases(references, reading, labels=labels)
+    else:
+        data = _with_scans(references, theirs, reading) or with_unknowns(
+            _alone(references, theirs, index, order), reading, {}
+        )
     cases = {Item((case.label,), (), case.name): case for case in data.cases if case.label}
     predicted, unused = _without_copies(ours.items)
     names = case_names([[item] for item in predicted])
     named = [Item(item.files, (), name) for name, item in zip(names, predicted, strict=True)]
-    if predictions.is_file() and references.is_file():
+    if predictions.is_file() and references.is_file() and not is_list:
         pairing = Pairing([Group(named, mask) for mask in cases])
     else:
         pairing = pair(named, list(cases))

@@ -9,14 +9,14 @@ from segtrial.config import Augment, Settings
 from segtrial.data.cache import PreparedCase
 from segtrial.data.facts import undrawn_classes
 from segtrial.data.intensity import background, normalise
-from segtrial.data.labels import UNKNOWN_CLASS
+from segtrial.data.labels import UNKNOWN_CLASS, LabelEncoding
 from segtrial.inference.model import ModelCard
-from segtrial.machine import usable_cores
-from segtrial.networks.runtime import has_gpu, tf
+from segtrial.networks.runtime import tf
 from segtrial.plugins.catalogue import find_method
 from segtrial.training.patches.augment import change_intensity, draw_offsets
 from segtrial.training.patches.organ import Organ
 from segtrial.training.patches.sampling import BACKGROUND, Warp, crop, nearest_voxels
+from segtrial.training.patches.streams import stream
 from segtrial.training.records import PseudoLabels, Sightings
 
 VIEWS = 2
@@ -91,6 +91,13 @@ class Patches:
         """A method that learns from the teacher's whole masks gets no unlabelled patches before there are any."""
         return bool(masks if self._needs_masks else self.unlabelled)
 
+    @property
+    def labels(self) -> LabelEncoding:
+        return self.card.labels
+
+    def samples_a_step(self, masks: PseudoLabels) -> int:
+        return self.card.plan.batch * (self.settings.groups or 1) * (2 if self.draws_unlabelled(masks) else 1)
+
     def dataset(
         self, first_step: int, sightings: Sightings | None = None, masks: PseudoLabels | None = None
     ) -> tf.data.Dataset:
@@ -106,27 +113,9 @@ class Patches:
         ]
         if self._partial:
             specs.append(tf.TensorSpec((batch, self.card.labels.classes), tf.bool))
-        count = self.settings.groups or 1
-
-        def draw(index: int) -> tuple:
-            return self.group(index, sightings, masks)[: len(specs)]
-
-        def read(index: tf.Tensor) -> Group:
-            arrays = tf.numpy_function(draw, [index], [spec.dtype for spec in specs], stateful=False)
-            return Group(*(tf.ensure_shape(a, spec.shape) for a, spec in zip(arrays, specs, strict=True)))
-
-        steps = tf.data.Dataset.range(first_step, 2**62).map(
-            lambda step: tuple(read(step * count + group) for group in range(count)),
-            num_parallel_calls=max(2, usable_cores() // 2),
-            deterministic=True,
+        return stream(
+            lambda index: self.group(index, sightings, masks), Group, specs, first_step, self.settings.groups or 1
         )
-        # Nothing here is tuned, and closing an iterator may wait a minute for the tuner's thread to wake.
-        options = tf.data.Options()
-        options.autotune.enabled = False
-        steps = steps.with_options(options)
-        if has_gpu() and count == 1:
-            return steps.apply(tf.data.experimental.prefetch_to_device("/GPU:0", 2))
-        return steps.prefetch(2)
 
     def group(self, index: int, sightings: Sightings | None = None, masks: PseudoLabels | None = None) -> Group:
         """The NumPy arrays of one group. Its labelled patches are the same whatever the method."""

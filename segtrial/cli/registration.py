@@ -1,0 +1,104 @@
+"""`registration train`, `validate` and `apply`."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from segtrial import api
+from segtrial.cli import output
+from segtrial.cli.options import Common, Config, Data, One, Pairs, load_settings, only, without
+from segtrial.config import Reading
+
+if TYPE_CHECKING:
+    from segtrial.registration.results import RegistrationTrainResult, RegistrationValidateResult
+
+Model = Annotated[str, Parameter(help="An MLflow URI such as models:/NAME/1, or an exported folder.")]
+Atlas = Annotated[str | None, Parameter(help="One of the data's scans, onto which the others are registered.")]
+Listed = Annotated[Path | None, Parameter(name="--pairs", help="A CSV file with the columns moving and fixed.")]
+
+
+def train(
+    data: Data,
+    /,
+    *given: Pairs,
+    flags: One = One(),
+    atlas: Atlas = None,
+    pairs: Listed = None,
+    dice_weight: Annotated[
+        float | None, Parameter(help="Also learn from the masks, with this weight, such as 1. Default: 0.")
+    ] = None,
+    common: Common = Common(),
+) -> None:
+    """Train a model that aligns pairs of scans. Masks are optional."""
+    own = _pairing(atlas, pairs) | {"registration.dice_weight": dice_weight}
+    settings = load_settings(
+        flags.config, without(given, "compare", "cluster", "tune", "retrain"), flags.flags() | own, flags.plugin
+    )
+    result = api.registration_train(data, settings.training(), settings.registration, workspace=common.workspace)
+    use = f"segtrial registration apply {shlex.quote(result.model_uri)} MOVING FIXED OUT{output.workspace_flag(common)}"
+    _show(result, common, {"Model": result.model_uri, "Use it": use})
+
+
+def validate(
+    model: Model,
+    data: Data,
+    /,
+    *given: Pairs,
+    atlas: Atlas = None,
+    pairs: Listed = None,
+    batch: Annotated[int | None, Parameter(help="Pairs in one call of the network. Changes speed only.")] = None,
+    experiment: Annotated[str | None, Parameter(help="The MLflow experiment.")] = None,
+    config: Config = None,
+    common: Common = Common(),
+) -> None:
+    """Score a registration model on pairs of scans that it never learned from."""
+    own = _pairing(atlas, pairs) | {"registration.validation_batch": batch, "experiment": experiment}
+    settings = load_settings(config, only(given, "registration", "experiment", *Reading.model_fields), own)
+    result = api.registration_validate(
+        model,
+        data,
+        settings.registration,
+        reading=settings.reading,
+        experiment=settings.experiment,
+        workspace=common.workspace,
+    )
+    _show(result, common, {"Left out": f"{result.left_out} scans that the model learned from"})
+
+
+def apply(
+    model: Model,
+    moving: Annotated[Path, Parameter(help="The scan that is warped.")],
+    fixed: Annotated[Path, Parameter(help="The scan on whose grid the results are written.")],
+    out: Annotated[Path, Parameter(help="The folder for the results.")],
+    /,
+    *,
+    mask: Annotated[Path | None, Parameter(help="A mask of the moving scan, which is warped too.")] = None,
+    inverse: Annotated[bool, Parameter(help="Also write the inverse field, on the moving scan's grid.")] = False,
+    common: Common = Common(),
+) -> None:
+    """Write the warped scan and mask, and a displacement field for 3D Slicer and ITK."""
+    result = api.registration_apply(model, moving, fixed, out, mask=mask, inverse=inverse, workspace=common.workspace)
+    files = {"Scan": result.image, "Mask": result.mask, "Field": result.field, "Inverse": result.inverse_field}
+    facts = {name: path for name, path in files.items() if path}
+    output.show(result, common, facts={**facts, "Folding": f"{result.folding:.3%} of voxels"})
+
+
+def _pairing(atlas: str | None, pairs: Path | None) -> dict[str, object]:
+    return {"registration.atlas": atlas, "registration.pairs": str(pairs) if pairs else None}
+
+
+def _show(
+    result: RegistrationTrainResult | RegistrationValidateResult, common: Common, facts: Mapping[str, object]
+) -> None:
+    speed = {"Speed": f"{seconds:.3f} s a pair"} if (seconds := result.metrics["seconds_a_pair"]) else {}
+    output.show(
+        result,
+        common,
+        [result.rows()],
+        {"Scored": result.headline(), **speed, **facts, **output.where(result.run_url, common)},
+    )

@@ -1,0 +1,153 @@
+"""The flows of registration: train, validate and apply."""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from prefect import flow
+from prefect.runtime import flow_run
+
+from segtrial.config import ExperimentName, Reading, Registration, Settings
+from segtrial.data.survey import Survey
+from segtrial.experiments.registrations import RegistrationFolder
+from segtrial.orchestration.artifacts import describe_run, show_summary
+from segtrial.orchestration.forms import from_form
+from segtrial.orchestration.presence import flow_workspace
+from segtrial.orchestration.runs import tracked
+from segtrial.orchestration.stage import TaskTimer
+from segtrial.registration.model import RegistrationModel
+from segtrial.registration.pairs import pair_for_training, pair_for_validation
+from segtrial.registration.results import Registered, RegistrationTrainResult, RegistrationValidateResult
+from segtrial.registration.training import require_fit
+from segtrial.tasks import registration as tasks
+from segtrial.tasks.check import check
+from segtrial.tracking.comparisons import parent_run
+from segtrial.tracking.models import current_uri
+from segtrial.tracking.outbox import RunLog
+from segtrial.tracking.pages import Page, registration_page
+from segtrial.tracking.registry import add_input, model_folder, model_name, pinned, short_name
+from segtrial.tracking.resources import Meter
+from segtrial.tracking.store import Store
+
+
+@flow(name="registration-train", persist_result=False)
+@from_form
+def registration_train_flow(
+    data: str, settings: Settings = Settings(), registration: Registration = Registration()
+) -> RegistrationTrainResult:
+    """Train a model that aligns pairs of scans, score it on held-out pairs, and log it.
+
+    Args:
+        data: A data folder or a CSV case list, as this machine sees it. Masks are optional.
+        settings: The budget, the split and the optimiser. Those of segmentation alone must stay as they are.
+        registration: How scans are paired and aligned, and the losses.
+    """
+    with flow_workspace() as workspace, Meter() as meter:
+        survey_path = check(Path(data), workspace.root, settings.reading, settings.labels, needs_masks=False)
+        store, survey, checked = Store.open(workspace), Survey.read(survey_path), time.time() - meter.started
+        pairing = pair_for_training(survey, settings, registration, workspace)
+        require_fit(settings, registration, pairing)
+        folder, source = (
+            RegistrationFolder.of(workspace, survey, pairing, settings, registration),
+            survey.dataset.source,
+        )
+        name = settings.name or f"{model_name(settings, source)}-registration"
+        with folder.claimed():
+            title = (
+                f"registration on {source.name}, fold {settings.fold}, seed {settings.seed} ({folder.path.name[:4]})"
+            )
+            run = parent_run(store, folder.path, settings.experiment, title, meter.started)
+            log, url = RunLog(workspace, run.run_id, run.attempt), store.run_url(run.run_id)
+            if result := folder.result_of(run.run_id):
+                uri = current_uri(store, log, result.model_uri, name, folder.model)
+                result = result.model_copy(update={"run_url": url, "model_uri": uri})
+            else:
+                with tracked(store, log, survey, meter, run.started, url):
+                    timer, pairs = TaskTimer(log, checked), pairing.validation
+                    prepared = timer.run(tasks.prepare, survey_path, pairing, settings, registration, folder.path, log)
+                    done = timer.run(tasks.train, prepared, log)
+                    scores = timer.run(
+                        tasks.validate, folder.model, survey_path, pairs, settings, registration.validation_batch, log
+                    )
+                    uri = timer.run(tasks.log_model, folder.model, name, log)
+                    facts = {
+                        "run_id": run.run_id,
+                        "run_url": url,
+                        "model_uri": uri,
+                        "fold": settings.fold,
+                        "seed": settings.seed,
+                    }
+                    amounts = {"scans": len(pairing.training), "steps": done.step, "train_seconds": done.train_seconds}
+                    result = RegistrationTrainResult.model_validate(dict(scores) | facts | amounts)
+                    describe_run(log, registration_page(result, uri, source.name))
+                folder.finish(result)
+        show_summary(registration_page(result, uri, source.name), url)
+    return result
+
+
+@flow(name="registration-validate", persist_result=False)
+@from_form
+def registration_validate_flow(
+    data: str,
+    model: str,
+    registration: Registration = Registration(),
+    experiment: ExperimentName = "segtrial",
+    reading: Reading = Reading(),
+) -> RegistrationValidateResult:
+    """Score a registration model on pairs of scans that it never learned from.
+
+    Args:
+        data: A data folder or a CSV case list, as this machine sees it.
+        model: An MLflow URI such as models:/NAME/1, or an exported folder.
+        registration: Its atlas, pairs and validation batch apply here.
+        experiment: The MLflow experiment.
+        reading: How to tell the subjects, and how to read the masks.
+    """
+    with flow_workspace() as workspace, Meter() as meter, ExitStack() as files:
+        store = Store.open(workspace)
+        folder = files.enter_context(model_folder(model := pinned(store, model), workspace))
+        card = RegistrationModel.read(folder).card
+        survey = Survey.read(survey_path := check(Path(data), workspace.root, reading, needs_masks=False))
+        pairs, left_out = pair_for_validation(survey, card.trained_on, registration)
+        data_name = survey.dataset.source.name
+        run_id = store.create_run(experiment, f"validate {short_name(model)} on {data_name}", meter.started)
+        log, url = RunLog(workspace, run_id), store.run_url(run_id)
+        with tracked(store, log, survey, meter, meter.started, url):
+            add_input(store, run_id, model)
+            log.params({"model": model, "data.digest": survey.digest(), "cases.left_out": left_out})
+            scores = TaskTimer(log, None).run(
+                tasks.validate, folder, survey_path, pairs, Settings(), registration.validation_batch, log
+            )
+            result = RegistrationValidateResult(**dict(scores), run_id=run_id, run_url=url, left_out=left_out)
+            describe_run(log, page := registration_page(result, model, data_name))
+        show_summary(page, url)
+    return result
+
+
+@flow(name="registration-apply", persist_result=False)
+@from_form
+def registration_apply_flow(
+    model: str, moving: str, fixed: str, out: str = "", mask: str = "", inverse: bool = False
+) -> Registered:
+    """Register one scan onto another, and write the warped scan and the displacement field.
+
+    Args:
+        model: An MLflow URI such as models:/NAME/1, or an exported folder.
+        moving: The scan that is warped, as this machine sees it.
+        fixed: The scan on whose grid the results are written.
+        out: The folder for the results. If empty, a new one in the service's folder of predictions.
+        mask: A mask of the moving scan, which is warped too.
+        inverse: Also write the inverse field, on the moving scan's grid.
+    """
+    with (
+        flow_workspace() as workspace,
+        model_folder(model := pinned(Store.open(workspace), model), workspace) as folder,
+    ):
+        target = Path(out).expanduser().absolute() if out else workspace.predictions / str(flow_run.id)
+        scans = [Path(path).expanduser() for path in (moving, fixed)]
+        result = tasks.apply(folder, scans[0], scans[1], target, Path(mask).expanduser() if mask else None, inverse)
+        facts = {"Model": model, "Scan": result.image, "Mask": result.mask, "Field": result.field}
+        show_summary(
+            Page(f"Registered; {result.folding:.3%} of voxels fold", facts, lists={"Warnings": result.warnings})
+        )
+    return result

@@ -1,0 +1,1 @@
+"""VoxelMorph: learn to align pairs of scans, and carry masks from one to the other."""

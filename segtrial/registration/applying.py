@@ -1,0 +1,129 @@
+"""Register one scan onto another, and write the results on the fixed scan's own grid."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from segtrial.data.cache import resample_scan
+from segtrial.data.cases import Case, Dataset, case_name
+from segtrial.data.facts import ImageFacts, image_facts
+from segtrial.data.formats import format_by_name
+from segtrial.data.formats.volume import LPS, Output
+from segtrial.data.intensity import AIR_HU
+from segtrial.data.masks import read_case_mask
+from segtrial.data.scans import Scan, read_image
+from segtrial.data.segments import with_segments
+from segtrial.errors import FileError, InputError
+from segtrial.registration.feed import PairBatch
+from segtrial.registration.mapping import Mapping
+from segtrial.registration.model import RegistrationCard, RegistrationModel
+from segtrial.registration.network import load_network
+from segtrial.registration.placing import place
+from segtrial.registration.registrar import Registrar
+from segtrial.registration.results import Registered
+from segtrial.text import by
+
+logger = logging.getLogger(__name__)
+
+_ORIGIN = "registration"
+_MUCH_LARGER, _MUCH_FINER = 1.5, 1.5
+
+
+@dataclass(frozen=True)
+class Alignment:
+    forward: Mapping
+    backward: Mapping
+    """Its inverse, from the moving scan's points to the fixed scan's."""
+    folding: float
+    warnings: tuple[str, ...]
+
+
+def align(model: RegistrationModel, registrar: Registrar, moving: Scan, fixed: Scan) -> Alignment:
+    card, placed, warnings = model.card, [], []
+    for scan in (moving, fixed):
+        facts = image_facts(scan, hashed=False)
+        placed.append(
+            place(resample_scan(scan, facts, card.plan.resampling), None, facts, card, model.template, scan.source)
+        )
+        warnings += [*map(str, scan.warnings), *(f"{scan.source}: {text}" for text in _differences(facts, card))]
+    ours, theirs = placed
+    batch = PairBatch(
+        np.concatenate([ours.image, theirs.image], axis=-1)[None], ours.classes[None], theirs.classes[None]
+    )
+    there, back = registrar.fields(batch), registrar.fields(batch, inverse=True)
+    forward, backward = registrar.mapping(ours, theirs, there.field[0]), registrar.mapping(theirs, ours, back.field[0])
+    return Alignment(forward, backward, float(there.folding[0]), tuple(warnings))
+
+
+def warped_image(mapping: Mapping, moving: Scan, fixed: Scan) -> np.ndarray:
+    """In the axis order of the fixed scan's file. Beyond the moving scan it is 0, or air for CT."""
+    outside = np.array([AIR_HU if channel.ct else 0 for channel in image_facts(moving, hashed=False).channels])
+    warped = mapping.linear(moving.voxels, moving.grid, fixed.grid, outside)
+    return fixed.as_stored(warped if warped.shape[3] > 1 else warped[..., 0])
+
+
+def itk_field(mapping: Mapping, fixed: Scan) -> np.ndarray:
+    """(i, j, k, 3) millimetres to the left, back and head, in the axis order of the fixed scan's file."""
+    field = mapping.displacements(fixed.grid)
+    field *= LPS.diagonal()[:3].astype(np.float32)
+    return fixed.as_stored(field)
+
+
+def apply_files(
+    model: RegistrationModel, moving: Path, fixed: Path, out: Path, mask: Path | None = None, inverse: bool = False
+) -> Registered:
+    """`mask` belongs to the moving scan. Files that someone has edited are never replaced."""
+    scans = [read_image([path]) for path in (moving, fixed)]
+    values = _read_mask(mask, scans[0]) if mask else None
+    stem = " onto ".join(case_name(path) or path.name for path in (moving, fixed)).replace(" ", "_")
+    paths = {
+        "image": out / f"{stem}.nii.gz",
+        "mask": out / f"{stem}_mask.nii.gz" if mask else None,
+        # NRRD states the axes of its vectors, about which programs disagree in NIfTI.
+        "field": out / f"{stem}_field.nrrd",
+        "inverse_field": out / f"{stem}_inverse_field.nrrd" if inverse else None,
+    }
+    for path in filter(None, paths.values()):
+        if path.exists() and format_by_name(path).module.origin(path) != _ORIGIN:
+            raise FileError(path, "exists and is not an untouched result of segtrial's. Give another output folder.")
+    found = align(model, Registrar(model.card, load_network(model)), *scans)
+    for warning in found.warnings:
+        logger.warning("%s", warning)
+    _write(paths["image"], warped_image(found.forward, *scans), scans[1])
+    _write(paths["field"], itk_field(found.forward, scans[1]), scans[1])
+    if values is not None:
+        _write(paths["mask"], scans[1].as_stored(found.forward.nearest(values, scans[0].grid, scans[1].grid)), scans[1])
+    if inverse:
+        _write(paths["inverse_field"], itk_field(found.backward, scans[0]), scans[0])
+    return Registered.model_validate(paths | {"folding": found.folding, "warnings": found.warnings})
+
+
+def _read_mask(path: Path, scan: Scan) -> np.ndarray:
+    dataset = with_segments(Dataset(source=path, cases=(Case(name="", images=(scan.source,), label=path),)))
+    if dataset.errors:
+        raise InputError(str(dataset.errors[0]))
+    for note in dataset.notes:
+        logger.info("%s", note)
+    return read_case_mask(dataset.cases[0], scan.canvas)[0].values
+
+
+def _write(path: Path | None, voxels: np.ndarray, like: Scan) -> None:
+    assert path is not None
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
+        format_by_name(path).module.write(Path(scratch) / path.name, Output(voxels, like.header, _ORIGIN))
+        (Path(scratch) / path.name).replace(path)
+
+
+def _differences(facts: ImageFacts, card: RegistrationCard) -> Iterator[str]:
+    extent, grid = np.multiply(facts.shape, facts.spacing), card.spacing * card.plan.patch
+    if (extent > _MUCH_LARGER * grid).any():
+        yield f"spans {by(extent.round())} mm, of which the model sees the middle {by(grid.round())}. Crop it."
+    if (card.spacing > _MUCH_FINER * np.array(facts.spacing)).any():
+        yield f"has voxels of {by(facts.spacing)} mm, and is registered at the model's coarser {by(card.spacing)} mm."
+    if any(window and not channel.ct for window, channel in zip(card.normalisation, facts.channels, strict=True)):
+        yield "is not in Hounsfield units, but the model learned from CT. Check the result with care."

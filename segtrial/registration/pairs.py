@@ -1,0 +1,148 @@
+"""Which scans are registered onto which: between subjects, onto one atlas, or as a CSV file lists them."""
+
+import csv
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from segtrial.config import FOLDS, Registration, Settings
+from segtrial.data.cases import case_name
+from segtrial.data.facts import CaseFacts
+from segtrial.data.folds import stored_folds, subject_groups
+from segtrial.data.splits import split_cases, unseen
+from segtrial.data.survey import Survey
+from segtrial.errors import FileError, InputError
+from segtrial.text import read_text, some
+from segtrial.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+
+class Pair(NamedTuple):
+    moving: str
+    fixed: str
+
+
+@dataclass(frozen=True)
+class Pairing:
+    training: tuple[CaseFacts, ...]
+    listed: tuple[Pair, ...]
+    """The training pairs. If there are none, any scan is paired with any of another subject."""
+    validation: tuple[Pair, ...]
+
+
+def pair_for_training(survey: Survey, settings: Settings, options: Registration, workspace: Workspace) -> Pairing:
+    training, held_out = _split(survey, settings, workspace)
+    if options.atlas:
+        atlas, groups = find_case(survey, options.atlas, "registration.atlas"), subject_groups(survey.cases)
+        held_out = [case for case in held_out if groups[case.name] != groups[atlas.name]]
+        training = [atlas, *(case for case in training if case.name != atlas.name)]
+        listed = [Pair(case.name, atlas.name) for case in training[1:]]
+    elif options.pairs:
+        names, pairs = {case.name for case in training}, read_pairs(Path(options.pairs), survey)
+        listed = [pair for pair in pairs if names.issuperset(pair)]
+        used = {name for pair in listed for name in pair}
+        training = [case for case in training if case.name in used]
+    else:
+        listed = []
+    if not listed and (options.atlas or options.pairs or len(set(subject_groups(training).values())) < 2):
+        raise FileError(survey.dataset.source, "leaves no pair of scans to train on. Add scans, or give --fold all.")
+    validation = pairs_among(held_out, survey, options)
+    if options.pairs and (unused := len(pairs) - len(listed) - len(validation)):
+        logger.warning("%d listed pair(s) have a scan on each side of the split, and are not used.", unused)
+    return Pairing(tuple(training), tuple(listed), validation)
+
+
+def pair_for_validation(
+    survey: Survey, trained_on: Sequence[str], options: Registration
+) -> tuple[tuple[Pair, ...], int]:
+    """Pairs of the scans that a model never learned from, and how many scans it did learn from."""
+    cases = unseen(survey.cases, trained_on)
+    left_out, reserved = len(survey.cases) - len(cases), set(survey.dataset.reserved)
+    if any(case.name in reserved and case.mask for case in cases):
+        cases = [case for case in cases if case.name in reserved]
+    if not (pairs := pairs_among(cases, survey, options)):
+        raise FileError(
+            survey.dataset.source,
+            f"has no pair of scans that the model never learned from; it learned from {left_out}. Give unseen ones.",
+        )
+    return pairs, left_out
+
+
+def pairs_among(cases: Sequence[CaseFacts], survey: Survey, options: Registration) -> tuple[Pair, ...]:
+    """The fixed pairs on which a model is scored. By default, each case goes onto the next subject's by name."""
+    names = {case.name for case in cases}
+    if options.pairs:
+        return tuple(pair for pair in read_pairs(Path(options.pairs), survey) if names.issuperset(pair))
+    labelled = [case for case in cases if case.is_reference]
+    if options.atlas:
+        atlas = find_case(survey, options.atlas, "registration.atlas").name
+        return tuple(Pair(case.name, atlas) for case in labelled or cases if case.name != atlas)
+    groups = subject_groups(survey.cases)
+    ordered = sorted(case.name for case in (labelled if len({groups[c.name] for c in labelled}) > 1 else cases))
+    pairs = []
+    for index, name in enumerate(ordered):
+        following = (ordered[(index + step) % len(ordered)] for step in range(1, len(ordered)))
+        if other := next((other for other in following if groups[other] != groups[name]), None):
+            pairs.append(Pair(name, other))
+    return tuple(pairs)
+
+
+def read_pairs(path: Path, survey: Survey) -> list[Pair]:
+    """From the columns `moving` and `fixed`, which hold the names of cases or of their files."""
+    lines = read_text(path.expanduser()).split("\n")
+    for start, line in enumerate(lines[:50]):
+        for delimiter in ",;\t|":
+            headings = [cell.strip(' "').casefold() for cell in line.split(delimiter)]
+            if {"moving", "fixed"} <= set(headings):
+                rows = csv.DictReader(
+                    lines[start + 1 :], headings, restval="", delimiter=delimiter, skipinitialspace=True
+                )
+                cells = [(row["moving"].strip(), row["fixed"].strip()) for row in rows]
+                names = _names(survey)
+                return [Pair(*(_named(names, cell, str(path)) for cell in pair)) for pair in cells if any(pair)]
+    raise FileError(
+        path, "has no columns `moving` and `fixed`. Save a CSV with those, and a pair of cases in each row."
+    )
+
+
+def find_case(survey: Survey, text: str, source: str) -> CaseFacts:
+    return survey.named([_named(_names(survey), text, source)])[0]
+
+
+def _names(survey: Survey) -> dict[str, str]:
+    return {text: case.name for case in survey.cases for text in (str(case.case.images[0]), case.name)}
+
+
+def _named(names: dict[str, str], text: str, source: str) -> str:
+    path = Path(text.replace("\\", "/")).expanduser()
+    for form in (text, str(path.resolve()), str((Path(source).parent / path).resolve()), case_name(path)):
+        if form in names:
+            return names[form]
+    examples = some(list(dict.fromkeys(names.values())), 3)
+    raise InputError(f"{source} names '{text}', which is not a scan of the data. Add it, or give one of {examples}.")
+
+
+def _split(survey: Survey, settings: Settings, workspace: Workspace) -> tuple[list[CaseFacts], list[CaseFacts]]:
+    """The training scans and the held-out ones. With masks, the folds are those of segmentation."""
+    groups = subject_groups(survey.cases)
+    if len({groups[case.name] for case in survey.labelled}) > 1:
+        split = split_cases(survey, settings, workspace)
+        training = [*split.labelled, *split.unlabelled]
+        subjects = {groups[case.name] for case in split.validation} - {groups[case.name] for case in training}
+        others = [case for case in survey.cases if not case.mask and groups[case.name] in subjects]
+        return training, [*split.validation, *others]
+    cases = [case for case in survey.cases if case.name not in survey.dataset.reserved]
+    if settings.fold == "all":
+        return cases, []
+    if settings.fold >= FOLDS:
+        raise InputError(f"There is no fold {settings.fold}. Give --fold 0 to {FOLDS - 1}, or all.")
+    # Stored apart, so that the first masks that arrive later still get even folds for segmentation.
+    apart = survey.dataset.model_copy(update={"source": survey.dataset.source / "registration"})
+    folds = stored_folds(
+        survey.model_copy(update={"dataset": apart, "cases": tuple(c.without_mask() for c in cases)}), workspace
+    )
+    barred = {groups[name] for name, fold in folds.items() if fold == settings.fold}
+    return [c for c in cases if groups[c.name] not in barred], [c for c in cases if groups[c.name] in barred]

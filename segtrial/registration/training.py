@@ -1,0 +1,135 @@
+"""Prepare and train a registration model. A run's folder holds its card, its checkpoint and its model."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from segtrial.config import UNET, Reading, Registration, Settings
+from segtrial.data.facts import CaseFacts
+from segtrial.data.intensity import CtWindow
+from segtrial.data.labels import LabelEncoding
+from segtrial.data.splits import training_hashes
+from segtrial.data.survey import Survey
+from segtrial.errors import InputError
+from segtrial.inference.model import REGISTRATION_CARD
+from segtrial.machine import Progress
+from segtrial.networks.devices import training_devices
+from segtrial.planning.budget import with_budget
+from segtrial.planning.normalisation import ct_channels
+from segtrial.registration.feed import PairFeed
+from segtrial.registration.learner import RegistrationLearner
+from segtrial.registration.model import RegistrationCard, RegistrationModel
+from segtrial.registration.pairs import Pairing
+from segtrial.registration.planning import plan_grid
+from segtrial.registration.registrar import Registrar
+from segtrial.registration.scoring import PairValidator
+from segtrial.registration.volumes import Volumes, has_whole_mask
+from segtrial.training.checkpoint import Checkpoint
+from segtrial.training.loop import Listener, fit
+from segtrial.training.recipe import checked_labels
+from segtrial.training.records import CHECKPOINT_FILE, MODEL_FOLDER
+from segtrial.workspace import Workspace
+
+CT_WINDOW = CtWindow(low=-300, high=500, mean=0, deviation=200)
+"""Air and dense bone would otherwise outweigh all soft tissue."""
+_CURVE_PAIRS, _CURVE_VOXELS = 4, 1e6
+"""The learning curve scores this many pairs, and about this many voxels for each epoch."""
+SETTINGS_USED = (
+    *("labelled", "fold", "seed", "steps", "minutes", "experiment", "name", "labels", *Reading.model_fields),
+    *("normalisation", "spacing", "batch", "groups", "optimiser", "learning_rate", "weight_decay", "epoch_steps"),
+    *("convolution", "precision", "xla", "network"),
+)
+
+
+@dataclass(frozen=True)
+class PreparedRegistration:
+    settings: Settings
+    options: Registration
+    pairing: Pairing
+    volumes: Volumes
+    template: np.ndarray | None
+    workspace: Workspace
+    folder: Path
+
+    @property
+    def card(self) -> RegistrationCard:
+        return self.volumes.card
+
+
+def require_fit(settings: Settings, options: Registration, pairing: Pairing) -> None:
+    """Refuse what a registration cannot do, before it leaves a failed run behind."""
+    unused = [name for name, default in Settings() if name not in SETTINGS_USED and getattr(settings, name) != default]
+    if settings.network.name != UNET:
+        unused.append("network.name")
+    if unused:
+        raise InputError(f"{unused[0]} is a setting of segmentation, and has no effect on registration. Leave it out.")
+    if options.dice_weight and sum(map(has_whole_mask, pairing.training)) < 2:
+        raise InputError("registration.dice_weight needs at least two training scans with whole masks. Leave it out.")
+
+
+def prepare_registration(
+    survey: Survey,
+    pairing: Pairing,
+    settings: Settings,
+    options: Registration,
+    workspace: Workspace,
+    folder: Path,
+    progress: Progress | None = None,
+) -> PreparedRegistration:
+    """Plan the grid, or keep that of the run's first start, and place the scans on it."""
+    settings = with_budget(settings).model_copy(update={"groups": settings.groups or len(training_devices())})
+    labels = checked_labels(survey, settings)
+    if not (path := folder / REGISTRATION_CARD).exists():
+        _new_card(survey, pairing, labels, settings, options, workspace).write(path)
+    card, template = RegistrationCard.read(path), None
+    if card.align == "affine":
+        typical = pairing.training[0] if options.atlas else _typical(pairing.training)
+        template = np.array(Volumes([typical], labels, card, None, workspace)[typical.name].image[..., 0])
+    held_out = survey.named(name for pair in pairing.validation for name in pair)
+    volumes = Volumes([*held_out, *pairing.training], labels, card, template, workspace, progress)
+    return PreparedRegistration(settings, options, pairing, volumes, template, workspace, folder)
+
+
+def train_registration(prepared: PreparedRegistration, listener: Listener) -> Checkpoint:
+    """Train until the budget is spent, from the checkpoint if there is one, and write the averaged weights."""
+    options, volumes = prepared.options, prepared.volumes
+    learner = RegistrationLearner(prepared.card, prepared.settings, options, len(volumes.labels))
+    validator = PairValidator(Registrar(prepared.card, learner.teacher), volumes, prepared.workspace, 1)
+    scored = [pair for pair in prepared.pairing.validation if all(volumes.cases[name].is_reference for name in pair)]
+    pairs = scored[:_CURVE_PAIRS]
+    every = math.ceil(sum(math.prod(volumes.cases[pair.fixed].image.shape) for pair in pairs) / _CURVE_VOXELS)
+
+    def validate(epoch: int) -> float | None:
+        return validator.score(pairs, distances=False).metrics["dice"] if pairs and epoch % every == 0 else None
+
+    feed = PairFeed(prepared.pairing, volumes, prepared.settings, prefers_masks=bool(options.dice_weight))
+    done = fit(learner, feed, prepared.folder / CHECKPOINT_FILE, listener, validate, len(pairs))
+    RegistrationModel(prepared.card, learner.weights(), prepared.template).write(prepared.folder / MODEL_FOLDER)
+    return done
+
+
+def _new_card(
+    survey: Survey,
+    pairing: Pairing,
+    labels: LabelEncoding,
+    settings: Settings,
+    options: Registration,
+    workspace: Workspace,
+) -> RegistrationCard:
+    images = [case.image for case in pairing.training]
+    ct = ct_channels(pairing.training, settings, survey.dataset.modalities)
+    plan = plan_grid(images, len(labels) if options.dice_weight else 0, settings, workspace)
+    return RegistrationCard(
+        plan=plan.model_copy(update={"resampling": plan.resampling.model_copy(update={"keep_negative": not all(ct)})}),
+        normalisation=tuple(CT_WINDOW if is_ct else None for is_ct in ct),
+        align=options.align,
+        trained_on=training_hashes(pairing.training),
+    )
+
+
+def _typical(cases: tuple[CaseFacts, ...]) -> CaseFacts:
+    """The scan whose size is nearest the median."""
+    extents = np.array([np.multiply(case.image.shape, case.image.spacing) for case in cases])
+    return cases[int(np.abs(extents - np.median(extents, axis=0)).sum(axis=1).argmin())]

@@ -1,0 +1,104 @@
+"""The stages of a registration, each with what it logs."""
+
+import logging
+from pathlib import Path
+
+from segtrial.config import Registration, Settings
+from segtrial.config_file import to_yaml
+from segtrial.data.survey import Survey
+from segtrial.orchestration.artifacts import may_show_scans, show_picture, show_table
+from segtrial.orchestration.stage import progress, uncached_task
+from segtrial.registration.applying import apply_files
+from segtrial.registration.model import RegistrationModel
+from segtrial.registration.network import load_network
+from segtrial.registration.pairs import Pair, Pairing
+from segtrial.registration.pictures import draw_pairs
+from segtrial.registration.registrar import Registrar
+from segtrial.registration.results import PairScores, Registered
+from segtrial.registration.scoring import PairValidator
+from segtrial.registration.training import SETTINGS_USED, PreparedRegistration, prepare_registration, train_registration
+from segtrial.registration.volumes import Volumes, has_whole_mask
+from segtrial.tabular import to_csv
+from segtrial.tasks.train import Reporter
+from segtrial.text import by
+from segtrial.tracking.models import log_model_folder
+from segtrial.tracking.outbox import RunLog
+from segtrial.tracking.params import as_params
+from segtrial.tracking.scores import log_warnings
+from segtrial.tracking.store import safe_key
+from segtrial.training.checkpoint import Checkpoint
+from segtrial.training.recipe import checked_labels
+
+logger = logging.getLogger(__name__)
+
+
+@uncached_task
+def prepare(
+    survey: Path, pairing: Pairing, settings: Settings, options: Registration, folder: Path, log: RunLog
+) -> PreparedRegistration:
+    data = Survey.read(survey)
+    with progress("Preparing") as update:
+        prepared = prepare_registration(data, pairing, settings, options, log.workspace, folder, update)
+    plan, scans = prepared.card.plan, len(pairing.training)
+    masks = sum(map(has_whole_mask, pairing.training)) if options.dice_weight else 0
+    log.params(
+        {key: value for key, value in as_params(settings).items() if key.split(".")[0] in SETTINGS_USED}
+        | as_params(options, "registration.")
+        | {"method": "registration", "data.digest": data.digest(), "grid": by(plan.patch)}
+        | {"grid.spacing": by(plan.resampling.spacing), "pairs.validation": len(pairing.validation)}
+        | {"cases.labelled": masks, "cases.unlabelled": scans - masks}
+    )
+    log.files({"settings.yaml": to_yaml(settings.model_dump(mode="json") | {"registration": options.model_dump()})})
+    grid = f"{by(plan.patch)} voxels of {by(plan.resampling.spacing)} mm"
+    logger.info("Plan: a grid of %s; %d scans, and %d pairs held out.", grid, scans, len(pairing.validation))
+    return prepared
+
+
+@uncached_task
+def train(prepared: PreparedRegistration, log: RunLog) -> Checkpoint:
+    with progress("Training") as update:
+        done = train_registration(prepared, Reporter(log, update))
+    log.metrics({"steps": done.step, "train_seconds": done.train_seconds})
+    logger.info("Trained for %d steps in %.0f seconds.", done.step, done.train_seconds)
+    return done
+
+
+@uncached_task
+def validate(
+    folder: Path, survey: Path, pairs: tuple[Pair, ...], settings: Settings, batch: int, log: RunLog
+) -> PairScores:
+    """`folder` is the model's."""
+    model, data = RegistrationModel.read(folder), Survey.read(survey)
+    cases, labels = data.named(name for pair in pairs for name in pair), checked_labels(data, settings)
+    with progress("Preparing") as update:
+        volumes = Volumes(cases, labels, model.card, model.template, log.workspace, update)
+    validator = PairValidator(Registrar(model.card, load_network(model)), volumes, log.workspace, batch)
+    with progress("Validating") as update:
+        scores = validator.score(pairs, update)
+    pictures = draw_pairs(validator, scores)
+    values = dict(scores.metrics)
+    for label in scores.labels:
+        own = label.model_dump(exclude={"label", "name"})
+        values |= {f"{metric}/{label.label} {safe_key(label.name)}": value for metric, value in own.items()}
+    log.metrics({name: value for name, value in values.items() if value is not None})
+    log.files(
+        {
+            "pairs.csv": to_csv(scores.tables()["pairs"]),
+            **{f"pictures/{rank}.png": png for rank, png in pictures.items()},
+        }
+    )
+    log_warnings(log, scores.warnings)
+    show_table("scores", scores.rows())
+    if pictures and may_show_scans():
+        show_picture("median-pair", pictures["median"], "The fixed, moving and warped scans, and the deformed grid")
+    return scores
+
+
+@uncached_task
+def log_model(folder: Path, name: str, log: RunLog) -> str:
+    return log_model_folder(folder, name, log)
+
+
+@uncached_task
+def apply(folder: Path, moving: Path, fixed: Path, out: Path, mask: Path | None, inverse: bool) -> Registered:
+    return apply_files(RegistrationModel.read(folder), moving, fixed, out, mask, inverse)

@@ -1,0 +1,173 @@
+"""The student, its running average and the optimiser: all that one step changes."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from segtrial.config import Settings
+from segtrial.errors import FileError, SegtrialError
+from segtrial.networks.devices import training_devices
+from segtrial.networks.precision import training_precision
+from segtrial.networks.runtime import has_gpu, keras, tf
+from segtrial.networks.weights import Variables, assign, named_variables, named_weights, values_of
+from segtrial.planning.plan import Plan
+from segtrial.plugins.faults import place_of
+from segtrial.text import by
+from segtrial.training.averaging import Average
+from segtrial.training.methods import Losses
+from segtrial.training.optimiser import Optimiser
+from segtrial.training.plugins_used import plugins_used
+
+logger = logging.getLogger(__name__)
+
+_MAX_GRADIENT_NORM = 1.0
+
+
+class Descent(ABC):
+    """`teacher` is the average of the student's weights. It is the model that every method reports."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        settings: Settings,
+        weights: Mapping[str, np.ndarray] | None = None,
+        devices: Sequence[str] | None = None,
+    ) -> None:
+        self._plan, self._settings = plan, settings
+        self._groups, devices = settings.groups or 1, devices or training_devices()
+        # As many devices as get an equal number of groups each.
+        self._replicas = max(count for count in range(1, len(devices) + 1) if self._groups % count == 0)
+        mirrored = self._replicas > 1
+        # The default, collective operations, refuses a second network of another size in one process.
+        exchange = tf.distribute.ReductionToOneDevice()
+        self._strategy = tf.distribute.MirroredStrategy(devices[: self._replicas], exchange) if mirrored else None
+        with (self._strategy or tf.distribute.get_strategy()).scope():
+            self._build(weights)
+        # XLA cannot compile the exchange of gradients between devices, and on a CPU it makes the update slower.
+        fused = not mirrored and (has_gpu() or settings.xla)
+        self._update = tf.function(self._apply, jit_compile=True, autograph=False) if fused else self._apply
+        self._probing = settings.xla is None and has_gpu()
+        self._trace(xla=bool(settings.xla) or self._probing)
+
+    def step(self, groups: Sequence[tuple], progress: float, learning_rate: float) -> list[dict[str, float]]:
+        """Returns the losses, and the tally of any pseudo-labels. Both are means over the groups."""
+        try:
+            parts = self._traced(tuple(groups), np.array(progress, np.float32), np.array(learning_rate, np.float32))
+        except tf.errors.ResourceExhaustedError as error:
+            plan = self._plan
+            raise SegtrialError(
+                f"A step of {plan.batch} patches of {by(plan.patch)} ran out of memory. Lower batch or patch, or "
+                "choose a narrower network; `segtrial init` writes the planned values to a file."
+            ) from error
+        except tf.errors.OpError as error:
+            if not self._probing:
+                if not plugins_used(self._settings):
+                    raise
+                cause = " ".join(error.message.strip().splitlines()[-2:])[:400]
+                raise self._fault(f"a step with this plug-in failed with {type(error).__name__}: {cause}") from error
+            logger.warning("XLA cannot compile the step here, so it runs without (%s).", error.message[:200])
+            self._probing = False
+            self._trace(xla=False)
+            return self.step(groups, progress, learning_rate)
+        self._probing = False
+        return [{name: float(value) for name, value in part.items()} for part in parts]
+
+    @abstractmethod
+    def new_network(self, sliced: bool, precision: str) -> keras.Layer:
+        """With random weights that the seed decides."""
+
+    @abstractmethod
+    def losses(self, group: Any, progress: tf.Tensor) -> tuple[Losses, Losses]:
+        """The losses whose sum is minimised, and figures that are only logged."""
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """The teacher's, which are the model's."""
+        return values_of(named_weights(self.teacher))
+
+    def state(self) -> dict[str, np.ndarray]:
+        return values_of(self._variables())
+
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        assign(self._variables(), state)
+
+    def _build(self, weights: Mapping[str, np.ndarray] | None) -> None:
+        settings = self._settings
+        sliced = settings.convolution == "sliced" or (settings.convolution == "auto" and not has_gpu())
+        precision = training_precision(settings)
+        self.student, self.teacher = (self.new_network(sliced, precision) for _ in range(2))
+        if weights is not None:
+            assign(named_weights(self.student), weights)
+        self.teacher.set_weights(self.student.get_weights())
+        self._average = Average(self.student, self.teacher)
+        # The last kernel gives the logits, and Muon is for hidden layers.
+        hidden = [weight for weight in self.student.trainable_weights if weight.name == "kernel" and weight.ndim > 1]
+        kernels = hidden[:-1] if settings.optimiser == "muon" else []
+        self._inner = Optimiser(kernels, settings.weight_decay, _MAX_GRADIENT_NORM / self._replicas)
+        # In float16 small gradients would vanish, unless the loss is scaled up first.
+        self.optimiser = keras.optimizers.LossScaleOptimizer(self._inner) if precision == "float16" else self._inner
+        self.optimiser.build(self.student.trainable_weights)
+
+    def _variables(self) -> Variables:
+        student, teacher = named_variables(self.student), named_variables(self.teacher)
+        names = {id(variable): name for name, variable in student.items()}
+        optimiser = self._inner.state([names[id(weight)] for weight in self.student.trainable_weights])
+        inner = set(map(id, self._inner.variables))
+        return {
+            **{f"student/{name}": variable for name, variable in student.items()},
+            **{f"teacher/{name}": variable for name, variable in teacher.items()},
+            **{f"loss_scale/{each.name}": each for each in self.optimiser.variables if id(each) not in inner},
+            **optimiser,
+        }
+
+    def _trace(self, xla: bool) -> None:
+        self._differentiate = (
+            tf.function(self._gradients, jit_compile=True, autograph=False) if xla else self._gradients
+        )
+        self._traced = tf.function(self._step, autograph=False)
+
+    def _step(self, groups: tuple[tuple, ...], progress: tf.Tensor, learning_rate: tf.Tensor) -> list[Losses]:
+        if self._strategy is None:
+            return self._on_device(groups, progress, learning_rate)
+        portions = self._strategy.experimental_distribute_values_from_function(
+            lambda context: groups[context.replica_id_in_sync_group :: self._replicas]
+        )
+        parts = self._strategy.run(self._on_device, (portions, progress, learning_rate))
+        return tf.nest.map_structure(lambda value: self._strategy.reduce("sum", value, axis=None), parts)
+
+    def _on_device(self, groups: tuple[tuple, ...], progress: tf.Tensor, learning_rate: tf.Tensor) -> list[Losses]:
+        """These groups' part of the mean over all. The optimiser adds up the devices' gradients."""
+        found = [self._differentiate(group, progress) for group in groups]
+        if self._groups > 1:
+            found = [tf.nest.map_structure(lambda *values: tf.add_n(values) / self._groups, *found)]
+        gradients, *parts = found[0]
+        if self._strategy:
+            # Keras clips, and looks for overflow, on each device before it adds them up. So all must hold the same.
+            gradients = tf.distribute.get_replica_context().all_reduce("mean", gradients)
+        self._update(gradients, learning_rate)
+        return parts
+
+    def _gradients(self, group: tuple, progress: tf.Tensor) -> tuple[list[tf.Tensor], Losses, Losses]:
+        with tf.GradientTape() as tape:
+            losses, tallies = self.losses(group, progress)
+            total = self.optimiser.scale_loss(tf.add_n(list(losses.values())))
+        weights = self.student.trainable_weights
+        gradients = tape.gradient(total, weights)
+        if all(gradient is None for gradient in gradients):
+            raise self._fault("no loss depends on the student, so nothing would be learned. Check for stop_gradient.")
+        # A plug-in's network may hold weights that no loss depends on, or give sparse gradients.
+        pairs = zip(gradients, weights, strict=True)
+        return [tf.zeros_like(w) if g is None else tf.convert_to_tensor(g) for g, w in pairs], losses, tallies
+
+    def _apply(self, gradients: list[tf.Tensor], learning_rate: tf.Tensor) -> None:
+        steps = tf.cast(self._inner.iterations, tf.float32)
+        self._inner.learning_rate.assign(learning_rate)
+        self.optimiser.apply(gradients)
+        self._average.update(steps)
+
+    def _fault(self, message: str) -> FileError:
+        """For an error of the step as a whole, which any of the run's plug-ins may have caused."""
+        used = plugins_used(self._settings)
+        return FileError("; ".join(place_of(each.function) for each in used), message)

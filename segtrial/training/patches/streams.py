@@ -1,0 +1,37 @@
+"""Batches that NumPy draws, as a stream that runs ahead of the training."""
+
+from collections.abc import Callable, Sequence
+
+from segtrial.machine import usable_cores
+from segtrial.networks.runtime import has_gpu, tf
+
+
+def stream(
+    draw: Callable[[int], tuple],
+    kind: Callable[..., tuple],
+    specs: Sequence[tf.TensorSpec],
+    first_step: int,
+    count: int,
+) -> tf.data.Dataset:
+    """An endless, ordered stream of each step's `count` groups.
+
+    `draw` gives the arrays of a group from its number. Those that `specs` describe become the fields of a `kind`.
+    """
+
+    def read(index: tf.Tensor) -> tuple:
+        types = [spec.dtype for spec in specs]
+        arrays = tf.numpy_function(lambda number: draw(number)[: len(specs)], [index], types, stateful=False)
+        return kind(*(tf.ensure_shape(array, spec.shape) for array, spec in zip(arrays, specs, strict=True)))
+
+    steps = tf.data.Dataset.range(first_step, 2**62).map(
+        lambda step: tuple(read(step * count + group) for group in range(count)),
+        num_parallel_calls=max(2, usable_cores() // 2),
+        deterministic=True,
+    )
+    # Nothing here is tuned, and closing an iterator may wait a minute for the tuner's thread to wake.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    steps = steps.with_options(options)
+    if has_gpu() and count == 1:
+        return steps.apply(tf.data.experimental.prefetch_to_device("/GPU:0", 2))
+    return steps.prefetch(2)

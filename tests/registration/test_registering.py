@@ -1,0 +1,207 @@
+import base64
+import gzip
+from types import SimpleNamespace
+
+import nibabel as nib
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from nibabel.affines import from_matvec
+from scipy.spatial.transform import Rotation
+
+from segtrial import api
+from segtrial.config import Registration, Settings
+from segtrial.data.layouts import find_cases
+from segtrial.data.scans import read_image
+from segtrial.data.survey import survey_data
+from segtrial.errors import InputError
+from segtrial.inference.model import SavedModel
+from segtrial.registration import planning
+from segtrial.registration.applying import align, warped_image
+from segtrial.registration.model import RegistrationModel
+from segtrial.registration.network import VelocityNetwork
+from segtrial.registration.pairs import pair_for_training
+from segtrial.registration.registrar import Registrar
+from segtrial.registration.training import prepare_registration
+from segtrial.tracking.store import Store
+from segtrial.workspace import Workspace
+from tests.support import load, save, survey
+
+SETTINGS = {
+    "steps": 120,
+    "epoch_steps": 60,
+    "learning_rate": 0.01,
+    "network": {"levels": [{"channels": 16}, {"channels": 16}]},
+}
+
+
+def ellipsoid(seed, shape=(16, 16, 16), affine=None, radii=None, shift=None):
+    """A bright body near the middle of the scan, which is drawn in world millimetres."""
+    rng, affine = np.random.default_rng(seed), np.diag([2.0, 2, 2, 1]) if affine is None else affine
+    world = (np.moveaxis(np.indices(shape), 0, -1) - (np.array(shape) - 1) / 2) @ affine[:3, :3].T
+    shift, radii = rng.uniform(-3, 3, 3) if shift is None else shift, rng.uniform(6, 11, 3) if radii is None else radii
+    distance = np.linalg.norm((world - shift) / radii, axis=-1)
+    image = 200 / (1 + np.exp(8 * (distance - 1))) + rng.uniform(0, 4, shape)
+    return image.astype(np.float32), (distance < 1).astype(np.uint8), affine
+
+
+def write_bodies(root, count, masks=True):
+    for index in range(count):
+        image, mask, affine = ellipsoid(index)
+        save(root / "images" / f"body{index:02}.nii.gz", image, affine)
+        if masks:
+            save(root / "labels" / f"body{index:02}.nii.gz", mask, affine)
+    return root
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, prefect_api):
+    root = tmp_path_factory.mktemp("registration")
+    data, workspace = write_bodies(root / "bodies", 25), Workspace.open(root / "workspace")
+    arguments = data, Settings.model_validate(SETTINGS), Registration(dice_weight=1)
+    result = api.registration_train(*arguments, workspace=workspace.root)
+    folder = api.export(result.model_uri, root / "exported", workspace=workspace.root)
+    return SimpleNamespace(result=result, data=data, workspace=workspace, folder=folder, arguments=arguments)
+
+
+def test_it_learns_to_align_and_logs_the_run(trained):
+    result, metrics = trained.result, trained.result.metrics
+    assert (metrics["dice"] > metrics["dice_before"] + 0.1, metrics["folding"] < 0.001) == (True, True)
+    names = [pair.moving for pair in result.pairs]
+    assert [pair.fixed for pair in result.pairs] == [*sorted(names)[1:], min(names)]
+    client = Store.open(trained.workspace).client
+    logged = client.get_run(result.run_id).data.metrics
+    assert {name: logged[name] for name in metrics} == pytest.approx(metrics)
+    assert {"loss/dice", "epoch/seconds", "validation/dice", "stage/train_seconds"} <= set(logged)
+    assert len(client.list_artifacts(result.run_id, "pictures")) == 3
+    assert api.registration_train(*trained.arguments, workspace=trained.workspace.root) == result
+    assert api.models(workspace=trained.workspace.root).models[0].method == "registration"
+
+
+def test_validation_leaves_out_the_training_scans_and_its_batch_changes_no_score(trained, cli):
+    at = ["--workspace", trained.workspace.root]
+    done = cli("registration", "validate", trained.result.model_uri, trained.data, "--batch", 3, *at)
+    assert (done.code, done.json["left_out"]) == (0, 20), done.err
+    for name in ("dice", "dice_before", "hd95_mm", "folding"):
+        assert done.json["metrics"][name] == pytest.approx(trained.result.metrics[name], abs=1e-4)
+
+
+def test_simpleitk_reproduces_the_warp_across_orientations_and_spacings(trained, tmp_path, cli):
+    turned = Rotation.from_rotvec([0.2, -0.1, 0.3]).as_matrix() @ [[0, 0, -2.5], [1.5, 0, 0], [0, -1.8, 0]]
+    image, mask, affine = ellipsoid(50, (22, 18, 13), from_matvec(turned, [40, -70, 300]))
+    moving, own_mask = save(tmp_path / "moving.nii.gz", image, affine), save(tmp_path / "mask.nii.gz", 7 * mask, affine)
+    image, reference, affine = ellipsoid(51, (20, 28, 11), from_matvec(np.diag([-1.6, -1.2, 3.0]), [5, 9, -20]))
+    fixed = save(tmp_path / "fixed.nii.gz", image, affine)
+    command = [
+        "registration",
+        "apply",
+        trained.folder,
+        moving,
+        fixed,
+        tmp_path / "out",
+        "--mask",
+        own_mask,
+        "--inverse",
+    ]
+    written = cli(*command).json
+    assert np.allclose(nib.load(written["image"]).affine, affine, atol=1e-5)
+
+    def transform(path):
+        return sitk.DisplacementFieldTransform(sitk.ReadImage(path, sitk.sitkVectorFloat64))
+
+    def by_itk(path, method):
+        return sitk.GetArrayFromImage(
+            sitk.Resample(sitk.ReadImage(path), sitk.ReadImage(fixed), transform(written["field"]), method)
+        ).T
+
+    np.testing.assert_allclose(load(written["image"]), by_itk(moving, sitk.sitkLinear), atol=0.05)
+    warped = load(written["mask"])
+    assert np.mean(warped == by_itk(own_mask, sitk.sitkNearestNeighbor)) > 0.999
+    assert 2 * np.sum((warped == 7) & (reference > 0)) / (np.sum(warped == 7) + reference.sum()) > 0.75
+    point = sitk.ReadImage(fixed).TransformIndexToPhysicalPoint((12, 11, 5))
+    back = transform(written["inverse_field"]).TransformPoint(transform(written["field"]).TransformPoint(point))
+    assert back == pytest.approx(point, abs=0.5)
+    assert cli(*command).code == 0
+    save(tmp_path / "out" / written["mask"], 0 * warped, affine)
+    assert "not an untouched result" in cli(*command).err
+
+
+def test_the_model_loads_in_mlflow(trained):
+    import mlflow.pyfunc
+
+    files = {
+        name: (trained.data / "images" / f"body0{index}.nii.gz").read_bytes()
+        for index, name in enumerate(("moving", "fixed"))
+    }
+    [answer] = mlflow.pyfunc.load_model(str(trained.folder)).predict(files)
+    warped = nib.Nifti1Image.from_bytes(gzip.decompress(base64.b64decode(answer["image"]))).get_fdata()
+    moving, fixed = (ellipsoid(index)[0] for index in range(2))
+    assert np.abs(warped - fixed).mean() < 0.6 * np.abs(moving - fixed).mean()
+
+
+def test_a_model_of_the_other_kind_is_named(trained, tmp_path):
+    with pytest.raises(InputError, match="is a registration model"):
+        SavedModel.read(trained.folder)
+    (tmp_path / "model.json").write_text("{}")
+    with pytest.raises(InputError, match="is a segmentation model"):
+        RegistrationModel.read(tmp_path)
+
+
+def test_it_trains_without_any_mask(data, workspace, cli, prefect_api):
+    at = ["--steps", 2, "network.levels=[{channels: 8}]", "--workspace", workspace.root]
+    done = cli(
+        "registration", "train", write_bodies(data, 10, masks=False), "registration.similarity=squared-error", *at
+    )
+    assert (done.code, done.json["scans"], len(done.json["pairs"]), done.json["metrics"]["dice"]) == (0, 8, 2, None), (
+        done.err
+    )
+    assert (
+        "at least two training scans with whole masks"
+        in cli("registration", "train", data, "--dice-weight", 1, *at).err
+    )
+    assert "method is a setting of segmentation" in cli("registration", "train", data, "--method", "mixmatch", *at).err
+
+
+def test_pairs_onto_an_atlas_and_from_a_list(data, workspace):
+    found = survey(write_bodies(data, 10), workspace)
+    plain = pair_for_training(found, Settings(), Registration(), workspace)
+    (first, second), _ = plain.validation
+    onto = pair_for_training(found, Settings(), Registration(atlas=data / "images" / f"{first}.nii.gz"), workspace)
+    assert (onto.validation, {pair.fixed for pair in onto.listed}, len(onto.listed)) == (((second, first),), {first}, 8)
+    a, b = (case.name for case in plain.training[:2])
+    text = f"My pairs\r\nFixed;Moving\r\n{a};images\\{b}.nii.gz\r\n\r\n{first}; {second}\r\n{a};{first}\r\n"
+    (data / "pairs.csv").write_text(text, "utf-16")
+    listed = pair_for_training(found, Settings(), Registration(pairs=data / "pairs.csv"), workspace)
+    assert (listed.listed, listed.validation, len(listed.training)) == (((b, a),), ((second, first),), 2)
+    (data / "pairs.csv").write_text(f"moving,fixed\n{a},nobody")
+    with pytest.raises(InputError, match="names 'nobody', which is not a scan"):
+        pair_for_training(found, Settings(), Registration(pairs=data / "pairs.csv"), workspace)
+
+
+def test_an_affine_fit_aligns_what_the_centres_do_not(data, workspace, tmp_path):
+    for index, (shift, radii) in enumerate([((0, 0, 0), (16, 12, 10)), ((7, -5, 4), (19, 10, 12))]):
+        image, _, affine = ellipsoid(index, (32, 32, 32), radii=radii, shift=shift)
+        save(data / "images" / f"{index}.nii.gz", image, affine)
+    found, settings, errors = (
+        survey_data(find_cases(data), workspace, needs_masks=False),
+        Settings(fold="all", steps=1),
+        {},
+    )
+    scans = [read_image(case.case.images) for case in found.cases]
+    for how in ("centres", "affine"):
+        options = Registration(align=how)
+        pairing = pair_for_training(found, settings, options, workspace)
+        prepared = prepare_registration(found, pairing, settings, options, workspace, tmp_path / how)
+        model = RegistrationModel(prepared.card, {}, prepared.template)
+        mapping = align(model, Registrar(model.card, VelocityNetwork(model.card)), *scans).forward
+        errors[how] = np.abs(warped_image(mapping, *scans) - scans[1].voxels[..., 0]).mean()
+    assert errors["affine"] < 0.3 * errors["centres"]
+
+
+def test_scans_too_large_for_memory_get_a_coarser_grid_and_a_note(data, workspace, monkeypatch):
+    image = survey(write_bodies(data, 1), workspace).cases[0].image.model_copy(update={"shape": (512, 512, 300)})
+    monkeypatch.setattr(planning, "free_memory", lambda: 2e9)
+    monkeypatch.setattr(planning.logger, "info", lambda text, *values: notes.append(text % values))
+    notes = []
+    plan = planning.plan_grid([image], 0, Settings(steps=1, spacing=(2, 2, 2)), workspace)
+    assert (0.4e6 < np.prod(plan.patch) <= 1e6, "would not fit in memory" in notes[0]) == (True, True)
