@@ -50,6 +50,7 @@ def show(stage: str, ours: tuple[dict, ...], theirs: tuple[dict, ...], key: str 
 class Stages:
     def __init__(self, monai: str, public: Path, scratch: Path) -> None:
         self.ours, self.theirs = partial(call, sys.executable, "ours"), partial(call, monai, "theirs")
+        self.monai = monai
         self.public, self.scratch, self.ct = public, scratch, public / "abdominal_ct" / "chest_ct.nii.gz"
         self.machine = self.ours("machine")
         self.precisions = list(dict.fromkeys(["float32", self.machine["precision"]]))
@@ -119,6 +120,23 @@ class Stages:
         ]
         show(f"Training to {TARGET_DICE} Dice", *(({"seconds": seconds},) for seconds in times))
 
+    def registration(self) -> None:
+        data, folds = self.public / "Task04_Hippocampus", self.public / "reference" / "hippocampus_folds.json"
+        ours = partial(call, sys.executable, "registration_ours", data=data, scratch=self.scratch)
+        theirs = partial(call, self.monai, "registration_theirs", "train", data=data, folds=folds, minutes=2)
+        runs = {rate: theirs(learning_rate=rate) for rate in (1e-3, 3e-3)}
+        for rate, run in runs.items():
+            print(
+                f"  MONAI at a learning rate of {rate}: Dice {run['dice']:.4f} after {run['steps']} steps", flush=True
+            )
+        best = max(runs.values(), key=lambda run: run["dice"])
+        seconds = _seconds_to_target("segtrial", partial(ours, "train"), 0.25, best["dice"])
+        show(f"Registering to MONAI's {best['dice']:.3f} Dice", ({"seconds": seconds},), (best,))
+        batched, plain = ours("validation").values()
+        print(f"Validating a pair: {batched['seconds']:.4f} s, and {plain['seconds']:.4f} s in a plain loop", end="")
+        difference = np.abs(np.subtract(batched["scores"], plain["scores"])).max()
+        print(f", ratio {plain['seconds'] / batched['seconds']:.2f}. The scores differ by at most {difference:.1g}")
+
     def _model(self, bed: str) -> tuple[Path, Path, dict | None]:
         """A bed's data, a model trained on it once and kept, and its labels."""
         data, model = build(bed, self.public, self.scratch / bed)[0], self.scratch / "models" / bed
@@ -130,24 +148,24 @@ class Stages:
         return data, model, labels
 
 
-def _seconds_to_target(name: str, train: Callable, minutes: float) -> float:
+def _seconds_to_target(name: str, train: Callable, minutes: float, target: float = TARGET_DICE) -> float:
     """Each budget is a run with its own schedule. Between the two round the target, time is read on a log scale."""
     below = above = None
     while not (below and above):
         run = train(minutes=minutes)
         print(f"  {name}: Dice {run['dice']:.4f} after {run['seconds']:.0f} s", flush=True)
-        below, above = (below, run) if run["dice"] >= TARGET_DICE else (run, above)
+        below, above = (below, run) if run["dice"] >= target else (run, above)
         minutes *= 0.5 if above else 2
         if minutes > 32:
             return math.inf
-    share = (TARGET_DICE - below["dice"]) / (above["dice"] - below["dice"])
+    share = (target - below["dice"]) / (above["dice"] - below["dice"])
     return below["seconds"] * (above["seconds"] / below["seconds"]) ** share
 
 
 def main(monai: str, public: str, scratch: str, *chosen: str) -> None:
     Path(scratch).mkdir(parents=True, exist_ok=True)
     stages = Stages(monai, Path(public).resolve(), Path(scratch).resolve())
-    for name in chosen or ("step", "prepare", "predict", "shortcuts", "metrics", "training"):
+    for name in chosen or ("step", "prepare", "predict", "shortcuts", "metrics", "training", "registration"):
         getattr(stages, name)()
 
 

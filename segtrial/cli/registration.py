@@ -30,7 +30,7 @@ def train(
     atlas: Atlas = None,
     pairs: Listed = None,
     dice_weight: Annotated[
-        float | None, Parameter(help="Also learn from the masks, with this weight, such as 1. Default: 0.")
+        float | None, Parameter(help="Also learn from the masks, with this weight, such as 3. Default: 0.")
     ] = None,
     common: Common = Common(),
 ) -> None:
