@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 
 from segtrial.cli.options import Common
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 Rows = Sequence[Mapping[str, str]]
-_SHORT_NAME = 16
+_SHORT_NAME, _SHORT_WORD = 16, 8
 
 
 def show(
@@ -44,7 +44,12 @@ def show(
         for position, heading in enumerate(rows[0]):
             # In a narrow terminal, the headings should wrap before a short name does.
             whole = not position and max(len(row[heading]) for row in rows) <= _SHORT_NAME
-            table.add_column(heading, justify="right" if position else "left", overflow="fold", no_wrap=whole)
+            word = max(
+                len(word) for text in (heading, *(row[heading] for row in rows)) for word in text.split() or [""]
+            )
+            justify: JustifyMethod = "right" if position else "left"
+            least = word if word <= _SHORT_WORD else None
+            table.add_column(heading, justify=justify, overflow="fold", no_wrap=whole, min_width=least)
         for row in rows:
             table.add_row(*row.values())
         console.print(table)

@@ -39,8 +39,10 @@ class Outlined:
         if axis is None:
             axis = max(range(3), key=lambda axis: _fullest_slice(shown, axis)[1] / math.sqrt(self.spacing_mm[axis]))
         index, _ = _fullest_slice(shown, axis)
-        grey = np.take(self.image, int((index + 0.5) * self.image.shape[axis] / shown.shape[axis]), axis)
-        reference, prediction = (np.take(mask, index, axis) for mask in (self.reference, self.prediction))
+        # Not `np.take`, which would first copy a whole volume that is in Fortran order.
+        grey = np.moveaxis(self.image, axis, 0)[int((index + 0.5) * self.image.shape[axis] / shown.shape[axis])]
+        reference, prediction = (np.moveaxis(mask, axis, 0)[index] for mask in (self.reference, self.prediction))
+        grey, reference, prediction = grey.copy(), reference.copy(), prediction.copy()
         return Section(grey, reference, prediction, np.delete(self.spacing_mm, axis), self.names)
 
 
