@@ -98,7 +98,7 @@ class Shared:
 @dataclass(frozen=True, kw_only=True)
 class One(Shared):
     method: str | None = None
-    """supervised (the default), mean-teacher, mixmatch, copy-paste, self-training, a plug-in's method, or auto."""
+    """supervised (the default), mean-teacher, mixmatch, copy-paste, self-training, atlas, a plug-in's, or auto."""
     labelled: int | None = None
     """Keep this many training cases' masks and treat the rest as unlabelled."""
 
@@ -110,7 +110,7 @@ class One(Shared):
 @dataclass(frozen=True, kw_only=True)
 class Many(Shared):
     methods: Annotated[str | None, Parameter(alias="--method")] = None
-    """Methods to compare, such as supervised,mixmatch. Default: the built-in ones but self-training."""
+    """Methods to compare, such as supervised,mixmatch. Default: the built-in ones but self-training and atlas."""
     seeds: int | None = None
     """How many seeds. Default: 1."""
     folds: str | None = None

@@ -25,7 +25,7 @@ from segtrial.registration.pairs import Pairing
 from segtrial.registration.planning import plan_grid
 from segtrial.registration.registrar import Registrar
 from segtrial.registration.scoring import PairValidator
-from segtrial.registration.volumes import Volumes, has_whole_mask
+from segtrial.registration.volumes import Volumes, has_whole_mask, place_cases
 from segtrial.training.checkpoint import Checkpoint
 from segtrial.training.loop import Listener, fit
 from segtrial.training.recipe import checked_labels
@@ -86,9 +86,9 @@ def prepare_registration(
     card, template = RegistrationCard.read(path), None
     if card.align == "affine":
         typical = pairing.training[0] if options.atlas else _typical(pairing.training)
-        template = np.array(Volumes([typical], labels, card, None, workspace)[typical.name].image[..., 0])
+        template = np.array(place_cases([typical], labels, card, None, workspace)[typical.name].image[..., 0])
     held_out = survey.named(name for pair in pairing.validation for name in pair)
-    volumes = Volumes([*held_out, *pairing.training], labels, card, template, workspace, progress)
+    volumes = place_cases([*held_out, *pairing.training], labels, card, template, workspace, progress)
     return PreparedRegistration(settings, options, pairing, volumes, template, workspace, folder)
 
 

@@ -1,7 +1,8 @@
 """The scans of a data set on a model's grid. They are placed once, cached, and held in memory if they fit."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,44 +20,50 @@ from segtrial.workspace import Workspace
 _MEMORY_FRACTION = 0.25
 
 
+@dataclass(frozen=True)
 class Volumes:
-    """`volumes[name]` is a case's `Placed`. Only whole masks are placed with their scans."""
+    """`volumes[name]` is a case's `Placed`."""
 
-    def __init__(
-        self,
-        cases: Sequence[CaseFacts],
-        labels: LabelEncoding,
-        card: RegistrationCard,
-        template: np.ndarray | None,
-        workspace: Workspace,
-        progress: Progress | None = None,
-    ) -> None:
-        self.cases, self.labels, self.card = {case.name: case for case in cases}, labels, card
-        self._template, self._folder = template, workspace.cache / "placed"
-        self._grid = digest(card.plan.resampling, card.plan.patch, card.normalisation, _digest_of(template))
-        whole = [case if has_whole_mask(case) else case.without_mask() for case in self.cases.values()]
-        prepared = Cache(workspace, card.plan.resampling, labels).prepare(whole, progress)
-        self._paths = dict(zip(self.cases, map_scans(self._place, prepared, progress), strict=True))
-        needed = len(self.cases) * math.prod(card.plan.patch) * (4 * len(card.normalisation) + 1)
-        self._held: dict[str, Placed] = {}
-        if needed < _MEMORY_FRACTION * free_memory():
-            self._held = {name: Placed(*map(np.array, self[name])) for name in self.cases}
+    cases: Mapping[str, CaseFacts]
+    labels: LabelEncoding
+    card: RegistrationCard
+    places: Mapping[str, Placed | list[Path]]
+    """The arrays, or their files."""
 
     def __getitem__(self, name: str) -> Placed:
-        return self._held.get(name) or Placed(*map(map_array, self._paths[name]))
+        found = self.places[name]
+        return found if isinstance(found, Placed) else Placed(*map(map_array, found))
 
-    def _place(self, case: PreparedCase) -> list[Path]:
-        key = digest(self._grid, (case.classes_path or case.image_path).name, case.facts.image.affine)
-        paths = [self._folder / f"{key}.{part}.npy" for part in Placed._fields]
+
+def place_cases(
+    cases: Sequence[CaseFacts],
+    labels: LabelEncoding,
+    card: RegistrationCard,
+    template: np.ndarray | None,
+    workspace: Workspace,
+    progress: Progress | None = None,
+) -> Volumes:
+    """Only whole masks are placed with their scans."""
+    named = {case.name: case for case in cases}
+    grid = digest(card.plan.resampling, card.plan.patch, card.normalisation, _digest_of(template))
+
+    def cached(case: PreparedCase) -> list[Path]:
+        key = digest(grid, (case.classes_path or case.image_path).name, case.facts.image.affine)
+        paths = [workspace.cache / "placed" / f"{key}.{part}.npy" for part in Placed._fields]
         if not all(map(Path.exists, paths)):
             classes = case.classes() if case.classes_path else None
-            placed = place(
-                case.image(), classes, case.facts.image, self.card, self._template, case.facts.case.images[0]
-            )
+            placed = place(case.image(), classes, case.facts.image, card, template, case.facts.case.images[0])
             for path, array in zip(paths, placed, strict=True):
                 with atomic_write(path) as file:
                     np.save(file, array)
         return paths
+
+    whole = [case if has_whole_mask(case) else case.without_mask() for case in named.values()]
+    prepared = Cache(workspace, card.plan.resampling, labels).prepare(whole, progress)
+    mapped = Volumes(named, labels, card, dict(zip(named, map_scans(cached, prepared, progress), strict=True)))
+    if len(named) * math.prod(card.plan.patch) * (4 * len(card.normalisation) + 1) > _MEMORY_FRACTION * free_memory():
+        return mapped
+    return Volumes(named, labels, card, {name: Placed(*map(np.array, mapped[name])) for name in named})
 
 
 def has_whole_mask(case: CaseFacts) -> bool:

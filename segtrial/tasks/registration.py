@@ -17,7 +17,7 @@ from segtrial.registration.registrar import Registrar
 from segtrial.registration.results import PairScores, Registered
 from segtrial.registration.scoring import PairValidator
 from segtrial.registration.training import SETTINGS_USED, PreparedRegistration, prepare_registration, train_registration
-from segtrial.registration.volumes import Volumes, has_whole_mask
+from segtrial.registration.volumes import has_whole_mask, place_cases
 from segtrial.tabular import to_csv
 from segtrial.tasks.train import Reporter
 from segtrial.text import by
@@ -71,7 +71,7 @@ def validate(
     model, data = RegistrationModel.read(folder), Survey.read(survey)
     cases, labels = data.named(name for pair in pairs for name in pair), checked_labels(data, settings)
     with progress("Preparing") as update:
-        volumes = Volumes(cases, labels, model.card, model.template, log.workspace, update)
+        volumes = place_cases(cases, labels, model.card, model.template, log.workspace, update)
     validator = PairValidator(Registrar(model.card, load_network(model)), volumes, log.workspace, batch)
     with progress("Validating") as update:
         scores = validator.score(pairs, update)

@@ -81,6 +81,7 @@ class Patches:
     ) -> None:
         self.labelled, self.unlabelled = [*map(_Source, labelled)], [*map(_Source, unlabelled)]
         self.card, self.settings = card, settings
+        self._scans = len({case.facts.name for case in labelled})
         self._needs_masks = find_method(settings.method).whole_masks
         self.patch = np.array(card.plan.patch)
         self._partial = any(case.facts.mask and case.facts.mask.partial for case in labelled)
@@ -150,7 +151,7 @@ class Patches:
     def _augment_for(self, sample: int) -> Augment:
         """Until cases come round often enough to be memorised, changing them only slows learning."""
         full = self.settings.augment
-        fraction = min(1.0, (sample + _HEAD_START) / (_PATCHES_TO_MEMORISE * len(self.labelled)))
+        fraction = min(1.0, (sample + _HEAD_START) / (_PATCHES_TO_MEMORISE * self._scans))
         return full.model_copy(
             update={"spatial_share": fraction * full.spatial_share, "intensity": fraction * full.intensity}
         )
