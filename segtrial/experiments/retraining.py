@@ -1,6 +1,7 @@
 """Retraining: what was asked, how the challenger is set up, and the evidence for the gate."""
 
 from segtrial.config import UNET, Retraining, Settings
+from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
 from segtrial.evaluation.suspicions import partial_references
 from segtrial.experiments.gate import decide
@@ -60,9 +61,9 @@ def gather_evidence(
 ) -> Evidence:
     """Score both models with the challenger's windows, on the held-out cases that neither learned from."""
     models = [SavedModel.read(challenger.model)] + ([champion] if champion else [])
-    card, names = models[0].card, challenger.summary().result.validation_cases
+    card, held_out = models[0].card, split_cases(survey, challenger.read().requested, challenger.workspace).validation
     window = card.window.model_copy(update={"roi": card.window.roi or card.plan.patch})
-    cases = unseen_cases(survey.named(names), [model.card for model in models])
+    cases = unseen_cases(held_out, [model.card for model in models])
     dice = []
     for model in models:
         segmenter = Segmenter.load(model, window)
@@ -75,7 +76,7 @@ def gather_evidence(
         reason=" ".join([decision.reason, *partial_references(cases)]),
         version=version,
         cases=tuple(case.name for case in cases),
-        left_out=len(names) - len(cases),
+        left_out=len(held_out) - len(cases),
         window=window,
         challenger_dice=dice[0],
         champion_dice=champion_dice,

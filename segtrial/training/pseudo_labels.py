@@ -30,7 +30,7 @@ def tally(
     }
     for index in range(1, pseudo.shape[-1]):
         voxels |= {f"found {index}": likeliest == index, f"true {index}": true == index}
-    if undrawn is not None:
+    if undrawn is not None and undrawn.shape[-1]:
         voxels["known"] = known = true != UNKNOWN_CLASS
         voxels |= {f"known {i}": known & ~undrawn[:, i, None, None, None] for i in range(1, pseudo.shape[-1])}
     return {name: tf.reduce_mean(tf.cast(values, tf.float32)) for name, values in voxels.items()}

@@ -59,9 +59,7 @@ def declared():
     for name in FLOWS:
         flow = getattr(importlib.import_module(f"segtrial.flows.{name}"), f"{name}_flow")
         yield from _parameters(f"flow {flow.name}", flow.fn)
-    for command in (name for name in main.app if not name.startswith("-")):
-        for argument in main.app[command].assemble_argument_collection():
-            yield from (f"flag {command} {flag}" for flag in argument.names if flag.startswith("-"))
+    yield from _flags(main.app, "flag")
     settings = load_settings()
     yield from (f"setting {key}" for key in _fields(type(settings)))
     yield from (f"default {key} = {value}" for key, value in _leaves(to_jsonable_python(settings)))
@@ -103,6 +101,15 @@ def observed(data, root):
             yield from (f"mlflow {kind} {part} {key}" for key in keys if kind == "train" or "system/" not in key)
         yield from (f"mlflow {kind} artifact {file.path}" for file in client.list_artifacts(result["run_id"]))
     yield from (f"mlflow version tag {key}" for key in client.get_model_version("kept", "1").tags)
+
+
+def _flags(app, prefix):
+    for name in (name for name in app if not name.startswith("-")):
+        if app[name].default_command is None:
+            yield from _flags(app[name], f"{prefix} {name}")
+            continue
+        for argument in app[name].assemble_argument_collection():
+            yield from (f"{prefix} {name} {flag}" for flag in argument.names if flag.startswith("-"))
 
 
 def _parameters(owner, function):

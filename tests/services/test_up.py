@@ -41,7 +41,7 @@ class TestRunningService:
         for deployment in deployments.values():
             schema = deployment["parameter_openapi_schema"]
             assert schema["required"] == needs.get(deployment["name"], ["data"])
-            for owner in (schema, *schema["definitions"].values()):
+            for owner in (schema, *schema.get("definitions", {}).values()):
                 assert all(field.get("description") or "$ref" in field for field in owner["properties"].values())
             defaults = {name: field["default"] for name, field in schema["properties"].items() if "default" in field}
             validate(
@@ -122,7 +122,7 @@ class TestRunningService:
         eventually(lambda: service.mlflow.get_run(run_id).info.status == "KILLED")
         assert read_checkpoint(checkpoint)[0].step >= 50
         assert service.prefect.ended(queued)["type"] == "COMPLETED"
-        assert len(list((service.workspace.root / "predictions" / queued).iterdir())) == 12
+        assert len(list((service.workspace.root / "predictions" / queued).glob("*.nii.gz"))) == 12
 
     def test_ctrl_c_leaves_no_process(self, service):
         family = service.process.children(recursive=True)

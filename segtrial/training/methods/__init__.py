@@ -28,7 +28,7 @@ class Context:
 
     def supervised_losses(self, logits: tf.Tensor, group: Group) -> Losses:
         """The run's loss, for the student's logits on `group.images`. It asks nothing that a mask leaves unknown."""
-        if group.undrawn is not None:
+        if group.partial:
             logits = with_undrawn_as_background(logits, group.classes, group.undrawn)
         return self.loss(logits, one_hot(group.classes, self.classes), group.valid)
 

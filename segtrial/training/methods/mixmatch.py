@@ -27,7 +27,7 @@ def losses(context: Context, group: Group) -> Losses:
     images = tf.concat([group.images, group.views[1]], 0)
     targets = tf.concat([one_hot(group.classes, context.classes), pseudo], 0)
     ramp, weights = context.ramp(*RAMP), None
-    if group.undrawn is not None:
+    if group.partial:
         targets, weights = _without_unknown(targets, group, ramp)
     # Labelled patches are partners, but stay as they are: blended, the few true borders would be lost.
     images, targets = (tf.split(part, 2)[1] for part in mix(images, targets, ramp, group.draws))

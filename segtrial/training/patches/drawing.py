@@ -42,15 +42,18 @@ class Group(NamedTuple):
     """(batch, x, y, z) int32: each augmented voxel's index in the flat plain view, or a code of `sampling`."""
     draws: tf.Tensor
     """(2 * batch, 3) uniform numbers from 0 to 1. They come from NumPy, so they are the same on every device."""
-    undrawn: tf.Tensor | None = None
-    """(batch, classes) bool: the classes that a labelled patch's background may hide. None if no mask is partial."""
+    undrawn: tf.Tensor = np.zeros((0, 0), bool)
+    """(batch, classes) bool: the classes that a labelled patch's background may hide. Empty unless `partial`."""
+
+    @property
+    def partial(self) -> bool:
+        """Whether any of the run's masks is partial. If none is, a step skips all that such masks need."""
+        return self.undrawn.shape[-1] > 0
 
     @property
     def valid(self) -> tf.Tensor:
         """(batch, x, y, z) float32: 1 where a labelled patch's class is known."""
-        return (
-            tf.ones(self.classes.shape) if self.undrawn is None else tf.cast(self.classes != UNKNOWN_CLASS, "float32")
-        )
+        return tf.ones(self.classes.shape) if not self.partial else tf.cast(self.classes != UNKNOWN_CLASS, "float32")
 
     @property
     def pseudo_labels(self) -> tf.Tensor:
@@ -111,9 +114,8 @@ class Patches:
             tf.TensorSpec((VIEWS, unlabelled, *self.patch, channels), tf.float32),
             tf.TensorSpec((unlabelled, *self.patch), tf.int32),
             tf.TensorSpec((2 * batch, 3), tf.float32),
+            tf.TensorSpec((batch, self.card.labels.classes if self._partial else 0), tf.bool),
         ]
-        if self._partial:
-            specs.append(tf.TensorSpec((batch, self.card.labels.classes), tf.bool))
         return stream(
             lambda index: self.group(index, sightings, masks), Group, specs, first_step, self.settings.groups or 1
         )
@@ -131,7 +133,7 @@ class Patches:
         else:
             views, lookup = np.empty((VIEWS, 0, *images.shape[1:]), np.float32), np.empty((0, *self.patch), np.int32)
         draws = self._rng(_METHOD, index).random((2 * batch, 3), np.float32)
-        return Group(images, classes, views, lookup, draws, undrawn if self._partial else None)
+        return Group(images, classes, views, lookup, draws, undrawn if self._partial else undrawn[:, :0])
 
     def _labelled(self, sample: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         rng = self._rng(_LABELLED, sample)

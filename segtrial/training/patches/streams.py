@@ -15,12 +15,12 @@ def stream(
 ) -> tf.data.Dataset:
     """An endless, ordered stream of each step's `count` groups.
 
-    `draw` gives the arrays of a group from its number. Those that `specs` describe become the fields of a `kind`.
+    `draw` gives the arrays of a group from its number. `specs` describes them, and they become the fields of a `kind`.
     """
 
     def read(index: tf.Tensor) -> tuple:
         types = [spec.dtype for spec in specs]
-        arrays = tf.numpy_function(lambda number: draw(number)[: len(specs)], [index], types, stateful=False)
+        arrays = tf.numpy_function(draw, [index], types, stateful=False)
         return kind(*(tf.ensure_shape(array, spec.shape) for array, spec in zip(arrays, specs, strict=True)))
 
     steps = tf.data.Dataset.range(first_step, 2**62).map(
