@@ -83,6 +83,11 @@ def bounding_box(mask: np.ndarray) -> Box | None:
     return x, y, span(mask[x, y].any(axis=(0, 1)))
 
 
+def slice_areas(mask: np.ndarray, axis: int) -> np.ndarray:
+    """The number of non-zero voxels in each slice of an (x, y, z) array along this axis."""
+    return np.count_nonzero(mask, axis=tuple({0, 1, 2} - {axis}))
+
+
 def span(flags: ArrayLike) -> slice:
     """From the first to the last true entry of a vector."""
     found = np.flatnonzero(flags)

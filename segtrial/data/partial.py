@@ -12,7 +12,7 @@ from segtrial.data.boxes import grown
 from segtrial.data.cases import Case, Dataset, name_key
 from segtrial.data.components import GAP_MM
 from segtrial.data.findings import Finding
-from segtrial.data.geometry import bounding_box
+from segtrial.data.geometry import bounding_box, slice_areas
 from segtrial.data.resampling import slice_order
 from segtrial.errors import FileError
 from segtrial.text import some
@@ -79,21 +79,17 @@ def drawn_slices(mask: np.ndarray, spacing: Sequence[float], stored_axis: int) -
     if sparse := [axis for axis in range(3) if mask.shape[axis] > 3 and on_few_slices(rest, spacing, axis)]:
         own = own if own in sparse else sparse[-1]
     elif not is_thick and min(mask.shape) > 1:
-        areas = [_areas(rest, axis) for axis in range(3)]
+        areas = [slice_areas(rest, axis) for axis in range(3)]
         sheets = [_sheets(areas[axis], spacing, axis) for axis in range(3)]
         order = sorted(range(3), key=lambda axis: -areas[axis][sheets[axis]].sum())
         if sum(area[own_sheets].sum() for area, own_sheets in zip(areas, sheets, strict=True)) > _MOSTLY * rest.sum():
             own = order[0]
             for axis in order:
                 # A sheet that adds little to the slices found so far is only the place where those cross.
-                chosen[axis][box[axis]] = needed = sheets[axis] & (2 * _areas(rest, axis) > areas[axis])
+                chosen[axis][box[axis]] = needed = sheets[axis] & (2 * slice_areas(rest, axis) > areas[axis])
                 np.moveaxis(rest, axis, 0)[needed] = False
-    chosen[own][box[own]] |= _areas(rest, own) > 0
+    chosen[own][box[own]] |= slice_areas(rest, own) > 0
     return chosen[0][:, None, None] | chosen[1][:, None] | chosen[2]
-
-
-def _areas(drawn: np.ndarray, axis: int) -> np.ndarray:
-    return np.count_nonzero(drawn, axis=tuple({0, 1, 2} - {axis}))
 
 
 def _sheets(areas: np.ndarray, spacing: Sequence[float], axis: int) -> np.ndarray:

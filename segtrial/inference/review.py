@@ -9,7 +9,7 @@ import numpy as np
 from scipy import ndimage
 
 from segtrial.data.facts import states_of
-from segtrial.data.geometry import Box, bounding_box, turn
+from segtrial.data.geometry import Box, bounding_box, slice_areas, turn
 from segtrial.data.masks import empty_mark, mask_mark
 from segtrial.evaluation.sections import Outlined
 from segtrial.evaluation.thumbnails import draw_views
@@ -84,7 +84,7 @@ def _ends_at_edge(own: np.ndarray, box: Box, shape: Sequence[int]) -> bool:
     for axis, part in enumerate(box):
         ends = [end for end, is_edge in ((0, part.start == 0), (-1, part.stop == shape[axis])) if is_edge]
         if ends and shape[axis] > 1:
-            areas = np.count_nonzero(own, axis=tuple({0, 1, 2} - {axis}))
+            areas = slice_areas(own, axis)
             if areas[ends].max() > _BROAD * areas.max():
                 return True
     return False

@@ -44,6 +44,10 @@ class Plan(Frozen):
     def levels(self) -> tuple[Level, ...]:
         return self.network.levels
 
+    def keeping_negative(self, keep: bool) -> "Plan":
+        """The plan with this `keep_negative` on its grid."""
+        return self.model_copy(update={"resampling": self.resampling.model_copy(update={"keep_negative": keep})})
+
 
 @dataclass(frozen=True)
 class Fingerprint:

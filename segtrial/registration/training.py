@@ -122,7 +122,7 @@ def _new_card(
     ct = ct_channels(pairing.training, settings, survey.dataset.modalities)
     plan = plan_grid(images, len(labels) if options.dice_weight else 0, settings, workspace)
     return RegistrationCard(
-        plan=plan.model_copy(update={"resampling": plan.resampling.model_copy(update={"keep_negative": not all(ct)})}),
+        plan=plan.keeping_negative(not all(ct)),
         normalisation=tuple(CT_WINDOW if is_ct else None for is_ct in ct),
         align=options.align,
         trained_on=training_hashes(pairing.training),

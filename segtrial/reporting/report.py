@@ -3,16 +3,14 @@
 import base64
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from pathlib import Path
-
-import jinja2
 
 from segtrial.experiments.results import Contrast
 from segtrial.experiments.statistics import ONE_SEED
 from segtrial.experiments.summary import Arm, ComparisonSummary
 from segtrial.reporting import plots
 from segtrial.reporting.tables import case_rows, comparison_tables, to_latex
+from segtrial.reporting.templates import render
 from segtrial.storage import atomic_write
 from segtrial.tabular import to_csv
 
@@ -37,9 +35,9 @@ def report_files(summary: ComparisonSummary) -> dict[str, str | bytes]:
         files |= {f"figures/{name}-{number}.svg": svg for number, (_, svg) in enumerate(drawn, start=1)}
     for number, picture in enumerate(summary.pictures, start=1):
         files[f"figures/worst-cases-{number}.png"] = base64.b64decode(picture.png_base64)
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["base64"] = _base64
-    page = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8")).render(
+    page = render(
+        "report.html",
+        {"base64": _base64},
         summary=summary,
         matched=" ".join(reading_notes(summary.contrasts(), summary.matched_by)),
         verdicts=by_heading(summary.contrasts()),

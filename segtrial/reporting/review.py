@@ -3,15 +3,13 @@
 import hashlib
 import itertools
 import logging
-from importlib import resources
 from pathlib import Path
-
-import jinja2
 
 from segtrial.data.labels import colour
 from segtrial.data.predicted import remember_predictions
 from segtrial.evaluation.thumbnails import SIDE
 from segtrial.inference.predictions import RECORDS_FOLDER, Predictions, reviews_in
+from segtrial.reporting.templates import render
 from segtrial.storage import atomic_write
 from segtrial.tabular import to_csv
 from segtrial.workspace import Workspace
@@ -32,8 +30,8 @@ def with_review(result: Predictions, out: Path, workspace: Workspace, scheduled:
         return result
     reviews = [review for review in every if not review.is_corrected(out)]
     names = dict.fromkeys((name, index) for review in every for index, name in enumerate(review.legend))
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    page = environment.from_string(resources.files(__package__).joinpath("review.html").read_text("utf-8")).render(
+    page = render(
+        "review.html",
         folder=out,
         reviews=reviews[:MOST_CASES],
         count=len(reviews),

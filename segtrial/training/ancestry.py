@@ -45,9 +45,9 @@ def starting_from(ancestor: ModelCard, settings: Settings, channels: int) -> Set
         "stages": settings.stages not in (None, len(ancestor.stages)),
         "dimensions": settings.dimensions == 2 and not _is_2d(ancestor),
     }
-    for name in filter(conflicts.__getitem__, conflicts):
+    if differing := [name for name, differs in conflicts.items() if differs]:
         raise InputError(
-            f"{name} differs from that of {settings.start_from}, whose weights would not fit. Leave it out."
+            f"{differing[0]} differs from that of {settings.start_from}, whose weights would not fit. Leave it out."
         )
     if len(ancestor.stages) == 2 and settings.steps == 1:
         raise InputError(f"{settings.start_from} has two stages, which need at least 2 steps.")
@@ -89,9 +89,8 @@ def descended_from(ancestor: ModelCard, card: ModelCard) -> ModelCard:
     windows = tuple(_window(*pair, new_labels) for pair in zip(ancestor.normalisation, card.normalisation, strict=True))
     stages = [stage.model_copy(update={"normalisation": windows}) for stage in card.stages]
     if ancestor.locator:
-        plan = ancestor.locator.plan
-        grid = plan.resampling.model_copy(update={"keep_negative": card.plan.resampling.keep_negative})
-        stages[0] = stages[0].model_copy(update={"plan": plan.model_copy(update={"resampling": grid})})
+        plan = ancestor.locator.plan.keeping_negative(card.plan.resampling.keep_negative)
+        stages[0] = stages[0].model_copy(update={"plan": plan})
     seen = tuple(sorted({*ancestor.trained_on, *card.trained_on}))
     return card.model_copy(update={"stages": tuple(stages), "trained_on": seen})
 
@@ -132,9 +131,7 @@ def inherited_weights(ancestor: SavedModel, card: ModelCard, fresh: Mapping[str,
         return old
     if card.plan.network.name != UNET:
         # Nothing tells which of a plug-in's weights belong to a label, except that their shapes change.
-        return {
-            name: fresh.get(name, own) if fresh.get(name, own).shape != own.shape else own for name, own in old.items()
-        }
+        return old | {name: new for name, new in fresh.items() if name in old and new.shape != old[name].shape}
     weights = dict(old)
     for name in _HEAD:
         new = fresh[name].reshape(-1, card.labels.classes).copy()

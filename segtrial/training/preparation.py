@@ -49,11 +49,7 @@ def plan_for(data: RunData, settings: Settings, workspace: Workspace) -> Plan:
     plan = plan_run(data.split, settings, workspace, box_mm)
     shape = (*plan.patch, len(data.split.labelled[0].image.channels))
     plan = plan.model_copy(update={"network": with_layers(plan.network, shape, data.labels.classes)})
-    return _keeping_negative(plan, not all(ct_channels(data.split.labelled, settings, data.modalities, warn=False)))
-
-
-def _keeping_negative(plan: Plan, keep: bool) -> Plan:
-    return plan.model_copy(update={"resampling": plan.resampling.model_copy(update={"keep_negative": keep})})
+    return plan.keeping_negative(not all(ct_channels(data.split.labelled, settings, data.modalities, warn=False)))
 
 
 def prepare_run(
@@ -92,7 +88,7 @@ def _recipe(data: RunData, settings: Settings, plan: Plan, cache: Cache, ancesto
     card = make_card(data.split, plan, cache, settings, data.modalities)
     if plan.box_mm:
         coarse = plan_locator(data.split, plan.resampling.slices_last, foreground_ml(data.split.labelled, data.labels))
-        card = with_locator(card, _keeping_negative(coarse, plan.resampling.keep_negative))
+        card = with_locator(card, coarse.keeping_negative(plan.resampling.keep_negative))
     requested = settings.model_dump(mode="json", exclude_defaults=True, exclude={"plugins", "start_from"})
     inputs = [data.digest, data.split.digest(), requested, plugin_digest(settings)]
     if ancestor:
