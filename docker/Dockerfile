@@ -12,17 +12,17 @@ WORKDIR /src
 COPY pyproject.toml uv.lock README.md LICENSE ./
 
 FROM base AS gpu
-RUN uv sync --locked --no-dev --no-install-project --extra postgres --extra onnx --extra s3 --extra cuda
+RUN uv sync --locked --no-dev --no-install-project --extra postgres --extra s3 --extra cuda
 COPY segtrial segtrial
-RUN uv sync --locked --no-dev --no-editable --extra postgres --extra onnx --extra s3 --extra cuda
+RUN uv sync --locked --no-dev --no-editable --extra postgres --extra s3 --extra cuda
 USER segtrial
 WORKDIR /workspace
 CMD ["segtrial", "--help"]
 
 FROM base AS cpu
-RUN uv sync --locked --no-dev --no-install-project --extra postgres --extra onnx --extra s3
+RUN uv sync --locked --no-dev --no-install-project --extra postgres --extra s3
 COPY segtrial segtrial
-RUN uv sync --locked --no-dev --no-editable --extra postgres --extra onnx --extra s3
+RUN uv sync --locked --no-dev --no-editable --extra postgres --extra s3
 USER segtrial
 WORKDIR /workspace
 CMD ["segtrial", "--help"]

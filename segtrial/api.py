@@ -242,8 +242,7 @@ def predict(
     workspace: Place | None = None,
 ) -> Predictions:
     """Write masks, summary.csv and review.html. Several models are averaged. Bad scans are listed in `errors`."""
-    from segtrial.progress import show_progress
-    from segtrial.services.session import tracking_session
+    from segtrial.progress import show_messages, show_progress
 
     scans, out = Path(scans).expanduser(), Path(out).expanduser().absolute()
     if not scans.exists():
@@ -262,12 +261,21 @@ def predict(
             flow = on_workers(predict_flow)
             options = (window, probabilities, others, True, keep_largest, format)
             return flow(_absolute(scans), first, _absolute(out), *options)
-    with tracking_session(space := Workspace.locate(workspace)):
-        from segtrial.inference.predict import predict_files
-        from segtrial.reporting.review import with_review
-        from segtrial.tracking.models import load_segmenters
+    from segtrial.inference.loading import load_segmenter
+    from segtrial.inference.predict import predict_files
+    from segtrial.reporting.review import with_review
 
-        segmenters = load_segmenters(models, window, space, keep_largest)
+    show_messages()
+    space = Workspace.locate(workspace)
+    if any(map(is_model_uri, models)):
+        from segtrial.services.session import tracking_session
+
+        with tracking_session(space):
+            from segtrial.tracking.models import load_segmenters
+
+            segmenters = load_segmenters(models, window, space, keep_largest)
+    else:
+        segmenters = [load_segmenter(Path(each).expanduser(), window, keep_largest) for each in models]
     with show_progress("Predicting") as update:
         return with_review(predict_files(segmenters, scans, out, probabilities, update, format=format), out, space)
 
@@ -299,7 +307,7 @@ def rollback(name: str, *, workspace: Place | None = None) -> Champion:
 
 
 def export(model: Place, folder: Place, *, workspace: Place | None = None) -> Path:
-    """Write a model folder that `mlflow.pyfunc.load_model` loads without segtrial or the workspace."""
+    """Write a model folder that `mlflow.pyfunc.load_model` loads anywhere, or one file if the name ends in .onnx."""
     from segtrial.services.session import tracking_session
 
     with tracking_session(space := Workspace.locate(workspace)):

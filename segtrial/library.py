@@ -19,9 +19,8 @@ from segtrial.errors import FileError, InputError, SegtrialError
 from segtrial.evaluation.scores import ScoreResult, score_fields
 from segtrial.experiments.runs import RunSpec
 from segtrial.experiments.starting import with_ancestor
-from segtrial.inference.loading import read_model
+from segtrial.inference.loading import load_segmenter
 from segtrial.inference.predict import Predictions, predict_files
-from segtrial.inference.segmenter import Segmenter
 from segtrial.inputs import survey_of, with_plugins_loaded, workspace_for
 from segtrial.machine import Progress
 from segtrial.planning.method import with_method
@@ -107,8 +106,7 @@ def predict(
     if not (scans := Path(scans).expanduser()).exists():
         raise FileError(scans, "does not exist. Give a scan or a folder of scans.")
     show_messages()
-    saved = read_model(Path(model).expanduser())
-    segmenter = Segmenter.load(saved, window.on(saved.card.window), keep_largest)
+    segmenter = load_segmenter(Path(model).expanduser(), window, keep_largest)
     with show_progress("Predicting") as update:
         out = Path(out).expanduser().absolute()
         return with_review(predict_files([segmenter], scans, out, progress=update), out, Workspace.locate(workspace))

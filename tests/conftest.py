@@ -128,7 +128,6 @@ def stand_in(prefect_api, monkeypatch):
     The threshold follows from the run's data and settings, unless the test sets `level`.
     """
     from segtrial.inference.model import SavedModel
-    from segtrial.inference.segmenter import Segmenter
     from segtrial.training.records import MODEL_FOLDER, Epoch, TrainedRun
 
     state = SimpleNamespace(level=None, trainings=0)
@@ -143,7 +142,8 @@ def stand_in(prefect_api, monkeypatch):
 
     monkeypatch.setattr("segtrial.tasks.train.train_model", train_model)
     monkeypatch.setattr(
-        Segmenter, "_load", lambda model, window: thresholding(model.card, window, model.weights["level"][0])
+        "segtrial.inference.predictor.load_predictor",
+        lambda model, window: thresholding(model.card, level=model.weights["level"][0]).predictor,
     )
     # Drawing would take most of such a run's time.
     monkeypatch.setattr("segtrial.evaluation.pictures._png", lambda *arguments: b"")

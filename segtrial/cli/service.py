@@ -8,6 +8,7 @@ from cyclopts import Parameter
 from segtrial import api
 from segtrial.cli import output
 from segtrial.cli.options import Common, Data, Model, One, Pairs, Plugin, load_settings, without
+from segtrial.plugins.loading import load
 from segtrial.workspace import Workspace
 
 
@@ -65,14 +66,17 @@ def rollback(
 
 def export(
     model: Model,
-    folder: Annotated[Path, Parameter(name="DIR", help="A new or empty folder.")],
+    folder: Annotated[Path, Parameter(name="OUT", help="A new or empty folder, or a new file that ends in .onnx.")],
     /,
     *,
+    plugin: Plugin = None,
     common: Common = Common(),
 ) -> None:
-    """Write a model folder that works without segtrial or the workspace."""
+    """Write a model as one ONNX file or as an MLflow folder. Neither needs the workspace."""
+    load(*(plugin or ()))
     path = api.export(model, folder, workspace=common.workspace)
-    output.show({"path": path}, common, facts={"Model": path, "It needs": path / "requirements.txt"})
+    needs = {"It needs": path / "requirements.txt"} if path.is_dir() else {}
+    output.show({"path": path}, common, facts={"Model": path, **needs})
 
 
 def clean(

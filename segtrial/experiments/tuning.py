@@ -20,8 +20,8 @@ from segtrial.data.survey import Survey
 from segtrial.errors import FileError, SegtrialError
 from segtrial.experiments.candidates import Candidate, growing_rois, recommend
 from segtrial.experiments.leakage import held_out
-from segtrial.inference.foreign import ForeignModel
 from segtrial.inference.loading import read_model
+from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator, prepare_cases
 from segtrial.machine import Progress
@@ -67,7 +67,7 @@ def search_windows(
     own = Candidate(roi=segmenter.roi, overlap=window.overlap, batch=window.batch)
     prepare_cases(segmenter, cases, workspace)
     largest = np.max([segmenter.searched_shape(case.image) for case in cases], axis=0).tolist()
-    fixed = isinstance(loaded, ForeignModel) and loaded.fixed_roi
+    fixed = not isinstance(loaded, SavedModel) and loaded.fixed_roi
     rois = sweep.rois or ([own.roi] if fixed else growing_rois(own.roi, loaded.card.plan.network.multiple, largest))
     # Each gets a batch of about as many voxels. A planned window that covers every scan needs only one overlap.
     sizes = [

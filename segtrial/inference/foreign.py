@@ -1,7 +1,7 @@
 """Other people's models: a `.keras` or `.onnx` file, with a YAML file of the same name that describes how to use it."""
 
-import hashlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal, Self
 
@@ -16,9 +16,9 @@ from segtrial.data.intensity import CtWindow
 from segtrial.data.labels import Label, LabelEncoding
 from segtrial.data.resampling import Resampling
 from segtrial.errors import FileError
+from segtrial.inference.batches import in_smaller_batches
 from segtrial.inference.model import ModelCard, Stage
-from segtrial.inference.predictor import within_memory
-from segtrial.inference.runtimes import Runtime, open_runtime
+from segtrial.inference.runtimes import Runtime, file_hash, open_runtime, require_window
 from segtrial.inference.windows import Predictor
 from segtrial.planning.plan import Plan
 from segtrial.storage import digest
@@ -78,10 +78,13 @@ class ForeignModel:
     description: Description
     network: Runtime
     fixed_roi: tuple[int, ...] | None
+    locator: None = None
+    """Such a model has one stage."""
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        network, beside = open_runtime(path), path.with_suffix(".yaml")
+    def read(cls, path: Path, network: Runtime | None = None) -> Self:
+        """`network` is the file, if it is open already."""
+        network, beside = network or open_runtime(path), path.with_suffix(".yaml")
         if not beside.is_file():
             raise FileError(
                 path, f"needs {beside.name} beside it, to describe its input and output. For example:\n  {_EXAMPLE}"
@@ -119,21 +122,17 @@ class ForeignModel:
 
     def content(self) -> str:
         """A hash of the file and its description."""
-        with self.path.open("rb") as file:
-            return digest(hashlib.file_digest(file, "sha256").hexdigest(), self.description)
+        return digest(file_hash(self.path), self.description)
 
     def predictor(self, window: Window) -> Predictor:
-        if window.roi and self.fixed_roi and window.roi != self.fixed_roi:
-            raise FileError(self.path, f"takes only windows of {by(self.fixed_roi)}. Leave --roi out.")
-        if window.half_precision:
-            raise FileError(self.path, "runs in the precision that it was saved in. Leave window.half_precision off.")
+        require_window(self.path, window, self.fixed_roi)
         _test_prediction(
             self.path,
             self.description,
             self.network,
             (1, *(window.roi or self.card.plan.patch), len(self.card.normalisation)),
         )
-        return within_memory(lambda windows: self.description.run(self.network, windows))
+        return in_smaller_batches(partial(self.description.run, self.network), self.network.memory_errors)
 
 
 def _test_prediction(path: Path, told: Description, network: Runtime, shape: tuple[int, ...]) -> np.ndarray:

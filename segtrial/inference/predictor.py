@@ -1,21 +1,21 @@
 """A network as a predictor for scan windows."""
 
 import functools
-import logging
 from collections.abc import Callable
 
 import numpy as np
 
-from segtrial.errors import InputError, SegtrialError
+from segtrial.config import UNET, Window
+from segtrial.errors import InputError
+from segtrial.inference.batches import in_smaller_batches
 from segtrial.inference.model import ModelCard, SavedModel
 from segtrial.inference.windows import Predictor
 from segtrial.networks.builders import build, build_trained, sample_logits
-from segtrial.networks.runtime import keras, tf
+from segtrial.networks.precision import fastest_precision
+from segtrial.networks.runtime import MEMORY_ERRORS, keras, tf
 from segtrial.networks.softmax import softmax
 from segtrial.networks.weights import assign, named_weights
 from segtrial.text import by
-
-logger = logging.getLogger(__name__)
 
 _LOGIT_TOLERANCE = 0.02
 """A fraction of the largest logit. It allows for another processor's rounding."""
@@ -42,6 +42,17 @@ def load_network(model: SavedModel, precision: str = "float32") -> keras.Layer:
     return network
 
 
+def load_predictor(model: SavedModel, window: Window) -> Predictor:
+    """The last stage's network, once it is known to follow `window`."""
+    card, name = model.card, model.card.plan.network.name
+    if window.half_precision and name != UNET:
+        raise InputError(f"The network '{name}' predicts in float32 only. Leave window.half_precision off.")
+    network = load_network(model, fastest_precision() if window.half_precision else "float32")
+    if name != UNET and window.roi and window.roi != card.plan.patch:
+        _require_window(network, name, (*window.roi, card.channels))
+    return as_predictor(network)
+
+
 def with_sample_logits(model: SavedModel) -> SavedModel:
     """A newly trained model, with what `load_network` needs to tell that its plug-in's code has changed."""
     card, plan = model.card, model.card.plan
@@ -62,19 +73,14 @@ def as_predictor(network: Callable[[tf.Tensor], tf.Tensor]) -> Predictor:
 
 def within_memory(predictor: Predictor) -> Predictor:
     """Halve the batch for good whenever it runs out of memory. That changes no result."""
-    most: int | None = None
+    return in_smaller_batches(predictor, MEMORY_ERRORS)
 
-    def predict(windows: np.ndarray) -> np.ndarray:
-        nonlocal most
-        size = min(most or len(windows), len(windows))
-        try:
-            parts = [predictor(windows[first : first + size]) for first in range(0, len(windows), size)]
-        except (tf.errors.ResourceExhaustedError, MemoryError) as error:
-            if size == 1:
-                raise SegtrialError(f"A window of {by(windows.shape[1:4])} ran out of memory. Lower --roi.") from error
-            most = size // 2
-            logger.warning("%d windows at once ran out of memory, so it is %d from here on.", size, most)
-            return predict(windows)
-        return np.concatenate(parts) if parts[1:] else parts[0]
 
-    return predict
+def _require_window(network: Callable, name: str, shape: tuple[int, ...]) -> None:
+    """A plug-in's network may take only one size, or need a larger multiple than it says."""
+    try:
+        fits = tuple(network(np.zeros((1, *shape), np.float32), training=False).shape[1:4]) == shape[:3]
+    except ValueError:
+        fits = False
+    if not fits:
+        raise InputError(f"The network '{name}' cannot take a window of {by(shape[:3])}. Leave --roi out.")

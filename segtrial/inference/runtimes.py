@@ -1,15 +1,17 @@
-"""Open a `.keras` or `.onnx` file without running any code from it."""
+"""Open a `.keras` or `.onnx` file without running any code from it. Only the runtime that it needs is imported."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from segtrial.config import Window
 from segtrial.errors import FileError
+from segtrial.inference.batches import in_batches_of
 from segtrial.machine import usable_cores
-from segtrial.networks.runtime import keras, tf
+from segtrial.text import by
 
 SUFFIXES = (".keras", ".onnx")
 MAX_MODEL_BYTES = 4 * 2**30
@@ -19,8 +21,10 @@ MAX_MODEL_BYTES = 4 * 2**30
 class Runtime:
     shape: tuple[int | None, ...]
     """The shape of its one input, with None for any size."""
-    run: Callable[[np.ndarray], np.ndarray]
+    run: Callable[..., np.ndarray]
     """Returns the first output. In a deeply supervised network, that is the one with the highest resolution."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    memory_errors: tuple[type[Exception], ...] = (MemoryError,)
 
 
 def open_runtime(path: Path) -> Runtime:
@@ -29,47 +33,62 @@ def open_runtime(path: Path) -> Runtime:
     if path.stat().st_size > MAX_MODEL_BYTES:
         raise FileError(path, f"is over the limit of {MAX_MODEL_BYTES // 2**30} GB for a model. Check the path.")
     try:
-        shapes, run = _keras(path) if path.suffix.lower() == ".keras" else _onnx(path)
+        network = _keras(path) if path.suffix.lower() == ".keras" else _onnx(path)
     except FileError:
         raise
     except Exception as error:  # Each runtime has exceptions of its own.
-        raise FileError(
-            path,
-            f"cannot be loaded ({str(error)[:200]}). segtrial runs no code from a model file: save it with "
-            "built-in layers only, and no Lambda layer, or export it to ONNX.",
-        ) from error
-    if len(shapes) != 1 or len(shapes[0]) != 5:
-        raise FileError(path, f"takes {shapes}. segtrial needs a 3D model with one input of five axes.")
-    shape = tuple(side if isinstance(side, int) and side > 0 else None for side in shapes[0])
-    return Runtime(shape, _in_batches_of(shape[0], run) if shape[0] else run)
+        remedy = "If it is damaged, copy or export it again."
+        if path.suffix.lower() == ".keras":
+            remedy = (
+                "segtrial runs no code from a model file: save it with built-in layers only, and no Lambda layer, "
+                "or export it to ONNX."
+            )
+        raise FileError(path, f"cannot be loaded ({str(error)[:200]}). {remedy}") from error
+    return replace(network, run=in_batches_of(batch, network.run)) if (batch := network.shape[0]) else network
 
 
-def _keras(path: Path) -> tuple[list, Callable]:
+def require_window(path: Path, window: Window, fixed_roi: tuple[int, ...] | None) -> None:
+    """Refuse the settings that a network in a file cannot follow."""
+    if window.roi and fixed_roi and window.roi != fixed_roi:
+        raise FileError(path, f"takes only windows of {by(fixed_roi)}. Leave --roi out.")
+    if window.half_precision:
+        raise FileError(path, "runs in the precision that it was saved in. Leave window.half_precision off.")
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _keras(path: Path) -> Runtime:
+    from segtrial.networks.runtime import MEMORY_ERRORS, keras, tf
+
     model = keras.saving.load_model(path, compile=False, safe_mode=True)
     traced = tf.function(lambda windows: tf.nest.flatten(model(windows, training=False))[0], autograph=False)
-    return [tuple(tensor.shape) for tensor in model.inputs], lambda windows: traced(windows).numpy()
+    shape = _only_shape(path, [tuple(tensor.shape) for tensor in model.inputs])
+    return Runtime(shape, lambda windows: traced(windows).numpy(), memory_errors=MEMORY_ERRORS)
 
 
-def _onnx(path: Path) -> tuple[list, Callable]:
-    try:
-        import onnxruntime
-    except ImportError:
-        raise FileError(path, "needs ONNX Runtime. Install segtrial with its `onnx` extra.") from None
+def _onnx(path: Path) -> Runtime:
+    import onnxruntime
+
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = usable_cores(), 4
+    # Idle threads would otherwise spin, and take the cores that blend windows and write masks.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     local = [name for name in onnxruntime.get_available_providers() if name.startswith(("CUDA", "CPU"))]
     session = onnxruntime.InferenceSession(path, options, local)
     inputs, output = session.get_inputs(), session.get_outputs()[0].name
-    return [tuple(each.shape) for each in inputs], lambda windows: session.run([output], {inputs[0].name: windows})[0]
+
+    def run(windows: np.ndarray, **optional: np.ndarray) -> np.ndarray:
+        return session.run([output], {inputs[0].name: windows, **optional})[0]
+
+    shape = _only_shape(path, [tuple(each.shape) for each in inputs])
+    return Runtime(shape, run, session.get_modelmeta().custom_metadata_map)
 
 
-def _in_batches_of(size: int, run: Callable) -> Callable:
-    """Let a model with a fixed batch size take any number of windows. The last batch is filled with repeats."""
-
-    def predict(windows: np.ndarray) -> np.ndarray:
-        batches = math.ceil(len(windows) / size)
-        filled = np.resize(windows, (batches * size, *windows.shape[1:]))
-        return np.concatenate([run(part) for part in np.split(filled, batches)])[: len(windows)]
-
-    return predict
+def _only_shape(path: Path, shapes: list[tuple]) -> tuple[int | None, ...]:
+    if len(shapes) != 1 or len(shapes[0]) != 5:
+        raise FileError(path, f"takes {shapes}. segtrial needs a 3D model with one input of five axes.")
+    return tuple(side if isinstance(side, int) and side > 0 else None for side in shapes[0])

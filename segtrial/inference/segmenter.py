@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from segtrial.config import UNET, Window
+from segtrial.config import Window
 from segtrial.data.cache import model_spacing
 from segtrial.data.components import drop_strays
 from segtrial.data.facts import ImageFacts
@@ -17,14 +17,13 @@ from segtrial.inference.familiarity import unfamiliar
 from segtrial.inference.foreign import ForeignModel
 from segtrial.inference.locating import Locator, Search, on_whole_grid, outline
 from segtrial.inference.model import ModelCard, SavedModel
-from segtrial.inference.predictor import as_predictor, load_network
+from segtrial.inference.onnx_model import OnnxModel
 from segtrial.inference.restore import restore_slabs
 from segtrial.inference.shortcuts import near_foreground, not_air
 from segtrial.inference.windows import Lattice, Predictor, blend, flip_averaged
-from segtrial.networks.precision import fastest_precision
 from segtrial.planning.architecture import require_multiple
-from segtrial.text import by
 
+Model = SavedModel | OnnxModel | ForeignModel
 OnSearch = Callable[[Search], None]
 """Is told where a two-stage model looked."""
 OnScores = Callable[[np.ndarray], None]
@@ -50,27 +49,13 @@ class Segmenter:
             self.predictor = flip_averaged(predictor, sorted({"xyz".index(axis) for axis in card.flips}))
 
     @classmethod
-    def load(
-        cls, model: SavedModel | ForeignModel, window: Window | None = None, keep_largest: Sequence[int] | None = None
-    ) -> Self:
+    def load(cls, model: Model, window: Window | None = None, keep_largest: Sequence[int] | None = None) -> Self:
         """`window` and `keep_largest` replace the model's own scan windows and post-processing."""
         if keep_largest is not None:
             model = replace(model, card=model.card.post_processing(keep_largest))
-        segmenter = cls._load(model, window or model.card.window)
+        card, window = model.card, window or model.card.window
+        segmenter = cls(card, _predictor(model, window), window, load_locator(model.locator, card))
         segmenter.content = model.content()
-        return segmenter
-
-    @classmethod
-    def _load(cls, model: SavedModel | ForeignModel, window: Window) -> Self:
-        if isinstance(model, ForeignModel):
-            return cls(model.card, model.predictor(window), window)
-        name = model.card.plan.network.name
-        if window.half_precision and name != UNET:
-            raise InputError(f"The network '{name}' predicts in float32 only. Leave window.half_precision off.")
-        network = load_network(model, fastest_precision() if window.half_precision else "float32")
-        segmenter = cls(model.card, as_predictor(network), window, load_locator(model.locator, model.card))
-        if name != UNET and segmenter.roi != model.card.plan.patch:
-            _require_window(network, name, (*segmenter.roi, model.card.channels))
         return segmenter
 
     def slabs(
@@ -152,7 +137,7 @@ class Segmenter:
         return (f"{difference}. Check the mask with care." for difference in unfamiliar(self.card, facts))
 
 
-def load_locator(first: SavedModel | None, card: ModelCard) -> Locator | None:
+def load_locator(first: Model | None, card: ModelCard) -> Locator | None:
     """`first` is the locator of the model that `card` describes, if that has two stages."""
     if first is None or card.plan.box_mm is None:
         return None
@@ -174,11 +159,11 @@ def _watched(slabs: Iterator[np.ndarray], on_scores: OnScores | None) -> Iterato
         yield slab
 
 
-def _require_window(network: Callable, name: str, shape: tuple[int, ...]) -> None:
-    """A plug-in's network may take only one size, or need a larger multiple than it says."""
-    try:
-        fits = tuple(network(np.zeros((1, *shape), np.float32), training=False).shape[1:4]) == shape[:3]
-    except ValueError:
-        fits = False
-    if not fits:
-        raise InputError(f"The network '{name}' cannot take a window of {by(shape[:3])}. Leave --roi out.")
+def _predictor(model: Model, window: Window) -> Predictor:
+    if not isinstance(model, SavedModel):
+        return model.predictor(window)
+    # Imported here, so that an ONNX file predicts without TensorFlow.
+    from segtrial.inference.predictor import load_predictor
+
+    require_multiple("window", window.roi or model.card.plan.patch, model.card.plan.network.multiple)
+    return load_predictor(model, window)

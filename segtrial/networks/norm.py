@@ -3,11 +3,10 @@
 from collections.abc import Callable
 
 from segtrial.networks.runtime import tf
+from segtrial.networks.spec import LEAK, NORM_EPSILON
 
 AXES = {"instance": (1,), "channel": (2,)}
 """The axes of (batch, voxels, channels) that each norm averages over."""
-_EPSILON = 1e-5
-_LEAK = 0.01
 
 
 def normalise_and_activate(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, norm: str) -> tf.Tensor:
@@ -27,9 +26,9 @@ def _forward(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, axes: tuple[int]
     # Sums over many voxels lose too much precision in 16 bits.
     dtype, x = x.dtype, tf.cast(x, tf.float32)
     mean = tf.reduce_mean(x, axes, keepdims=True)
-    inverse = tf.math.rsqrt(tf.reduce_mean(tf.square(x - mean), axes, keepdims=True) + _EPSILON)
+    inverse = tf.math.rsqrt(tf.reduce_mean(tf.square(x - mean), axes, keepdims=True) + NORM_EPSILON)
     y = (x - mean) * inverse * scale + offset
-    return tf.cast(tf.maximum(y, _LEAK * y), dtype), mean, inverse
+    return tf.cast(tf.maximum(y, LEAK * y), dtype), mean, inverse
 
 
 @tf.function(jit_compile=True, autograph=False)
@@ -43,7 +42,7 @@ def _backward(
     axes: tuple[int],
 ) -> tuple[tf.Tensor, ...]:
     dy, unit = tf.cast(dy, tf.float32), (tf.cast(x, tf.float32) - mean) * inverse
-    dy = tf.where(unit * scale + offset > 0, dy, _LEAK * dy)
+    dy = tf.where(unit * scale + offset > 0, dy, LEAK * dy)
     d_unit = dy * scale
     centred = d_unit - tf.reduce_mean(d_unit, axes, keepdims=True)
     dx = inverse * (centred - unit * tf.reduce_mean(d_unit * unit, axes, keepdims=True))

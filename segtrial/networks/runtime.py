@@ -38,7 +38,9 @@ with _without_start_up_notices():
     import keras
     import tensorflow as tf
 
-__all__ = ["has_gpu", "keras", "tf"]
+__all__ = ["MEMORY_ERRORS", "has_gpu", "keras", "tf"]
+
+MEMORY_ERRORS = (tf.errors.ResourceExhaustedError, MemoryError)
 
 # Each run traces its own network once. TensorFlow mistakes that for one function being retraced, and would warn.
 tf.get_logger().addFilter(lambda record: "triggered tf.function retracing" not in record.getMessage())

@@ -1,8 +1,12 @@
 """A network as a model stores it. This module needs no TensorFlow."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from segtrial.config import UNET, Frozen, Level, Size
+
+NORM_EPSILON, LEAK = 1e-5, 0.01
+"""What the U-Net's norms add to the variance, and the slope of its activation below zero."""
 
 
 class NetworkSpec(Frozen):
@@ -20,3 +24,8 @@ class NetworkSpec(Frozen):
     @property
     def needs_plugin(self) -> bool:
         return self.name != UNET and not self.layers
+
+
+def axis_order(levels: Sequence[Level]) -> tuple[int, ...]:
+    """The U-Net's own. The slice axis goes first, where a kernel of size 1 makes the convolution a 2D one."""
+    return tuple(sorted(range(3), key=lambda axis: (levels[0].kernel[axis], axis)))

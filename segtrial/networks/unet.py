@@ -8,6 +8,7 @@ import numpy as np
 from segtrial.config import UNET, Level
 from segtrial.networks.layers import ConvBlock, Down, Up, space_to_depth
 from segtrial.networks.runtime import keras, tf
+from segtrial.networks.spec import axis_order
 from segtrial.plugins import catalogue
 
 _PRIOR_BACKGROUND_LOGIT = 3.0
@@ -32,8 +33,7 @@ class UNet(keras.layers.Layer):
         """`precision` is the number type of the convolutions. Weights, norms and logits are always float32."""
         super().__init__()
         self.precision = precision
-        # The slice axis goes first, where a kernel of size 1 makes the convolution a 2D one.
-        self.axes = tuple(sorted(range(3), key=lambda axis: (levels[0].kernel[axis], axis)))
+        self.axes = axis_order(levels)
         strides = [[level.stride[axis] for axis in self.axes] for level in levels]
         widths = [level.channels for level in levels]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from segtrial.config import Settings, WindowChange
 from segtrial.errors import FileError, InputError
-from segtrial.inference.loading import read_model
+from segtrial.inference.loading import load_segmenter
 from segtrial.inference.model import REGISTRATION_CARD, SavedModel, inner_folder
 from segtrial.inference.segmenter import Segmenter
 from segtrial.registration.model import RegistrationModel
@@ -26,12 +26,11 @@ logger = logging.getLogger(__name__)
 def load_segmenters(
     models: Sequence[str], window: WindowChange, workspace: Workspace, keep_largest: Sequence[int] | None = None
 ) -> list[Segmenter]:
-    """Load the models. Only their descriptions and weights are read; code inside a model's folder never runs."""
+    """Load models that are given as MLflow URIs or as paths."""
     segmenters = []
     for model in models:
         with model_folder(model, workspace) as folder:
-            saved = read_model(folder)
-        segmenters.append(Segmenter.load(saved, window.on(saved.card.window), keep_largest))
+            segmenters.append(load_segmenter(folder, window, keep_largest))
     return segmenters
 
 
@@ -73,21 +72,34 @@ def current_uri(store: Store, log: RunLog, earlier: str, name: str, folder: Path
 
 
 def export_model(model: str, target: Path, workspace: Workspace) -> Path:
-    """Write a folder that `mlflow.pyfunc` loads anywhere, given its `requirements.txt`."""
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise FileError(target, "exists and is not an empty folder. Give a new one.")
+    """Write one ONNX file, if that is the target's ending, or else a folder that `mlflow.pyfunc` loads anywhere."""
     with model_folder(model, workspace) as folder:
+        if folder.is_file():
+            raise FileError(folder, "is a file. To export a model, give its URI or its folder.")
         is_registration = (inner_folder(folder) / REGISTRATION_CARD).exists()
         saved = RegistrationModel.read(folder) if is_registration else SavedModel.read(folder)
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
-            saved.write(Path(scratch) / "model")
-            save_pyfunc(Path(scratch) / "model", Path(scratch) / "export")
-            (Path(scratch) / "export").replace(target)
+        if target.suffix.lower() != ".onnx" or target.is_dir():
+            _export_folder(saved, target)
+        elif isinstance(saved, SavedModel):
+            from segtrial.inference.onnx_export import write_onnx
+
+            write_onnx(saved, target)
+        else:
+            raise InputError(f"{model} is a registration model, which exports as a folder only. Leave .onnx out.")
     except (PermissionError, FileExistsError, NotADirectoryError) as error:
         raise FileError(target, f"cannot be written ({error.strerror}). Give another folder.") from error
     return target
+
+
+def _export_folder(saved: SavedModel | RegistrationModel, target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise FileError(target, "exists and is not an empty folder. Give a new one.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
+        saved.write(Path(scratch) / "model")
+        save_pyfunc(Path(scratch) / "model", Path(scratch) / "export")
+        (Path(scratch) / "export").replace(target)
 
 
 def newest_model(store: Store) -> str:
