@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 from pathlib import Path
 
@@ -13,6 +14,21 @@ logger = logging.getLogger(__name__)
 def training_devices() -> list[str]:
     """All GPUs, or else the processor, which a test may have split into several logical devices."""
     return [device.name for device in tf.config.list_logical_devices("GPU" if has_gpu() else "CPU")]
+
+
+@functools.cache
+def gpu_memory() -> float:
+    """The bytes that TensorFlow may use on the smallest GPU, and infinity without one.
+
+    It is rounded down to whole GiB, so that the little that other programs hold does not change a plan.
+    """
+    if not has_gpu():
+        return math.inf
+    # TensorFlow has no public call for this.
+    from tensorflow.python.client.device_lib import list_local_devices
+
+    least = min(each.memory_limit for each in list_local_devices() if each.device_type == "GPU")
+    return max(1, least // 2**30) * 2**30
 
 
 @functools.cache

@@ -24,6 +24,8 @@ TIERS = (
 _LEAST_FEATURE_SIDE = 3
 _POOL_WITHIN, _CONVOLVE_WITHIN = 1.5, 2.05
 _LEAST_LEVELS = 3
+_BYTES_PER_FEATURE, _BYTES_PER_VOXEL = 70, 300
+"""For what the network keeps for its gradient, and for the patches, losses and augmentation."""
 
 
 def design_levels(size: Sequence[float], spacing: Sequence[float], tier: Tier, exact: bool) -> tuple[Level, ...]:
@@ -62,6 +64,15 @@ def training_flops(patch: Sequence[int], levels: Sequence[Level], channels: int)
         products += voxels * level.channels * (math.prod(level.kernel) * inputs + (2 * folded if index else 0))
         channels = level.channels
     return 6 * products
+
+
+def training_bytes(patch: Sequence[int], levels: Sequence[Level]) -> float:
+    """An estimate of the memory for one labelled patch in a step of the most demanding built-in method."""
+    voxels, features = float(math.prod(patch)), 0.0
+    for level in levels:
+        voxels /= math.prod(level.stride)
+        features += voxels * level.channels
+    return _BYTES_PER_FEATURE * features + _BYTES_PER_VOXEL * math.prod(patch)
 
 
 def total_stride(levels: Sequence[Level]) -> tuple[int, ...]:

@@ -15,7 +15,15 @@ from segtrial.data.facts import ImageFacts
 from segtrial.data.resampling import THICK, Resampling, slice_order
 from segtrial.errors import InputError
 from segtrial.networks.spec import NetworkSpec
-from segtrial.planning.architecture import TIERS, Tier, design_levels, require_multiple, total_stride, training_flops
+from segtrial.planning.architecture import (
+    TIERS,
+    Tier,
+    design_levels,
+    require_multiple,
+    total_stride,
+    training_bytes,
+    training_flops,
+)
 from segtrial.plugins.catalogue import find_network
 from segtrial.text import by
 
@@ -89,10 +97,12 @@ def make_plan(
     step_flops: float,
     needed_flops: float = 0,
     box_mm: BoxSize | None = None,
+    memory_bytes: float = math.inf,
 ) -> Plan:
     """Spend a step's operations on context first, then on resolution, then on the network, patch and batch.
 
     Even if `step_flops` is lower, a step may cost up to `needed_flops` to give the smallest network enough context.
+    What is planned stays within `memory_bytes`, unless even one patch of the given size or one whole slice exceeds it.
     """
     found = fingerprint(images, settings, box_mm)
     if settings.dimensions == 2 and settings.patch and settings.patch[found.slice_axis or 0] != 1:
@@ -106,7 +116,8 @@ def make_plan(
         levels = settings.network.levels or design_levels(wanted.tolist(), spacing.tolist(), tier, bool(settings.patch))
         voxel_flops = (settings.batch or least_batch) * training_flops((1, 1, 1), levels, found.channels)
         needed = min(wanted.prod(), needed_flops / voxel_flops) if tier is TIERS[0] else 0
-        return levels, wanted, max(step_flops / voxel_flops, needed)
+        room = memory_bytes / (_ROUNDING_SLACK * (settings.batch or least_batch) * training_bytes((1, 1, 1), levels))
+        return levels, wanted, min(max(step_flops / voxel_flops, needed), room)
 
     def fits(spacing: np.ndarray, tier: Tier) -> bool:
         _, wanted, voxels = design(spacing, tier)
@@ -132,11 +143,11 @@ def make_plan(
     require_multiple("patch", patch, network.multiple)
     require_multiple("window", settings.window.roi or patch, network.multiple)
     x, y, z = (None if axis == found.slice_axis else float(size) for axis, size in enumerate(spacing))
+    batch = np.clip(step_flops // training_flops(patch, levels, found.channels), least_batch, most_batch)
     return Plan(
         resampling=Resampling(spacing=settings.spacing or (x, y, z), slices_last=found.slices_last),
         patch=patch,
-        batch=settings.batch
-        or int(np.clip(step_flops // training_flops(patch, levels, found.channels), least_batch, most_batch)),
+        batch=settings.batch or int(min(batch, max(1, memory_bytes / training_bytes(patch, levels)))),
         network=network,
         box_mm=box_mm,
     )

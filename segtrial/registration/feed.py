@@ -48,8 +48,8 @@ class PairFeed:
     def dataset(
         self, first_step: int, sightings: Sightings | None = None, masks: PseudoLabels | None = None
     ) -> tf.data.Dataset:
-        specs = [tf.TensorSpec(array.shape, array.dtype) for array in self.batch(0)]
-        return stream(self.batch, PairBatch, specs, first_step, self.settings.groups or 1)
+        specs = PairBatch(*(tf.TensorSpec(array.shape, array.dtype) for array in self.batch(0)))
+        return stream(self.batch, specs, first_step, self.settings.groups or 1)
 
     def batch(self, index: int) -> PairBatch:
         rng = np.random.default_rng([self.settings.seed, index])

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -14,7 +14,6 @@ from segtrial import time_limit
 from segtrial.config import Settings
 from segtrial.data.labels import LabelEncoding
 from segtrial.errors import SegtrialError
-from segtrial.networks.runtime import tf
 from segtrial.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from segtrial.training.descent import Descent
 from segtrial.training.patches import Patches
@@ -46,7 +45,7 @@ class Feed(Protocol):
     @property
     def labels(self) -> LabelEncoding: ...
     def samples_a_step(self, masks: PseudoLabels) -> int: ...
-    def dataset(self, first_step: int, sightings: Sightings, masks: PseudoLabels) -> tf.data.Dataset: ...
+    def dataset(self, first_step: int, sightings: Sightings, masks: PseudoLabels) -> Iterable[Sequence[tuple]]: ...
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import pytest
 from segtrial.config import Settings
 from segtrial.data.facts import ImageFacts
 from segtrial.errors import InputError
-from segtrial.planning.architecture import total_stride, training_flops
+from segtrial.planning.architecture import total_stride, training_bytes, training_flops
 from segtrial.planning.budget import step_flops
 from segtrial.planning.plan import make_plan
 
@@ -71,3 +71,12 @@ def test_only_a_timed_run_depends_on_measured_speed():
 def test_an_impossible_window_is_refused_with_the_nearest_sizes():
     with pytest.raises(InputError, match="Use 24,32,32 or 32,32,40"):
         make_plan([image((35, 50, 36), (1, 1, 1))], Settings(window={"roi": (30, 32, 33)}), CPU)
+
+
+@pytest.mark.parametrize("dimensions", [2, 3])
+def test_a_plan_fits_the_gpu_s_memory(dimensions):
+    settings, unlimited = Settings(dimensions=dimensions), make_plan([CT], Settings(dimensions=dimensions), GPU)
+    for gib in (2, 4, 8):
+        plan = make_plan([CT], settings, GPU, 300e9, memory_bytes=gib * 2**30)
+        assert 0.3 < plan.batch * training_bytes(plan.patch, plan.levels) / (gib * 2**30) <= 1
+    assert make_plan([CT], settings, GPU, memory_bytes=80 * 2**30) == unlimited

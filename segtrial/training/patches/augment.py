@@ -1,6 +1,8 @@
 """Random changes of geometry and intensity. Each is a pure function of the generator that it is given."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from scipy import ndimage
@@ -9,13 +11,21 @@ from scipy.spatial.transform import Rotation
 from segtrial.config import Augment
 from segtrial.data.resampling import Resampling, apply_weights
 
-_CONTROL_POINTS = 4
+CONTROL_POINTS = 4
+LEAST_SPAN = 1e-6
 
 
 def draw_offsets(
     rng: np.random.Generator, patch: Sequence[int], resampling: Resampling, augment: Augment
 ) -> np.ndarray | None:
     """Where each voxel of a warped patch is read: (3, x, y, z) voxels from its centre. None for no warp."""
+    return spread(draw_control(rng, patch, resampling, augment), patch)
+
+
+def draw_control(
+    rng: np.random.Generator, patch: Sequence[int], resampling: Resampling, augment: Augment
+) -> np.ndarray | None:
+    """Those offsets at the control points only, as (3, 4, 4, 4). None for no warp."""
     if rng.random() >= augment.spatial_share:
         return None
     # Nothing moves across thick slices, between which interpolation would invent anatomy.
@@ -27,37 +37,76 @@ def draw_offsets(
     in_mm = Rotation.from_euler("xyz", angles, degrees=True).as_matrix() * np.where(free, zoom, 1)
     matrix = in_mm * spacing / spacing[:, None]
     # An affine map is its own linear interpolation, so one coarse grid carries both it and the bending.
-    steps = [np.linspace(-1, 1, _CONTROL_POINTS) * (side - 1) / 2 for side in patch]
-    control = np.tensordot(matrix, np.stack(np.meshgrid(*steps, indexing="ij")), axes=1)
-    control += rng.normal(size=control.shape) * (augment.elastic * free * patch)[:, None, None, None]
-    return np.stack([_spread(axis, patch) for axis in control])
+    control = np.tensordot(matrix, straight_control(patch), axes=1)
+    return control + rng.normal(size=control.shape) * (augment.elastic * free * patch)[:, None, None, None]
+
+
+def straight_control(patch: Sequence[int]) -> np.ndarray:
+    """The control points of a patch that is not warped. They include its corners."""
+    steps = [np.linspace(-1, 1, CONTROL_POINTS) * (side - 1) / 2 for side in patch]
+    return np.stack(np.meshgrid(*steps, indexing="ij"))
+
+
+def spread(control: np.ndarray | None, patch: Sequence[int]) -> np.ndarray | None:
+    """Interpolate the offsets at the control points over the patch."""
+    if control is None:
+        return None
+    knots = np.arange(CONTROL_POINTS)
+    positions = [np.linspace(0, knots[-1], side)[:, None] for side in patch]
+    weights = [np.maximum(0, 1 - np.abs(position - knots)).astype(np.float32) for position in positions]
+    return np.stack([apply_weights(along.T, weights[::-1]).T for along in control])
+
+
+@dataclass(frozen=True)
+class IntensityChange:
+    """Blur, gamma, contrast, brightness and noise, in that order. What is None is left out."""
+
+    sigma: np.ndarray | None
+    """In voxels, for each axis. The next three have a value for each channel."""
+    gamma: np.ndarray | None
+    contrast: np.ndarray
+    brightness: np.ndarray
+    noise: np.random.Generator | None
+    """The noise is as large as the patch, so it is drawn only where it is added."""
+    strength: float
+
+    @classmethod
+    def draw(cls, rng: np.random.Generator, channels: int, resampling: Resampling, strength: float) -> Self | None:
+        if not strength:
+            return None
+        sigma = gamma = None
+        if rng.random() < 0.15:
+            sigma = rng.uniform(0.4, 0.9) * strength * ~np.array(resampling.thick_axes())
+        if rng.random() < 0.3:
+            gamma = np.exp(rng.uniform(-0.3, 0.3, channels) * strength).astype(np.float32)
+        contrast = np.exp(rng.uniform(-0.2, 0.2, channels) * strength).astype(np.float32)
+        brightness = np.asarray(rng.uniform(-0.2, 0.2, channels) * strength, np.float32)
+        return cls(sigma, gamma, contrast, brightness, rng if rng.random() < 0.3 else None, strength)
+
+    def noise_deviation(self) -> np.float32:
+        return np.float32(self.noise.uniform(0, 0.2) * self.strength if self.noise else 0)
+
+    def apply(self, image: np.ndarray) -> np.ndarray:
+        """Change a normalised (x, y, z, channels) patch."""
+        if self.sigma is not None:
+            image = blur(image, (*self.sigma, 0))
+        if self.gamma is not None:
+            low = image.min(axis=(0, 1, 2))
+            span = image.max(axis=(0, 1, 2)) - low + LEAST_SPAN
+            image = ((image - low) / span) ** self.gamma * span + low
+        image = image * self.contrast + self.brightness
+        if self.noise:
+            image += self.noise.standard_normal(image.shape, np.float32) * self.noise_deviation()
+        return image
 
 
 def change_intensity(
     rng: np.random.Generator, image: np.ndarray, resampling: Resampling, strength: float
 ) -> np.ndarray:
-    """Blur, gamma, contrast, brightness and noise on a normalised (x, y, z, channels) patch."""
-    if not strength:
-        return image
-    channels = image.shape[-1]
-    if rng.random() < 0.15:
-        sigma = rng.uniform(0.4, 0.9) * strength * ~np.array(resampling.thick_axes())
-        image = ndimage.gaussian_filter(image, (*sigma, 0), truncate=2.5)
-    if rng.random() < 0.3:
-        low = image.min(axis=(0, 1, 2))
-        spread = image.max(axis=(0, 1, 2)) - low + 1e-6
-        gamma = np.exp(rng.uniform(-0.3, 0.3, channels) * strength).astype(np.float32)
-        image = ((image - low) / spread) ** gamma * spread + low
-    contrast = np.exp(rng.uniform(-0.2, 0.2, channels) * strength).astype(np.float32)
-    image = image * contrast + np.asarray(rng.uniform(-0.2, 0.2, channels) * strength, np.float32)
-    if rng.random() < 0.3:
-        image += rng.standard_normal(image.shape, np.float32) * np.float32(rng.uniform(0, 0.2) * strength)
-    return image
+    """Draw a change, and apply it to a normalised (x, y, z, channels) patch."""
+    change = IntensityChange.draw(rng, image.shape[-1], resampling, strength)
+    return change.apply(image) if change else image
 
 
-def _spread(control: np.ndarray, patch: Sequence[int]) -> np.ndarray:
-    """Interpolate values at the control points, which include the corners, over the patch."""
-    knots = np.arange(_CONTROL_POINTS)
-    positions = [np.linspace(0, knots[-1], side)[:, None] for side in patch]
-    weights = [np.maximum(0, 1 - np.abs(position - knots)).astype(np.float32) for position in positions]
-    return apply_weights(control.T, weights[::-1]).T
+def blur(array: np.ndarray, sigma: Sequence[float]) -> np.ndarray:
+    return ndimage.gaussian_filter(array, sigma, truncate=2.5)

@@ -8,8 +8,9 @@ import numpy as np
 
 from segtrial.data.cache import PreparedCase, model_spacing
 from segtrial.data.components import GAP_MM, in_one_piece, largest_cluster
-from segtrial.data.geometry import bounding_box
+from segtrial.data.geometry import Box, bounding_box
 from segtrial.data.resampling import Resampling
+from segtrial.training.patches.sampling import outside
 
 _MOST_INSPECTED = 20
 
@@ -37,12 +38,14 @@ class Organ:
         """The part of a boolean (x, y, z) mask that is most likely the organ."""
         return largest_cluster(found, model_spacing(case.facts.image, self.resampling))
 
-    def out_of_reach(self, points: np.ndarray, shape: np.ndarray, case: PreparedCase) -> np.ndarray:
-        """The voxels of a box of `shape` to which an organ that was seen at (n, 3) points cannot extend."""
+    def reach(self, points: np.ndarray, shape: np.ndarray, case: PreparedCase) -> Box:
+        """The part of a box of `shape` to which an organ that was seen at (n, 3) points can extend."""
         spacing = np.array(model_spacing(case.facts.image, self.resampling))
         low, high = points.min(axis=0), points.max(axis=0) + 1
         # What was seen may be only one end of it.
         margin = np.maximum(GAP_MM / spacing, self.extent_mm / spacing - (high - low))
-        far = np.ones(shape, bool)
-        far[tuple(map(slice, *np.clip([low - margin, high + margin], 0, shape).astype(int)))] = False
-        return far
+        return tuple(map(slice, *np.clip([low - margin, high + margin], 0, shape).astype(int)))
+
+    def out_of_reach(self, points: np.ndarray, shape: np.ndarray, case: PreparedCase) -> np.ndarray:
+        """The other voxels, as a boolean array."""
+        return outside(self.reach(points, shape, case), shape)

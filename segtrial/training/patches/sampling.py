@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from segtrial.data.geometry import Box
+
 UNKNOWN, BACKGROUND = -1, -2
 """In place of a voxel's index: it lies outside the unwarped patch, or it is known to hold no foreground.
 
@@ -16,6 +18,13 @@ def crop(volume: np.ndarray, start: np.ndarray, size: np.ndarray, fill: float) -
     if (high > low).all():
         patch[tuple(map(slice, low - start, high - start))] = volume[tuple(map(slice, low, high))]
     return patch
+
+
+def outside(box: Box, size: np.ndarray) -> np.ndarray:
+    """A boolean array of `size` that is false in the box."""
+    far = np.ones(size, bool)
+    far[box] = False
+    return far
 
 
 def nearest_voxels(offsets: np.ndarray | None, size: np.ndarray) -> np.ndarray:

@@ -1,27 +1,23 @@
 """Batches that NumPy draws, as a stream that runs ahead of the training."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from segtrial.machine import usable_cores
 from segtrial.networks.runtime import has_gpu, tf
 
 
-def stream(
-    draw: Callable[[int], tuple],
-    kind: Callable[..., tuple],
-    specs: Sequence[tf.TensorSpec],
-    first_step: int,
-    count: int,
-) -> tf.data.Dataset:
+def stream(draw: Callable[[int], tuple], specs: tuple, first_step: int, count: int) -> tf.data.Dataset:
     """An endless, ordered stream of each step's `count` groups.
 
-    `draw` gives the arrays of a group from its number. `specs` describes them, and they become the fields of a `kind`.
+    `draw` gives the arrays of a group from its number, in named tuples. `specs` describes them, in the same form.
     """
+    flat = tf.nest.flatten(specs)
 
     def read(index: tf.Tensor) -> tuple:
-        types = [spec.dtype for spec in specs]
-        arrays = tf.numpy_function(draw, [index], types, stateful=False)
-        return kind(*(tf.ensure_shape(array, spec.shape) for array, spec in zip(arrays, specs, strict=True)))
+        types = [spec.dtype for spec in flat]
+        arrays = tf.numpy_function(lambda number: tf.nest.flatten(draw(number)), [index], types, stateful=False)
+        shaped = [tf.ensure_shape(array, spec.shape) for array, spec in zip(arrays, flat, strict=True)]
+        return tf.nest.pack_sequence_as(specs, shaped)
 
     steps = tf.data.Dataset.range(first_step, 2**62).map(
         lambda step: tuple(read(step * count + group) for group in range(count)),

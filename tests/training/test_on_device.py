@@ -1,0 +1,81 @@
+"""The GPU's way of making patches, run on the processor and compared with NumPy's."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from segtrial import library
+from segtrial.training.patches import Patches, drawing
+from segtrial.training.patches.augment import IntensityChange
+from tests.support import load, save, set_up, tiny, write_cases
+
+SIGHTINGS = {0: ((3, 4, 5), (6, 8, 7))}
+MASKS = {0: np.random.default_rng(0).integers(0, 2, (4, 5, 3)).astype(np.uint8)}
+
+
+def on_device(patches):
+    pools = ([source.case for source in pool] for pool in (patches.labelled, patches.unlabelled))
+    return Patches(*pools, patches.card, patches.settings, on_device=True)
+
+
+def first_groups(patches, first, count, *known):
+    return [group for step in itertools.islice(patches.dataset(first, *known), count) for group in step]
+
+
+@pytest.mark.parametrize(
+    ("changes", "known"),
+    [
+        ({"method": "mixmatch", "normalisation": "ct", "patch": [32, 16, 8], "groups": 2}, (SIGHTINGS,)),
+        ({"method": "self-training", "patch": [16, 16, 16]}, (SIGHTINGS, MASKS)),
+        ({"dimensions": 2, "spacing": None, "patch": None, "network": {}, "batch": 3}, ()),
+    ],
+)
+def test_the_device_makes_the_same_groups_as_the_host(data, workspace, monkeypatch, changes, known):
+    monkeypatch.setattr(IntensityChange, "noise_deviation", lambda self: np.float32(0))
+    write_cases(data, 3, shape=(60, 20, 12))
+    for path in (data / "images").iterdir():
+        # Two channels, and one scan that the cache cannot hold in whole numbers.
+        scale = np.float32(0.013) if path.name == "case1.nii.gz" else np.int16(9)
+        save(path, scale * np.stack([load(path), 200 - load(path)[::-1]], axis=-1))
+    augment = {"spatial_share": 0.7, "elastic": 0.05, "flips": ["x", "z"]}
+    settings = tiny(**{"fold": "all", "labelled": 2, "spacing": [1, 1, 1], "augment": augment} | changes)
+    *_, patches = set_up(data, workspace, settings)
+    found = first_groups(on_device(patches), 3, 10, *known)
+    for index, group in enumerate(found, start=3 * (settings.groups or 1)):
+        expected = patches.group(index, *known)
+        for name, ours, theirs in zip(group._fields, group, expected, strict=True):
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), name
+            if name in ("classes", "lookup"):
+                # A position halfway between two voxels may be rounded either way.
+                assert np.sum(ours.numpy() != theirs) <= 2, name
+            else:
+                np.testing.assert_allclose(ours, theirs, atol=2e-3, err_msg=name)
+
+
+def test_noise_has_its_strength_and_is_a_function_of_seed_and_step(phantoms, workspace, monkeypatch):
+    *_, patches = set_up(phantoms, workspace, tiny())
+    patches = on_device(patches)
+    noisy = np.stack([group.images for group in first_groups(patches, 0, 8)])
+    np.testing.assert_array_equal(noisy[5:], [group.images for group in first_groups(patches, 5, 3)])
+    deviations = np.stack([patches.cuts(step).labelled.changes.noise_deviation for step in range(8)])
+    monkeypatch.setattr(IntensityChange, "noise_deviation", lambda self: np.float32(0))
+    noise = noisy - [group.images for group in first_groups(patches, 0, 8)]
+    assert deviations.any()
+    np.testing.assert_allclose(noise.std(axis=(2, 3, 4, 5)), deviations, rtol=0.05, atol=1e-6)
+
+
+def test_a_run_learns_from_the_device_s_groups(data, workspace, tmp_path, monkeypatch):
+    monkeypatch.setattr(drawing, "has_gpu", lambda: True)
+    monkeypatch.setattr(drawing.on_host, "make_group", None)
+    settings = tiny(
+        steps=60,
+        epoch_steps=30,
+        learning_rate=0.02,
+        spacing=[1, 1, 1],
+        patch=[12, 10, 8],
+        method="mean-teacher",
+        labelled=2,
+    )
+    prepared = library.prepare(write_cases(data, 6), settings, workspace=workspace.root)
+    assert library.score(library.train_model(prepared, tmp_path / "run")).metrics["dice"] > 0.8
