@@ -23,5 +23,7 @@ def held_out_dice(
     data: Path, settings: Settings, folder: Path, model: SavedModel, window: Window | None = None
 ) -> float:
     workspace, segmenter = Workspace.open(folder), Segmenter.load(model, window)
-    cases = prepare_cases(segmenter, split_cases(survey_of(data, workspace), settings, workspace).validation, workspace)
+    cases = prepare_cases(
+        segmenter, split_cases(survey_of(data, workspace, settings), settings, workspace).validation, workspace
+    )
     return statistics.mean(Validator(segmenter, workspace).dice_by_label(cases).values())

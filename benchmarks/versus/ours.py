@@ -22,6 +22,16 @@ def train(data: str, scratch: str, model: str = "", **settings: object) -> dict:
     return {"dice": held_out_dice(Path(data), chosen, Path(scratch), saved), "seconds": trained.train_seconds}
 
 
+def held_out(data: str, scratch: str) -> dict:
+    from segtrial.config import Settings
+    from segtrial.data.splits import split_cases
+    from segtrial.inputs import survey_of
+    from segtrial.workspace import Workspace
+
+    workspace = Workspace.open(scratch)
+    return split_cases(survey_of(Path(data), workspace, Settings()), Settings(), workspace).names()
+
+
 def dice(data: str, scratch: str, model: str, shortcuts: bool, labels: dict | None) -> dict:
     from benchmarks.training import held_out_dice
     from segtrial.config import Settings

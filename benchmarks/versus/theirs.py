@@ -1,9 +1,7 @@
 """MONAI's side of each stage, with cached data and channels last."""
 
 import json
-import math
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import nibabel as nib
@@ -12,68 +10,10 @@ import torch
 from monai import metrics as measures
 from monai import transforms as t
 from monai.inferers import sliding_window_inference
-from monai.losses import DiceCELoss
-from monai.networks.nets import DynUNet
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from benchmarks.versus import side
+from benchmarks.versus.training_theirs import stepper
 from benchmarks.versus.twin import Twin
-
-BOTH = ("image", "label")
-
-
-def stepper(network: torch.nn.Module, precision: str) -> tuple[Callable, AveragedModel]:
-    """A training step with AdamW, segtrial's loss, and averaged weights."""
-    network.to(memory_format=torch.channels_last_3d)
-    optimiser = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.99), fused=True)
-    loss = DiceCELoss(include_background=False, to_onehot_y=True, softmax=True, batch=True)
-    average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(0.98))
-
-    def run(images: torch.Tensor, labels: torch.Tensor, rate: float) -> None:
-        optimiser.param_groups[0]["lr"] = rate
-        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
-            logits = network(images.contiguous(memory_format=torch.channels_last_3d))
-        optimiser.zero_grad()
-        loss(logits.float(), labels).backward()
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-        optimiser.step()
-        average.update_parameters(network)
-
-    return run, average
-
-
-def train(data: str, folds: str, filters: list[int], precision: str, minutes: float) -> dict:
-    """DynUNet on hippocampus fold 0."""
-    torch.manual_seed(0)
-    held_out, patch = set(json.loads(Path(folds).read_text())["0"]), side.STEP_PATCH
-    read = t.Compose([t.LoadImaged(BOTH, ensure_channel_first=True), t.NormalizeIntensityd("image")])
-    cases = {
-        path.name.removesuffix(".nii.gz"): read({"image": Path(data, "imagesTr", path.name), "label": path})
-        for path in sorted(Path(data, "labelsTr").glob("[!.]*.nii.gz"))
-    }
-    cases = {name: {key: case[key].as_tensor() for key in BOTH} for name, case in cases.items()}
-    pool = [t.SpatialPadd(BOTH, patch)(case) for name, case in cases.items() if name not in held_out]
-    warp = t.RandAffined(
-        BOTH, patch, 0.3, (0.26,) * 3, scale_range=(0.15,) * 3, mode=("bilinear", "nearest"), cache_grid=True
-    )
-    changes = [t.RandSpatialCropd(BOTH, patch), warp, t.RandScaleIntensityd("image", 0.2, 0.5)]
-    augment = t.Compose([*changes, t.RandShiftIntensityd("image", 0.2, prob=0.5)]).set_random_state(0)
-    depth = len(filters)
-    network = DynUNet(3, 1, 3, [3] * depth, [1] + [2] * (depth - 1), [2] * (depth - 1), filters=filters)
-    (run, average), rng = stepper(network, precision), np.random.default_rng(0)
-    started, steps = time.perf_counter(), 0
-    while (progress := (time.perf_counter() - started) / (60 * minutes)) < 1:
-        batch = [augment(pool[index]) for index in rng.integers(len(pool), size=side.STEP_BATCH)]
-        steps += 1
-        rate = 4e-3 * min(1, steps / 50) * (1 + math.cos(math.pi * progress)) / 2
-        run(*(torch.stack([torch.as_tensor(np.asarray(case[key])) for case in batch]) for key in BOTH), rate)
-    seconds, overlaps = time.perf_counter() - started, []
-    with torch.inference_mode():
-        for case in (cases[name] for name in held_out):
-            found = sliding_window_inference(case["image"][None], patch, 4, average.eval(), 0.5, "gaussian").argmax(1)
-            pairs = [(found == value, case["label"] == value) for value in (1, 2)]
-            overlaps += [float(2 * (a & b).sum() / (a.sum() + b.sum())) for a, b in pairs]
-    return {"dice": float(np.mean(overlaps)), "seconds": seconds, "steps": steps}
 
 
 def step(precision: str) -> dict:
