@@ -70,7 +70,7 @@ class Segmenter:
         lattice = Lattice(normalise(voxels, own, normalisation), self.roi, window.overlap, padding)
         chosen = not_air(lattice) if window.skip_air else np.ones(lattice.shape, bool)
         if window.coarse_pass:
-            chosen = near_foreground(lattice, self.predictor, window.batch, chosen)
+            chosen = near_foreground(lattice, self.predictor, window.batch, chosen, window.skip_air)
         return blend(lattice, self.predictor, window.batch, chosen)
 
     def scores(

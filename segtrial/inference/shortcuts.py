@@ -1,54 +1,89 @@
 """Which scan windows are worth computing. Each function returns a boolean array of the lattice's shape."""
 
+import bisect
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from segtrial.inference.windows import Lattice, Predictor
+from segtrial.inference.windows import Index, Lattice, Predictor
 
 _AIR_MARGIN = 0.1
 """A voxel counts as air if its normalised intensity is at most this far above the scan's background."""
 _MIN_FOREGROUND_PROBABILITY = 0.2
 """The coarse pass treats a voxel as possible foreground if its foreground probability is over this."""
-_MIN_BLEND_WEIGHT = 0.02
-"""A window is not needed for a voxel if its blending weight there is below this along any axis."""
-_MAX_COARSE_FRACTION = 0.4
-"""The coarse pass is skipped if it needs more than this fraction of the windows, because it would save little."""
+_MIN_BLEND_WEIGHT = 0.05
+"""A window is not needed for a voxel if its blending weight there is below this."""
 
 
 def not_air(lattice: Lattice) -> np.ndarray:
     """The windows that contain anything other than air."""
-    tissue = np.asarray((lattice.volume > lattice.padding + _AIR_MARGIN).any(axis=3))
+    tissue = _tissue(lattice)
     indices = itertools.product(*map(range, lattice.shape))
     return np.reshape([tissue[lattice.box((x, y, z))].any() for x, y, z in indices], lattice.shape)
 
 
-def near_foreground(lattice: Lattice, predictor: Predictor, batch: int, chosen: np.ndarray) -> np.ndarray:
+def near_foreground(
+    lattice: Lattice, predictor: Predictor, batch: int, chosen: np.ndarray, skip_air: bool = False
+) -> np.ndarray:
     """The `chosen` windows that contribute to a voxel where a coarse pass finds possible foreground.
 
-    The coarse pass runs the fewest windows that cover the volume.
+    The coarse pass runs a few windows that cover the volume, or with `skip_air` the body. The lattice keeps the scores
+    of those that find something and the others count as background, so no window runs twice.
     """
-    covering = np.zeros_like(chosen)
-    covering[np.ix_(*map(_covering, lattice.starts, lattice.roi))] = True
-    if np.count_nonzero(covering & chosen) > _MAX_COARSE_FRACTION * np.count_nonzero(chosen):
+    wanted = _tissue(lattice) if skip_air else np.ones(lattice.volume.shape[:3], bool)
+    first = _whole_batches([index for index in _covering(lattice, wanted) if chosen[index]], chosen, batch)
+    if not 0 < len(first) < np.count_nonzero(chosen):
         return chosen
-    found: np.ndarray = np.zeros(lattice.volume.shape[:3], np.float32)
-    for index, scores in lattice.predict(predictor, covering & chosen, batch):
-        if (foreground := scores[..., 0] < 1 - _MIN_FOREGROUND_PROBABILITY).any():
-            found[lattice.box(index)] += foreground
-            lattice.keep(index, scores)
-    for starts, weights, size in zip(lattice.starts, lattice.weights, map(int, found.shape), strict=True):
-        contributes = np.zeros((len(starts), size), np.float32)
-        for row, start, weight in zip(contributes, starts, weights, strict=True):
-            row[start : start + len(weight)] = weight >= _MIN_BLEND_WEIGHT
-        # Each product removes the first axis of voxels and appends an axis of windows, so three leave only windows.
-        found = np.tensordot(found, contributes, axes=(0, 1))
-    return chosen & (found > 0)
+    found, needed, left = np.zeros_like(wanted), np.zeros_like(chosen), chosen.copy()
+    for position in range(0, len(first), batch):
+        group = first[position : position + batch]
+        if lattice.is_full:
+            # What cannot be kept would run twice, so the rest of the scan gets all its windows.
+            for index in group:
+                found[lattice.box(index)] = True
+            continue
+        for index, scores in zip(group, lattice.compute(predictor, group, batch), strict=True):
+            left[index] = False
+            if (foreground := scores[..., 0] < 1 - _MIN_FOREGROUND_PROBABILITY).any():
+                found[lattice.box(index)] |= foreground
+                needed[index] = True
+                lattice.keep(index, scores)
+    for x, y, z in np.argwhere(left).tolist():
+        if (inside := found[lattice.box((x, y, z))]).any():
+            along_x, along_y, along_z = lattice.weights
+            weights = np.outer(along_x[x], along_y[y])[..., None] * along_z[z]
+            needed[x, y, z] = (inside & (weights >= _MIN_BLEND_WEIGHT)).any()
+    return needed
 
 
-def _covering(starts: list[int], side: int) -> list[int]:
-    """The fewest windows of an axis that leave no gap."""
-    taken = [0]
-    while taken[-1] < len(starts) - 1:
-        taken.append(max(index for index, start in enumerate(starts) if start <= starts[taken[-1]] + side))
-    return taken
+def _tissue(lattice: Lattice) -> np.ndarray:
+    return np.asarray((lattice.volume > lattice.padding + _AIR_MARGIN).any(axis=3))
+
+
+def _covering(lattice: Lattice, wanted: np.ndarray) -> Iterator[Index]:
+    """Few windows that cover the wanted voxels and what lies between them: layers, then rows, then windows."""
+    for z, layer in _along(wanted.any(axis=(0, 1)), lattice.starts[2], lattice.roi[2]):
+        plane = np.asarray(wanted[:, :, layer].any(axis=2))
+        for y, row in _along(plane.any(axis=0), lattice.starts[1], lattice.roi[1]):
+            for x, _ in _along(plane[:, row].any(axis=1), lattice.starts[0], lattice.roi[0]):
+                yield x, y, z
+
+
+def _along(wanted: ArrayLike, starts: list[int], side: int) -> Iterator[tuple[int, slice]]:
+    """The fewest windows of one axis that reach from its first wanted voxel to its last, and what each one adds."""
+    places = np.flatnonzero(wanted)
+    position, end = (int(places[0]), int(places[-1]) + 1) if len(places) else (0, 0)
+    while position < end:
+        index = bisect.bisect_right(starts, position) - 1
+        yield index, slice(position, starts[index] + side)
+        position = starts[index] + side
+
+
+def _whole_batches(indices: list[Index], chosen: np.ndarray, batch: int) -> list[Index]:
+    """A short batch costs as much as a whole one, so it is filled with the chosen windows nearest the middle."""
+    others = sorted({(x, y, z) for x, y, z in np.argwhere(chosen).tolist()} - set(indices))
+    middle = (np.array(chosen.shape) - 1) / 2
+    others.sort(key=lambda index: float(np.abs(index - middle).sum()))
+    return indices + others[: -len(indices) % batch]

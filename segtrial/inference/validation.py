@@ -2,9 +2,10 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from isal import isal_zlib
 from threadpoolctl import threadpool_limits
 
 from segtrial.data.boxes import rescaled
@@ -17,7 +18,7 @@ from segtrial.evaluation.scores import BoxScore, Scores, score_case
 from segtrial.evaluation.suspicions import doubt_scores
 from segtrial.inference.locating import Search
 from segtrial.inference.segmenter import Segmenter
-from segtrial.machine import Progress
+from segtrial.machine import Progress, ahead
 from segtrial.workspace import Workspace
 
 
@@ -43,8 +44,12 @@ class Validator:
         regions = self.labels.scored
         names = {region.number: region.name for region in regions}
         rows, undrawn = [], 0
-        for done, case in enumerate(cases, start=1):
-            *maps, known = self._class_maps(case)
+        packed: dict[str, bytes] = {}
+        # The network works on the next case while this one is measured.
+        for done, (case, (*maps, known)) in enumerate(zip(cases, ahead(self._class_maps, cases), strict=True), start=1):
+            if pictures:
+                # Which cases are drawn is known only at the end. A mask packs to a few kilobytes.
+                packed[case.facts.name] = isal_zlib.compress(maps[0].tobytes("F"))
             predicted, reference = map(self.labels.to_values, maps)
             drawn_regions, spacing = self._drawn_in(case, regions), case.facts.image.spacing
             rows += score_case(case.facts.name, predicted, reference, drawn_regions, spacing, tolerance_mm, known)
@@ -54,7 +59,7 @@ class Validator:
         scored = tuple(case.facts.name for case in cases)
         boxes = tuple(self.searches[name] for name in scored if name in self.searches)
         scores = Scores(cases=tuple(rows), label_names=names, scored_cases=scored, boxes=boxes, undrawn=undrawn)
-        drawn = self.pictures(cases, scores) if pictures else {}
+        drawn = self.pictures(cases, scores, packed) if pictures else {}
         return scores.model_copy(update={"warnings": tuple(doubt_scores(scores)), "pictures": drawn})
 
     def dice_by_label(self, cases: Sequence[PreparedCase], regions: bool = True) -> dict[int, float]:
@@ -71,18 +76,27 @@ class Validator:
                     found.setdefault(region.number, []).append(overlap)
         return {value: float(np.mean(overlaps)) for value, overlaps in found.items()}
 
-    def pictures(self, cases: Sequence[PreparedCase], scores: Scores) -> dict[str, bytes]:
-        """PNGs of the worst, median and best case."""
+    def pictures(
+        self, cases: Sequence[PreparedCase], scores: Scores, packed: Mapping[str, bytes] | None = None
+    ) -> dict[str, bytes]:
+        """PNGs of the worst, median and best case. Those that `packed` lacks are predicted again."""
         ranked, by_name = scores.ranked_cases(), {case.facts.name: case for case in cases}
         pictures = {}
         for rank, position in ({"worst": 0, "median": len(ranked) // 2, "best": -1} if ranked else {}).items():
             name, overlap = ranked[position]
-            pictures[rank] = draw_case(f"{name}\n{rank} case, Dice {overlap:.3f}", self.outlined(by_name[name]))
+            case, predicted = by_name[name], None
+            if packed and name in packed:
+                predicted = np.frombuffer(isal_zlib.decompress(packed[name]), np.uint8).reshape(
+                    case.facts.image.shape, order="F"
+                )
+            pictures[rank] = draw_case(f"{name}\n{rank} case, Dice {overlap:.3f}", self.outlined(case, predicted))
         return pictures
 
-    def outlined(self, case: PreparedCase) -> Outlined:
+    def outlined(self, case: PreparedCase, predicted: np.ndarray | None = None) -> Outlined:
+        """`predicted` is the case's class map, if that is known already."""
         card, spacing = self.segmenter.card, case.facts.image.spacing
-        predicted, reference, _ = self._class_maps(case)
+        predicted = self._class_maps(case)[0] if predicted is None else predicted
+        reference = self.labels.to_classes(cached_mask(case.facts, self.workspace)[0])
         image = case.image()[..., 0].transpose(np.argsort(card.plan.resampling.axes(spacing)))
         if window := card.normalisation[0]:
             image = image.clip(window.low, window.high)

@@ -12,7 +12,7 @@ Index = tuple[int, int, int]
 """A window's number along each axis."""
 Predictor = Callable[[np.ndarray], np.ndarray]
 """Maps (batch, x, y, z, channels) windows to (batch, x, y, z, classes) scores. Every call has the same shape."""
-_KEPT_BYTES = 2**26
+_KEPT_BYTES = 2**28
 
 
 def window_starts(size: int, roi: int, overlap: float) -> list[int]:
@@ -59,19 +59,24 @@ class Lattice:
         return _box([starts[i] for starts, i in zip(self.starts, index, strict=True)], self.roi)
 
     def keep(self, index: Index, scores: np.ndarray) -> None:
-        """Keep a window's scores for the next call of `predict`, unless the memory limit for them is reached."""
-        if (len(self._kept) + 1) * scores.nbytes <= _KEPT_BYTES:
-            self._kept[index] = scores.copy()
+        """Keep a window's scores for the next call of `predict`."""
+        self._kept[index] = scores.copy()
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the kept scores have used up the memory that is meant for them."""
+        return sum(scores.nbytes for scores in self._kept.values()) > _KEPT_BYTES
 
     def predict(self, predictor: Predictor, chosen: np.ndarray, batch: int) -> Iterator[tuple[Index, np.ndarray]]:
         """Yield the index and scores of each window that the boolean array `chosen` marks, in order of increasing z."""
         indices = [(x, y, z) for z, y, x in np.argwhere(chosen.T).tolist()]
         kept, self._kept = self._kept, {}
-        fresh = self._compute(predictor, [index for index in indices if index not in kept], batch)
+        fresh = self.compute(predictor, [index for index in indices if index not in kept], batch)
         for index in indices:
             yield index, kept.pop(index) if index in kept else next(fresh)
 
-    def _compute(self, predictor: Predictor, indices: list[Index], batch: int) -> Iterator[np.ndarray]:
+    def compute(self, predictor: Predictor, indices: list[Index], batch: int) -> Iterator[np.ndarray]:
+        """Yield the scores of these windows."""
         windows = np.zeros((batch, *self.roi, self.volume.shape[3]), np.float32)
         for first in range(0, len(indices), batch):
             group = indices[first : first + batch]

@@ -119,16 +119,31 @@ def test_shortcuts_skip_most_windows_and_keep_what_is_there(seed):
     np.testing.assert_allclose(nothing[..., 0], 1, atol=1e-5)
 
 
-@pytest.mark.parametrize(("room", "again"), [(2**26, 0), (0, 1)])
-def test_the_coarse_pass_hands_on_its_finds_while_there_is_room(monkeypatch, room, again):
-    monkeypatch.setattr("segtrial.inference.windows._KEPT_BYTES", room)
-    volume = np.ones((48, 48, 48, 1), np.float32)
-    volume[22:26, 22:26, 22:26] = 3
-    lattice, calls = Lattice(volume, (16, 16, 16), 0.5), []
-    chosen = near_foreground(lattice, bright, 1, np.ones(lattice.shape, bool))
-    scores = np.concatenate(list(blend(lattice, lambda w: calls.append(1) or bright(w), 1, chosen)), axis=2)
-    assert len(calls) == chosen.sum() - 1 + again
-    np.testing.assert_allclose(scores, bright(volume), atol=0.12)
+@pytest.mark.parametrize("seed", range(30))
+def test_the_shortcuts_never_run_more_batches_than_all_windows_do(monkeypatch, seed):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr("segtrial.inference.windows._KEPT_BYTES", int(rng.choice([0, 20_000, 2**28])))
+    volume = np.zeros((*rng.integers(8, 40, 3), 1), np.float32)
+    volume[rng.integers(6) :, : rng.integers(6, 40)] = 1
+    volume[rng.random(volume.shape) < rng.choice([0.0002, 0.002, 0.2])] = 3
+    lattice, batch, calls = Lattice(volume, (8, 8, 8), rng.choice([0, 0.25, 0.5])), int(rng.integers(1, 6)), []
+
+    def counted(windows):
+        calls.append(1)
+        return bright(windows)
+
+    chosen = near_foreground(lattice, counted, batch, not_air(lattice), skip_air=True)
+    scores = np.concatenate(list(blend(lattice, counted, batch, chosen)), axis=2)
+    assert len(calls) <= np.ceil(np.prod(lattice.shape) / batch)
+    np.testing.assert_array_equal(scores.argmax(-1), volume[..., 0] > 2)
+
+
+def test_the_coarse_pass_covers_only_the_body_and_the_air_inside_it():
+    volume = np.zeros((64, 64, 16, 1), np.float32)
+    volume[8:10, 24:40] = volume[54:56, 24:40] = 1
+    lattice, seen = Lattice(volume, (16, 16, 16), 0.5), []
+    near_foreground(lattice, lambda w: seen.append(w.sum()) or bright(w), 1, np.ones(lattice.shape, bool), True)
+    assert seen == [512, 0, 512]
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved(warnings_logged):
