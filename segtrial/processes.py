@@ -18,8 +18,8 @@ import cloudpickle
 
 from segtrial import time_limit
 from segtrial.errors import SegtrialError, is_disk_full
-from segtrial.garbage import collect_less_garbage
 from segtrial.plugins.loading import Snapshot
+from segtrial.start_up import claim_process
 
 T = TypeVar("T")
 Monitor = Callable[[int], None]
@@ -71,7 +71,7 @@ def serve(descriptor: int) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, _stop)
     time_limit.listen()
-    collect_less_garbage()
+    claim_process()
     parent = Connection(descriptor)
     try:
         plugins, call = parent.recv()

@@ -1,9 +1,22 @@
-"""Python's garbage collector, set for the processes that segtrial itself starts."""
+"""A faster start for the processes that segtrial itself starts. A user's script or notebook is left as it is."""
 
 import atexit
 import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _NEW_OBJECTS = 20_000
+_KERAS_EXTRAS = ("matplotlib.pyplot", "scipy.signal", "sklearn")
+"""Keras imports these for its galleries, audio files and scikit-learn wrappers, and works without them."""
+_own_process = False
+
+
+def claim_process() -> None:
+    """Call this first in a process that runs nothing but segtrial."""
+    global _own_process
+    _own_process = True
+    collect_less_garbage()
 
 
 def collect_less_garbage() -> None:
@@ -13,3 +26,15 @@ def collect_less_garbage() -> None:
     """
     gc.set_threshold(_NEW_OBJECTS)
     atexit.register(gc.freeze)
+
+
+@contextmanager
+def without_keras_extras() -> Iterator[None]:
+    """Make them fail to import inside the block, which saves a second. Afterwards they import as usual."""
+    hidden = [name for name in _KERAS_EXTRAS if _own_process and name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]

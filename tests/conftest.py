@@ -15,11 +15,11 @@ import pytest
 
 from segtrial import api
 from segtrial.data.phantoms import write_phantoms
-from segtrial.garbage import collect_less_garbage
 from segtrial.plugins import loading
 from segtrial.services.environment import variables, workspace_variables
 from segtrial.services.process import LOOPBACK, answers, free_port
 from segtrial.services.servers import Address, prefect_server
+from segtrial.start_up import collect_less_garbage
 from segtrial.workspace import Workspace
 from tests.support import thresholding, tiny
 

@@ -16,8 +16,8 @@ from segtrial import time_limit
 from segtrial.cli import data, inference, records, registration, service, training
 from segtrial.cli.output import print_json
 from segtrial.errors import InputError, SegtrialError, causes, is_disk_full
-from segtrial.garbage import collect_less_garbage
 from segtrial.progress import TerminalHandler
+from segtrial.start_up import claim_process
 from segtrial.text import without_passwords
 
 app = App(
@@ -92,7 +92,7 @@ def main() -> None:
     if not hasattr(signal, "SIGUSR1"):
         sys.exit("segtrial needs Linux, or macOS on Apple silicon. On Windows, install it inside WSL 2.")
     time_limit.listen()
-    collect_less_garbage()
+    claim_process()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Escape characters that the terminal cannot encode, instead of failing while the result is printed.
         sys.stdout.reconfigure(errors="backslashreplace")

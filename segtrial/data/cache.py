@@ -1,5 +1,6 @@
 """Scans resampled once and kept as memory-mapped arrays, unnormalised so that any fold can reuse them."""
 
+import functools
 import math
 import shutil
 from collections.abc import Sequence
@@ -222,10 +223,17 @@ def _whole(path: Path | None, kind: type[Stored]) -> bool:
         return True
     try:
         map_array(path)
-        kind.read(path.with_suffix(".json"))
+        status = path.with_suffix(".json").stat()
+        _require_readable(kind, path.with_suffix(".json"), status.st_size, status.st_mtime_ns)
     except (FileNotFoundError, FileError, ValueError, EOFError):
         return False
     return True
+
+
+@functools.lru_cache(maxsize=2**16)
+def _require_readable(kind: type[Stored], path: Path, *version: int) -> None:
+    """Each stage of a run looks its cases up again. `version` is only a cache key, so that a changed file is read."""
+    kind.read(path)
 
 
 def _store(path: Path, array: np.ndarray, entry: Stored) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from segtrial.machine import usable_cores
+from segtrial.start_up import without_keras_extras
 
 # TensorFlow leaves oneDNN off on some processors, where convolutions are then several times slower.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
@@ -34,7 +35,7 @@ def _without_start_up_notices() -> Iterator[None]:
             os.write(2, b"".join(line for line in held if not re.match(rb"I\d{4} |WARNING: All log", line)))
 
 
-with _without_start_up_notices():
+with _without_start_up_notices(), without_keras_extras():
     import keras
     import tensorflow as tf
 

@@ -61,7 +61,7 @@ class Server:
             self.require_alive()
             if time.monotonic() > deadline:
                 raise SegtrialError(f"{self.name} did not start within {_START_SECONDS} seconds. See {self.log}.")
-            time.sleep(0.2)
+            time.sleep(0.05)
 
     def require_alive(self) -> None:
         if self.process.poll() is not None:

@@ -65,7 +65,7 @@ def require_passwords(host: str) -> None:
 
 def prefect_server(workspace: Workspace, address: Address, embedded: bool = False) -> Server:
     """Start a Prefect server. An embedded one serves a single command, and has no UI and no scheduler."""
-    application = ["--factory", "prefect.server.api.server:create_app", "--lifespan", "on"]
+    application = ["--factory", "segtrial.services.prefect_app:create_app", "--lifespan", "on"]
     listening = ["--host", address.host, "--port", str(address.port), "--timeout-graceful-shutdown", "3"]
     env = {
         "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",

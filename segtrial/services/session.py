@@ -106,9 +106,10 @@ def _start_embedded(workspace: Workspace, stack: ExitStack) -> str:
     with workspace.lock("prefect"):
         address = Address(LOOPBACK, free_port())
         server = stack.enter_context(prefect_server(workspace, address, embedded=True))
-        # While the server starts on another core, import MLflow, migrate its database and import TensorFlow.
+        # While the server starts on another core, migrate MLflow's database and import what the flows need.
         open_store(workspace)
-        importlib.import_module("segtrial.networks.runtime")
+        for module in ("segtrial.networks.runtime", "segtrial.orchestration.runs"):
+            importlib.import_module(module)
         server.wait_until(lambda: answers(f"{address.url}/api/health"))
     return f"{address.url}/api"
 
