@@ -39,9 +39,14 @@ lint: install
 	.bench/venv/bin/python -m pip install --quiet -r $<
 	touch $@
 
-bench: install .bench/installed
+.bench/release: $(filter .tools/%,$(UV))
+	mkdir -p $@
+	git archive 060086c | tar -x -C $@
+	$(UV) sync --locked --no-dev --project $@ || { rm -r $@; exit 1; }
+
+bench: install .bench/installed .bench/release
 	@test -d "$(DATA)" || { echo "Give DATA=FOLDER, with the scans that docs/benchmarks.md lists."; exit 2; }
-	$(BIN)/python -m benchmarks.versus .bench/venv/bin/python "$(DATA)" .bench/scratch $(STAGES)
+	$(BIN)/python -m benchmarks.versus .bench/venv/bin/python .bench/release "$(DATA)" .bench/scratch $(STAGES)
 ifeq ($(STAGES),)
 	$(BIN)/python -m benchmarks.overhead "$(DATA)/Task04_Hippocampus"
 	$(BIN)/python -m benchmarks.ablation .bench/scratch/abdomens/cases.csv .bench/scratch/models/abdomens

@@ -1,6 +1,6 @@
 """Run both sides in turns, each time in a new process, and print medians, ranges and ratios. Linux only.
 
-python -m benchmarks.versus MONAI_PYTHON PUBLIC_DATA SCRATCH [STAGE ...]
+python -m benchmarks.versus MONAI_PYTHON RELEASE_FOLDER PUBLIC_DATA SCRATCH [STAGE ...]
 """
 
 import json
@@ -13,15 +13,25 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
-import nibabel as nib
 import numpy as np
 
 from benchmarks.accuracy import build
+from benchmarks.versus.first_release import BesideRelease, overlap
+from benchmarks.versus.turns import in_turns, show
 
-ROUNDS = 3
 FINER = {"spacing": [2, 2, 3], "patch": [64, 48, 32]}
-TARGET_DICE = 0.86
+SEARCH_MINUTES = 0.75
 DYNUNETS = ((8, 16, 32, 64), (16, 32, 64), (16, 32, 64, 128))
+HEAD_NECK = {"filters": DYNUNETS[0], "spacing": (4, 4, 4), "patch": (32, 32, 32), "rate": 1e-2}
+HEAD_NECK_CHANGES = (
+    {},
+    {"filters": DYNUNETS[1]},
+    {"filters": DYNUNETS[2]},
+    {"spacing": (4, 4, 2.5), "patch": (32, 32, 48)},
+    {"spacing": (5, 5, 5)},
+    {"rate": 4e-3},
+    {"rate": 2e-2},
+)
 THREE_CLASSES = {"liver": [5], "pancreas": [7]}
 # What segtrial sets for itself with `mallopt`.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHOLD_": 2**30, "MALLOC_TOP_PAD_": 64 * 2**20}
@@ -33,18 +43,6 @@ def call(python: str, module: str, function: str, **arguments: object) -> dict:
     if done.returncode:
         sys.exit(done.stderr.decode())
     return json.loads(done.stdout.splitlines()[-1])
-
-
-def in_turns(*sides: Callable[[], dict], rounds: int = ROUNDS) -> list[tuple[dict, ...]]:
-    return list(zip(*([run() for run in sides] for _ in range(rounds)), strict=True))
-
-
-def show(stage: str, ours: tuple[dict, ...], theirs: tuple[dict, ...], key: str = "seconds") -> None:
-    values = [[result[key] for result in results] for results in (ours, theirs)]
-    medians = [statistics.median(each) for each in values]
-    ranges = [f"{min(each):.4g} to {max(each):.4g}" if each[1:] else "one run" for each in values]
-    cells = [f"{median:.4g} ({spread})" for median, spread in zip(medians, ranges, strict=True)]
-    print(f"{stage}, {key}: segtrial {cells[0]}, MONAI {cells[1]}, ratio {medians[1] / medians[0]:.2f}", flush=True)
 
 
 class Stages:
@@ -83,8 +81,7 @@ class Stages:
         show("File to mask, shortcuts", short, theirs)
         for key in ("peak_mb", "peak_above_imports_mb"):
             show("File to mask, shortcuts", short, theirs, key)
-        first, last = (np.asarray(nib.load(path).dataobj) > 0 for path in masks[::2])
-        print(f"  The two sides' masks overlap with Dice {2 * (first & last).sum() / (first.sum() + last.sum()):.3f}")
+        print(f"  The two sides' masks: {overlap(masks[0], masks[2])}")
 
     def shortcuts(self) -> None:
         for bed in ("abdomens", "patient-example", "patient-chest"):
@@ -104,21 +101,30 @@ class Stages:
 
     def training(self) -> None:
         data, folds = self.public / "Task04_Hippocampus", self.public / "reference" / "hippocampus_folds.json"
-        theirs = partial(self.theirs, "train", data=data, folds=folds)
+        theirs = partial(call, self.monai, "training_theirs", "hippocampus", data=data, folds=folds)
+        self._time_to_dice(data, theirs, [{"filters": filters} for filters in DYNUNETS], 0.86)
+
+    def head_neck(self) -> None:
+        data = self.public / "head_neck_ct"
+        held_out = self.ours("held_out", data=data, scratch=self.scratch / "workspace")["validation"]
+        theirs = partial(call, self.monai, "training_theirs", "head_neck", data=data, held_out=held_out)
+        self._time_to_dice(data, theirs, [HEAD_NECK | change for change in HEAD_NECK_CHANGES], 0.75)
+
+    def _time_to_dice(self, data: Path, theirs: Callable, candidates: list[dict], target: float) -> None:
+        """MONAI gets the faster precision, and the candidate that scores best on the held-out cases."""
         precision = self.precisions[0]
         if self.precisions[1:]:
-            precision = max(
-                self.precisions, key=lambda p: theirs(filters=DYNUNETS[0], precision=p, minutes=0.1)["steps"]
-            )
-        theirs = cache(partial(theirs, precision=precision))
-        dices = {filters: theirs(filters=filters, minutes=2)["dice"] for filters in DYNUNETS}
-        print(f"DynUNets after two minutes in {precision}: {', '.join(f'{k} {v:.4f}' for k, v in dices.items())}")
+            precision = max(self.precisions, key=lambda p: theirs(**candidates[0], precision=p, minutes=0.1)["steps"])
+        theirs, dices = cache(partial(theirs, precision=precision)), []
+        for candidate in candidates:
+            dices.append(theirs(**candidate, minutes=SEARCH_MINUTES)["dice"])
+            print(f"  MONAI in {precision} with {candidate}: Dice {dices[-1]:.4f}", flush=True)
         ours = partial(self.ours, "train", data=data, scratch=self.scratch / "workspace")
         times = [
-            _seconds_to_target("segtrial", ours, 0.25),
-            _seconds_to_target("MONAI", partial(theirs, filters=max(dices, key=dices.get)), 2),
+            _seconds_to_target("segtrial", ours, 0.25, target),
+            _seconds_to_target("MONAI", partial(theirs, **candidates[np.argmax(dices)]), SEARCH_MINUTES, target),
         ]
-        show(f"Training to {TARGET_DICE} Dice", *(({"seconds": seconds},) for seconds in times))
+        show(f"Training to {target} Dice on {data.name}", *(({"seconds": seconds},) for seconds in times))
 
     def registration(self) -> None:
         data, folds = self.public / "Task04_Hippocampus", self.public / "reference" / "hippocampus_folds.json"
@@ -148,7 +154,7 @@ class Stages:
         return data, model, labels
 
 
-def _seconds_to_target(name: str, train: Callable, minutes: float, target: float = TARGET_DICE) -> float:
+def _seconds_to_target(name: str, train: Callable, minutes: float, target: float) -> float:
     """Each budget is a run with its own schedule. Between the two round the target, time is read on a log scale."""
     below = above = None
     while not (below and above):
@@ -162,11 +168,13 @@ def _seconds_to_target(name: str, train: Callable, minutes: float, target: float
     return below["seconds"] * (above["seconds"] / below["seconds"]) ** share
 
 
-def main(monai: str, public: str, scratch: str, *chosen: str) -> None:
+def main(monai: str, release: str, public: str, scratch: str, *chosen: str) -> None:
     Path(scratch).mkdir(parents=True, exist_ok=True)
-    stages = Stages(monai, Path(public).resolve(), Path(scratch).resolve())
-    for name in chosen or ("step", "prepare", "predict", "shortcuts", "metrics", "training", "registration"):
-        getattr(stages, name)()
+    folders = Path(public).resolve(), Path(scratch).resolve()
+    sets = Stages(monai, *folders), BesideRelease(Path(release).resolve(), monai, *folders)
+    stages = {name: getattr(each, name) for each in sets for name in vars(type(each)) if not name.startswith("_")}
+    for name in chosen or stages:
+        stages[name]()
 
 
 if __name__ == "__main__":

@@ -101,7 +101,8 @@ def predict(model: str, scan: str, out: str, shortcuts: bool) -> dict:
 
     imports_mb, saved = side.peak_mb(), SavedModel.read(Path(model))
     window = saved.card.window.model_copy(update={"skip_air": shortcuts, "coarse_pass": shortcuts})
-    segmenter = Segmenter.load(saved, window)
+    # MONAI's side has no post-processing either.
+    segmenter = Segmenter.load(saved, window, keep_largest=())
 
     def work() -> None:
         Path(out).unlink(missing_ok=True)

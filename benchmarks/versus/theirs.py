@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import nibabel as nib
@@ -35,28 +36,43 @@ def prepare(scan: str) -> dict:
 
 
 def predict(model: str, scan: str, out: str) -> dict:
-    """Like segtrial, it takes the scores back to the original grid, and only then picks the class."""
     imports_mb = side.peak_mb()
+    return side.time_and_memory(predictor(model, scan, out), imports_mb)
+
+
+def predict_once(model: str, scan: str, out: str) -> dict:
+    predictor(model, scan, out)()
+    return {}
+
+
+def predictor(model: str, scan: str, out: str) -> Callable[[], None]:
+    """It reads the same grid as segtrial, and picks the class only once the scores are back on the original grid."""
     card, stored = json.loads(Path(model, "model.json").read_text()), np.load(Path(model, "weights.npz"))
-    (stage,) = card["stages"]
-    network = Twin(stage["plan"]["network"]["levels"], len(card["labels"]["foreground"]) + 1)
+    # Version 0.1.0 stored its one stage and its labels in the card itself.
+    (stage,), labels = (card["stages"], card["labels"]["foreground"]) if "stages" in card else ([card], card["labels"])
+    plan, (window,) = stage["plan"], stage["normalisation"]
+    network = Twin(plan.get("network", plan)["levels"], len(labels) + 1)
     network.load(list(stored.values()))
     network.to(memory_format=torch.channels_last_3d).eval()
-    read, (window,) = reader(stage["plan"]["resampling"]["spacing"]), stage["normalisation"]
-    values = np.array([0, *(label["values"][0] for label in card["labels"])], np.uint8)
+    read = t.Compose([t.LoadImage(ensure_channel_first=True), t.Orientation("RAS")])
+    values = np.array([0, *(label["values"][0] for label in labels)], np.uint8)
 
     def work() -> None:
         image = read(scan)
-        volume = (image.as_tensor().clamp(window["low"], window["high"]) - window["mean"]) / window["deviation"]
+        shape = image.shape[1:]
+        size = np.rint(np.multiply(shape, image.pixdim.numpy()) / plan["resampling"]["spacing"]).astype(int).tolist()
+        volume = t.Resize(size, mode="area")(image.as_tensor().clamp(min=-1024))
+        volume = (volume.clamp(window["low"], window["high"]) - window["mean"]) / window["deviation"]
         with torch.no_grad():
             scores = sliding_window_inference(
-                volume[None], stage["plan"]["patch"], 4, lambda x: network(x).softmax(1), 0.5, "gaussian"
+                volume[None], plan["patch"], 4, lambda x: network(x).softmax(1), 0.5, "gaussian"
             )
-        image.array = scores[0]
+        classes = t.Resize(shape, mode="trilinear")(scores[0]).max(0, keepdim=True).indices
+        image.array = torch.from_numpy(values[classes.numpy()])
         restored = read.inverse(image)
-        nib.save(nib.Nifti1Image(values[restored.as_tensor().max(0).indices.numpy()], restored.affine.numpy()), out)
+        nib.save(nib.Nifti1Image(restored.numpy()[0].astype(np.uint8), restored.affine.numpy()), out)
 
-    return side.time_and_memory(work, imports_mb)
+    return work
 
 
 def metrics(predictions: str, references: str) -> dict:
