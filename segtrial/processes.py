@@ -8,7 +8,9 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection, Pipe
 from types import SimpleNamespace
@@ -18,6 +20,7 @@ import cloudpickle
 
 from segtrial import time_limit
 from segtrial.errors import SegtrialError, is_disk_full
+from segtrial.forking import Forked, Template
 from segtrial.plugins.loading import Snapshot
 from segtrial.start_up import claim_process
 
@@ -25,6 +28,7 @@ T = TypeVar("T")
 Monitor = Callable[[int], None]
 """Called often with the id of the running process. If it raises, the process is killed and the error passed on."""
 _POLL_SECONDS, _STOP_SECONDS = 0.05, 60
+_template: ContextVar[Template | None] = ContextVar("template", default=None)
 
 
 class ProcessDied(SegtrialError):
@@ -35,10 +39,8 @@ def in_own_process(function: Callable[..., T], *arguments: Any, monitor: Monitor
     """Call `function` in a new process, which has this process's plug-ins and whose log comes out here."""
     call = Snapshot.take(), cloudpickle.dumps((function, arguments))
     ours, theirs = Pipe()
-    # Not multiprocessing, which would run a user's script again and is refused on Dask's workers.
     with theirs:
-        command = [sys.executable, "-P", "-c", f"import {__name__}; {__name__}.serve({theirs.fileno()})"]
-        child = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        child = _start(theirs.fileno())
     try:
         ours.send(call)
         answer = _await_answer(ours, child.pid, monitor)
@@ -64,6 +66,32 @@ def in_own_process(function: Callable[..., T], *arguments: Any, monitor: Monitor
     return answer
 
 
+@contextmanager
+def sharing_imports(*modules: str) -> Iterator[None]:
+    """The processes that this thread starts inside the block find these modules imported already."""
+    # On macOS, the system's libraries do not survive a fork.
+    if sys.platform != "linux":
+        yield
+        return
+    with closing(Template(serve, modules)) as template:
+        token = _template.set(template)
+        try:
+            yield
+        finally:
+            _template.reset(token)
+
+
+def _start(descriptor: int) -> subprocess.Popen | Forked:
+    # Not multiprocessing, which would run a user's script again and is refused on Dask's workers.
+    if template := _template.get():
+        try:
+            return template.fork(descriptor)
+        except (EOFError, ConnectionError):
+            raise ProcessDied("Its process ended before it had started.") from None
+    command = [sys.executable, "-P", "-c", f"import {__name__}; {__name__}.serve({descriptor})"]
+    return subprocess.Popen(command, pass_fds=[descriptor], stdin=subprocess.DEVNULL)
+
+
 def serve(descriptor: int) -> None:
     """The whole life of the new process."""
     # The terminal signals both processes. The parent decides.
@@ -77,7 +105,7 @@ def serve(descriptor: int) -> None:
         plugins, call = parent.recv()
         threading.Thread(target=_follow, args=[parent], daemon=True).start()
         parent.send(_answer(plugins, call, parent))
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, EOFError):
         sys.exit(130)
 
 

@@ -19,6 +19,7 @@ from segtrial.orchestration.artifacts import describe_run, show_summary
 from segtrial.orchestration.comparisons import announce, open_comparison, run_all
 from segtrial.orchestration.fan_out import gather, scan_parts
 from segtrial.orchestration.forms import from_form
+from segtrial.orchestration.isolation import shared_start
 from segtrial.orchestration.presence import flow_workspace
 from segtrial.plugins.loading import require_loaded
 from segtrial.tasks.check import check
@@ -67,7 +68,8 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
                 spec.name: (train_run, survey_path, spec, code_digest(spec.settings), log, planned.is_finished(spec))
                 for spec in planned.specs
             }
-            folders, failures = run_all(store, comparison_run, runs)
+            with shared_start(train_run, len(planned.seconds)):
+                folders, failures = run_all(store, comparison_run, runs)
 
             groups = runs_to_draw(specs, folders)
             drawn = gather(illustrate, {f"draw {name}": (survey_path, groups[name], name) for name in groups})

@@ -6,13 +6,15 @@ would run out of memory, and each run's peak would count the runs before it.
 
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from prefect.context import hydrated_context, serialize_context
 from prefect.runtime import flow_run
 
+from segtrial.orchestration.fan_out import has_workers
 from segtrial.orchestration.presence import end_tasks
-from segtrial.processes import ProcessDied, in_own_process
+from segtrial.processes import ProcessDied, in_own_process, sharing_imports
 
 T = TypeVar("T")
 
@@ -20,6 +22,11 @@ T = TypeVar("T")
 def in_flow_process(function: Callable[..., T], *arguments: Any) -> T:
     """Like `in_own_process`, but the tasks that `function` calls belong to this flow run."""
     return in_own_process(_in_context, serialize_context(), function, arguments)
+
+
+def shared_start(function: Callable, runs: int) -> AbstractContextManager:
+    """Import `function`'s module once for all the runs that this process starts inside the block."""
+    return sharing_imports(function.__module__) if runs > 1 and not has_workers() else nullcontext()
 
 
 def in_process_with_retry(run_name: str, function: Callable[..., T], *arguments: Any) -> T:

@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -209,7 +210,7 @@ def test_each_run_has_a_process_that_may_die_and_that_stops_with_the_command(
         """Its process, once that has written a checkpoint."""
         since = time.time()
         eventually(lambda: any(path.stat().st_mtime > since for path in workspace.runs.glob("*/checkpoint.npz")))
-        [child] = command.children()
+        [child] = [each for each in command.children(recursive=True) if not each.children()]
         return child
 
     def kill(child):
@@ -221,8 +222,9 @@ def test_each_run_has_a_process_that_may_die_and_that_stops_with_the_command(
         runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
         return sorted(run.info.status for run in runs)
 
-    for stop, code in ((signal.SIGUSR1, 75), (signal.SIGINT, 130)):
-        with started([SEGTRIAL, "compare", phantoms, *flags], **options) as command:
+    # With two runs, each is forked from a template.
+    for stop, code, seeds in ((signal.SIGUSR1, 75, "2"), (signal.SIGINT, 130, "2"), (signal.SIGINT, 130, "1")):
+        with started([SEGTRIAL, "compare", phantoms, *flags, "--seeds", seeds], **options) as command:
             child = training(command)
             if stop == signal.SIGUSR1:
                 kill(child)
@@ -232,14 +234,14 @@ def test_each_run_has_a_process_that_may_die_and_that_stops_with_the_command(
             assert (command.wait(), child.is_running()) == (code, False), said
         assert ("Resuming from the last checkpoint" in said, "Traceback" in said) == (True, False), said
         assert ("started once more" in said) == (stop == signal.SIGUSR1)
-    assert statuses() == ["KILLED", "KILLED"]
+    assert statuses() == ["KILLED"] * 3
 
     with started([SEGTRIAL, "compare", phantoms, *flags], **options) as command:
         kill(training(command))
         kill(training(command))
         said = command.communicate(timeout=240)[1]
         assert (command.wait(), "Its process ended with code -9" in said) == (1, True), said
-    assert statuses() == ["FAILED", "KILLED"]
+    assert statuses() == ["FAILED", "KILLED", "KILLED"]
     prefect = PrefectApi(f"{prefect_api}/")
     last = {"id": {"any_": [prefect.post("flow_runs/filter", sort="START_TIME_DESC", limit=1)[0]["id"]]}}
     eventually(lambda: all(task["state_type"] in FINAL for task in prefect.post("task_runs/filter", flow_runs=last)))
@@ -252,6 +254,23 @@ def test_a_process_that_lingers_is_ended_and_its_answer_kept(prefect_api, monkey
 
     monkeypatch.setattr(processes, "_STOP_SECONDS", 0.1)
     assert not psutil.pid_exists(processes.in_own_process(linger))
+
+
+def test_processes_that_share_their_imports_are_apart_and_may_die():
+    def state():
+        was_set, sys.touched = hasattr(sys, "touched"), True
+        return os.getppid(), "colorsys" in sys.modules, was_set
+
+    with processes.sharing_imports("colorsys"):
+        first, second = processes.in_own_process(state), processes.in_own_process(state)
+        assert first == second == (first[0], True, False)
+        with pytest.raises(processes.ProcessDied, match="code -9"):
+            processes.in_own_process(lambda: os.kill(os.getpid(), signal.SIGKILL))
+        os.kill(first[0], signal.SIGKILL)
+        eventually(lambda: psutil.Process(first[0]).status() == psutil.STATUS_ZOMBIE)
+        template, *same = processes.in_own_process(state)
+        assert (template not in (first[0], os.getpid()), same) == (True, [True, False])
+    assert not psutil.pid_exists(template)
 
 
 def test_everything_is_crossed_and_the_ceiling_is_added():
