@@ -47,7 +47,8 @@ def make_phantom(seed: int | tuple[int, ...], varied: bool = False) -> tuple[np.
         ball = np.linalg.norm(points - free[rng.integers(len(free))], axis=-1) < rng.uniform(5, 7.5)
         image[ball & (reach > 1.2)] = brightness
     image = ndimage.gaussian_filter(image, 0.5) + points @ rng.normal(0, shading, 3) + rng.normal(0, noise, shape)
-    return ((image + 1) * rng.uniform(200, 600)).astype(np.float32), mask, np.diag([*spacing, 1.0])
+    # A magnitude, as in MRI. With negative values, a noisy phantom would be taken for CT.
+    return (np.abs(image + 1) * rng.uniform(200, 600)).astype(np.float32), mask, np.diag([*spacing, 1.0])
 
 
 def write_phantoms(folder: Path, labelled: int, unlabelled: int = 0, seed: int = 0, varied: bool = False) -> Path:
