@@ -1,6 +1,7 @@
 """MONAI's side of each stage, with cached data and channels last."""
 
 import json
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -56,16 +57,26 @@ def predictor(model: str, scan: str, out: str) -> Callable[[], None]:
     network.to(memory_format=torch.channels_last_3d).eval()
     read = t.Compose([t.LoadImage(ensure_channel_first=True), t.Orientation("RAS")])
     values = np.array([0, *(label["values"][0] for label in labels)], np.uint8)
+    # MONAI's own Gaussian is cut off at 0.001, which weighs windows equally near the scan's edges.
+    x, y, z = (torch.exp(-0.5 * ((torch.arange(n) - (n - 1) / 2) / (n / 8)) ** 2) for n in plan["patch"])
+    weights = x[:, None, None] * y[:, None] * z
 
     def work() -> None:
         image = read(scan)
         shape = image.shape[1:]
         size = np.rint(np.multiply(shape, image.pixdim.numpy()) / plan["resampling"]["spacing"]).astype(int).tolist()
-        volume = t.Resize(size, mode="area")(image.as_tensor().clamp(min=-1024))
+        volume = averaged(image.as_tensor().clamp(min=-1024), size)
         volume = (volume.clamp(window["low"], window["high"]) - window["mean"]) / window["deviation"]
+        roi, overlaps = plan["patch"], list(map(even_overlap, size, plan["patch"]))
         with torch.no_grad():
             scores = sliding_window_inference(
-                volume[None], plan["patch"], 4, lambda x: network(x).softmax(1), 0.5, "gaussian"
+                volume[None],
+                roi,
+                4,
+                lambda x: network(x).softmax(1),
+                overlaps,
+                roi_weight_map=weights,
+                cval=float(volume.min()),
             )
         classes = t.Resize(shape, mode="trilinear")(scores[0]).max(0, keepdim=True).indices
         image.array = torch.from_numpy(values[classes.numpy()])
@@ -73,6 +84,25 @@ def predictor(model: str, scan: str, out: str) -> Callable[[], None]:
         nib.save(nib.Nifti1Image(restored.numpy()[0].astype(np.uint8), restored.affine.numpy()), out)
 
     return work
+
+
+def averaged(volume: torch.Tensor, size: list[int]) -> torch.Tensor:
+    """Shrink a (1, x, y, z) volume as segtrial does. MONAI's `Spacing` samples points, and keeps all their noise."""
+    for source, target in zip(volume.shape[1:], size, strict=True):
+        step = source / target
+        distance = (torch.arange(source)[:, None] + 0.5 - (torch.arange(target) + 0.5) * step).abs()
+        weights = ((max(step, 1) + 1) / 2 - distance).clamp(0, 1)
+        volume = torch.tensordot(volume, weights / weights.sum(0), ([1], [0]))
+    return volume
+
+
+def even_overlap(size: int, side: int) -> float:
+    """The overlap that spreads MONAI's windows along an axis as segtrial spreads those that overlap by half.
+
+    By itself MONAI steps by half a window and moves only the last one back, which shows each window other anatomy.
+    """
+    steps = math.ceil((size - side) / (side / 2))
+    return 1 - (math.ceil((size - side) / steps) + 0.01) / side if steps > 0 else 0.5
 
 
 def metrics(predictions: str, references: str) -> dict:
