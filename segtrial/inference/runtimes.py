@@ -1,6 +1,7 @@
 """Open a `.keras` or `.onnx` file without running any code from it. Only the runtime that it needs is imported."""
 
 import hashlib
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -82,7 +83,12 @@ def _onnx(path: Path) -> Runtime:
     inputs, output = session.get_inputs(), session.get_outputs()[0].name
 
     def run(windows: np.ndarray, **optional: np.ndarray) -> np.ndarray:
-        return session.run([output], {inputs[0].name: windows, **optional})[0]
+        try:
+            return session.run([output], {inputs[0].name: windows, **optional})[0]
+        except Exception as error:  # ONNX Runtime has no exception of its own for this.
+            if re.search("Failed to allocate|bad.alloc|out of memory", str(error)):
+                raise MemoryError(str(error)) from error
+            raise
 
     shape = _only_shape(path, [tuple(each.shape) for each in inputs])
     return Runtime(shape, run, session.get_modelmeta().custom_metadata_map)

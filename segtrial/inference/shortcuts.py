@@ -13,8 +13,8 @@ _AIR_MARGIN = 0.1
 """A voxel counts as air if its normalised intensity is at most this far above the scan's background."""
 _MIN_FOREGROUND_PROBABILITY = 0.2
 """The coarse pass treats a voxel as possible foreground if its foreground probability is over this."""
-_MIN_BLEND_WEIGHT = 0.05
-"""A window is not needed for a voxel if its blending weight there is below this."""
+_MOST_LOST_WEIGHT = 0.1
+"""At a voxel of possible foreground, the windows that are left out may have this much blending weight together."""
 
 
 def not_air(lattice: Lattice) -> np.ndarray:
@@ -33,29 +33,47 @@ def near_foreground(
     of those that find something and the others count as background, so no window runs twice.
     """
     wanted = _tissue(lattice) if skip_air else np.ones(lattice.volume.shape[:3], bool)
-    first = _whole_batches([index for index in _covering(lattice, wanted) if chosen[index]], chosen, batch)
-    if not 0 < len(first) < np.count_nonzero(chosen):
+    covering = [index for index in _covering(lattice, wanted) if chosen[index]]
+    if not 0 < len(covering) < np.count_nonzero(chosen):
         return chosen
     found, needed, left = np.zeros_like(wanted), np.zeros_like(chosen), chosen.copy()
-    for position in range(0, len(first), batch):
-        group = first[position : position + batch]
-        if lattice.is_full:
-            # What cannot be kept would run twice, so the rest of the scan gets all its windows.
-            for index in group:
-                found[lattice.box(index)] = True
-            continue
-        for index, scores in zip(group, lattice.compute(predictor, group, batch), strict=True):
+    order = covering + _fillers(covering, chosen, batch)
+    for position, scores in enumerate(lattice.compute(predictor, order, batch)):
+        index = order[position]
+        if position >= len(covering) or lattice.is_full:
+            # These scores are only kept for later, so that the size of a batch decides nothing.
+            lattice.keep(index, scores)
+        else:
             left[index] = False
             if (foreground := scores[..., 0] < 1 - _MIN_FOREGROUND_PROBABILITY).any():
                 found[lattice.box(index)] |= foreground
                 needed[index] = True
                 lattice.keep(index, scores)
-    for x, y, z in np.argwhere(left).tolist():
-        if (inside := found[lattice.box((x, y, z))]).any():
-            along_x, along_y, along_z = lattice.weights
-            weights = np.outer(along_x[x], along_y[y])[..., None] * along_z[z]
-            needed[x, y, z] = (inside & (weights >= _MIN_BLEND_WEIGHT)).any()
-    return needed
+        if lattice.is_full and (position + 1) % batch == 0:
+            break
+    # What cannot be kept would run twice, so what the pass did not reach gets all its windows.
+    for index in covering:
+        if left[index]:
+            found[lattice.box(index)] = True
+    return needed | _weighty(lattice, left, found)
+
+
+def _weighty(lattice: Lattice, candidates: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """The candidates that remain once the lightest are left out, as far as the `found` voxels can spare them."""
+    along_x, along_y, along_z = lattice.weights
+
+    def weights(index: Index) -> np.ndarray:
+        x, y, z = index
+        return np.outer(along_x[x], along_y[y])[..., None] * along_z[z] * found[lattice.box(index)]
+
+    touching = [(x, y, z) for x, y, z in np.argwhere(candidates).tolist() if found[lattice.box((x, y, z))].any()]
+    kept, lost = np.zeros_like(candidates), np.zeros(found.shape, np.float32)
+    for index in sorted(touching, key=lambda index: weights(index).max()):
+        with_this = lost[lattice.box(index)] + weights(index)
+        kept[index] = with_this.max() > _MOST_LOST_WEIGHT
+        if not kept[index]:
+            lost[lattice.box(index)] = with_this
+    return kept
 
 
 def _tissue(lattice: Lattice) -> np.ndarray:
@@ -81,9 +99,9 @@ def _along(wanted: ArrayLike, starts: list[int], side: int) -> Iterator[tuple[in
         position = starts[index] + side
 
 
-def _whole_batches(indices: list[Index], chosen: np.ndarray, batch: int) -> list[Index]:
+def _fillers(indices: list[Index], chosen: np.ndarray, batch: int) -> list[Index]:
     """A short batch costs as much as a whole one, so it is filled with the chosen windows nearest the middle."""
     others = sorted({(x, y, z) for x, y, z in np.argwhere(chosen).tolist()} - set(indices))
     middle = (np.array(chosen.shape) - 1) / 2
     others.sort(key=lambda index: float(np.abs(index - middle).sum()))
-    return indices + others[: -len(indices) % batch]
+    return others[: -len(indices) % batch]

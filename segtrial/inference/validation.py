@@ -18,7 +18,7 @@ from segtrial.evaluation.scores import BoxScore, Scores, score_case
 from segtrial.evaluation.suspicions import doubt_scores
 from segtrial.inference.locating import Search
 from segtrial.inference.segmenter import Segmenter
-from segtrial.machine import Progress, ahead
+from segtrial.machine import Progress
 from segtrial.workspace import Workspace
 
 
@@ -45,8 +45,8 @@ class Validator:
         names = {region.number: region.name for region in regions}
         rows, undrawn = [], 0
         packed: dict[str, bytes] = {}
-        # The network works on the next case while this one is measured.
-        for done, (case, (*maps, known)) in enumerate(zip(cases, ahead(self._class_maps, cases), strict=True), start=1):
+        for done, case in enumerate(cases, start=1):
+            *maps, known = self._class_maps(case)
             if pictures:
                 # Which cases are drawn is known only at the end. A mask packs to a few kilobytes.
                 packed[case.facts.name] = isal_zlib.compress(maps[0].tobytes("F"))

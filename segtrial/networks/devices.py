@@ -26,8 +26,10 @@ def gpu_memory() -> float:
         return math.inf
     # TensorFlow has no public call for this.
     from tensorflow.python.client.device_lib import list_local_devices
+    from tensorflow.python.eager.context import context
 
-    least = min(each.memory_limit for each in list_local_devices() if each.device_type == "GPU")
+    # With this process's own configuration, it opens only the GPUs that are visible.
+    least = min(each.memory_limit for each in list_local_devices(context().config) if each.device_type == "GPU")
     return max(1, least // 2**30) * 2**30
 
 

@@ -24,7 +24,8 @@ def read_ancestor(path: Path) -> SavedModel:
     if not path.is_dir():
         raise FileError(
             path,
-            "is no model folder. A run can start only from a model that segtrial trained, such as an exported one.",
+            "is no model folder. A run can start only from a model that segtrial trained. "
+            "Give its URI, or export it as a folder.",
         )
     return SavedModel.read(path)
 

@@ -138,6 +138,33 @@ def test_the_shortcuts_never_run_more_batches_than_all_windows_do(monkeypatch, s
     np.testing.assert_array_equal(scores.argmax(-1), volume[..., 0] > 2)
 
 
+@pytest.mark.parametrize("overlap", [0.5, 0.75, 0.9])
+def test_at_any_overlap_the_coarse_pass_costs_a_find_at_most_a_tenth(overlap):
+    volume = np.ones((30, 30, 30, 1), np.float32)
+    volume[11:15, 14:18, 8:12] = 3
+    lattice = Lattice(volume, (12, 12, 12), overlap)
+    chosen = near_foreground(lattice, bright, 4, np.ones(lattice.shape, bool))
+    scores = np.concatenate(list(blend(lattice, bright, 4, chosen)), axis=2)
+    assert (scores[volume[..., 0] > 2, 1].min() > 0.899, chosen.mean() < 0.5) == (True, True)
+
+
+@pytest.mark.parametrize("room", [0, 2**28])
+def test_the_window_batch_does_not_change_what_the_coarse_pass_finds(monkeypatch, room):
+    def away_from_edges(windows):
+        inner = np.zeros_like(windows)
+        inner[:, 2:-2, 2:-2, 2:-2] = windows[:, 2:-2, 2:-2, 2:-2]
+        return bright(inner)
+
+    monkeypatch.setattr("segtrial.inference.windows._KEPT_BYTES", room)
+    volume = np.ones((36, 36, 36, 1), np.float32)
+    volume[10:14, 16:20, 16:20] = volume[27:30, 15:18, 4:7] = 3
+    lattices = {batch: Lattice(volume, (12, 12, 12), 0.5) for batch in (1, 4, 16, 200)}
+    everywhere = np.ones(lattices[1].shape, bool)
+    first, *others = (near_foreground(each, away_from_edges, batch, everywhere) for batch, each in lattices.items())
+    assert first.any()
+    assert all(np.array_equal(first, other) for other in others)
+
+
 def test_the_coarse_pass_covers_only_the_body_and_the_air_inside_it():
     volume = np.zeros((64, 64, 16, 1), np.float32)
     volume[8:10, 24:40] = volume[54:56, 24:40] = 1

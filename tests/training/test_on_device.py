@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from segtrial import library
+from segtrial.networks.runtime import tf
 from segtrial.training.patches import Patches, drawing
 from segtrial.training.patches.augment import IntensityChange
+from segtrial.training.patches.on_device import Augmenter, specs_like
 from tests.support import load, save, set_up, tiny, write_cases
 
 SIGHTINGS = {0: ((3, 4, 5), (6, 8, 7))}
@@ -51,6 +53,23 @@ def test_the_device_makes_the_same_groups_as_the_host(data, workspace, monkeypat
                 assert np.sum(ours.numpy() != theirs) <= 2, name
             else:
                 np.testing.assert_allclose(ours, theirs, atol=2e-3, err_msg=name)
+
+
+@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this TensorFlow has no GPU kernels")
+@pytest.mark.parametrize("known", [(SIGHTINGS,), (SIGHTINGS, MASKS)])
+def test_every_operation_has_a_gpu_kernel_for_its_types(data, workspace, known):
+    from tensorflow.python.framework.kernels import get_registered_kernels_for_op
+
+    *_, patches = set_up(write_cases(data), workspace, tiny(method="mixmatch", labelled=1, spacing=[1, 1, 1]))
+    specs = specs_like(patches.cuts(0, *known))
+    graph = tf.function(Augmenter(patches.card.plan.patch).group, autograph=False).get_concrete_function(specs).graph
+
+    def suits(kernel, operation):
+        types = [(operation.node_def.attr[each.name].type, each.allowed_values.list.type) for each in kernel.constraint]
+        return kernel.device_type in ("GPU", "DEFAULT") and all(own in allowed for own, allowed in types)
+
+    for operation in graph.get_operations():
+        assert any(suits(each, operation) for each in get_registered_kernels_for_op(operation.type).kernel), operation
 
 
 def test_noise_has_its_strength_and_is_a_function_of_seed_and_step(phantoms, workspace, monkeypatch):

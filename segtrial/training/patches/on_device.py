@@ -116,12 +116,13 @@ def _read(boxes: Boxes, offsets: Offsets, taps: Callable[[tf.Tensor], Taps]) -> 
             held = tf.clip_by_value(at, 0.0, tf.cast(size - 1, tf.float32))
             weight = tf.where(held == at, weight, 0.0)[..., None]
             steps[-1].append((tf.cast(held, tf.int64) * strides[axis], weight))
-    fill = _by_patch(boxes.fill)
+    # A GPU cannot gather integers of 8 or 16 bits.
+    voxels, fill = tf.cast(boxes.voxels, tf.float32), _by_patch(boxes.fill)
 
     # Summed as differences from the fill, so that a tap outside the volume needs only a weight of zero.
     def along(axis: int, index: tf.Tensor) -> tf.Tensor:
         if axis == 3:
-            return tf.cast(tf.gather(boxes.voxels, index), tf.float32) - fill
+            return tf.gather(voxels, index) - fill
         return tf.add_n([weight * along(axis + 1, index + step) for step, weight in steps[axis]])
 
     return along(0, _by_patch(boxes.first)) + fill
@@ -134,7 +135,10 @@ def _normalised(images: tf.Tensor, normalisation: tf.Tensor) -> tf.Tensor:
 
 def _changed(images: tf.Tensor, changes: Changes) -> tf.Tensor:
     for name, matrices in zip("xyz", changes.blur, strict=True):
-        images = tf.einsum(f"bn{name},bxyzc->{'bxyzc'.replace(name, 'n')}", matrices, images)
+        # As a difference, so that a GPU's rounding of the product leaves the patches that are not blurred untouched.
+        images += tf.einsum(
+            f"bn{name},bxyzc->{'bxyzc'.replace(name, 'n')}", matrices - tf.eye(matrices.shape[1]), images
+        )
     low = tf.reduce_min(images, (1, 2, 3), keepdims=True)
     span = tf.reduce_max(images, (1, 2, 3), keepdims=True) - low + LEAST_SPAN
     images = ((images - low) / span) ** _by_patch(changes.gamma) * span + low
