@@ -9,7 +9,7 @@ from filelock import Timeout
 
 from segtrial.errors import FileError
 from segtrial.experiments.runs import RunFolder
-from segtrial.training.records import LOCATOR_FOLDER
+from segtrial.training.records import CHECKPOINT_FILE, LOCATOR_FOLDER
 from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,12 @@ def clean_workspace(workspace: Workspace, dry_run: bool = False, unfinished: boo
                 freed += _remove(folder, dry_run)
             else:
                 kept += 1
+    # A finished registration removes its own checkpoint.
+    for folder in sorted(workspace.registrations.glob("*")):
+        with suppress(Timeout), workspace.lock(f"registration-{folder.name}").acquire(timeout=0):
+            if (folder / CHECKPOINT_FILE).exists():
+                freed += _remove(folder, dry_run) if unfinished else 0
+                kept += not unfinished
     if kept:
         logger.info("Kept %d stopped run(s) that can still resume. --unfinished removes them.", kept)
     return freed

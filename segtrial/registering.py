@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,6 +38,7 @@ def registration_validate(
     registration: Registration = Registration(),
     *,
     reading: Reading = Reading(),
+    labels: Mapping[str, Sequence[int]] | None = None,
     experiment: str = "segtrial",
     workspace: Place | None = None,
 ) -> RegistrationValidateResult:
@@ -47,7 +49,12 @@ def registration_validate(
         from segtrial.flows.registration import registration_validate_flow
 
         return registration_validate_flow(
-            str(Path(data).expanduser().resolve()), str(model), registration, experiment, reading
+            str(Path(data).expanduser().resolve()),
+            str(model),
+            registration,
+            experiment,
+            reading,
+            Settings.model_validate({"labels": labels}).labels,
         )
 
 

@@ -68,6 +68,10 @@ class Workspace:
         return self.root / "runs"
 
     @property
+    def registrations(self) -> Path:
+        return self.root / "registrations"
+
+    @property
     def predictions(self) -> Path:
         """Where the service puts masks for which nobody named a folder."""
         return Path(os.environ.get("SEGTRIAL_PREDICTIONS") or self.root / "predictions")

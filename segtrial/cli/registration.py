@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from segtrial import api
 from segtrial.cli import output
 from segtrial.cli.options import Common, Config, Data, One, Pairs, load_settings, only, without
 from segtrial.config import Reading
+from segtrial.errors import InputError
 
 if TYPE_CHECKING:
     from segtrial.registration.results import RegistrationTrainResult, RegistrationValidateResult
@@ -58,12 +60,16 @@ def validate(
 ) -> None:
     """Score a registration model on pairs of scans that it never learned from."""
     own = _pairing(atlas, pairs) | {"registration.validation_batch": batch, "experiment": experiment}
-    settings = load_settings(config, only(given, "registration", "experiment", *Reading.model_fields), own)
+    for pair in given:
+        if re.match(r"registration\.(?!(atlas|pairs|validation_batch)=)", pair):
+            raise InputError(f"'{pair}' has no effect here, since the model was trained with its own. Leave it out.")
+    settings = load_settings(config, only(given, "registration", "labels", "experiment", *Reading.model_fields), own)
     result = api.registration_validate(
         model,
         data,
         settings.registration,
         reading=settings.reading,
+        labels=settings.labels,
         experiment=settings.experiment,
         workspace=common.workspace,
     )

@@ -32,8 +32,10 @@ class RegistrationFolder:
     ) -> Self:
         """The same data, pairs, settings and code give the same folder, so that the run is resumed or reused."""
         scans = [(case.name, case.image.affine) for case in pairing.training]
-        parts = survey.digest(), scans, pairing.listed, pairing.validation, settings, options, source_digest()
-        return cls(workspace.root / "registrations" / digest(*parts))
+        # The validation's batch changes only its speed.
+        own = options.model_dump(mode="json", exclude={"validation_batch"})
+        parts = survey.digest(), scans, pairing.listed, pairing.validation, settings, own, source_digest()
+        return cls(workspace.registrations / digest(*parts))
 
     @property
     def model(self) -> Path:

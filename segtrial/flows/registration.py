@@ -7,7 +7,7 @@ from pathlib import Path
 from prefect import flow
 from prefect.runtime import flow_run
 
-from segtrial.config import ExperimentName, Reading, Registration, Settings
+from segtrial.config import ExperimentName, LabelValues, Name, Reading, Registration, Settings
 from segtrial.data.survey import Survey
 from segtrial.experiments.registrations import RegistrationFolder
 from segtrial.orchestration.artifacts import describe_run, show_summary
@@ -93,6 +93,7 @@ def registration_validate_flow(
     registration: Registration = Registration(),
     experiment: ExperimentName = "segtrial",
     reading: Reading = Reading(),
+    labels: dict[Name, LabelValues] | None = None,
 ) -> RegistrationValidateResult:
     """Score a registration model on pairs of scans that it never learned from.
 
@@ -102,12 +103,13 @@ def registration_validate_flow(
         registration: Its atlas, pairs and validation batch apply here.
         experiment: The MLflow experiment.
         reading: How to tell the subjects, and how to read the masks.
+        labels: The labels to score, each with its mask values. All if empty.
     """
     with flow_workspace() as workspace, Meter() as meter, ExitStack() as files:
         store = Store.open(workspace)
         folder = files.enter_context(model_folder(model := pinned(store, model), workspace))
         card = RegistrationModel.read(folder).card
-        survey = Survey.read(survey_path := check(Path(data), workspace.root, reading, needs_masks=False))
+        survey = Survey.read(survey_path := check(Path(data), workspace.root, reading, labels, needs_masks=False))
         pairs, left_out = pair_for_validation(survey, card.trained_on, registration)
         data_name = survey.dataset.source.name
         run_id = store.create_run(experiment, f"validate {short_name(model)} on {data_name}", meter.started)
@@ -116,7 +118,7 @@ def registration_validate_flow(
             add_input(store, run_id, model)
             log.params({"model": model, "data.digest": survey.digest(), "cases.left_out": left_out})
             scores = TaskTimer(log, None).run(
-                tasks.validate, folder, survey_path, pairs, Settings(), registration.validation_batch, log
+                tasks.validate, folder, survey_path, pairs, Settings(labels=labels), registration.validation_batch, log
             )
             result = RegistrationValidateResult(**dict(scores), run_id=run_id, run_url=url, left_out=left_out)
             describe_run(log, page := registration_page(result, model, data_name))

@@ -150,7 +150,7 @@ class SavedModel:
 
     def content(self) -> str:
         """A hash of the weights. It is what tells models apart, whatever their names, versions or runs."""
-        return digest({name: hashlib.sha256(weight.tobytes()).hexdigest() for name, weight in self.weights.items()})
+        return weights_digest(self.weights)
 
     def write(self, folder: Path) -> None:
         with atomic_write(folder / "weights.npz") as file:
@@ -177,6 +177,10 @@ class SavedModel:
             return cls(card, weights)
         except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
             raise FileError(folder / "weights.npz", f"cannot be read ({error}). Copy the model again.") from error
+
+
+def weights_digest(weights: dict[str, np.ndarray]) -> str:
+    return digest({name: hashlib.sha256(weight.tobytes()).hexdigest() for name, weight in weights.items()})
 
 
 def inner_folder(folder: Path) -> Path:

@@ -1,5 +1,6 @@
 """Register one scan onto another, and write the results on the fixed scan's own grid."""
 
+import hashlib
 import logging
 import tempfile
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import numpy as np
 from segtrial.data.cache import resample_scan
 from segtrial.data.cases import Case, Dataset, case_name
 from segtrial.data.facts import ImageFacts, image_facts
-from segtrial.data.formats import format_by_name
+from segtrial.data.formats import digest_of_files, format_by_name
 from segtrial.data.formats.volume import LPS, Output
 from segtrial.data.intensity import AIR_HU
 from segtrial.data.masks import read_case_mask
@@ -25,11 +26,11 @@ from segtrial.registration.network import load_network
 from segtrial.registration.placing import place
 from segtrial.registration.registrar import Registrar
 from segtrial.registration.results import Registered
+from segtrial.storage import digest
 from segtrial.text import by
 
 logger = logging.getLogger(__name__)
 
-_ORIGIN = "registration"
 _MUCH_LARGER, _MUCH_FINER = 1.5, 1.5
 
 
@@ -76,30 +77,56 @@ def itk_field(mapping: Mapping, fixed: Scan) -> np.ndarray:
 def apply_files(
     model: RegistrationModel, moving: Path, fixed: Path, out: Path, mask: Path | None = None, inverse: bool = False
 ) -> Registered:
-    """`mask` belongs to the moving scan. Files that someone has edited are never replaced."""
+    """`mask` belongs to the moving scan. Only this model's untouched results for these same files are replaced."""
     scans = [read_image([path]) for path in (moving, fixed)]
     values = _read_mask(mask, scans[0]) if mask else None
     stem = " onto ".join(case_name(path) or path.name for path in (moving, fixed)).replace(" ", "_")
-    paths = {
-        "image": out / f"{stem}.nii.gz",
-        "mask": out / f"{stem}_mask.nii.gz" if mask else None,
-        # NRRD states the axes of its vectors, about which programs disagree in NIfTI.
-        "field": out / f"{stem}_field.nrrd",
-        "inverse_field": out / f"{stem}_inverse_field.nrrd" if inverse else None,
+    # NRRD states the axes of its vectors, about which programs disagree in NIfTI.
+    endings = {
+        "image": ".nii.gz",
+        "mask": "_mask.nii.gz",
+        "field": "_field.nrrd",
+        "inverse_field": "_inverse_field.nrrd",
     }
-    for path in filter(None, paths.values()):
-        if path.exists() and format_by_name(path).module.origin(path) != _ORIGIN:
-            raise FileError(path, "exists and is not an untouched result of segtrial's. Give another output folder.")
+    paths = {name: out / f"{stem}{ending}" for name, ending in endings.items()}
+    origins = dict.fromkeys(paths, digest(model.content(), digest_of_files([moving]), digest_of_files([fixed])))
+    if values is not None:
+        origins["mask"] += f" {digest(hashlib.sha256(values.tobytes()).hexdigest())}"
+    # Also those that were not asked for, which would otherwise seem to belong to the new results.
+    for name, path in paths.items():
+        _require_replaceable(path, origins[name])
     found = align(model, Registrar(model.card, load_network(model)), *scans)
     for warning in found.warnings:
         logger.warning("%s", warning)
-    _write(paths["image"], warped_image(found.forward, *scans), scans[1])
-    _write(paths["field"], itk_field(found.forward, scans[1]), scans[1])
+    written: dict[str, Path | None] = dict.fromkeys(paths)
+
+    def write(name: str, voxels: np.ndarray, like: Scan) -> None:
+        written[name] = _write(paths[name], Output(voxels, like.header, origins[name]))
+
+    write("image", warped_image(found.forward, *scans), scans[1])
+    write("field", itk_field(found.forward, scans[1]), scans[1])
     if values is not None:
-        _write(paths["mask"], scans[1].as_stored(found.forward.nearest(values, scans[0].grid, scans[1].grid)), scans[1])
+        write("mask", scans[1].as_stored(found.forward.nearest(values, scans[0].grid, scans[1].grid)), scans[1])
     if inverse:
-        _write(paths["inverse_field"], itk_field(found.backward, scans[0]), scans[0])
-    return Registered.model_validate(paths | {"folding": found.folding, "warnings": found.warnings})
+        write("inverse_field", itk_field(found.backward, scans[0]), scans[0])
+    return Registered.model_validate(written | {"folding": found.folding, "warnings": found.warnings})
+
+
+def field_file(mapping: Mapping, fixed: Scan) -> bytes:
+    """The content of the NRRD file that `apply_files` writes."""
+    with tempfile.TemporaryDirectory() as scratch:
+        return _write(Path(scratch) / "field.nrrd", Output(itk_field(mapping, fixed), fixed.header, "")).read_bytes()
+
+
+def _require_replaceable(path: Path, origin: str) -> None:
+    if not path.exists():
+        return
+    if (found := format_by_name(path).module.origin(path)) is None:
+        raise FileError(path, "exists and is not an untouched result of segtrial's. Give another output folder.")
+    if not found.startswith(origin):
+        raise FileError(
+            path, "is the result of another model, or of other files of the same name. Give another output folder."
+        )
 
 
 def _read_mask(path: Path, scan: Scan) -> np.ndarray:
@@ -111,12 +138,11 @@ def _read_mask(path: Path, scan: Scan) -> np.ndarray:
     return read_case_mask(dataset.cases[0], scan.canvas)[0].values
 
 
-def _write(path: Path | None, voxels: np.ndarray, like: Scan) -> None:
-    assert path is not None
+def _write(path: Path, output: Output) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
-        format_by_name(path).module.write(Path(scratch) / path.name, Output(voxels, like.header, _ORIGIN))
-        (Path(scratch) / path.name).replace(path)
+        format_by_name(path).module.write(Path(scratch) / path.name, output)
+        return (Path(scratch) / path.name).replace(path)
 
 
 def _differences(facts: ImageFacts, card: RegistrationCard) -> Iterator[str]:

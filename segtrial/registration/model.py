@@ -10,7 +10,7 @@ import numpy as np
 from segtrial.data.arrays import read_arrays
 from segtrial.data.intensity import Normalisation
 from segtrial.errors import FileError
-from segtrial.inference.model import REGISTRATION_CARD, inner_folder
+from segtrial.inference.model import REGISTRATION_CARD, inner_folder, weights_digest
 from segtrial.planning.plan import Plan
 from segtrial.storage import Stored, atomic_write
 
@@ -43,6 +43,9 @@ class RegistrationModel:
     weights: dict[str, np.ndarray]
     template: np.ndarray | None = None
     """The (x, y, z) volume on the grid to which every scan is fitted, if they are aligned by an affine fit."""
+
+    def content(self) -> str:
+        return weights_digest(self.weights)
 
     def write(self, folder: Path) -> None:
         extra = {} if self.template is None else {_TEMPLATE: self.template}

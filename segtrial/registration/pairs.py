@@ -2,10 +2,13 @@
 
 import csv
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+from scipy.cluster.hierarchy import DisjointSet
 
 from segtrial.config import FOLDS, Registration, Settings
 from segtrial.data.cases import case_name
@@ -41,7 +44,10 @@ def pair_for_training(survey: Survey, settings: Settings, options: Registration,
         training = [atlas, *(case for case in training if case.name != atlas.name)]
         listed = [Pair(case.name, atlas.name) for case in training[1:]]
     elif options.pairs:
-        names, pairs = {case.name for case in training}, read_pairs(Path(options.pairs), survey)
+        pairs = read_pairs(Path(options.pairs), survey)
+        if not survey.dataset.folds:
+            training, held_out = _together(pairs, training, held_out)
+        names = {case.name for case in training}
         listed = [pair for pair in pairs if names.issuperset(pair)]
         used = {name for pair in listed for name in pair}
         training = [case for case in training if case.name in used]
@@ -52,6 +58,8 @@ def pair_for_training(survey: Survey, settings: Settings, options: Registration,
     validation = pairs_among(held_out, survey, options)
     if options.pairs and (unused := len(pairs) - len(listed) - len(validation)):
         logger.warning("%d listed pair(s) have a scan on each side of the split, and are not used.", unused)
+    if not validation and settings.fold != "all":
+        logger.warning("No pair is held out, so this model will not be scored. Try another --fold, or add scans.")
     return Pairing(tuple(training), tuple(listed), validation)
 
 
@@ -65,7 +73,7 @@ def pair_for_validation(
         cases = [case for case in cases if case.name in reserved]
     if not (pairs := pairs_among(cases, survey, options)):
         raise FileError(
-            survey.dataset.source,
+            options.pairs or survey.dataset.source,
             f"has no pair of scans that the model never learned from; it learned from {left_out}. Give unseen ones.",
         )
     return pairs, left_out
@@ -123,6 +131,28 @@ def _named(names: dict[str, str], text: str, source: str) -> str:
             return names[form]
     examples = some(list(dict.fromkeys(names.values())), 3)
     raise InputError(f"{source} names '{text}', which is not a scan of the data. Add it, or give one of {examples}.")
+
+
+def _together(
+    pairs: Sequence[Pair], training: Sequence[CaseFacts], held_out: Sequence[CaseFacts]
+) -> tuple[list[CaseFacts], list[CaseFacts]]:
+    """Put subjects that listed pairs connect on the side of the first, by name, so that none of the pairs is lost.
+
+    Subjects that over half of the pairs connect stay where they are, or one side would be left with too little.
+    """
+    cases = {case.name: case for case in (*training, *held_out)}
+    subjects, is_held = subject_groups(list(cases.values())), {case.name for case in held_out}
+    linked = DisjointSet(subjects.values())
+    usable = [pair for pair in pairs if cases.keys() >= set(pair)]
+    for moving, fixed in usable:
+        linked.merge(subjects[moving], subjects[fixed])
+    counts = Counter(linked[subjects[pair.moving]] for pair in usable)
+    firsts: dict[object, str] = {}
+    sides: tuple[list[CaseFacts], list[CaseFacts]] = [], []
+    for name, case in sorted(cases.items()):
+        first = firsts.setdefault(group := linked[subjects[name]], name)
+        sides[(name if counts[group] > len(usable) / 2 else first) in is_held].append(case)
+    return sides
 
 
 def _split(survey: Survey, settings: Settings, workspace: Workspace) -> tuple[list[CaseFacts], list[CaseFacts]]:

@@ -1,5 +1,6 @@
 """Bring a scan to the model's grid, in world coordinates: by its centre, or by an affine fit to a template."""
 
+import logging
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +12,12 @@ from segtrial.data.intensity import normalise
 from segtrial.errors import FileError
 from segtrial.registration.model import RegistrationCard
 
+logger = logging.getLogger(__name__)
+
 OUTSIDE = 255
 """In a placed class map, a voxel of the grid that the scan does not cover."""
 _FIT_SIDE = 48
+_NEAR_FRACTION, _POOR_CORRELATION = 0.1, 0.3
 
 
 class Placed(NamedTuple):
@@ -45,7 +49,7 @@ def place(
     centre = apply_affine(own, first + np.subtract(shape, 1) / 2)
     to_world = from_matvec(np.diag(card.spacing), centre - card.spacing * np.subtract(shape, 1) / 2)
     if template is not None:
-        to_world = to_world @ _fitted(_sampled(image[..., 0], np.linalg.solve(own, to_world), shape), template, source)
+        to_world = own @ _best_fit(image[..., 0], np.linalg.solve(own, to_world), template, source)
     matrix = np.linalg.solve(own, to_world)
     channels = [_sampled(channel, matrix, shape) for channel in np.moveaxis(image, -1, 0)]
     known = np.zeros(voxels.shape[:3], np.uint8) if classes is None else classes
@@ -62,8 +66,34 @@ def _sampled(volume: np.ndarray, matrix: np.ndarray, shape: tuple[int, ...]) -> 
     return ndimage.affine_transform(volume, matrix, output_shape=shape, order=1, mode="nearest")
 
 
-def _fitted(volume: np.ndarray, template: np.ndarray, source: object) -> np.ndarray:
-    """4x4, from the template's voxels to the matching ones of a volume on the same grid."""
+def _best_fit(volume: np.ndarray, centred: np.ndarray, template: np.ndarray, source: object) -> np.ndarray:
+    """4x4, from the template's voxels to the matching ones of a whole scan. `centred` is the same without a fit.
+
+    A fit finds only what is near its start, so it also starts from where the centres of mass coincide.
+    """
+    starts, shifted = [centred], centred.copy()
+    shifted[:3, 3] += _centre_of_mass(volume) - apply_affine(centred, _centre_of_mass(template))
+    if np.abs(shifted - centred).max() > _NEAR_FRACTION * min(template.shape):
+        starts.append(shifted)
+    fits = [(*_fitted(_sampled(volume, start, template.shape), template, source), start) for start in starts]
+    correlation, matrix, start = max(fits, key=lambda fit: fit[0])
+    if correlation < _POOR_CORRELATION:
+        logger.warning(
+            "%s: fits the other scans poorly, with a correlation of %.2f. Check its result, or crop it like them.",
+            source,
+            correlation,
+        )
+    return start @ matrix
+
+
+def _centre_of_mass(volume: np.ndarray) -> np.ndarray:
+    if volume.min() == volume.max():
+        return (np.array(volume.shape) - 1) / 2
+    return np.array(ndimage.center_of_mass(volume - volume.min()))
+
+
+def _fitted(volume: np.ndarray, template: np.ndarray, source: object) -> tuple[float, np.ndarray]:
+    """The correlation, and the 4x4 from the template's voxels to the matching ones of a volume on the same grid."""
     # Imported here, since a model that aligns by centres may run without it.
     import SimpleITK as sitk
 
@@ -90,4 +120,8 @@ def _fitted(volume: np.ndarray, template: np.ndarray, source: object) -> np.ndar
             str(source), "could not be fitted to the other scans. Set registration.align=centres."
         ) from error
     matrix, centre = np.reshape(transform.GetMatrix(), (3, 3)), np.array(transform.GetCenter())
-    return from_matvec(matrix, centre + transform.GetTranslation() - matrix @ centre)
+    fit = from_matvec(matrix, centre + transform.GetTranslation() - matrix @ centre)
+    # ITK's own figure is of the overlap alone, which a fit can improve by sliding off the scan.
+    with np.errstate(invalid="ignore"):
+        correlation = np.corrcoef(_sampled(volume, fit, template.shape).ravel(), template.ravel())[0, 1]
+    return float(np.nan_to_num(correlation)), fit

@@ -37,6 +37,7 @@ def plan_grid(images: Sequence[ImageFacts], labels: int, settings: Settings, wor
     speed = measured_speed(workspace) if settings.minutes else None
     affordable = math.inf if settings.spacing else max(step_flops(settings, device(), speed), _LEAST_FLOPS[device()])
     channels, memory = 2 * len(images[0].channels), _MEMORY_FRACTION * free_memory()
+    too_large = False
     for rung in itertools.count():
         spacing = np.where(flat, finest, np.maximum(finest, float(f"{finest.min() * 2 ** (rung / 6):.2g}")))
         sides = np.where(flat, 1, extent / spacing)
@@ -47,10 +48,9 @@ def plan_grid(images: Sequence[ImageFacts], labels: int, settings: Settings, wor
         fits = voxels * (_BYTES_A_VOXEL + _BYTES_A_LABEL * labels) <= memory
         if shape == stride or (fits and training_flops(shape, levels, channels) <= affordable):
             break
+        too_large = not fits
     if rung:
-        remedy = (
-            "They would not fit in memory" if settings.spacing else "Train longer, or set spacing, for a finer grid"
-        )
+        remedy = "They would not fit in memory" if too_large else "Train longer, or set spacing, for a finer grid"
         logger.info("The scans are registered at %s mm, not at %s. %s.", by(spacing), by(finest), remedy)
     network = {"multiple": stride, "levels": levels, "norm": settings.network.norm or "instance"}
     grid = Resampling(spacing=spacing.tolist(), thick_as_thin=True)

@@ -115,4 +115,4 @@ def _doubts(metrics: dict[str, float | None]) -> Iterator[str]:
     if (metrics["folding"] or 0) > _MUCH_FOLDING:
         yield f"{metrics['folding']:.1%} of the voxels fold. Raise registration.smoothness."
     if (metrics["dice"] or 0) < (metrics["dice_before"] or 0):
-        yield "The masks overlap less than before the registration. Train longer, or set registration.align=affine."
+        yield "The masks overlap less than before registering. Train longer, or with another registration.align."

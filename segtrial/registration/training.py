@@ -1,5 +1,6 @@
 """Prepare and train a registration model. A run's folder holds its card, its checkpoint and its model."""
 
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,8 @@ from segtrial.training.loop import Listener, fit
 from segtrial.training.recipe import checked_labels
 from segtrial.training.records import CHECKPOINT_FILE, MODEL_FOLDER
 from segtrial.workspace import Workspace
+
+logger = logging.getLogger(__name__)
 
 CT_WINDOW = CtWindow(low=-300, high=500, mean=0, deviation=200)
 """Air and dense bone would otherwise outweigh all soft tissue."""
@@ -104,6 +107,8 @@ def train_registration(prepared: PreparedRegistration, listener: Listener) -> Ch
     def validate(epoch: int) -> float | None:
         return validator.score(pairs, distances=False).metrics["dice"] if pairs and epoch % every == 0 else None
 
+    if (prepared.folder / CHECKPOINT_FILE).exists():
+        logger.info("Resuming from the last checkpoint.")
     feed = PairFeed(prepared.pairing, volumes, prepared.settings, prefers_masks=bool(options.dice_weight))
     done = fit(learner, feed, prepared.folder / CHECKPOINT_FILE, listener, validate, len(pairs))
     RegistrationModel(prepared.card, learner.weights(), prepared.template).write(prepared.folder / MODEL_FOLDER)

@@ -88,7 +88,7 @@ def export_model(model: str, target: Path, workspace: Workspace) -> Path:
         else:
             raise InputError(f"{model} is a registration model, which exports as a folder only. Leave .onnx out.")
     except (PermissionError, FileExistsError, NotADirectoryError) as error:
-        raise FileError(target, f"cannot be written ({error.strerror}). Give another folder.") from error
+        raise FileError(target, f"cannot be written ({error.strerror}). Give another path.") from error
     return target
 
 

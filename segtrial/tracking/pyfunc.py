@@ -21,7 +21,7 @@ from segtrial.errors import InputError
 from segtrial.inference.model import REGISTRATION_CARD, SavedModel
 from segtrial.inference.one_scan import load_scan, predict_scan
 from segtrial.inference.segmenter import Segmenter
-from segtrial.registration.applying import align, itk_field, warped_image
+from segtrial.registration.applying import align, field_file, warped_image
 from segtrial.registration.model import RegistrationModel
 from segtrial.registration.network import load_network
 from segtrial.registration.registrar import Registrar
@@ -88,8 +88,7 @@ class AligningModel:
     def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> list[dict[str, str]]:
         """From a table or dictionary of NIfTI files under `moving` and `fixed`, as bytes or base64 text.
 
-        Each pair gives `{"image": base64, "field": base64}`: NIfTI files on the fixed scan's grid. The field has
-        millimetres to the left, back and head on its fourth axis.
+        Each pair gives `{"image": base64, "field": base64}`: a NIfTI and an NRRD file, as `apply` writes them.
         """
         try:
             if not {"moving", "fixed"} <= (set(model_input.keys()) if hasattr(model_input, "keys") else set()):
@@ -102,8 +101,11 @@ class AligningModel:
     def _register(self, *files: Any) -> dict[str, str]:
         moving, fixed = (as_image([read_nifti(Path("the input"), _decoded(file))]) for file in files)
         mapping = align(self.model, self.registrar, moving, fixed).forward
-        arrays = {"image": warped_image(mapping, moving, fixed), "field": itk_field(mapping, fixed)}
-        return {name: base64.b64encode(encode_nifti(array, fixed.header)).decode() for name, array in arrays.items()}
+        results = {
+            "image": encode_nifti(warped_image(mapping, moving, fixed), fixed.header),
+            "field": field_file(mapping, fixed),
+        }
+        return {name: base64.b64encode(content).decode() for name, content in results.items()}
 
 
 def save_pyfunc(model_folder: Path, target: Path) -> None:

@@ -11,7 +11,7 @@ from mlflow.entities import LoggedModelInput, LoggedModelOutput, Run
 from mlflow.exceptions import MlflowException
 
 from segtrial.config import Settings
-from segtrial.errors import InputError
+from segtrial.errors import FileError, InputError
 from segtrial.text import is_model_uri, markdown_text, without_passwords
 from segtrial.tracking.store import EXTRA_REMEDY, Store, is_missing, is_taken, unusable
 from segtrial.workspace import Workspace
@@ -148,4 +148,10 @@ def model_folder(model: str, workspace: Workspace) -> Iterator[Path]:
             ) from error
         except ImportError as error:
             raise InputError(f"{model} cannot be fetched ({error}). {EXTRA_REMEDY}") from error
-        yield Path(local)
+        try:
+            yield Path(local)
+        except FileError as error:
+            # The copy's path would mean nothing to the user.
+            if Path(error.file).is_relative_to(folder):
+                raise FileError(model, error.message) from error
+            raise

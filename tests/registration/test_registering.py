@@ -1,5 +1,6 @@
 import base64
 import gzip
+import shutil
 from types import SimpleNamespace
 
 import nibabel as nib
@@ -9,23 +10,24 @@ import SimpleITK as sitk
 from nibabel.affines import from_matvec
 from scipy.spatial.transform import Rotation
 
-from segtrial import api
+from segtrial import api, time_limit
 from segtrial.config import Registration, Settings
 from segtrial.data.layouts import find_cases
 from segtrial.data.scans import read_image
 from segtrial.data.survey import survey_data
 from segtrial.errors import InputError
 from segtrial.inference.model import SavedModel
-from segtrial.registration import planning
+from segtrial.registration import placing, planning
 from segtrial.registration.applying import align, warped_image
 from segtrial.registration.model import RegistrationModel
 from segtrial.registration.network import VelocityNetwork
 from segtrial.registration.pairs import pair_for_training
 from segtrial.registration.registrar import Registrar
-from segtrial.registration.training import prepare_registration
+from segtrial.registration.training import prepare_registration, train_registration
 from segtrial.tracking.store import Store
+from segtrial.training.loop import Listener
 from segtrial.workspace import Workspace
-from tests.support import load, save, survey
+from tests.support import assert_same_arrays, load, save, survey
 
 SETTINGS = {
     "steps": 120,
@@ -74,13 +76,17 @@ def test_it_learns_to_align_and_logs_the_run(trained):
     assert {name: logged[name] for name in metrics} == pytest.approx(metrics)
     assert {"loss/dice", "epoch/seconds", "validation/dice", "stage/train_seconds"} <= set(logged)
     assert len(client.list_artifacts(result.run_id, "pictures")) == 3
-    assert api.registration_train(*trained.arguments, workspace=trained.workspace.root) == result
+    other_batch = Registration(dice_weight=1, validation_batch=2)
+    assert api.registration_train(*trained.arguments[:2], other_batch, workspace=trained.workspace.root) == result
     assert api.models(workspace=trained.workspace.root).models[0].method == "registration"
 
 
 def test_validation_leaves_out_the_training_scans_and_its_batch_changes_no_score(trained, cli):
     at = ["--workspace", trained.workspace.root]
-    done = cli("registration", "validate", trained.result.model_uri, trained.data, "--batch", 3, *at)
+    command = ["registration", "validate", trained.result.model_uri, trained.data]
+    assert "trained with its own" in cli(*command, "registration.align=affine", *at).err
+    done = cli(*command, "--batch", 3, "labels={body: [1]}", *at)
+    assert done.json["labels"][0]["name"] == "body"
     assert (done.code, done.json["left_out"]) == (0, 20), done.err
     for name in ("dice", "dice_before", "hd95_mm", "folding"):
         assert done.json["metrics"][name] == pytest.approx(trained.result.metrics[name], abs=1e-4)
@@ -122,11 +128,13 @@ def test_simpleitk_reproduces_the_warp_across_orientations_and_spacings(trained,
     back = transform(written["inverse_field"]).TransformPoint(transform(written["field"]).TransformPoint(point))
     assert back == pytest.approx(point, abs=0.5)
     assert cli(*command).code == 0
+    namesake = save(tmp_path / "another" / "moving.nii.gz", *ellipsoid(52)[::2])
+    assert "other files of the same name" in cli(*command[:3], namesake, *command[4:6]).err
     save(tmp_path / "out" / written["mask"], 0 * warped, affine)
     assert "not an untouched result" in cli(*command).err
 
 
-def test_the_model_loads_in_mlflow(trained):
+def test_the_model_loads_in_mlflow(trained, tmp_path):
     import mlflow.pyfunc
 
     files = {
@@ -137,11 +145,17 @@ def test_the_model_loads_in_mlflow(trained):
     warped = nib.Nifti1Image.from_bytes(gzip.decompress(base64.b64decode(answer["image"]))).get_fdata()
     moving, fixed = (ellipsoid(index)[0] for index in range(2))
     assert np.abs(warped - fixed).mean() < 0.6 * np.abs(moving - fixed).mean()
+    (tmp_path / "field.nrrd").write_bytes(base64.b64decode(answer["field"]))
+    field = sitk.DisplacementFieldTransform(sitk.ReadImage(tmp_path / "field.nrrd", sitk.sitkVectorFloat64))
+    scans = [sitk.ReadImage(trained.data / "images" / f"body0{index}.nii.gz") for index in range(2)]
+    np.testing.assert_allclose(sitk.GetArrayFromImage(sitk.Resample(*scans, field)).T, warped, atol=0.05)
 
 
 def test_a_model_of_the_other_kind_is_named(trained, tmp_path):
     with pytest.raises(InputError, match="is a registration model"):
         SavedModel.read(trained.folder)
+    with pytest.raises(InputError, match=f"^{trained.result.model_uri}: is a registration model"):
+        api.predict(trained.result.model_uri, trained.data, tmp_path / "out", workspace=trained.workspace.root)
     (tmp_path / "model.json").write_text("{}")
     with pytest.raises(InputError, match="is a segmentation model"):
         RegistrationModel.read(tmp_path)
@@ -176,6 +190,45 @@ def test_pairs_onto_an_atlas_and_from_a_list(data, workspace):
     (data / "pairs.csv").write_text(f"moving,fixed\n{a},nobody")
     with pytest.raises(InputError, match="names 'nobody', which is not a scan"):
         pair_for_training(found, Settings(), Registration(pairs=data / "pairs.csv"), workspace)
+
+
+def test_no_listed_pair_of_its_own_is_lost_to_the_split(data, workspace):
+    found = survey(write_bodies(data, 20), workspace)
+    (data / "pairs.csv").write_text("moving,fixed\n" + "\n".join(f"body{n:02},body{n + 10}" for n in range(10)))
+    options = Registration(pairs=data / "pairs.csv")
+    folds = [pair_for_training(found, Settings(fold=fold), options, workspace) for fold in range(5)]
+    assert [len(each.listed) + len(each.validation) for each in folds] == [10] * 5
+    assert sorted(pair.moving for each in folds for pair in each.validation) == [f"body{n:02}" for n in range(10)]
+
+
+def test_a_stopped_training_resumes_or_is_cleaned_away(data, workspace, tmp_path):
+    found, options = survey(write_bodies(data, 3), workspace), Registration()
+    settings = Settings(steps=4, fold="all", network={"levels": [{"channels": 8}]})
+    pairing = pair_for_training(found, settings, options, workspace)
+
+    def train(name):
+        prepared = prepare_registration(found, pairing, settings, options, workspace, workspace.registrations / name)
+        train_registration(prepared, Listener())
+        return RegistrationModel.read(prepared.folder / "model").weights
+
+    time_limit.near.set()
+    try:
+        with pytest.raises(time_limit.TimeLimit):
+            train("stopped")
+    finally:
+        time_limit.near.clear()
+    left = shutil.copytree(workspace.registrations / "stopped", workspace.registrations / "left")
+    assert_same_arrays(train("stopped"), train("unbroken"))
+    for unfinished in (False, True):
+        api.clean(unfinished=unfinished, workspace=workspace.root)
+        assert (left / "checkpoint.npz").exists() != unfinished
+
+
+def test_an_affine_fit_finds_a_body_far_from_the_centre_of_its_scan():
+    template = ellipsoid(0, (24, 24, 24), radii=(16, 12, 10), shift=(0, 0, 0))[0]
+    padded = np.pad(template, [(44, 0), (0, 40), (0, 0)])
+    fit = placing._best_fit(padded, from_matvec(np.eye(3), [22, 20, 0]), template, "scan")
+    assert nib.affines.apply_affine(fit, [12, 12, 12]) == pytest.approx([56, 12, 12], abs=0.5)
 
 
 def test_an_affine_fit_aligns_what_the_centres_do_not(data, workspace, tmp_path):
