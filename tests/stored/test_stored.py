@@ -40,6 +40,16 @@ def test_the_champion_predicts_and_scores_as_it_did(prefect_api, stored, tmp_pat
     assert 0.3 < result.metrics["dice"] == pytest.approx(stored.validated["metrics"]["dice"], abs=0.005)
 
 
+@pytest.mark.parametrize("stored", [FOLDER / "workspace-2.tar.xz"], indirect=True)
+def test_an_onnx_file_and_a_registration_model_work_as_they_did(prefect_api, stored, tmp_path):
+    at = {"workspace": stored.workspace.root}
+    scan = stored.data / "images" / "phantom_0.nii.gz"
+    (mask,) = api.predict(tmp_path / "kept.onnx", scan, tmp_path / "out", **at).outputs
+    assert np.mean(load(mask) == load(tmp_path / "mask.nii.gz")) > 0.999
+    result = api.registration_validate("models:/aligning/1", stored.data, **at)
+    assert result.metrics["dice"] == pytest.approx(stored.aligning["metrics"]["dice"], abs=0.005)
+
+
 def test_the_settings_and_the_split_are_those_of_the_stored_runs(stored, tmp_path):
     settings = load_settings(tmp_path / "settings.yaml", [], {}).training()
     split = split_cases(survey(stored.data, stored.workspace), settings, stored.workspace)

@@ -30,12 +30,15 @@ def write_small_phantoms(data):
 
 def fill(root):
     data, at = write_small_phantoms(root / "phantoms"), {"workspace": root / "workspace"}
-    settings = tiny(steps=100, epoch_steps=50, batch=2, name="kept")
+    settings = tiny(steps=100, epoch_steps=50, batch=2, name="kept", stages=2)
     (root / "settings.yaml").write_text(to_yaml(settings))
     api.retrain(data, settings, api.Retraining(minimum_dice=0, settle_seconds=0), **at)
     validated = api.validate("models:/kept@champion", data, **at)
     api.predict("models:/kept@champion", data / "images" / "phantom_0.nii.gz", root / "mask.nii.gz", **at)
     compared = api.compare(data, tiny(labelled=2), api.Comparison(methods=["supervised", "copy-paste"]), **at)
+
+    api.export("models:/kept@champion", root / "kept.onnx", **at)
+    aligning = api.registration_train(data, api.Settings(steps=20, name="aligning", network=settings.network), **at)
 
     from segtrial import time_limit
     from segtrial.experiments.runs import RunFolder
@@ -49,13 +52,15 @@ def fill(root):
         "validated": validated.model_dump(mode="json"),
         "compared": compared.model_dump(mode="json"),
         "stopped": stopped,
+        "aligning": api.registration_validate(aligning.model_uri, data, **at).model_dump(mode="json"),
     }
     (root / "expected.json").write_text(json.dumps(expected))
 
 
 def anonymous(member):
     member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
-    return None if member.name.endswith((".log", ".pyc")) else member
+    # A finished locator's checkpoint would be most of the archive.
+    return None if member.name.endswith((".log", ".pyc", "locator/checkpoint.npz")) else member
 
 
 if __name__ == "__main__":
