@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from segtrial.experiments.candidates import Candidate, growing_rois, recommend
 
 
@@ -14,6 +16,7 @@ def test_windows_grow_in_strides_up_to_the_scan():
     assert growing_rois((32, 32, 1), (8, 8, 1), (70, 20, 9)) == [(32, 32, 1), (48, 32, 1), (64, 32, 1), (72, 32, 1)]
 
 
+@pytest.mark.long
 def test_tune_survives_a_candidate_that_runs_out_of_memory(trained, phantoms, cli):
     model = trained.result.model_uri
     flags = ["--roi", "24,24,24", "--roi", "1024,1024,1024", "--overlap", "0", "--window-batch", "1"]

@@ -23,6 +23,7 @@ def mine(logits, targets, valid):
 """
 
 
+@pytest.mark.long
 def test_the_example_plugin_is_compared_on_workers_and_its_model_outlives_it(
     prefect_api, phantoms, workspace, tmp_path, cli, clean_environment
 ):
@@ -78,6 +79,7 @@ def test_a_stopped_run_resumes_only_with_its_own_plugin(prefect_api, phantoms, w
     assert cli("train", "--resume", run_id, "--plugin", write_plugin(tmp_path / "kept", LOSS), *at).json["steps"] == 3
 
 
+@pytest.mark.long
 def test_a_script_compares_its_own_method_with_an_installed_plugins_loss(
     prefect_api, phantoms, workspace, tmp_path, clean_environment
 ):

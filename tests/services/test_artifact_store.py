@@ -38,6 +38,7 @@ def s3(workspace):
     server.stop()
 
 
+@pytest.mark.long
 def test_a_training_logs_to_s3_and_predict_loads_it(s3, prefect_api, phantoms, workspace, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "boto3", None)

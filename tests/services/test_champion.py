@@ -115,7 +115,8 @@ def test_a_scan_that_moves_to_the_test_set_is_a_change(lab):
     assert decisions == ["promoted", "unchanged", "promoted"]
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("seed", [0, 1])
 def test_random_lives_of_a_model(lab, seed):
     rng, seen = random.Random(seed), Counter()
     allowed, rolled_back = set(), set()

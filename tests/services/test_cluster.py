@@ -44,6 +44,7 @@ def test_two_workers_give_the_sequential_scores_though_one_is_killed(
     assert shared["runs"][0]["metrics"]["dice"] > 0.1
 
 
+@pytest.mark.long
 def test_predict_fans_out(trained, phantoms, tmp_path, cli):
     model, scans = trained.result.model_uri, phantoms / "images"
     shared = cli("predict", model, scans, tmp_path / "shared", "--workers", "2", *trained.at)

@@ -130,6 +130,7 @@ def test_an_entry_that_mlflow_refuses_holds_up_no_other(trained, warnings_logged
     assert "MLflow refused a log entry" in "".join(warnings_logged)
 
 
+@pytest.mark.long
 def test_two_first_commands_share_a_workspace(phantoms, tmp_path, clean_environment):
     (file := tmp_path / "settings.yaml").write_text(to_yaml(tiny()))
     command = [SEGTRIAL, "train", phantoms, "-c", file, "--json", "--seed"]

@@ -104,6 +104,7 @@ class TestRunningService:
                 last_digit = 10 ** -len(figure.partition(".")[2])
                 assert float(groups[method][column]) == pytest.approx(float(figure), abs=last_digit), (method, column)
 
+    @pytest.mark.long
     def test_runs_queue_and_cancel_keeps_the_checkpoint(self, service, phantoms):
         known = set(service.workspace.runs.glob("*/checkpoint.npz"))
         training = service.prefect.start(

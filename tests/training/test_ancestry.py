@@ -84,6 +84,7 @@ def test_another_kind_of_scan_gets_a_warning(ancestor, data, workspace):
     assert "another kind of scan: these are CT" in warning
 
 
+@pytest.mark.long
 def test_a_comparison_asks_whether_the_model_helps(ancestor, data, workspace, cli, prefect_api):
     write_cases(data, 10, values=(1, 2))
     at = ["--steps", 2, "--fold", 1, "--workspace", workspace.root]

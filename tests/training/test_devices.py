@@ -64,6 +64,7 @@ def test_xla_compiles_the_whole_step(phantoms, workspace, method):
     assert_alike(*(update(card, tiny(**shared, xla=xla), patches) for xla in (False, True)), 0.02)
 
 
+@pytest.mark.long
 def test_every_method_on_two_devices_gives_the_update_of_one(phantoms, workspace):
     """In a process of its own, since devices are laid out before TensorFlow's first operation."""
     command = [sys.executable, "-m", "tests.training.test_devices", phantoms, workspace.root]

@@ -89,7 +89,7 @@ def test_init_explains_the_stages_and_its_file_gives_the_same_plan(data, workspa
     assert (written.stages, len(written.stages)) == (planned.stages, 2)
 
 
-@pytest.mark.parametrize("method", ["mean-teacher", "self-training"])
+@pytest.mark.parametrize("method", ["mean-teacher", pytest.param("self-training", marks=pytest.mark.long)])
 def test_a_run_that_is_killed_in_either_stage_ends_with_the_same_weights(data, workspace, tmp_path, method):
     class Killer(library.Listener):
         def __init__(self, at):
