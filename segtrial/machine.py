@@ -40,13 +40,18 @@ def quota_cores(root: Path = Path("/")) -> Iterator[int]:
             yield max(1, round(int(found[1]) / int(found[2])))
 
 
-def map_scans(work: Callable[[Item], Result], items: Sequence[Item], progress: Progress | None = None) -> list[Result]:
+def map_scans(
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    progress: Progress | None = None,
+    at_once: int = MAX_SCANS_IN_MEMORY,
+) -> list[Result]:
     """Apply `work` to each item on a few threads, and return the results in order.
 
     Threads are enough, because decompression, hashing and BLAS release the GIL.
     """
     results = []
-    pool = ThreadPoolExecutor(min(usable_cores(), MAX_SCANS_IN_MEMORY))
+    pool = ThreadPoolExecutor(min(usable_cores(), at_once))
     try:
         with threadpool_limits(limits=1, user_api="blas"):
             for result in pool.map(work, items):

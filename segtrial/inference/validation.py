@@ -14,12 +14,15 @@ from segtrial.data.facts import CaseFacts, cached_mask, undrawn_classes
 from segtrial.data.labels import LabelEncoding, Region
 from segtrial.evaluation.metrics import dice
 from segtrial.evaluation.pictures import Outlined, draw_case
-from segtrial.evaluation.scores import BoxScore, Scores, score_case
+from segtrial.evaluation.scores import BoxScore, CaseScore, Scores, score_case
 from segtrial.evaluation.suspicions import doubt_scores
 from segtrial.inference.locating import Search
 from segtrial.inference.segmenter import Segmenter
-from segtrial.machine import Progress
+from segtrial.machine import Progress, map_scans
 from segtrial.workspace import Workspace
+
+_SCANS_AT_ONCE = 2
+"""While one scan is blended and measured, which takes one core, the other keeps the network busy."""
 
 
 class Validator:
@@ -43,19 +46,19 @@ class Validator:
     ) -> Scores:
         regions = self.labels.scored
         names = {region.number: region.name for region in regions}
-        rows, undrawn = [], 0
         packed: dict[str, bytes] = {}
-        for done, case in enumerate(cases, start=1):
+
+        def rows_of(case: PreparedCase) -> list[CaseScore]:
             *maps, known = self._class_maps(case)
             if pictures:
                 # Which cases are drawn is known only at the end. A mask packs to a few kilobytes.
                 packed[case.facts.name] = isal_zlib.compress(maps[0].tobytes("F"))
             predicted, reference = map(self.labels.to_values, maps)
             drawn_regions, spacing = self._drawn_in(case, regions), case.facts.image.spacing
-            rows += score_case(case.facts.name, predicted, reference, drawn_regions, spacing, tolerance_mm, known)
-            undrawn += len(regions) - len(drawn_regions)
-            if progress:
-                progress(done / len(cases))
+            return score_case(case.facts.name, predicted, reference, drawn_regions, spacing, tolerance_mm, known)
+
+        rows = itertools.chain.from_iterable(map_scans(rows_of, cases, progress, _SCANS_AT_ONCE))
+        undrawn = sum(len(regions) - len(self._drawn_in(case, regions)) for case in cases)
         scored = tuple(case.facts.name for case in cases)
         boxes = tuple(self.searches[name] for name in scored if name in self.searches)
         scores = Scores(cases=tuple(rows), label_names=names, scored_cases=scored, boxes=boxes, undrawn=undrawn)
