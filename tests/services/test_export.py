@@ -38,8 +38,6 @@ def test_an_export_predicts_the_same_and_replaces_nothing(exported, cli, tmp_pat
 
 @pytest.mark.long
 def test_an_export_works_with_only_its_listed_requirements(exported, tmp_path, clean_environment):
-    if not os.environ.get("SEGTRIAL_TEST_ALL"):
-        pytest.skip("it installs packages; set SEGTRIAL_TEST_ALL=1 to run it")
     folder, scan, expected = exported
     uv, python = program("uv", Path(__file__).parents[2] / ".tools" / "bin"), tmp_path / "env" / "bin" / "python"
     script = f"""
