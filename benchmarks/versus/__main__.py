@@ -9,6 +9,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -20,18 +21,13 @@ from benchmarks.versus.first_release import BesideRelease, overlap
 from benchmarks.versus.turns import in_turns, show
 
 FINER = {"spacing": [2, 2, 3], "patch": [64, 48, 32]}
-SEARCH_MINUTES = 0.75
-DYNUNETS = ((8, 16, 32, 64), (16, 32, 64), (16, 32, 64, 128))
-HEAD_NECK = {"filters": DYNUNETS[0], "spacing": (4, 4, 4), "patch": (32, 32, 32), "rate": 1e-2}
-HEAD_NECK_CHANGES = (
-    {},
-    {"filters": DYNUNETS[1]},
-    {"filters": DYNUNETS[2]},
+DYNUNETS = [{"filters": filters} for filters in ((8, 16, 32, 64), (16, 32, 64), (16, 32, 64, 128))]
+HEAD_NECK_GRIDS = [
+    {"spacing": (4, 4, 4), "patch": (32, 32, 32)},
     {"spacing": (4, 4, 2.5), "patch": (32, 32, 48)},
-    {"spacing": (5, 5, 5)},
-    {"rate": 4e-3},
-    {"rate": 2e-2},
-)
+    {"spacing": (5, 5, 5), "patch": (32, 32, 32)},
+]
+HEAD_NECK_RATES = [{"rate": rate} for rate in (1e-2, 4e-3, 2e-2)]
 THREE_CLASSES = {"liver": [5], "pancreas": [7]}
 # What segtrial sets for itself with `mallopt`.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHOLD_": 2**30, "MALLOC_TOP_PAD_": 64 * 2**20}
@@ -102,27 +98,35 @@ class Stages:
     def training(self) -> None:
         data, folds = self.public / "Task04_Hippocampus", self.public / "reference" / "hippocampus_folds.json"
         theirs = partial(call, self.monai, "training_theirs", "hippocampus", data=data, folds=folds)
-        self._time_to_dice(data, theirs, [{"filters": filters} for filters in DYNUNETS], 0.86)
+        self._time_to_dice(data, theirs, [DYNUNETS], search_minutes=0.75, target=0.86)
 
     def head_neck(self) -> None:
         data = self.public / "head_neck_ct"
         held_out = self.ours("held_out", data=data, scratch=self.scratch / "workspace")["validation"]
-        theirs = partial(call, self.monai, "training_theirs", "head_neck", data=data, held_out=held_out)
-        self._time_to_dice(data, theirs, [HEAD_NECK | change for change in HEAD_NECK_CHANGES], 0.75)
+        with tempfile.TemporaryDirectory(dir=self.scratch) as kept:
+            theirs = partial(call, self.monai, "training_theirs", "head_neck", data=data, held_out=held_out, kept=kept)
+            choices = [DYNUNETS, HEAD_NECK_GRIDS, HEAD_NECK_RATES]
+            self._time_to_dice(data, theirs, choices, search_minutes=1.5, target=0.75)
 
-    def _time_to_dice(self, data: Path, theirs: Callable, candidates: list[dict], target: float) -> None:
-        """MONAI gets the faster precision, and the candidate that scores best on the held-out cases."""
+    def _time_to_dice(
+        self, data: Path, theirs: Callable, choices: list[list[dict]], search_minutes: float, target: float
+    ) -> None:
+        """MONAI gets the faster precision, and from each choice in turn what scores best on the held-out cases."""
+        best = {key: value for options in choices for key, value in options[0].items()}
         precision = self.precisions[0]
         if self.precisions[1:]:
-            precision = max(self.precisions, key=lambda p: theirs(**candidates[0], precision=p, minutes=0.1)["steps"])
-        theirs, dices = cache(partial(theirs, precision=precision)), []
-        for candidate in candidates:
-            dices.append(theirs(**candidate, minutes=SEARCH_MINUTES)["dice"])
-            print(f"  MONAI in {precision} with {candidate}: Dice {dices[-1]:.4f}", flush=True)
+            precision = max(self.precisions, key=lambda p: theirs(**best, precision=p, minutes=0.1)["steps"])
+        theirs = cache(partial(theirs, precision=precision))
+        for options in choices:
+            candidates, dices = [best | option for option in options], []
+            for candidate in candidates:
+                dices.append(theirs(**candidate, minutes=search_minutes)["dice"])
+                print(f"  MONAI in {precision} with {candidate}: Dice {dices[-1]:.4f}", flush=True)
+            best = candidates[np.argmax(dices)]
         ours = partial(self.ours, "train", data=data, scratch=self.scratch / "workspace")
         times = [
             _seconds_to_target("segtrial", ours, 0.25, target),
-            _seconds_to_target("MONAI", partial(theirs, **candidates[np.argmax(dices)]), SEARCH_MINUTES, target),
+            _seconds_to_target("MONAI", partial(theirs, **best), search_minutes, target),
         ]
         show(f"Training to {target} Dice on {data.name}", *(({"seconds": seconds},) for seconds in times))
 

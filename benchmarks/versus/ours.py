@@ -115,11 +115,10 @@ def metrics(predictions: str, references: str) -> dict:
     import time
 
     from segtrial.evaluation.folders import score_folders
-    from segtrial.evaluation.scores import METRICS
 
     started = time.perf_counter()
     rows = score_folders(Path(predictions), Path(references)).cases
-    return {"seconds": time.perf_counter() - started, "values": [[getattr(r, name) for name in METRICS] for r in rows]}
+    return {"seconds": time.perf_counter() - started, "values": [[r.dice, r.hd95_mm, r.assd_mm, r.nsd] for r in rows]}
 
 
 if __name__ == "__main__":

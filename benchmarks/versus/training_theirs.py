@@ -101,17 +101,8 @@ def hippocampus(data: str, folds: str, filters: list[int], precision: str, minut
     return {"dice": float(np.mean(overlaps)), **run}
 
 
-def head_neck(
-    data: str,
-    held_out: list[str],
-    filters: list[int],
-    spacing: list[float],
-    patch: list[int],
-    rate: float,
-    precision: str,
-    minutes: float,
-) -> dict:
-    """Patches are drawn round each organ in turn, and each organ keeps only its largest piece."""
+def read_head_neck(data: str, held_out: list[str], spacing: list[float], patch: list[int]) -> tuple[list, list]:
+    """The training cases on the given grid, and the held-out images with their masks on the original one."""
     read = t.Compose(
         [t.LoadImaged(BOTH, ensure_channel_first=True), t.CropForegroundd(BOTH, "image", lambda hu: hu > -500)]
     )
@@ -130,6 +121,25 @@ def head_neck(
         label = torch.nn.functional.interpolate(label[None], shape, mode="nearest-exact")[0]
         padded = t.SpatialPadd(BOTH, patch, mode=("edge", "constant"))({"image": image, "label": label})
         pool.append(t.ClassesToIndicesd("label", num_classes=HEAD_NECK_CLASSES, max_samples_per_class=1000)(padded))
+    return pool, scored
+
+
+def head_neck(
+    data: str,
+    held_out: list[str],
+    kept: str,
+    filters: list[int],
+    spacing: list[float],
+    patch: list[int],
+    rate: float,
+    precision: str,
+    minutes: float,
+) -> dict:
+    """Patches are drawn round each organ in turn, and each organ keeps only its largest piece."""
+    # Reading is not timed, so the runs of a search share it.
+    if not (file := Path(kept, f"{spacing}{patch}.pt")).exists():
+        torch.save(read_head_neck(data, held_out, spacing, patch), file)
+    pool, scored = torch.load(file, weights_only=False)
     crop = t.RandCropByLabelClassesd(
         BOTH, "label", patch, num_classes=HEAD_NECK_CLASSES, indices_key="label_cls_indices"
     )
