@@ -75,8 +75,7 @@ class Stages:
         )
         show("File to mask, all windows", every, theirs)
         show("File to mask, shortcuts", short, theirs)
-        for key in ("peak_mb", "peak_above_imports_mb"):
-            show("File to mask, shortcuts", short, theirs, key)
+        show("File to mask, shortcuts", short, theirs, "peak_mb")
         print(f"  The two sides' masks: {overlap(masks[0], masks[2])}")
 
     def shortcuts(self) -> None:

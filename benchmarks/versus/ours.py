@@ -99,7 +99,7 @@ def predict(model: str, scan: str, out: str, shortcuts: bool) -> dict:
     from segtrial.inference.predict import predict_files
     from segtrial.inference.segmenter import Segmenter
 
-    imports_mb, saved = side.peak_mb(), SavedModel.read(Path(model))
+    saved = SavedModel.read(Path(model))
     window = saved.card.window.model_copy(update={"skip_air": shortcuts, "coarse_pass": shortcuts})
     # MONAI's side has no post-processing either.
     segmenter = Segmenter.load(saved, window, keep_largest=())
@@ -108,7 +108,7 @@ def predict(model: str, scan: str, out: str, shortcuts: bool) -> dict:
         Path(out).unlink(missing_ok=True)
         predict_files([segmenter], Path(scan), Path(out))
 
-    return side.time_and_memory(work, imports_mb)
+    return side.time_and_memory(work)
 
 
 def metrics(predictions: str, references: str) -> dict:

@@ -30,8 +30,8 @@ def peak_mb() -> float:
     return int(peak_kib) * 1024 / 1e6
 
 
-def time_and_memory(work: Callable[[], Any], imports_mb: float) -> dict:
-    return {"seconds": median_seconds(work, 2), "peak_mb": peak_mb(), "peak_above_imports_mb": peak_mb() - imports_mb}
+def time_and_memory(work: Callable[[], Any]) -> dict:
+    return {"seconds": median_seconds(work, 2), "peak_mb": peak_mb()}
 
 
 def serve(functions: dict[str, Any]) -> None:

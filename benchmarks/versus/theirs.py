@@ -37,8 +37,7 @@ def prepare(scan: str) -> dict:
 
 
 def predict(model: str, scan: str, out: str) -> dict:
-    imports_mb = side.peak_mb()
-    return side.time_and_memory(predictor(model, scan, out), imports_mb)
+    return side.time_and_memory(predictor(model, scan, out))
 
 
 def predict_once(model: str, scan: str, out: str) -> dict:
