@@ -313,7 +313,7 @@ def export(model: Place, folder: Place, *, workspace: Place | None = None) -> Pa
     with tracking_session(space := Workspace.locate(workspace)):
         from segtrial.tracking.models import export_model
 
-        return export_model(str(model), Path(_absolute(folder)), space)
+        return export_model(str(model), Path(folder).expanduser(), space)
 
 
 def clean(*, dry_run: bool = False, unfinished: bool = False, workspace: Place | None = None) -> int:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from isal import isal_zlib
-from threadpoolctl import threadpool_limits
 
 from segtrial.data.boxes import rescaled
 from segtrial.data.cache import Cache, PreparedCase
@@ -35,7 +34,6 @@ class Validator:
         self.searches: dict[str, BoxScore] = {}
         """By the case's name, for a model of two stages."""
 
-    @threadpool_limits.wrap(limits=1, user_api="blas")
     def score(
         self,
         cases: Sequence[PreparedCase],

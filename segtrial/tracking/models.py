@@ -78,8 +78,10 @@ def export_model(model: str, target: Path, workspace: Workspace) -> Path:
             raise FileError(folder, "is a file. To export a model, give its URI or its folder.")
         is_registration = (inner_folder(folder) / REGISTRATION_CARD).exists()
         saved = RegistrationModel.read(folder) if is_registration else SavedModel.read(folder)
+    # The name that was given decides, even if it is a link to a name with another ending.
+    as_folder, target = target.suffix.lower() != ".onnx" or target.is_dir(), target.resolve()
     try:
-        if target.suffix.lower() != ".onnx" or target.is_dir():
+        if as_folder:
             _export_folder(saved, target)
         elif isinstance(saved, SavedModel):
             from segtrial.inference.onnx_export import write_onnx

@@ -86,6 +86,10 @@ def test_one_file_holds_both_stages_and_predicts_without_the_heavy_libraries(dat
         assert load(mask).any()
         np.testing.assert_array_equal(load(tmp_path / "onnx" / mask.name), load(mask))
 
+    (link := tmp_path / "link.onnx").symlink_to(tmp_path / "no-ending")
+    api.export(trained.model, link, workspace=workspace.root)
+    assert read_model(link).card == ours.card
+
     with pytest.raises(InputError, match=r"model\.ONNX: exists"):
         api.export(trained.model, path, workspace=workspace.root)
     with pytest.raises(InputError, match="give its URI or its folder"):
