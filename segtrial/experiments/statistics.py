@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from segtrial.config import Frozen
 
@@ -72,6 +72,7 @@ def _paired(baseline: Mapping[Repeat, float], scores: Mapping[Repeat, float]) ->
     if seeds < 2:
         return Difference(mean=mean, pairs=count, seeds=seeds)
     error = gaps.std(ddof=1) / np.sqrt(count)
-    reach = stats.t.ppf(1 - LEVEL / 2, count - 1) * error
-    p = 2 * stats.t.sf(abs(mean) / error, count - 1) if error else float(mean == 0)
+    # Student's t from scipy.special, since importing scipy.stats would add half a second to each command.
+    reach = special.stdtrit(count - 1, 1 - LEVEL / 2) * error
+    p = 2 * special.stdtr(count - 1, -abs(mean) / error) if error else float(mean == 0)
     return Difference(mean=mean, pairs=count, seeds=seeds, interval=(mean - reach, mean + reach), p=p)

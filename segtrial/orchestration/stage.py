@@ -13,6 +13,7 @@ import httpx
 from prefect import Task, task
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.cache_policies import NO_CACHE
+from prefect.utilities.annotations import opaque
 
 from segtrial.machine import Progress
 from segtrial.orchestration.fan_out import with_name
@@ -59,7 +60,8 @@ class TaskTimer:
         if member := member_name():
             work = with_name(work, f"{work.name}: {member}")
         started = time.perf_counter()
-        outcome = cast(Callable[Arguments, T], work)(*arguments, **keywords)
+        # Prefect would search every case of every record for futures, which takes a millisecond a case.
+        outcome = cast(Callable[..., T], work)(*map(opaque, arguments), **keywords)
         self._note(work.name, time.perf_counter() - started)
         return outcome
 

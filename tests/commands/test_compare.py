@@ -60,6 +60,12 @@ def test_compare_is_a_parent_with_a_fair_child_for_each_method(compared, prefect
     found = httpx.post(f"{prefect_api}/artifacts/filter", json={"artifacts": {"flow_run_id": flow_run}}).json()
     tasks = httpx.post(f"{prefect_api}/task_runs/filter", json={"flow_runs": {"id": flow_run}}).json()
     assert [task["state_type"] for task in tasks if task["name"].startswith("train")] == ["COMPLETED"] * 4
+    # Prefect draws its graph from these.
+    names = {task["id"]: task["name"] for task in tasks}
+    for task in (task for task in tasks if task["name"].startswith("validate")):
+        assert [names[each["id"]] for each in task["task_inputs"]["trained"]] == [
+            task["name"].replace("validate", "train")
+        ]
     summary = next(artifact["data"] for artifact in found if artifact["key"] == "summary")
     assert (summary.count("no verdict is possible"), "<script>" in summary) == (1, False)
 

@@ -1,7 +1,7 @@
 """MixMatch (Berthelot et al. 2019): sharpen the pseudo-labels, then blend unlabelled patches with any others."""
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from segtrial.networks.runtime import tf
 from segtrial.plugins.catalogue import method
@@ -55,7 +55,7 @@ def sharpen(probabilities: tf.Tensor) -> tf.Tensor:
 
 def mix(images: tf.Tensor, targets: tf.Tensor, strength: tf.Tensor, draws: tf.Tensor) -> list[tf.Tensor]:
     """Blend each sample, image and target alike, with a shuffled partner that gets the lesser weight."""
-    quantiles = stats.beta.ppf(np.linspace(0, 0.5, _QUANTILES), ALPHA, ALPHA).astype(np.float32)
+    quantiles = special.betaincinv(ALPHA, ALPHA, np.linspace(0, 0.5, _QUANTILES)).astype(np.float32)
     partner_weight = strength * tf.gather(quantiles, tf.cast(draws[:, 0] * _QUANTILES, tf.int32))
     partner_weight, partners = tf.reshape(partner_weight, [-1, 1, 1, 1, 1]), tf.argsort(draws[:, 1])
     return [part + partner_weight * (tf.gather(part, partners) - part) for part in (images, targets)]
