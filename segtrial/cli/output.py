@@ -11,11 +11,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
-from rich import box
-from rich.console import Console, JustifyMethod
-from rich.table import Table
+from rich.console import Console
 
 from segtrial.cli.options import Common
+from segtrial.cli.tables import Rows, fitted_table
 from segtrial.config import Window
 from segtrial.text import by
 from segtrial.workspace import Workspace
@@ -26,8 +25,6 @@ if TYPE_CHECKING:
     from segtrial.experiments.results import CompareResult, TrainResult, TuneResult
 
 logger = logging.getLogger(__name__)
-Rows = Sequence[Mapping[str, str]]
-_SHORT_NAME, _SHORT_WORD = 16, 8
 
 
 def show(
@@ -40,19 +37,7 @@ def show(
     """With `--json`, only the result is on stdout; what people read goes to stderr."""
     console = Console(stderr=common.json, highlight=False, markup=False, emoji=False)
     for rows in filter(None, tables):
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for position, heading in enumerate(rows[0]):
-            # In a narrow terminal, the headings should wrap before a short name does.
-            whole = not position and max(len(row[heading]) for row in rows) <= _SHORT_NAME
-            word = max(
-                len(word) for text in (heading, *(row[heading] for row in rows)) for word in text.split() or [""]
-            )
-            justify: JustifyMethod = "right" if position else "left"
-            least = word if word <= _SHORT_WORD else None
-            table.add_column(heading, justify=justify, overflow="fold", no_wrap=whole, min_width=least)
-        for row in rows:
-            table.add_row(*row.values())
-        console.print(table)
+        console.print(fitted_table(rows, console.width), crop=False)
     for note in notes:
         console.print(note, soft_wrap=True)
     width = max(map(len, facts or {}), default=0)
