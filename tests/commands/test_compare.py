@@ -62,7 +62,9 @@ def test_compare_is_a_parent_with_a_fair_child_for_each_method(compared, prefect
     assert [task["state_type"] for task in tasks if task["name"].startswith("train")] == ["COMPLETED"] * 4
     # Prefect draws its graph from these.
     names = {task["id"]: task["name"] for task in tasks}
-    for task in (task for task in tasks if task["name"].startswith("validate")):
+    validations = [task for task in tasks if task["name"].startswith("validate")]
+    assert len(validations) == 4
+    for task in validations:
         assert [names[each["id"]] for each in task["task_inputs"]["trained"]] == [
             task["name"].replace("validate", "train")
         ]
