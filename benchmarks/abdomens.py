@@ -16,7 +16,7 @@ from scipy.spatial.transform import Rotation
 from segtrial.data.formats.nifti import write_nifti
 from segtrial.data.geometry import bounding_box
 from segtrial.data.scans import read_mask
-from segtrial.machine import map_scans
+from segtrial.system.machine import map_scans
 
 AIR, FAT, LUNG = -1000, -100, -820
 

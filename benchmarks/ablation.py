@@ -18,17 +18,17 @@ from scipy import ndimage
 from threadpoolctl import threadpool_limits
 
 from benchmarks.versus.side import median_seconds
-from segtrial.config import Settings
 from segtrial.data.cache import Cache, PreparedCase
 from segtrial.data.layouts import find_cases
 from segtrial.data.splits import split_cases
 from segtrial.data.survey import survey_data
-from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.windows import scan_windows
+from segtrial.models.saved import SavedModel
+from segtrial.settings import Settings
+from segtrial.storage.workspace import Workspace
 from segtrial.training.learner import Learner
 from segtrial.training.patches import Patches
-from segtrial.workspace import Workspace
 
 STEPS = 100
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from segtrial import api
 from segtrial.data.phantoms import write_phantoms
-from segtrial.workspace import Workspace
+from segtrial.storage.workspace import Workspace
 from tests.support import tiny
 
 RUNS = 5000

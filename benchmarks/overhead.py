@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from segtrial import api
-from segtrial.workspace import Workspace
+from segtrial.storage.workspace import Workspace
 
 
 def helpers_seconds() -> float:
@@ -42,7 +42,7 @@ def main(data: str) -> None:
         threading.Thread(target=watch, daemon=True).start()
         result = api.train(data, api.Settings(minutes=2), workspace=folder)
         done.set()
-        from segtrial.experiments.runs import RunFolder
+        from segtrial.runs.folder import RunFolder
         from segtrial.training.checkpoint import read_checkpoint
 
         first, *epochs = read_checkpoint(RunFolder.find(Workspace(Path(folder)), result.run_id).checkpoint)[0].epochs

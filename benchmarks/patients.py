@@ -5,13 +5,13 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 
-from segtrial.config import Augment
 from segtrial.data.cases import Case
 from segtrial.data.formats.nifti import write_nifti
 from segtrial.data.layouts import find_cases
 from segtrial.data.resampling import Resampling
 from segtrial.data.scans import read_image, read_mask
-from segtrial.machine import map_scans
+from segtrial.settings import Augment
+from segtrial.system.machine import map_scans
 from segtrial.training.patches.augment import draw_offsets
 from segtrial.training.patches.sampling import Warp
 

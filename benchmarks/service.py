@@ -13,7 +13,7 @@ from collections import Counter
 import psutil
 
 from segtrial.data.phantoms import write_phantoms
-from segtrial.workspace import Workspace
+from segtrial.storage.workspace import Workspace
 from tests.processes import up
 from tests.support import TINY
 

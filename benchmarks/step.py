@@ -26,7 +26,7 @@ VARIANTS = {
 def tuned(data: Path) -> dict[str, float]:
     """The real loop on real patches. The first epoch, which traces the step, is left out."""
     from benchmarks.training import train_directly
-    from segtrial.config import Settings
+    from segtrial.settings import Settings
 
     levels = [{"channels": count} for count in CHANNELS]
     settings = Settings(steps=300, epoch_steps=50, patch=PATCH, batch=BATCH, network={"levels": levels})
@@ -42,7 +42,7 @@ def stock(data: Path) -> dict[str, float]:
     import numpy as np
 
     from benchmarks.stock import stock_unet
-    from segtrial.config import Level
+    from segtrial.settings import Level
 
     model = stock_unet(PATCH, [Level(channels=count) for count in CHANNELS], CLASSES)
     rng, seconds = np.random.default_rng(0), []

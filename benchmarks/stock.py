@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from segtrial.config import Level
+from segtrial.settings import Level
 
 
 def stock_unet(patch: Sequence[int], levels: Sequence[Level], classes: int) -> keras.Model:

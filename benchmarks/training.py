@@ -5,13 +5,13 @@ import tempfile
 from pathlib import Path
 
 from segtrial import library
-from segtrial.config import Settings, Window
 from segtrial.data.splits import split_cases
-from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator, prepare_cases
-from segtrial.inputs import survey_of
-from segtrial.workspace import Workspace
+from segtrial.models.saved import SavedModel
+from segtrial.runs.inputs import survey_of
+from segtrial.settings import Settings, Window
+from segtrial.storage.workspace import Workspace
 
 
 def train_directly(data: Path, settings: Settings, folder: Path) -> library.TrainedRun:

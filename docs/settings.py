@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from segtrial.config import SettingsFile
+from segtrial.settings import SettingsFile
 
 INTRODUCTION = """# Settings
 

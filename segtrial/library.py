@@ -14,25 +14,25 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from segtrial.config import Settings, WindowChange
 from segtrial.errors import FileError, InputError, SegtrialError
 from segtrial.evaluation.scores import ScoreResult, score_fields
-from segtrial.experiments.runs import RunSpec
-from segtrial.experiments.starting import with_ancestor
-from segtrial.inference.loading import load_segmenter
-from segtrial.inference.predict import Predictions, predict_files
-from segtrial.inputs import survey_of, with_plugins_loaded, workspace_for
-from segtrial.machine import Progress
+from segtrial.inference.segmenter import load_segmenter
 from segtrial.planning.method import with_method
-from segtrial.progress import show_messages, show_progress
+from segtrial.prediction.predict import Predictions, predict_files
 from segtrial.reporting.review import with_review
+from segtrial.runs.folder import RunSpec
+from segtrial.runs.inputs import survey_of, with_plugins_loaded, workspace_for
+from segtrial.runs.starting import with_ancestor
+from segtrial.settings import Settings, WindowChange
+from segtrial.storage.workspace import Workspace
+from segtrial.system.machine import Progress
+from segtrial.system.progress import show_messages, show_progress
 from segtrial.training import train
 from segtrial.training.ancestry import read_ancestor
 from segtrial.training.loop import Listener
 from segtrial.training.preparation import plan_for, prepare_run, select_data
 from segtrial.training.records import Epoch, PreparedRun, TrainedRun
 from segtrial.training.scoring import score_run
-from segtrial.workspace import Workspace
 
 __all__ = [
     "Epoch", "InputError", "Listener", "PreparedRun", "SegtrialError", "Settings", "TrainedRun", "WindowChange",

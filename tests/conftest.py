@@ -19,8 +19,8 @@ from segtrial.plugins import loading
 from segtrial.services.environment import variables, workspace_variables
 from segtrial.services.process import LOOPBACK, answers, free_port
 from segtrial.services.servers import Address, prefect_server
-from segtrial.start_up import collect_less_garbage
-from segtrial.workspace import Workspace
+from segtrial.storage.workspace import Workspace
+from segtrial.system.start_up import collect_less_garbage
 from tests.support import thresholding, tiny
 
 # Before any test imports Prefect or MLflow: no telemetry, and none of the developer's own servers.
@@ -127,7 +127,7 @@ def stand_in(prefect_api, monkeypatch):
 
     The threshold follows from the run's data and settings, unless the test sets `level`.
     """
-    from segtrial.inference.model import SavedModel
+    from segtrial.models.saved import SavedModel
     from segtrial.training.records import MODEL_FOLDER, Epoch, TrainedRun
 
     state = SimpleNamespace(level=None, trainings=0)
@@ -142,7 +142,7 @@ def stand_in(prefect_api, monkeypatch):
 
     monkeypatch.setattr("segtrial.tasks.train.train_model", train_model)
     monkeypatch.setattr(
-        "segtrial.inference.predictor.load_predictor",
+        "segtrial.models.network.load_predictor",
         lambda model, window: thresholding(model.card, level=model.weights["level"][0]).predictor,
     )
     # Drawing would take most of such a run's time.

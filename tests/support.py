@@ -6,10 +6,10 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 
-from segtrial.config import Settings
 from segtrial.data.cache import Cache
 from segtrial.data.layouts import find_cases
 from segtrial.data.survey import survey_data
+from segtrial.settings import Settings
 
 TINY = {
     "steps": 4,

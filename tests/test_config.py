@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from segtrial.config import Settings
-from segtrial.config_file import load_settings, to_yaml
 from segtrial.errors import FileError, InputError
-from segtrial.storage import Stored, atomic_write
+from segtrial.settings import Settings
+from segtrial.settings.files import load_settings, to_yaml
+from segtrial.storage.records import Stored, atomic_write
 from segtrial.text import MAX_TEXT_BYTES, read_text, without_passwords
 
 CONFIGS = sorted((Path(__file__).parents[1] / "configs").glob("*.yaml"))

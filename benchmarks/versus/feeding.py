@@ -15,8 +15,8 @@ PLAN = {"patch": [352, 320, 56], "batch": 2, "spacing": [0.8, 0.8, 2.5], "steps"
 
 def main(data: str, folder: str, method: str) -> None:
     sys.path.insert(0, str(Path.cwd()))
-    from segtrial.config import Settings
-    from segtrial.workspace import Workspace
+    from segtrial.settings import Settings
+    from segtrial.storage.workspace import Workspace
     from tests.support import set_up
 
     one_stage = {"stages": 1} if "stages" in Settings.model_fields else {}

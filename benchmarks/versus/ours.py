@@ -11,8 +11,8 @@ from benchmarks.versus import side
 def train(data: str, scratch: str, model: str = "", **settings: object) -> dict:
     """With default settings but those given. Dice is on the held-out cases."""
     from benchmarks.training import held_out_dice, train_directly
-    from segtrial.config import Settings
-    from segtrial.inference.model import SavedModel
+    from segtrial.models.saved import SavedModel
+    from segtrial.settings import Settings
 
     chosen = Settings.model_validate(settings)
     trained = train_directly(Path(data), chosen, Path(scratch))
@@ -23,10 +23,10 @@ def train(data: str, scratch: str, model: str = "", **settings: object) -> dict:
 
 
 def held_out(data: str, scratch: str) -> dict:
-    from segtrial.config import Settings
     from segtrial.data.splits import split_cases
-    from segtrial.inputs import survey_of
-    from segtrial.workspace import Workspace
+    from segtrial.runs.inputs import survey_of
+    from segtrial.settings import Settings
+    from segtrial.storage.workspace import Workspace
 
     workspace = Workspace.open(scratch)
     return split_cases(survey_of(Path(data), workspace, Settings()), Settings(), workspace).names()
@@ -34,8 +34,8 @@ def held_out(data: str, scratch: str) -> dict:
 
 def dice(data: str, scratch: str, model: str, shortcuts: bool, labels: dict | None) -> dict:
     from benchmarks.training import held_out_dice
-    from segtrial.config import Settings
-    from segtrial.inference.model import SavedModel
+    from segtrial.models.saved import SavedModel
+    from segtrial.settings import Settings
 
     saved = SavedModel.read(Path(model))
     window = saved.card.window.model_copy(update={"skip_air": shortcuts, "coarse_pass": shortcuts})
@@ -43,11 +43,11 @@ def dice(data: str, scratch: str, model: str, shortcuts: bool, labels: dict | No
 
 
 def step(precision: str) -> dict:
-    from segtrial.config import Settings
     from segtrial.data.phantoms import write_phantoms
     from segtrial.planning.architecture import training_flops
+    from segtrial.settings import Settings
+    from segtrial.storage.workspace import Workspace
     from segtrial.training.learner import Learner
-    from segtrial.workspace import Workspace
     from tests.support import set_up
 
     levels = [{"channels": count} for count in side.STEP_CHANNELS]
@@ -71,10 +71,10 @@ def step(precision: str) -> dict:
 
 
 def machine() -> dict:
-    from segtrial.machine import processor_name, usable_cores
     from segtrial.networks.precision import fastest_precision
     from segtrial.planning.budget import measured_speed
-    from segtrial.workspace import Workspace
+    from segtrial.storage.workspace import Workspace
+    from segtrial.system.machine import processor_name, usable_cores
 
     with tempfile.TemporaryDirectory() as folder:
         gflops = measured_speed(Workspace.open(folder)) / 1e9
@@ -95,9 +95,9 @@ def prepare(scan: str) -> dict:
 
 
 def predict(model: str, scan: str, out: str, shortcuts: bool) -> dict:
-    from segtrial.inference.model import SavedModel
-    from segtrial.inference.predict import predict_files
     from segtrial.inference.segmenter import Segmenter
+    from segtrial.models.saved import SavedModel
+    from segtrial.prediction.predict import predict_files
 
     saved = SavedModel.read(Path(model))
     window = saved.card.window.model_copy(update={"skip_air": shortcuts, "coarse_pass": shortcuts})

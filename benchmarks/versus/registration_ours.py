@@ -9,12 +9,10 @@ import numpy as np
 from scipy import ndimage
 
 from benchmarks.versus import side
-from segtrial.config import Registration, Settings
 from segtrial.data.cache import resample_scan
 from segtrial.data.facts import image_facts
 from segtrial.data.scans import read_image, read_mask
 from segtrial.evaluation.metrics import dice, measure
-from segtrial.inputs import survey_of
 from segtrial.registration.feed import PairBatch
 from segtrial.registration.model import RegistrationModel
 from segtrial.registration.network import load_network
@@ -23,8 +21,10 @@ from segtrial.registration.placing import place
 from segtrial.registration.registrar import Registrar
 from segtrial.registration.scoring import PairValidator
 from segtrial.registration.training import prepare_registration, train_registration
+from segtrial.runs.inputs import survey_of
+from segtrial.settings import Registration, Settings
+from segtrial.storage.workspace import Workspace
 from segtrial.training.loop import Listener
-from segtrial.workspace import Workspace
 
 
 def _prepared(data: str, scratch: str, settings: Settings) -> tuple:

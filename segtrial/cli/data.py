@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from segtrial import api
 from segtrial.cli import output
 from segtrial.cli.options import Common, Config, Data, One, Pairs, load_settings, only
-from segtrial.config import Reading
+from segtrial.settings import Reading
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from segtrial import api
 from segtrial.cli import output
 from segtrial.cli.options import Common, Config, Data, Model, Pairs, Plugin, Windows, Workers, load_settings, only
-from segtrial.config import MaskFormat, Reading, SettingsFile, WindowChange
+from segtrial.settings import MaskFormat, Reading, SettingsFile, WindowChange
 
 _MOST_SHOWN = 5
 Tolerance = Annotated[float | None, Parameter(help="For NSD, how many mm apart borders may be. Default: 2.")]

@@ -12,12 +12,12 @@ from importlib import metadata
 
 from cyclopts import App, CycloptsError, Parameter
 
-from segtrial import time_limit
 from segtrial.cli import data, inference, records, registration, service, training
 from segtrial.cli.output import print_json
 from segtrial.errors import InputError, SegtrialError, causes, is_disk_full
-from segtrial.progress import TerminalHandler
-from segtrial.start_up import claim_process
+from segtrial.system import time_limit
+from segtrial.system.progress import TerminalHandler
+from segtrial.system.start_up import claim_process
 from segtrial.text import without_passwords
 
 app = App(

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from segtrial.config import SettingsFile
 from segtrial.errors import InputError
+from segtrial.settings import SettingsFile
 
 Config = Annotated[Path | None, Parameter(name=["--config", "-c"], help="A YAML settings file.")]
 Pairs = Annotated[str, Parameter(name="KEY=VALUE", help="Any setting, such as learning_rate=0.002.")]
@@ -32,7 +32,7 @@ def load_settings(
     **options: Any,
 ) -> SettingsFile:
     # Imported late, since OmegaConf would add a fifth to the time of --help.
-    from segtrial import config_file
+    from segtrial.settings import files as config_file
 
     return config_file.load_settings(file, pairs, flags, plugins=plugins or (), **options)
 

@@ -15,14 +15,16 @@ from rich.console import Console
 
 from segtrial.cli.options import Common
 from segtrial.cli.tables import Rows, fitted_table
-from segtrial.config import Window
+from segtrial.settings import Window
+from segtrial.storage.workspace import Workspace
 from segtrial.text import by
-from segtrial.workspace import Workspace
 
 if TYPE_CHECKING:
+    from segtrial.comparison.results import CompareResult
     from segtrial.data.findings import Finding
     from segtrial.evaluation.scores import ScoreResult
-    from segtrial.experiments.results import CompareResult, TrainResult, TuneResult
+    from segtrial.runs.results import TrainResult
+    from segtrial.tuning.candidates import TuneResult
 
 logger = logging.getLogger(__name__)
 

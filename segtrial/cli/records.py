@@ -11,8 +11,8 @@ from segtrial import api
 from segtrial.cli import output
 from segtrial.cli.options import Common
 from segtrial.errors import FileError
-from segtrial.experiments.listing import Listed, Sort
-from segtrial.tabular import Tabular, write_csv
+from segtrial.runs.listing import Listed, Sort
+from segtrial.storage.tables import Tabular, write_csv
 
 _MOST_SHOWN = 30
 

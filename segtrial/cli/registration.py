@@ -13,8 +13,8 @@ from cyclopts import Parameter
 from segtrial import api
 from segtrial.cli import output
 from segtrial.cli.options import Common, Config, Data, One, Pairs, load_settings, only, without
-from segtrial.config import Reading
 from segtrial.errors import InputError
+from segtrial.settings import Reading
 
 if TYPE_CHECKING:
     from segtrial.registration.results import RegistrationTrainResult, RegistrationValidateResult

@@ -9,7 +9,7 @@ from segtrial import api
 from segtrial.cli import output
 from segtrial.cli.options import Common, Data, Model, One, Pairs, Plugin, load_settings, without
 from segtrial.plugins.loading import load
-from segtrial.workspace import Workspace
+from segtrial.storage.workspace import Workspace
 
 
 def up(

@@ -10,10 +10,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from segtrial import api
+from segtrial.api.training import DEMO_SETTINGS
 from segtrial.cli import output
 from segtrial.cli.options import Common, Data, Many, One, Pairs, load_settings, without
-from segtrial.config import SettingsFile
 from segtrial.errors import InputError
+from segtrial.settings import SettingsFile
 
 logger = logging.getLogger(__name__)
 _NOT_TRAINED = ("compare", "cluster", "tune", "retrain", "registration")
@@ -23,7 +24,7 @@ _NOT_COMPARED = ("method", "tune", "retrain", "registration")
 def demo(*pairs: Pairs, flags: Many = Many(), common: Common = Common()) -> int:
     """Compare the methods on generated phantoms, in a few minutes."""
     settings = load_settings(
-        flags.config, without(pairs, *_NOT_COMPARED), flags.flags(), flags.plugin, defaults=api.DEMO_SETTINGS
+        flags.config, without(pairs, *_NOT_COMPARED), flags.flags(), flags.plugin, defaults=DEMO_SETTINGS
     )
     return _comparing(api.demo, settings, common)
 
@@ -67,7 +68,7 @@ def report(
 
 
 def _comparing(function: Callable, settings: SettingsFile, common: Common) -> int:
-    from segtrial.experiments.results import RunsFailed
+    from segtrial.comparison.results import RunsFailed
 
     try:
         result = function(settings.training(), settings.compare, settings.cluster, workspace=common.workspace)

@@ -6,8 +6,8 @@ from segtrial.data.cases import Dataset
 from segtrial.data.facts import file_states
 from segtrial.data.findings import Finding
 from segtrial.data.survey import Survey, survey_data
-from segtrial.machine import Progress
-from segtrial.workspace import Workspace
+from segtrial.storage.workspace import Workspace
+from segtrial.system.machine import Progress
 
 
 def settled(dataset: Dataset, seconds: float) -> tuple[Dataset, list[Finding]]:

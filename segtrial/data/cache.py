@@ -21,10 +21,10 @@ from segtrial.data.partial import completed
 from segtrial.data.resampling import Resampling
 from segtrial.data.scans import Scan, read_image
 from segtrial.errors import FileError
-from segtrial.machine import Progress, map_scans
-from segtrial.storage import Stored, atomic_write, digest, same_values
+from segtrial.storage.records import Stored, atomic_write, digest, same_values
+from segtrial.storage.workspace import Workspace
+from segtrial.system.machine import Progress, map_scans
 from segtrial.text import by
-from segtrial.workspace import Workspace
 
 Point = tuple[int, int, int]
 _POINTS = 128

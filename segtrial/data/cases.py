@@ -3,11 +3,11 @@
 import unicodedata
 from pathlib import Path
 
-from segtrial.config import Frozen
 from segtrial.data.findings import Finding
 from segtrial.data.formats import split_name
 from segtrial.data.labels import Region
 from segtrial.errors import FileError
+from segtrial.settings.types import Frozen
 
 MAX_CASES = 100_000
 

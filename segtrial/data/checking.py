@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from segtrial.data.outliers import label_outliers
 from segtrial.data.splits import parted_subjects
 from segtrial.data.survey import Survey
-from segtrial.workspace import Workspace
+from segtrial.storage.workspace import Workspace
 
 Labels = Mapping[str, Sequence[int]]
 

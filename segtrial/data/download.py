@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 
 from segtrial.errors import FileError, InputError, SegtrialError
-from segtrial.machine import Progress
+from segtrial.system.machine import Progress
 from segtrial.text import without_passwords
 
 DEFAULT_ADDRESS = "https://msd-for-monai.s3-us-west-2.amazonaws.com"

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from segtrial.config import Frozen
 from segtrial.data.cases import Case
 from segtrial.data.findings import Finding
 from segtrial.data.formats import files_of
@@ -17,8 +16,9 @@ from segtrial.data.labels import LabelEncoding
 from segtrial.data.masks import Mask, MaskFacts, is_stored, read_case_mask, store_mask, stored_mask
 from segtrial.data.scans import Scan, read_image, read_mask
 from segtrial.errors import FileError, InputError
-from segtrial.storage import Stored, digest, same_values
-from segtrial.workspace import Workspace
+from segtrial.settings.types import Frozen
+from segtrial.storage.records import Stored, digest, same_values
+from segtrial.storage.workspace import Workspace
 
 
 class ImageFacts(Frozen):

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from segtrial.config import Frozen
 from segtrial.errors import FileError
+from segtrial.settings.types import Frozen
 from segtrial.text import some
 
 _PARTICULARS = re.compile(r"(?<!\w)/\S+|-?\d[\d.,]*(e[+-]\d+)?")

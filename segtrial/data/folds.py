@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from segtrial.config import FOLDS
 from segtrial.data.facts import CaseFacts
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError
-from segtrial.storage import Stored, digest
-from segtrial.workspace import Workspace
+from segtrial.settings import FOLDS
+from segtrial.storage.records import Stored, digest
+from segtrial.storage.workspace import Workspace
 
 _NNUNET_SEED = 12345
 

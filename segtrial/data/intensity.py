@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segtrial.config import Frozen
+from segtrial.settings.types import Frozen
 
 AIR_HU = -1024.0
 _CONTEXT_HU, _LEAST_DEVIATION_HU = 200.0, 80.0

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from segtrial.config import MAX_CLASSES, Frozen
 from segtrial.data.geometry import bounding_box
 from segtrial.errors import InputError
+from segtrial.settings import MAX_CLASSES
+from segtrial.settings.types import Frozen
 
 UNKNOWN_CLASS = 255
 """In a class map, a voxel whose class is unknown. It is above `MAX_CLASSES`."""

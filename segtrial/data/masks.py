@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from segtrial.config import Frozen
 from segtrial.data.arrays import read_arrays
 from segtrial.data.canvas import Canvas
 from segtrial.data.cases import Case
@@ -18,8 +17,9 @@ from segtrial.data.geometry import bounding_box
 from segtrial.data.partial import completed, drawn_slices, on_few_slices
 from segtrial.data.scans import read_mask, value_counts, voxel_hash
 from segtrial.data.segments import read_segments
-from segtrial.storage import atomic_write, digest
-from segtrial.workspace import Workspace
+from segtrial.settings.types import Frozen
+from segtrial.storage.records import atomic_write, digest
+from segtrial.storage.workspace import Workspace
 
 _CACHE_VERSION = 3
 

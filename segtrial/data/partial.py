@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from scipy import ndimage
 
-from segtrial.config import Reading
 from segtrial.data.boxes import grown
 from segtrial.data.cases import Case, Dataset, name_key
 from segtrial.data.components import GAP_MM
@@ -15,6 +14,7 @@ from segtrial.data.findings import Finding
 from segtrial.data.geometry import bounding_box, slice_areas
 from segtrial.data.resampling import slice_order
 from segtrial.errors import FileError
+from segtrial.settings import Reading
 from segtrial.text import some
 
 IGNORE = "ignore"

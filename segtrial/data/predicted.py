@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from segtrial.data.facts import CaseFacts
 from segtrial.data.masks import empty_mark
-from segtrial.workspace import Workspace
+from segtrial.storage.workspace import Workspace
 
 
 def remember_predictions(marks: Iterable[str], workspace: Workspace) -> None:

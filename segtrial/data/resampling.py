@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from scipy import ndimage
 
-from segtrial.config import Frozen, Spacing
 from segtrial.data.geometry import Box, bounding_box, span
 from segtrial.data.labels import UNKNOWN_CLASS
+from segtrial.settings.types import Frozen, Spacing
 
 THICK = 3.0
 """An axis is thick when its spacing is over this many times the finest."""

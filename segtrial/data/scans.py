@@ -8,13 +8,13 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 
-from segtrial.config import MAX_CLASSES
 from segtrial.data.canvas import Canvas
 from segtrial.data.findings import Finding
 from segtrial.data.formats import read_volume
 from segtrial.data.formats.volume import Volume
 from segtrial.data.geometry import Grid, bounding_box, turn, turn_back
 from segtrial.errors import FileError
+from segtrial.settings import MAX_CLASSES
 
 ROUNDING_TOLERANCE = 0.1
 _VALUES_OF_A_MASK = 12

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 
-from segtrial.config import MAX_CLASSES
 from segtrial.data.canvas import Canvas, Piece
 from segtrial.data.cases import Case, Dataset, Segment, case_name, entries, name_key
 from segtrial.data.findings import Finding
@@ -21,6 +20,7 @@ from segtrial.data.geometry import bounding_box
 from segtrial.data.partial import IGNORE
 from segtrial.data.scans import read_mask, value_counts
 from segtrial.errors import FileError, InputError
+from segtrial.settings import MAX_CLASSES
 from segtrial.text import quoted, some
 
 ALL_OTHERS = "*"

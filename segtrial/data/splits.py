@@ -3,15 +3,16 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from segtrial.config import FOLDS, Frozen, Settings
 from segtrial.data.facts import CaseFacts
 from segtrial.data.findings import Finding
 from segtrial.data.folds import stored_folds, subject_groups
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError, InputError
-from segtrial.storage import digest
+from segtrial.settings import FOLDS, Settings
+from segtrial.settings.types import Frozen
+from segtrial.storage.records import digest
+from segtrial.storage.workspace import Workspace
 from segtrial.text import some
-from segtrial.workspace import Workspace
 
 
 class Split(Frozen):

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from segtrial.config import Frozen
 from segtrial.data.checking import measured_labels
 from segtrial.data.facts import volume_ml
 from segtrial.data.findings import Finding
 from segtrial.data.folds import subject_groups
 from segtrial.data.survey import Survey
-from segtrial.tabular import Records, Tabular
+from segtrial.settings.types import Frozen
+from segtrial.storage.tables import Records, Tabular
 from segtrial.text import by, some
 
 

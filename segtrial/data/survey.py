@@ -12,10 +12,10 @@ from segtrial.data.findings import Finding, summed
 from segtrial.data.outliers import outliers
 from segtrial.data.predicted import with_prediction_noted
 from segtrial.errors import FileError, InputError
-from segtrial.machine import Progress, map_scans
-from segtrial.storage import Stored, digest, same_values
+from segtrial.storage.records import Stored, digest, same_values
+from segtrial.storage.workspace import Workspace
+from segtrial.system.machine import Progress, map_scans
 from segtrial.text import by
-from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 

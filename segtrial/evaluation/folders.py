@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from segtrial.config import Reading
 from segtrial.data.canvas import Canvas
 from segtrial.data.cases import Case
 from segtrial.data.findings import Finding, summed
@@ -19,7 +18,8 @@ from segtrial.data.scans import canvas_of, value_counts
 from segtrial.errors import FileError, InputError
 from segtrial.evaluation.scores import CaseScore, Scores, score_case
 from segtrial.evaluation.suspicions import partial_notes
-from segtrial.machine import Progress, map_scans
+from segtrial.settings import Reading
+from segtrial.system.machine import Progress, map_scans
 
 logger = logging.getLogger(__name__)
 

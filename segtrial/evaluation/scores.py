@@ -7,10 +7,10 @@ from dataclasses import asdict
 import numpy as np
 from pydantic import Field
 
-from segtrial.config import Frozen
 from segtrial.data.labels import Region
 from segtrial.evaluation.metrics import measure, measure_known
-from segtrial.tabular import Records, Tabular
+from segtrial.settings.types import Frozen
+from segtrial.storage.tables import Records, Tabular
 
 METRICS = ("dice", "hd95_mm", "assd_mm", "nsd", "volume_error_ml")
 

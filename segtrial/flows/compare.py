@@ -6,14 +6,11 @@ from pathlib import Path
 
 from prefect import flow
 
-from segtrial.config import Comparison, Settings, SettingsFile
+from segtrial.comparison.design import expand, summarise_comparison
+from segtrial.comparison.results import CompareResult, RunsFailed
+from segtrial.comparison.summary import SUMMARY_FILE
+from segtrial.comparison.worst_cases import runs_to_draw
 from segtrial.data.survey import Survey
-from segtrial.experiments.comparison import expand, summarise_comparison
-from segtrial.experiments.identity import code_digest
-from segtrial.experiments.results import CompareResult, RunsFailed
-from segtrial.experiments.starting import with_ancestor
-from segtrial.experiments.summary import SUMMARY_FILE
-from segtrial.experiments.worst_cases import runs_to_draw
 from segtrial.flows.train import train_run
 from segtrial.orchestration.artifacts import describe_run, show_summary
 from segtrial.orchestration.comparisons import announce, open_comparison, run_all
@@ -22,12 +19,11 @@ from segtrial.orchestration.forms import from_form
 from segtrial.orchestration.isolation import shared_start
 from segtrial.orchestration.presence import flow_workspace
 from segtrial.plugins.loading import require_loaded
+from segtrial.runs.identity import code_digest
+from segtrial.runs.starting import with_ancestor
+from segtrial.settings import Comparison, Settings, SettingsFile
 from segtrial.tasks.check import check
-from segtrial.tasks.comparison_run import comparison_run
-from segtrial.tasks.illustrate import illustrate
-from segtrial.tasks.plan_all import plan_all
-from segtrial.tasks.prepare_all import prepare_all
-from segtrial.tasks.report import report
+from segtrial.tasks.compare import comparison_run, illustrate, plan_all, prepare_all, report
 from segtrial.tracking.models import fetch_ancestor
 from segtrial.tracking.pages import comparison_page
 from segtrial.tracking.resources import Meter

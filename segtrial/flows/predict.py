@@ -5,15 +5,15 @@ from pathlib import Path
 from prefect import flow
 from prefect.runtime import flow_run
 
-from segtrial.config import MaskFormat, WindowChange
 from segtrial.data.layouts.scans_only import find_scans
 from segtrial.errors import FileError, InputError
-from segtrial.inference.predictions import Predictions
 from segtrial.orchestration.artifacts import show_least_trusted, show_summary
 from segtrial.orchestration.fan_out import gather, scan_parts
 from segtrial.orchestration.forms import from_form
 from segtrial.orchestration.presence import flow_workspace
+from segtrial.prediction.records import Predictions
 from segtrial.reporting.review import with_review
+from segtrial.settings import MaskFormat, WindowChange
 from segtrial.tasks.predict import predict
 from segtrial.tracking.models import newest_model
 from segtrial.tracking.pages import prediction_page

@@ -7,9 +7,7 @@ from pathlib import Path
 from prefect import flow
 from prefect.runtime import flow_run
 
-from segtrial.config import ExperimentName, LabelValues, Name, Reading, Registration, Settings
 from segtrial.data.survey import Survey
-from segtrial.experiments.registrations import RegistrationFolder
 from segtrial.orchestration.artifacts import describe_run, show_summary
 from segtrial.orchestration.forms import from_form
 from segtrial.orchestration.presence import flow_workspace
@@ -19,6 +17,9 @@ from segtrial.registration.model import RegistrationModel
 from segtrial.registration.pairs import pair_for_training, pair_for_validation
 from segtrial.registration.results import Registered, RegistrationTrainResult, RegistrationValidateResult
 from segtrial.registration.training import require_fit
+from segtrial.runs.registrations import RegistrationFolder
+from segtrial.settings import Reading, Registration, Settings
+from segtrial.settings.types import ExperimentName, LabelValues, Name
 from segtrial.tasks import registration as tasks
 from segtrial.tasks.check import check
 from segtrial.tracking.comparisons import parent_run

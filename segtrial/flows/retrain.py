@@ -7,34 +7,31 @@ from pathlib import Path
 
 from prefect import flow
 
-from segtrial.config import Retraining, Settings
 from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError, SegtrialError
-from segtrial.experiments.history import Attempt, History
-from segtrial.experiments.incoming import Incoming
-from segtrial.experiments.results import RetrainResult
-from segtrial.experiments.retraining import challenger_settings, request_digest
-from segtrial.experiments.runs import RunSpec
-from segtrial.experiments.starting import with_ancestor
 from segtrial.flows.train import train_run
-from segtrial.inference.model import SavedModel
-from segtrial.inference.predictions import Predictions
+from segtrial.models.saved import SavedModel
 from segtrial.orchestration.artifacts import show_summary
 from segtrial.orchestration.forms import Skipped, from_form, is_scheduled
 from segtrial.orchestration.presence import flow_workspace
 from segtrial.plugins.loading import require_loaded
-from segtrial.tasks.collect import collect
-from segtrial.tasks.judge import judge
-from segtrial.tasks.notify import load_block, notify
-from segtrial.tasks.segment_incoming import segment_incoming
+from segtrial.prediction.records import Predictions
+from segtrial.retraining.challenger import challenger_settings, request_digest
+from segtrial.retraining.history import Attempt, History
+from segtrial.retraining.incoming import Incoming
+from segtrial.retraining.results import RetrainResult
+from segtrial.runs.folder import RunSpec
+from segtrial.runs.starting import with_ancestor
+from segtrial.settings import Retraining, Settings
+from segtrial.storage.workspace import Workspace
+from segtrial.tasks.retrain import collect, judge, load_block, notify, segment_incoming
 from segtrial.tracking.champion import BeingRetrained, current_champion, read_version, sole_access
 from segtrial.tracking.models import fetch_ancestor
 from segtrial.tracking.pages import Page, prediction_lists, retraining_page
 from segtrial.tracking.registry import model_name
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
-from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 

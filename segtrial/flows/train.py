@@ -5,12 +5,8 @@ from pathlib import Path
 
 from prefect import flow
 
-from segtrial.config import Settings
 from segtrial.data.survey import Survey
-from segtrial.experiments.results import TrainResult
-from segtrial.experiments.runs import RunFolder, RunSpec
-from segtrial.experiments.starting import with_ancestor
-from segtrial.inference.model import SavedModel
+from segtrial.models.saved import SavedModel
 from segtrial.orchestration.artifacts import show_summary
 from segtrial.orchestration.forms import from_form
 from segtrial.orchestration.presence import flow_workspace
@@ -18,11 +14,12 @@ from segtrial.orchestration.runs import conclude, open_run, reuse, tracked
 from segtrial.orchestration.stage import TaskTimer
 from segtrial.planning.method import with_method
 from segtrial.plugins.loading import require_loaded
+from segtrial.runs.folder import RunFolder, RunSpec
+from segtrial.runs.results import TrainResult
+from segtrial.runs.starting import with_ancestor
+from segtrial.settings import Settings
 from segtrial.tasks.check import check
-from segtrial.tasks.log_model import log_model
-from segtrial.tasks.prepare import prepare
-from segtrial.tasks.train import train
-from segtrial.tasks.validate import validate
+from segtrial.tasks.train import log_model, prepare, train, validate
 from segtrial.tracking.models import fetch_ancestor
 from segtrial.tracking.pages import training_page
 from segtrial.tracking.resources import Meter

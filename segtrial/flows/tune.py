@@ -5,19 +5,18 @@ from pathlib import Path
 
 from prefect import flow
 
-from segtrial.config import ExperimentName, Reading, Sweep, WindowChange
 from segtrial.data.survey import Survey
 from segtrial.evaluation.suspicions import partial_references
-from segtrial.experiments.results import TuneResult
-from segtrial.experiments.tuning import cases_for_sweep
-from segtrial.inference.loading import read_model
 from segtrial.inference.segmenter import Segmenter
+from segtrial.models.loading import read_model
 from segtrial.orchestration.artifacts import describe_run, show_summary
 from segtrial.orchestration.forms import from_form
 from segtrial.orchestration.presence import flow_workspace
 from segtrial.orchestration.runs import tracked
+from segtrial.settings import Reading, Sweep, WindowChange
+from segtrial.settings.types import ExperimentName
 from segtrial.tasks.check import check
-from segtrial.tasks.sweep import sweep
+from segtrial.tasks.tune import sweep
 from segtrial.tracking.models import newest_model
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.pages import tuning_page
@@ -26,6 +25,8 @@ from segtrial.tracking.registry import add_input, model_folder, pinned, short_na
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.scores import log_warnings
 from segtrial.tracking.store import Store
+from segtrial.tuning.candidates import TuneResult
+from segtrial.tuning.search import cases_for_sweep
 
 
 @flow(name="tune", persist_result=False)

@@ -5,19 +5,20 @@ from pathlib import Path
 
 from prefect import flow
 
-from segtrial.config import ExperimentName, Positive, Reading, WindowChange
 from segtrial.data.survey import Survey
 from segtrial.evaluation.scores import score_fields
-from segtrial.experiments.leakage import held_out
-from segtrial.experiments.results import ValidateResult
-from segtrial.inference.loading import read_model
+from segtrial.models.loading import read_model
 from segtrial.orchestration.artifacts import describe_run, show_summary
 from segtrial.orchestration.forms import from_form
 from segtrial.orchestration.presence import flow_workspace
 from segtrial.orchestration.runs import tracked
 from segtrial.planning.architecture import require_multiple
+from segtrial.runs.leakage import held_out
+from segtrial.runs.results import ValidateResult
+from segtrial.settings import Reading, WindowChange
+from segtrial.settings.types import ExperimentName, Positive
 from segtrial.tasks.check import check
-from segtrial.tasks.evaluate import evaluate
+from segtrial.tasks.validate import evaluate
 from segtrial.tracking.models import newest_model
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.pages import validation_page

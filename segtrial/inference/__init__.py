@@ -1,1 +1,1 @@
-"""A trained model at work: the saved model, scan windows, and masks for whole scans."""
+"""Arrays in, scores out: scan windows, stages and confidence."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from segtrial.data.facts import ImageFacts
-from segtrial.inference.model import ModelCard
+from segtrial.models.card import ModelCard
 from segtrial.text import by
 
 _FAR_SPACING, _FAR_CONTRAST = 2.0, 10.0

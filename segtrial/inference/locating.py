@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from segtrial.config import Window
 from segtrial.data.boxes import box_around, centre_of_most, corners, grown
 from segtrial.data.components import drop_strays
 from segtrial.data.geometry import Box, bounding_box
 from segtrial.data.resampling import Resampling
+from segtrial.settings import Window
 
 Slabs = Callable[..., Iterator[np.ndarray]]
 """A stage's `Segmenter.slabs`."""

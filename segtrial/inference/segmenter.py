@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from segtrial.config import Window
 from segtrial.data.cache import model_spacing
 from segtrial.data.components import drop_strays
 from segtrial.data.facts import ImageFacts
@@ -14,16 +14,17 @@ from segtrial.data.geometry import Box
 from segtrial.data.intensity import Intensity, background, describe, normalise
 from segtrial.errors import FileError, InputError
 from segtrial.inference.familiarity import unfamiliar
-from segtrial.inference.foreign import ForeignModel
 from segtrial.inference.locating import Locator, Search, on_whole_grid, outline
-from segtrial.inference.model import ModelCard, SavedModel
-from segtrial.inference.onnx_model import OnnxModel
 from segtrial.inference.restore import restore_slabs
 from segtrial.inference.shortcuts import near_foreground, not_air
-from segtrial.inference.windows import Lattice, Predictor, blend, flip_averaged
+from segtrial.inference.windows import Lattice, blend, flip_averaged
+from segtrial.models.card import ModelCard
+from segtrial.models.loading import Model, read_model
+from segtrial.models.predictors import Predictor
+from segtrial.models.saved import SavedModel
 from segtrial.planning.architecture import require_multiple
+from segtrial.settings import Window, WindowChange
 
-Model = SavedModel | OnnxModel | ForeignModel
 OnSearch = Callable[[Search], None]
 """Is told where a two-stage model looked."""
 OnScores = Callable[[np.ndarray], None]
@@ -163,7 +164,13 @@ def _predictor(model: Model, window: Window) -> Predictor:
     if not isinstance(model, SavedModel):
         return model.predictor(window)
     # Imported here, so that an ONNX file predicts without TensorFlow.
-    from segtrial.inference.predictor import load_predictor
+    from segtrial.models.network import load_predictor
 
     require_multiple("window", window.roi or model.card.plan.patch, model.card.plan.network.multiple)
     return load_predictor(model, window)
+
+
+def load_segmenter(path: Path, window: WindowChange, keep_largest: Sequence[int] | None = None) -> Segmenter:
+    """Only the model's description and weights are read; code inside its folder never runs."""
+    model = read_model(path)
+    return Segmenter.load(model, window.on(model.card.window), keep_largest)

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from segtrial.inference.windows import Index, Lattice, Predictor
+from segtrial.inference.windows import Index, Lattice
+from segtrial.models.predictors import Predictor
 
 _AIR_MARGIN = 0.1
 """A voxel counts as air if its normalised intensity is at most this far above the scan's background."""

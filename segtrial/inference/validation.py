@@ -17,8 +17,8 @@ from segtrial.evaluation.scores import BoxScore, CaseScore, Scores, score_case
 from segtrial.evaluation.suspicions import doubt_scores
 from segtrial.inference.locating import Search
 from segtrial.inference.segmenter import Segmenter
-from segtrial.machine import Progress, map_scans
-from segtrial.workspace import Workspace
+from segtrial.storage.workspace import Workspace
+from segtrial.system.machine import Progress, map_scans
 
 _SCANS_AT_ONCE = 2
 """While one scan is blended and measured, which takes one core, the other keeps the network busy."""

@@ -2,16 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from segtrial.data.geometry import Box
+from segtrial.models.predictors import Predictor
 
 Index = tuple[int, int, int]
 """A window's number along each axis."""
-Predictor = Callable[[np.ndarray], np.ndarray]
-"""Maps (batch, x, y, z, channels) windows to (batch, x, y, z, classes) scores. Every call has the same shape."""
 _KEPT_BYTES = 2**28
 
 

@@ -4,9 +4,9 @@ import functools
 import math
 import time
 
-from segtrial.config import UNET, Settings
-from segtrial.machine import processor_flags
 from segtrial.networks.runtime import tf
+from segtrial.settings import UNET, Settings
+from segtrial.system.machine import processor_flags
 
 _INSTRUCTIONS = {"avx512_bf16", "amx_bf16"}
 _TRIES = 12

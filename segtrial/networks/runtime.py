@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from segtrial.machine import usable_cores
-from segtrial.start_up import without_keras_extras
+from segtrial.system.machine import usable_cores
+from segtrial.system.start_up import without_keras_extras
 
 # TensorFlow leaves oneDNN off on some processors, where convolutions are then several times slower.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")

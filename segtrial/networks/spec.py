@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from segtrial.config import UNET, Frozen, Level, Size
+from segtrial.settings import UNET, Level
+from segtrial.settings.types import Frozen, Size
 
 NORM_EPSILON, LEAK = 1e-5, 0.01
 """What the U-Net's norms add to the variance, and the slope of its activation below zero."""

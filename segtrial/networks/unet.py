@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segtrial.config import UNET, Level
 from segtrial.networks.layers import ConvBlock, Down, Up, space_to_depth
 from segtrial.networks.runtime import keras, tf
 from segtrial.networks.spec import axis_order
 from segtrial.plugins import catalogue
+from segtrial.settings import UNET, Level
 
 _PRIOR_BACKGROUND_LOGIT = 3.0
 

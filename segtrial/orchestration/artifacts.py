@@ -17,11 +17,11 @@ from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
 
 from segtrial.evaluation.scores import ScoreResult, Scores, score_fields
-from segtrial.inference.predictions import CaseReview, Predictions
 from segtrial.orchestration.presence import prefect_answers, prefect_ui
 from segtrial.orchestration.stage import member_name
+from segtrial.prediction.records import CaseReview, Predictions
 from segtrial.reporting.tables import Row, label_rows
-from segtrial.storage import digest
+from segtrial.storage.records import digest
 from segtrial.text import is_loopback, markdown_text
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.pages import Page

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from prefect import Task
 
-from segtrial.config import SettingsFile
+from segtrial.comparison.design import comparison_identity, comparison_title, matched_by
+from segtrial.comparison.results import Failure
+from segtrial.comparison.shared_plans import PlannedComparison
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError, SegtrialError, is_disk_full
-from segtrial.experiments.comparison import comparison_identity, comparison_title, matched_by
-from segtrial.experiments.results import Failure
-from segtrial.experiments.shared_plans import PlannedComparison
 from segtrial.orchestration.fan_out import fan_out, has_workers
 from segtrial.orchestration.runs import tracked
+from segtrial.settings import SettingsFile
 from segtrial.text import without_passwords
 from segtrial.tracking.comparisons import parent_run
 from segtrial.tracking.live import reconcile

@@ -9,8 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 from prefect.context import FlowRunContext
 from prefect.states import Cancelled, Failed
 
-from segtrial.config import Comparison, Settings
 from segtrial.errors import SegtrialError
+from segtrial.settings import Comparison, Settings
 from segtrial.text import without_passwords
 
 logger = logging.getLogger(__name__)

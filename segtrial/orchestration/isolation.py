@@ -14,7 +14,7 @@ from prefect.runtime import flow_run
 
 from segtrial.orchestration.fan_out import has_workers
 from segtrial.orchestration.presence import end_tasks
-from segtrial.processes import ProcessDied, in_own_process, sharing_imports
+from segtrial.system.processes import ProcessDied, in_own_process, sharing_imports
 
 T = TypeVar("T")
 

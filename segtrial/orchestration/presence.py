@@ -19,8 +19,8 @@ from prefect.settings import get_current_settings, temporary_settings
 from prefect.settings.models.api import APISettings
 from prefect.states import Completed, Crashed, State
 
+from segtrial.storage.workspace import Workspace
 from segtrial.text import without_credentials
-from segtrial.workspace import Workspace
 
 _UUID = "-".join("[0-9a-f]" * digits for digits in (8, 4, 4, 4, 12))
 _COMPLETED, _FAILED = ".completed", ".failed"

@@ -9,16 +9,14 @@ from prefect.runtime import flow_run
 
 from segtrial.data.survey import Survey
 from segtrial.evaluation.scores import Scores
-from segtrial.experiments.breakdown import bottleneck
-from segtrial.experiments.outcome import run_summary, train_result
-from segtrial.experiments.results import TrainResult
-from segtrial.experiments.runs import RunFolder, RunSpec
-from segtrial.experiments.starting import StartedRun, start_run
-from segtrial.experiments.summary import RunSummary
-from segtrial.inference.model import SavedModel
+from segtrial.models.saved import SavedModel
 from segtrial.orchestration.artifacts import describe_run, link_runs, show_table
 from segtrial.orchestration.stage import TaskTimer, member_name
 from segtrial.reporting.tables import label_rows
+from segtrial.runs.folder import RunFolder, RunSpec
+from segtrial.runs.outcome import bottleneck, run_summary, train_result
+from segtrial.runs.results import RunSummary, TrainResult
+from segtrial.runs.starting import StartedRun, start_run
 from segtrial.tracking.live import live_run
 from segtrial.tracking.models import current_uri
 from segtrial.tracking.outbox import RunLog

@@ -15,9 +15,9 @@ from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.utilities.annotations import opaque
 
-from segtrial.machine import Progress
 from segtrial.orchestration.fan_out import with_name
-from segtrial.progress import show_progress
+from segtrial.system.machine import Progress
+from segtrial.system.progress import show_progress
 from segtrial.text import markdown_text
 from segtrial.tracking.outbox import RunLog
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from segtrial.config import Level
 from segtrial.errors import InputError
+from segtrial.settings import Level
 from segtrial.text import by
 
 

@@ -6,17 +6,17 @@ import time
 
 import numpy as np
 
-from segtrial.config import Settings
 from segtrial.data.facts import ImageFacts
 from segtrial.data.splits import Split
-from segtrial.machine import processor_name, usable_cores
 from segtrial.networks.devices import gpu_memory, warn_of_idle_gpu
 from segtrial.networks.runtime import has_gpu, tf
 from segtrial.planning.architecture import training_flops
 from segtrial.planning.plan import BoxSize, Plan, fingerprint, make_plan
 from segtrial.plugins.catalogue import find_method
-from segtrial.storage import Stored, digest
-from segtrial.workspace import Workspace
+from segtrial.settings import Settings
+from segtrial.storage.records import Stored, digest
+from segtrial.storage.workspace import Workspace
+from segtrial.system.machine import processor_name, usable_cores
 
 logger = logging.getLogger(__name__)
 

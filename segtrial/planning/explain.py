@@ -5,13 +5,13 @@ import textwrap
 import numpy as np
 from pydantic_core import to_jsonable_python
 
-from segtrial.config import Settings
-from segtrial.config_file import to_yaml
 from segtrial.data.splits import Split
 from segtrial.planning.architecture import training_flops
 from segtrial.planning.budget import device, plan_images
 from segtrial.planning.normalisation import ct_channels
 from segtrial.planning.plan import Plan, fingerprint
+from segtrial.settings import Settings
+from segtrial.settings.files import to_yaml
 from segtrial.text import by
 
 

@@ -2,13 +2,13 @@
 
 import logging
 
-from segtrial.config import AUTO, BASELINE, Settings
 from segtrial.data.labels import choose_labels
 from segtrial.data.splits import Split, split_cases
 from segtrial.data.survey import Survey
 from segtrial.planning.stages import choose_stages
 from segtrial.plugins.catalogue import find_method
-from segtrial.workspace import Workspace
+from segtrial.settings import AUTO, BASELINE, Settings
+from segtrial.storage.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 

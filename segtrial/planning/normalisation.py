@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segtrial.config import Settings
 from segtrial.data.facts import CaseFacts
 from segtrial.errors import InputError
+from segtrial.settings import Settings
 
 logger = logging.getLogger(__name__)
 _LEAST_CT_SPREAD = 50.0

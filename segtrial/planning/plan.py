@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from segtrial.config import UNET, Frozen, Level, Settings, Size
 from segtrial.data.facts import ImageFacts
 from segtrial.data.resampling import THICK, Resampling, slice_order
 from segtrial.errors import InputError
@@ -25,6 +24,8 @@ from segtrial.planning.architecture import (
     training_flops,
 )
 from segtrial.plugins.catalogue import find_network
+from segtrial.settings import UNET, Level, Settings
+from segtrial.settings.types import Frozen, Size
 from segtrial.text import by
 
 CONTEXT_FRACTION, CONTEXT_MM = 0.45, 200.0

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from segtrial.config import Settings
 from segtrial.data.components import in_one_piece, largest_cluster, largest_cluster_fraction
 from segtrial.data.facts import CaseFacts, cached_mask, undrawn_classes, volume_ml
 from segtrial.data.geometry import bounding_box
@@ -17,8 +16,9 @@ from segtrial.data.splits import Split
 from segtrial.errors import InputError
 from segtrial.planning.budget import plan_images, with_budget
 from segtrial.planning.plan import BoxSize, fingerprint
+from segtrial.settings import Settings
+from segtrial.storage.workspace import Workspace
 from segtrial.text import by
-from segtrial.workspace import Workspace
 
 _MOST_INSPECTED = 30
 _ROOM_FACTOR, _ROOM_MM = 1.15, 40.0

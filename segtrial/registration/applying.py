@@ -26,7 +26,7 @@ from segtrial.registration.network import load_network
 from segtrial.registration.placing import place
 from segtrial.registration.registrar import Registrar
 from segtrial.registration.results import Registered
-from segtrial.storage import digest
+from segtrial.storage.records import digest
 from segtrial.text import by
 
 logger = logging.getLogger(__name__)

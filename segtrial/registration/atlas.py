@@ -7,12 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from segtrial.config import Registration, Settings
 from segtrial.data.cache import Cache, PreparedCase, model_spacing
 from segtrial.data.facts import CaseFacts
 from segtrial.data.intensity import background
 from segtrial.errors import InputError
-from segtrial.inference.model import ModelCard
+from segtrial.models.card import ModelCard
 from segtrial.plugins.catalogue import method
 from segtrial.registration.feed import PairFeed, batch_of
 from segtrial.registration.learner import RegistrationLearner
@@ -22,13 +21,14 @@ from segtrial.registration.placing import place
 from segtrial.registration.planning import plan_grid
 from segtrial.registration.registrar import Registrar
 from segtrial.registration.volumes import Volumes, has_whole_mask
+from segtrial.settings import Registration, Settings
+from segtrial.storage.workspace import Workspace
 from segtrial.training.listeners import PartOfRun
 from segtrial.training.locator import Located
 from segtrial.training.loop import Listener, fit
 from segtrial.training.methods import Context, Losses
 from segtrial.training.patches import Group
 from segtrial.training.records import CHECKPOINT_FILE
-from segtrial.workspace import Workspace
 
 _FRACTION = 0.25
 """Of the budget, for learning to register."""

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from segtrial.config import Settings
 from segtrial.data.folds import subject_groups
 from segtrial.data.labels import LabelEncoding
 from segtrial.networks.runtime import tf
 from segtrial.registration.pairs import Pair, Pairing
 from segtrial.registration.volumes import Volumes, has_whole_mask
+from segtrial.settings import Settings
 from segtrial.training.patches.streams import stream
 from segtrial.training.records import PseudoLabels, Sightings
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from segtrial.config import Registration, Settings
 from segtrial.networks.runtime import tf
 from segtrial.registration import losses
 from segtrial.registration.feed import PairBatch
@@ -12,6 +11,7 @@ from segtrial.registration.fields import enlarged, integrate, warp
 from segtrial.registration.model import RegistrationCard
 from segtrial.registration.network import VelocityNetwork
 from segtrial.registration.placing import OUTSIDE
+from segtrial.settings import Registration, Settings
 from segtrial.training.descent import Descent
 from segtrial.training.methods import Losses
 

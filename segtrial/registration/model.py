@@ -10,9 +10,9 @@ import numpy as np
 from segtrial.data.arrays import read_arrays
 from segtrial.data.intensity import Normalisation
 from segtrial.errors import FileError
-from segtrial.inference.model import REGISTRATION_CARD, inner_folder, weights_digest
+from segtrial.models.saved import REGISTRATION_CARD, inner_folder, weights_digest
 from segtrial.planning.plan import Plan
-from segtrial.storage import Stored, atomic_write
+from segtrial.storage.records import Stored, atomic_write
 
 _TEMPLATE = "@template"
 

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from segtrial.config import FOLDS, Registration, Settings
 from segtrial.data.cases import case_name
 from segtrial.data.facts import CaseFacts
 from segtrial.data.folds import stored_folds, subject_groups
 from segtrial.data.splits import split_cases, unseen
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError, InputError
+from segtrial.settings import FOLDS, Registration, Settings
+from segtrial.storage.workspace import Workspace
 from segtrial.text import read_text, some
-from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 

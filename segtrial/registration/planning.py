@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segtrial.config import Settings
 from segtrial.data.facts import ImageFacts
 from segtrial.data.resampling import Resampling
-from segtrial.machine import free_memory
 from segtrial.planning.architecture import TIERS, design_levels, total_stride, training_flops
 from segtrial.planning.budget import device, measured_speed, step_flops
 from segtrial.planning.plan import Plan
+from segtrial.settings import Settings
+from segtrial.storage.workspace import Workspace
+from segtrial.system.machine import free_memory
 from segtrial.text import by
-from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from segtrial.config import Fold, Frozen
-from segtrial.storage import Stored
-from segtrial.tabular import Records, Tabular
+from segtrial.settings.types import Fold, Frozen
+from segtrial.storage.records import Stored
+from segtrial.storage.tables import Records, Tabular
 
 
 class LabelOverlap(Frozen):

@@ -13,13 +13,13 @@ from threadpoolctl import threadpool_limits
 from segtrial.data.facts import cached_mask, undrawn_classes
 from segtrial.data.labels import UNKNOWN_CLASS
 from segtrial.evaluation.metrics import dice, measure
-from segtrial.machine import MAX_SCANS_IN_MEMORY, Progress, ahead, usable_cores
 from segtrial.registration.feed import batch_of
 from segtrial.registration.pairs import Pair
 from segtrial.registration.registrar import Fields, Registrar
 from segtrial.registration.results import LabelOverlap, PairScore, PairScores
 from segtrial.registration.volumes import Volumes
-from segtrial.workspace import Workspace
+from segtrial.storage.workspace import Workspace
+from segtrial.system.machine import MAX_SCANS_IN_MEMORY, Progress, ahead, usable_cores
 
 _MUCH_FOLDING = 0.01
 

@@ -7,15 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from segtrial.config import UNET, Reading, Registration, Settings
 from segtrial.data.facts import CaseFacts
 from segtrial.data.intensity import CtWindow
 from segtrial.data.labels import LabelEncoding
 from segtrial.data.splits import training_hashes
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
-from segtrial.inference.model import REGISTRATION_CARD
-from segtrial.machine import Progress
+from segtrial.models.saved import REGISTRATION_CARD
 from segtrial.networks.devices import training_devices
 from segtrial.planning.budget import with_budget
 from segtrial.planning.normalisation import ct_channels
@@ -27,11 +25,13 @@ from segtrial.registration.planning import plan_grid
 from segtrial.registration.registrar import Registrar
 from segtrial.registration.scoring import PairValidator
 from segtrial.registration.volumes import Volumes, has_whole_mask, place_cases
+from segtrial.settings import UNET, Reading, Registration, Settings
+from segtrial.storage.workspace import Workspace
+from segtrial.system.machine import Progress
 from segtrial.training.checkpoint import Checkpoint
 from segtrial.training.loop import Listener, fit
 from segtrial.training.recipe import checked_labels
 from segtrial.training.records import CHECKPOINT_FILE, MODEL_FOLDER
-from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from segtrial.data.arrays import map_array
 from segtrial.data.cache import Cache, PreparedCase
 from segtrial.data.facts import CaseFacts
 from segtrial.data.labels import LabelEncoding
-from segtrial.machine import Progress, free_memory, map_scans
 from segtrial.registration.model import RegistrationCard
 from segtrial.registration.placing import Placed, place
-from segtrial.storage import atomic_write, digest
-from segtrial.workspace import Workspace
+from segtrial.storage.records import atomic_write, digest
+from segtrial.storage.workspace import Workspace
+from segtrial.system.machine import Progress, free_memory, map_scans
 
 _MEMORY_FRACTION = 0.25
 

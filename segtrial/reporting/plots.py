@@ -10,10 +10,11 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from segtrial.config import MethodName
-from segtrial.experiments.candidates import Candidate
-from segtrial.experiments.summary import Arm, ComparisonSummary, RunSummary, case_dice, labelled_scans, mean_by_case
+from segtrial.comparison.summary import ComparisonSummary, case_dice, labelled_scans, mean_by_case
+from segtrial.runs.results import Arm, RunSummary
+from segtrial.settings import MethodName
 from segtrial.text import by
+from segtrial.tuning.candidates import Candidate
 
 Plot = tuple[str, bytes]
 """A caption and an SVG."""

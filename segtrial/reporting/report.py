@@ -5,14 +5,15 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from segtrial.experiments.results import Contrast
-from segtrial.experiments.statistics import ONE_SEED
-from segtrial.experiments.summary import Arm, ComparisonSummary
+from segtrial.comparison.results import Contrast
+from segtrial.comparison.statistics import ONE_SEED
+from segtrial.comparison.summary import ComparisonSummary
 from segtrial.reporting import plots
 from segtrial.reporting.tables import case_rows, comparison_tables, to_latex
 from segtrial.reporting.templates import render
-from segtrial.storage import atomic_write
-from segtrial.tabular import to_csv
+from segtrial.runs.results import Arm
+from segtrial.storage.records import atomic_write
+from segtrial.storage.tables import to_csv
 
 MATCHED = {
     "steps": "Methods were matched by steps; a semi-supervised step takes about twice as long.",

@@ -8,11 +8,11 @@ from pathlib import Path
 from segtrial.data.labels import colour
 from segtrial.data.predicted import remember_predictions
 from segtrial.evaluation.thumbnails import SIDE
-from segtrial.inference.predictions import RECORDS_FOLDER, Predictions, reviews_in
+from segtrial.prediction.records import RECORDS_FOLDER, Predictions, reviews_in
 from segtrial.reporting.templates import render
-from segtrial.storage import atomic_write
-from segtrial.tabular import to_csv
-from segtrial.workspace import Workspace
+from segtrial.storage.records import atomic_write
+from segtrial.storage.tables import to_csv
+from segtrial.storage.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from segtrial.comparison.results import MethodResult
+from segtrial.comparison.summary import ComparisonSummary, deviation, labelled_scans, mean_by_case
 from segtrial.evaluation.scores import ScoreResult, mean_metrics
-from segtrial.experiments.results import MethodResult
-from segtrial.experiments.summary import Arm, ComparisonSummary, deviation, labelled_scans, mean_by_case
+from segtrial.runs.results import Arm
 
 Row = dict[str, str]
 _COLUMNS = {"dice": ("Dice", 3), "hd95_mm": ("HD95 mm", 2), "assd_mm": ("ASSD mm", 2), "nsd": ("NSD", 3)}

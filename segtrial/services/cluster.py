@@ -10,14 +10,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from segtrial.config import Cluster, Slurm
 from segtrial.errors import InputError, SegtrialError
-from segtrial.machine import usable_cores
 from segtrial.plugins.loading import Snapshot
 from segtrial.services.environment import service_variables, variables
 from segtrial.services.process import LOOPBACK
 from segtrial.services.session import flow_session
-from segtrial.workspace import Workspace
+from segtrial.settings import Cluster, Slurm
+from segtrial.storage.workspace import Workspace
+from segtrial.system.machine import usable_cores
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from segtrial.errors import FileError, InputError
 from segtrial.services.process import LOOPBACK
-from segtrial.storage import Stored
-from segtrial.workspace import Workspace
+from segtrial.storage.records import Stored
+from segtrial.storage.workspace import Workspace
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",

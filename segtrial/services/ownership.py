@@ -8,8 +8,8 @@ from prefect.client.schemas.responses import DeploymentResponse
 from prefect.deployments.runner import RunnerDeployment
 
 from segtrial.services.deployments import SCHEDULED_TAG
-from segtrial.storage import Stored, digest
-from segtrial.workspace import Workspace
+from segtrial.storage.records import Stored, digest
+from segtrial.storage.workspace import Workspace
 
 _OWNER = "segtrial-workspace:"
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from segtrial.start_up import collect_less_garbage
+from segtrial.system.start_up import collect_less_garbage
 
 
 def create_app() -> Any:

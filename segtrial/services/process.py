@@ -12,8 +12,8 @@ from typing import Self
 import httpx
 
 from segtrial.errors import SegtrialError
+from segtrial.storage.workspace import Workspace
 from segtrial.text import without_passwords
-from segtrial.workspace import Workspace
 
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 300

@@ -23,12 +23,12 @@ from prefect.utilities.services import critical_service_loop
 
 from segtrial.orchestration.presence import prefect_answers, reconcile_flows
 from segtrial.plugins.loading import load_served
-from segtrial.processes import in_own_process
 from segtrial.services.deployments import make_deployments
 from segtrial.services.environment import OWN_SERVER
 from segtrial.services.ownership import claim, is_own_schedule, owner_tag
 from segtrial.services.schedules import load_service
-from segtrial.workspace import Workspace
+from segtrial.storage.workspace import Workspace
+from segtrial.system.processes import in_own_process
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS, _TIDY_SECONDS = 2, 15

@@ -8,10 +8,11 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from omegaconf import OmegaConf
 from pydantic import Field, field_validator, model_validator
 
-from segtrial.config import Count, Frozen, Location, ModelName, Plugins, Retraining, SettingsFile
-from segtrial.config_file import read_yaml, validated
 from segtrial.errors import FileError
 from segtrial.plugins.loading import absolute, load
+from segtrial.settings import Retraining, SettingsFile
+from segtrial.settings.files import read_yaml, validated
+from segtrial.settings.types import Count, Frozen, Location, ModelName, Plugins
 from segtrial.text import is_model_uri
 
 

@@ -8,9 +8,9 @@ from urllib.parse import quote
 
 from segtrial.errors import InputError
 from segtrial.services.process import LOOPBACK, Server
-from segtrial.storage import atomic_write
+from segtrial.storage.records import atomic_write
+from segtrial.storage.workspace import Workspace
 from segtrial.text import is_loopback
-from segtrial.workspace import Workspace
 
 PREFECT_SECRET, MLFLOW_SECRET = "PREFECT_SERVER_API_AUTH_STRING", "MLFLOW_AUTH_ADMIN_PASSWORD"
 _MIN_PASSWORD_LENGTH = 12

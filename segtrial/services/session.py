@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 import httpx
 
 from segtrial.errors import InputError
-from segtrial.progress import show_messages
 from segtrial.services.environment import service_variables, variables, workspace_variables
 from segtrial.services.process import LOOPBACK, answers, free_port
 from segtrial.services.servers import PREFECT_SECRET, Address, prefect_server
+from segtrial.storage.workspace import Workspace
+from segtrial.system.progress import show_messages
 from segtrial.text import without_passwords
-from segtrial.workspace import Workspace
 
 if TYPE_CHECKING:
     from segtrial.tracking.store import Store

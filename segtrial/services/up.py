@@ -12,7 +12,6 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from segtrial.config import Frozen
 from segtrial.errors import InputError
 from segtrial.plugins.loading import SERVED
 from segtrial.services.environment import OWN_SERVER, Running, variables, workspace_variables
@@ -27,8 +26,9 @@ from segtrial.services.servers import (
     require_passwords,
 )
 from segtrial.services.session import open_store, require_prefect
+from segtrial.settings.types import Frozen
+from segtrial.storage.workspace import Workspace
 from segtrial.text import without_credentials
-from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from distributed import Client, Worker, WorkerPlugin
 
 from segtrial.errors import InputError
-from segtrial.experiments.identity import source_digest
 from segtrial.plugins.loading import Snapshot, unload
+from segtrial.runs.identity import source_digest
 from segtrial.services.session import open_store, require_prefect
-from segtrial.workspace import Workspace
+from segtrial.storage.workspace import Workspace
 
 
 @dataclass

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from segtrial.config import Reading
 from segtrial.data.checking import Labels, with_doubts
 from segtrial.data.layouts import find_cases
 from segtrial.data.survey import keep_survey, survey_data
 from segtrial.orchestration.stage import progress, uncached_task
-from segtrial.workspace import Workspace
+from segtrial.settings import Reading
+from segtrial.storage.workspace import Workspace
 
 
 @uncached_task

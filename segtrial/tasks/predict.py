@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from segtrial.config import MaskFormat, WindowChange
-from segtrial.inference.predict import Predictions, predict_files
 from segtrial.orchestration.stage import progress, uncached_task
+from segtrial.prediction.predict import Predictions, predict_files
+from segtrial.settings import MaskFormat, WindowChange
+from segtrial.storage.workspace import Workspace
 from segtrial.tracking.models import load_segmenters
-from segtrial.workspace import Workspace
 
 
 @uncached_task

@@ -3,8 +3,6 @@
 import logging
 from pathlib import Path
 
-from segtrial.config import Registration, Settings
-from segtrial.config_file import to_yaml
 from segtrial.data.survey import Survey
 from segtrial.orchestration.artifacts import may_show_scans, show_picture, show_table
 from segtrial.orchestration.stage import progress, uncached_task
@@ -18,7 +16,9 @@ from segtrial.registration.results import PairScores, Registered
 from segtrial.registration.scoring import PairValidator
 from segtrial.registration.training import SETTINGS_USED, PreparedRegistration, prepare_registration, train_registration
 from segtrial.registration.volumes import has_whole_mask, place_cases
-from segtrial.tabular import to_csv
+from segtrial.settings import Registration, Settings
+from segtrial.settings.files import to_yaml
+from segtrial.storage.tables import to_csv
 from segtrial.tasks.train import Reporter
 from segtrial.text import by
 from segtrial.tracking.models import log_model_folder

@@ -1,15 +1,47 @@
-"""Train a prepared run, and log each epoch."""
+"""The tasks of one training: prepare, train, validate, and log the model."""
 
+import logging
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from segtrial.machine import Progress
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from segtrial.evaluation.scores import Scores
+from segtrial.orchestration.artifacts import show_scores
+from segtrial.orchestration.runs import OpenRun
 from segtrial.orchestration.stage import progress, uncached_task
+from segtrial.system.machine import Progress
+from segtrial.text import by
+from segtrial.tracking.models import log_model_folder
 from segtrial.tracking.outbox import RunLog
+from segtrial.tracking.params import log_preparation
+from segtrial.tracking.registry import model_name
 from segtrial.training.loop import Listener
+from segtrial.training.recipe import case_counts
 from segtrial.training.records import PROFILE_FOLDER, Epoch, PreparedRun, TrainedRun
+from segtrial.training.scoring import score_run
 from segtrial.training.train import train_model
+
+logger = logging.getLogger(__name__)
+
+
+@uncached_task
+def prepare(run: OpenRun) -> PreparedRun:
+    settings, plan = run.spec.settings, run.plan
+    if run.spec.variant:
+        run.log.tags({"segtrial.variant": run.spec.variant})
+    with progress("Preparing") as update:
+        prepared = run.prepare(update)
+    log_preparation(run.log, prepared)
+    counts = ", ".join(f"{count} {part}" for part, count in case_counts(run.data.split, settings).items() if count)
+    spacing, patch = by(plan.resampling.spacing), by(plan.patch)
+    logger.info("Plan: %s mm, %d patches of %s a step; %s.", spacing, plan.batch, patch, counts)
+    if locator := prepared.recipe.card.locator:
+        coarse = by(locator.plan.resampling.spacing)
+        logger.info("That is inside a box of %s mm, which a locator at %s mm places.", by(plan.box_mm or ()), coarse)
+    return prepared
 
 
 @dataclass(frozen=True)
@@ -35,3 +67,19 @@ def train(prepared: PreparedRun, folder: Path, log: RunLog) -> TrainedRun:
     log.metrics({"steps": trained.steps, "train_seconds": trained.train_seconds})
     log.tags({"model.keep_largest": list(trained.keep_largest)})
     return trained
+
+
+@uncached_task
+def validate(trained: TrainedRun, log: RunLog) -> Scores:
+    with progress("Validating") as update:
+        scores = score_run(trained, update, pictures=True)
+    show_scores(log, scores)
+    return scores
+
+
+# The task keeps its released name, which is also in the MLflow key `stage/register_seconds`.
+@task(name="register", cache_policy=NO_CACHE, persist_result=False)
+def log_model(trained: TrainedRun, log: RunLog) -> str:
+    """Returns the model's URI."""
+    name = model_name(trained.prepared.recipe.settings, trained.prepared.data.source)
+    return log_model_folder(trained.model, name, log)

@@ -1,16 +1,35 @@
-"""Score a run's model on its held-out cases."""
+"""Score any model on chosen cases of a surveyed data set."""
 
+from pathlib import Path
+
+from segtrial.data.survey import Survey
 from segtrial.evaluation.scores import Scores
+from segtrial.inference.segmenter import Segmenter
+from segtrial.inference.validation import prepare_cases, validate_model
+from segtrial.models.loading import read_model
 from segtrial.orchestration.artifacts import show_scores
-from segtrial.orchestration.stage import progress, uncached_task
+from segtrial.orchestration.stage import progress, timed, uncached_task
+from segtrial.settings import Window
 from segtrial.tracking.outbox import RunLog
-from segtrial.training.records import TrainedRun
-from segtrial.training.scoring import score_run
+from segtrial.tracking.params import as_params
 
 
 @uncached_task
-def validate(trained: TrainedRun, log: RunLog) -> Scores:
-    with progress("Validating") as update:
-        scores = score_run(trained, update, pictures=True)
+def evaluate(
+    model: Path,
+    survey: Path,
+    names: list[str],
+    window: Window,
+    tolerance_mm: float,
+    log: RunLog,
+    keep_largest: tuple[int, ...] | None = None,
+) -> Scores:
+    segmenter = Segmenter.load(read_model(model), window, keep_largest)
+    log.params(as_params(window.model_copy(update={"roi": segmenter.roi}), "window.") | {"tolerance_mm": tolerance_mm})
+    data = Survey.read(survey)
+    with timed(log, "prepare"), progress("Preparing") as update:
+        cases = prepare_cases(segmenter, data.named(names), log.workspace, update)
+    with timed(log, "validate"), progress("Validating") as update:
+        scores = validate_model(segmenter, cases, tolerance_mm, log.workspace, update, data.dataset.regions)
     show_scores(log, scores)
     return scores

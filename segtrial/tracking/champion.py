@@ -9,13 +9,13 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from segtrial.errors import FileError, InputError
-from segtrial.experiments.history import History
-from segtrial.experiments.results import Champion, Evidence
-from segtrial.inference.model import SavedModel
-from segtrial.storage import digest
+from segtrial.models.saved import SavedModel
+from segtrial.retraining.history import History
+from segtrial.retraining.results import Champion, Evidence
+from segtrial.storage.records import digest
+from segtrial.storage.workspace import Workspace
 from segtrial.tracking.registry import MissingModel, model_folder
 from segtrial.tracking.store import Store, is_missing
-from segtrial.workspace import Workspace
 
 ALIAS = "champion"
 ROLLED_BACK = "segtrial.rolled_back"

@@ -5,10 +5,11 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from segtrial.comparison.summary import SUMMARY_FILE, ComparisonSummary
 from segtrial.errors import InputError
-from segtrial.experiments.summary import SUMMARY_FILE, Arm, ComparisonSummary
 from segtrial.reporting.report import by_heading
-from segtrial.storage import Stored
+from segtrial.runs.results import Arm
+from segtrial.storage.records import Stored
 from segtrial.text import without_passwords
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.scores import log_warnings

@@ -5,12 +5,12 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from segtrial.config import Settings, WindowChange
 from segtrial.errors import FileError, InputError
-from segtrial.inference.loading import load_segmenter
-from segtrial.inference.model import REGISTRATION_CARD, SavedModel, inner_folder
-from segtrial.inference.segmenter import Segmenter
+from segtrial.inference.segmenter import Segmenter, load_segmenter
+from segtrial.models.saved import REGISTRATION_CARD, SavedModel, inner_folder
 from segtrial.registration.model import RegistrationModel
+from segtrial.settings import Settings, WindowChange
+from segtrial.storage.workspace import Workspace
 from segtrial.text import is_model_uri
 from segtrial.tracking.champion import find_champion
 from segtrial.tracking.outbox import RunLog, deliver
@@ -18,7 +18,6 @@ from segtrial.tracking.pyfunc import save_pyfunc
 from segtrial.tracking.registry import find_version, model_folder, pinned
 from segtrial.tracking.store import Store
 from segtrial.training.ancestry import read_ancestor
-from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +83,7 @@ def export_model(model: str, target: Path, workspace: Workspace) -> Path:
         if as_folder:
             _export_folder(saved, target)
         elif isinstance(saved, SavedModel):
-            from segtrial.inference.onnx_export import write_onnx
+            from segtrial.models.onnx_export import write_onnx
 
             write_onnx(saved, target)
         else:

@@ -14,11 +14,11 @@ from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
 from segtrial.errors import causes
-from segtrial.storage import Stored, atomic_write
+from segtrial.storage.records import Stored, atomic_write
+from segtrial.storage.workspace import Workspace
 from segtrial.text import without_passwords
 from segtrial.tracking.registry import add_output, add_version
 from segtrial.tracking.store import Store
-from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]

@@ -4,15 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from segtrial.config import Settings
+from segtrial.comparison.results import CompareResult
 from segtrial.evaluation.scores import ScoreResult
-from segtrial.experiments.results import CompareResult, RetrainResult, TrainResult, TuneResult, ValidateResult
-from segtrial.inference.predictions import Predictions
+from segtrial.prediction.records import Predictions
 from segtrial.registration.results import PairScores
 from segtrial.reporting.report import by_heading, reading_notes
+from segtrial.retraining.results import RetrainResult
+from segtrial.runs.results import TrainResult, ValidateResult
+from segtrial.settings import Settings
 from segtrial.text import markdown_text
 from segtrial.tracking.params import as_params
 from segtrial.tracking.store import Store
+from segtrial.tuning.candidates import TuneResult
 
 _MOST_LISTED = 20
 _SHOWN_ELSEWHERE = ("method", "labelled", "experiment", "plugins")

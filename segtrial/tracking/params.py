@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from segtrial.config import Frozen
-from segtrial.config_file import to_yaml
+from segtrial.settings.files import to_yaml
+from segtrial.settings.types import Frozen
 from segtrial.text import by
 from segtrial.tracking.outbox import RunLog
 from segtrial.training.plugins_used import plugin_digest, plugin_sources

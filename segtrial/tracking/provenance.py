@@ -12,9 +12,9 @@ from mlflow.entities import Dataset, DatasetInput
 
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError, is_disk_full
-from segtrial.experiments.identity import PACKAGE, source_digest
-from segtrial.machine import processor_name, usable_cores
 from segtrial.networks.runtime import tf
+from segtrial.runs.identity import PACKAGE, source_digest
+from segtrial.system.machine import processor_name, usable_cores
 from segtrial.text import without_passwords
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.store import EXTRA_REMEDY, Store

@@ -18,9 +18,9 @@ from mlflow.exceptions import MlflowException
 from segtrial.data.formats.nifti import encode_nifti, read_nifti
 from segtrial.data.scans import as_image
 from segtrial.errors import InputError
-from segtrial.inference.model import REGISTRATION_CARD, SavedModel
-from segtrial.inference.one_scan import load_scan, predict_scan
 from segtrial.inference.segmenter import Segmenter
+from segtrial.models.saved import REGISTRATION_CARD, SavedModel
+from segtrial.prediction.one_scan import load_scan, predict_scan
 from segtrial.registration.applying import align, field_file, warped_image
 from segtrial.registration.model import RegistrationModel
 from segtrial.registration.network import load_network

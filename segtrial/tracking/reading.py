@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from segtrial.errors import FileError, InputError
-from segtrial.experiments.listing import ListedModel, ListedRun
-from segtrial.workspace import Workspace
+from segtrial.runs.listing import ListedModel, ListedRun
+from segtrial.storage.workspace import Workspace
 
 _KEYS = {
     "params": ("method", "cases.labelled", "cases.tuning", "fold", "seed", "model"),

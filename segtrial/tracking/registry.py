@@ -10,11 +10,11 @@ from mlflow.artifacts import download_artifacts
 from mlflow.entities import LoggedModelInput, LoggedModelOutput, Run
 from mlflow.exceptions import MlflowException
 
-from segtrial.config import Settings
 from segtrial.errors import FileError, InputError
+from segtrial.settings import Settings
+from segtrial.storage.workspace import Workspace
 from segtrial.text import is_model_uri, markdown_text, without_passwords
 from segtrial.tracking.store import EXTRA_REMEDY, Store, is_missing, is_taken, unusable
-from segtrial.workspace import Workspace
 
 _MODELS_URI = r"models:/([^/@]+)(?:@([^/]+)|/(\d+|latest))/?"
 

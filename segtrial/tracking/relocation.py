@@ -3,7 +3,7 @@
 import sqlite3
 from contextlib import closing
 
-from segtrial.workspace import Workspace, WorkspaceMarker
+from segtrial.storage.workspace import Workspace, WorkspaceMarker
 
 _PATH_COLUMNS = (
     ("experiments", "artifact_location"),

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from segtrial.evaluation.scores import Scores
-from segtrial.tabular import to_csv
+from segtrial.storage.tables import to_csv
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.store import safe_key
 

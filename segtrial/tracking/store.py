@@ -14,9 +14,9 @@ from mlflow.entities import LifecycleStage
 from mlflow.exceptions import MlflowException
 
 from segtrial.errors import FileError, InputError, SegtrialError
+from segtrial.storage.workspace import Workspace
 from segtrial.text import without_credentials, without_passwords
 from segtrial.tracking.relocation import adopt_default_experiment, relocate
-from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 # MLflow prints the traceback of a database error and then raises it. The code that catches it explains it.

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from segtrial.config import UNET, Network, Settings
 from segtrial.data.cases import name_key
 from segtrial.data.facts import CaseFacts
 from segtrial.data.intensity import CtWindow
@@ -14,7 +13,9 @@ from segtrial.data.labels import Label, LabelEncoding
 from segtrial.data.splits import unseen
 from segtrial.errors import FileError, InputError
 from segtrial.inference.familiarity import unfamiliar
-from segtrial.inference.model import ModelCard, SavedModel
+from segtrial.models.card import ModelCard
+from segtrial.models.saved import SavedModel
+from segtrial.settings import UNET, Network, Settings
 from segtrial.training.records import RunData
 
 _HEAD = ("head/kernel", "head/bias")

@@ -9,8 +9,8 @@ import numpy as np
 
 from segtrial.data.arrays import read_arrays
 from segtrial.errors import FileError
-from segtrial.inference import format_1
-from segtrial.storage import Stored, atomic_write, same_values
+from segtrial.models import format_1
+from segtrial.storage.records import Stored, atomic_write, same_values
 from segtrial.training.records import Epoch, Sightings
 
 

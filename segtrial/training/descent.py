@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from segtrial.config import Settings
 from segtrial.errors import FileError, SegtrialError
 from segtrial.networks.devices import training_devices
 from segtrial.networks.precision import training_precision
@@ -15,6 +14,7 @@ from segtrial.networks.runtime import has_gpu, keras, tf
 from segtrial.networks.weights import Variables, assign, named_variables, named_weights, values_of
 from segtrial.planning.plan import Plan
 from segtrial.plugins.faults import place_of
+from segtrial.settings import Settings
 from segtrial.text import by
 from segtrial.training.averaging import Average
 from segtrial.training.methods import Losses

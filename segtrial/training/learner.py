@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from segtrial.config import BASELINE, Settings
-from segtrial.inference.model import ModelCard, SavedModel
-from segtrial.inference.predictor import build_network
+from segtrial.models.card import ModelCard
+from segtrial.models.network import build_network
+from segtrial.models.saved import SavedModel
 from segtrial.networks.runtime import keras, tf
 from segtrial.networks.weights import named_weights, values_of
 from segtrial.plugins.catalogue import find, find_method, find_network
+from segtrial.settings import BASELINE, Settings
 from segtrial.training.ancestry import inherited_weights
 from segtrial.training.descent import Descent
 from segtrial.training.guards import checked_logits, checked_losses

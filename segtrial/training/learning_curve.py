@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segtrial.config import Settings
 from segtrial.data.cache import PreparedCase
 from segtrial.inference.validation import Validator
 from segtrial.inference.windows import count_windows
+from segtrial.settings import Settings
 
 _COST_FRACTION = 0.06
 _LEAST_CASES, _MOST_CASES = 3, 8

@@ -9,18 +9,19 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from segtrial.config import Settings
 from segtrial.data.boxes import box_around, box_between, corners, grown
 from segtrial.data.cache import PreparedCase, model_spacing
 from segtrial.data.facts import undrawn_classes
 from segtrial.data.geometry import Box, bounding_box
 from segtrial.errors import InputError
 from segtrial.inference.locating import Locator
-from segtrial.inference.model import ModelCard, SavedModel
 from segtrial.inference.segmenter import load_locator
+from segtrial.models.card import ModelCard
+from segtrial.models.saved import SavedModel
 from segtrial.planning.budget import divide_budget
 from segtrial.planning.plan import Plan
-from segtrial.storage import Stored
+from segtrial.settings import Settings
+from segtrial.storage.records import Stored
 from segtrial.text import some
 from segtrial.training.learner import Learner
 from segtrial.training.listeners import PartOfRun

@@ -10,10 +10,10 @@ from typing import Protocol
 
 from threadpoolctl import threadpool_limits
 
-from segtrial import time_limit
-from segtrial.config import Settings
 from segtrial.data.labels import LabelEncoding
 from segtrial.errors import SegtrialError
+from segtrial.settings import Settings
+from segtrial.system import time_limit
 from segtrial.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from segtrial.training.descent import Descent
 from segtrial.training.patches import Patches

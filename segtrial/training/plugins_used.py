@@ -1,10 +1,10 @@
 """The plug-ins that a run uses. One that is loaded but not used does not change the run."""
 
-from segtrial.config import Settings
 from segtrial.errors import InputError
 from segtrial.plugins import catalogue
 from segtrial.plugins.sources import refresh_sources, sources
-from segtrial.storage import digest
+from segtrial.settings import Settings
+from segtrial.storage.records import digest
 
 
 def require_names(settings: Settings) -> None:

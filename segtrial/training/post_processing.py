@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 
-from segtrial.config import Settings
 from segtrial.data.cache import PreparedCase
 from segtrial.inference.locating import Locator
-from segtrial.inference.model import ModelCard
-from segtrial.inference.predictor import as_predictor
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
+from segtrial.models.card import ModelCard
+from segtrial.models.network import as_predictor
+from segtrial.settings import Settings
+from segtrial.storage.workspace import Workspace
 from segtrial.text import some
-from segtrial.workspace import Workspace
 
 
 def describe_post_processing(card: ModelCard, settings: Settings, masks: int) -> str:

@@ -3,14 +3,12 @@
 import logging
 from pathlib import Path
 
-from segtrial.config import Settings
 from segtrial.data.cache import Cache
 from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
-from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import require_flips
-from segtrial.machine import Progress
+from segtrial.models.saved import SavedModel
 from segtrial.networks.builders import with_layers
 from segtrial.networks.devices import training_devices
 from segtrial.networks.precision import training_precision
@@ -19,12 +17,14 @@ from segtrial.planning.normalisation import ct_channels
 from segtrial.planning.plan import Plan
 from segtrial.planning.stages import choose_stages, foreground_ml
 from segtrial.plugins.catalogue import find_method
-from segtrial.storage import digest
+from segtrial.settings import Settings
+from segtrial.storage.records import digest
+from segtrial.storage.workspace import Workspace
+from segtrial.system.machine import Progress
 from segtrial.training.ancestry import ancestry_warnings, descended_from, without_seen_cases
 from segtrial.training.plugins_used import plugin_digest, require_names
 from segtrial.training.recipe import cases_to_prepare, checked_labels, make_card, pseudo_labelled, with_locator
 from segtrial.training.records import PreparedRun, Recipe, RunData
-from segtrial.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from segtrial.config import Network, Settings
 from segtrial.data.cache import Cache, PreparedCase
 from segtrial.data.components import in_one_piece
 from segtrial.data.facts import CaseFacts, volume_ml
@@ -16,10 +15,11 @@ from segtrial.data.splits import Split, training_hashes
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.inference.locating import LOCATOR_WINDOW
-from segtrial.inference.model import ModelCard, Stage, Usual
+from segtrial.models.card import ModelCard, Stage, Usual
 from segtrial.planning.normalisation import ct_channels
 from segtrial.planning.plan import Plan
 from segtrial.plugins.catalogue import find_method
+from segtrial.settings import Network, Settings
 from segtrial.text import quoted
 
 logger = logging.getLogger(__name__)

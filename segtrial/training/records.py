@@ -6,14 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from segtrial.config import Frozen, Settings
 from segtrial.data.cache import Cache, Point, PreparedCase
 from segtrial.data.facts import CaseFacts
 from segtrial.data.labels import LabelEncoding
 from segtrial.data.splits import Split
-from segtrial.inference.model import ModelCard, SavedModel
-from segtrial.storage import Stored
-from segtrial.workspace import Workspace
+from segtrial.models.card import ModelCard
+from segtrial.models.saved import SavedModel
+from segtrial.settings import Settings
+from segtrial.settings.types import Frozen
+from segtrial.storage.records import Stored
+from segtrial.storage.workspace import Workspace
 
 RECIPE_FILE, CHECKPOINT_FILE, MODEL_FOLDER, PROFILE_FOLDER = "recipe.json", "checkpoint.npz", "model", "profile"
 LOCATOR_FOLDER = "locator"

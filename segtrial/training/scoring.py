@@ -2,10 +2,10 @@
 
 from segtrial.evaluation.scores import Scores
 from segtrial.evaluation.suspicions import doubt_pseudo_labels, doubts_by_label
-from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
-from segtrial.machine import Progress
+from segtrial.models.saved import SavedModel
+from segtrial.system.machine import Progress
 from segtrial.text import quoted
 from segtrial.training.records import TrainedRun
 

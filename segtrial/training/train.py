@@ -9,12 +9,12 @@ from pathlib import Path
 from filelock import Timeout
 
 from segtrial.errors import FileError
-from segtrial.inference.model import SavedModel
-from segtrial.inference.predictor import as_predictor, with_sample_logits
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
+from segtrial.models.network import as_predictor, with_sample_logits
+from segtrial.models.saved import SavedModel
 from segtrial.plugins.catalogue import find_method
-from segtrial.storage import digest
+from segtrial.storage.records import digest
 from segtrial.training.learner import Learner
 from segtrial.training.learning_curve import LearningCurve
 from segtrial.training.listeners import CollapseWarner, PartOfRun

@@ -17,14 +17,15 @@ import psutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from segtrial import api, processes
-from segtrial.config import Comparison, MethodName
-from segtrial.config_file import load_settings
+from segtrial import api
+from segtrial.comparison.design import caveats, expand
+from segtrial.comparison.summary import ComparisonSummary
 from segtrial.errors import InputError
-from segtrial.experiments.comparison import caveats, expand
-from segtrial.experiments.summary import ComparisonSummary
+from segtrial.settings import Comparison, MethodName
+from segtrial.settings.files import load_settings
+from segtrial.storage.workspace import Workspace
+from segtrial.system import processes
 from segtrial.tracking.store import Store, database_uri
-from segtrial.workspace import Workspace
 from tests.processes import FINAL, SEGTRIAL, PrefectApi, artifacts_of, eventually, program, started
 from tests.support import TINY_PAIRS, for_blobs, tiny, write_cases
 
@@ -108,7 +109,7 @@ def test_a_result_is_short_in_a_script_and_a_table_in_a_notebook(compared):
 
 
 def test_another_split_is_another_comparison_and_the_default_budget_is_kept(data, workspace, stand_in, monkeypatch):
-    monkeypatch.setattr("segtrial.tasks.comparison_run.in_process_with_retry", lambda name, run, *args: run(*args))
+    monkeypatch.setattr("segtrial.tasks.compare.in_process_with_retry", lambda name, run, *args: run(*args))
     file, results = write_cases(data, 4) / "cases.csv", []
     for held_out in (0, 1):
         rows = [f"images/case{n}.nii.gz,labels/case{n}.nii.gz,{'val' if n == held_out else 'train'}" for n in range(4)]

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from segtrial import library
-from segtrial.config import Settings
-from segtrial.config_file import load_settings
 from segtrial.errors import InputError
-from segtrial.experiments.runs import RunFolder
+from segtrial.runs.folder import RunFolder
+from segtrial.settings import Settings
+from segtrial.settings.files import load_settings
 from tests.formats import save_seg, save_series
 from tests.processes import PrefectApi
 from tests.support import TINY_PAIRS, blob, for_blobs, save, set_up, write_cases

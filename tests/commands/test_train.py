@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from segtrial import api
-from segtrial.config_file import load_settings, to_yaml
 from segtrial.errors import InputError
-from segtrial.experiments.runs import RunFolder
-from segtrial.inference.model import SavedModel
-from segtrial.workspace import Workspace
+from segtrial.models.saved import SavedModel
+from segtrial.runs.folder import RunFolder
+from segtrial.settings.files import load_settings, to_yaml
+from segtrial.storage.workspace import Workspace
 from tests.support import TINY_PAIRS, assert_same_arrays, blob, save, write_cases
 
 

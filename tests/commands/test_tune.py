@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from segtrial.experiments.candidates import Candidate, growing_rois, recommend
+from segtrial.tuning.candidates import Candidate, growing_rois, recommend
 
 
 def test_the_fastest_within_the_tolerance_is_recommended():

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from segtrial.config import Settings
 from segtrial.data.cache import Cache
 from segtrial.data.components import in_one_piece
 from segtrial.data.formats import nifti
@@ -12,6 +11,7 @@ from segtrial.data.labels import choose_labels
 from segtrial.data.resampling import Resampling, apply_weights, axis_weights
 from segtrial.errors import FileError, InputError
 from segtrial.planning.normalisation import ct_channels
+from segtrial.settings import Settings
 from tests.support import blob, save, survey, write_cases
 
 

@@ -1,9 +1,9 @@
 import pytest
 
-from segtrial.config import Settings
 from segtrial.data.layouts import find_cases
 from segtrial.data.splits import split_cases
 from segtrial.errors import FileError, InputError
+from segtrial.settings import Settings
 from tests.support import blob, messages, save, survey, write_cases
 
 ROWS = [f"images/case{i}.nii.gz,labels/case{i}.nii.gz,Zoë{i // 2}" for i in range(10)]

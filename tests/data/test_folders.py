@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from segtrial.config import Settings
-from segtrial.config_file import load_settings
 from segtrial.data.labels import choose_labels
 from segtrial.data.layouts import find_cases
 from segtrial.data.splits import split_cases
 from segtrial.errors import FileError
+from segtrial.settings import Settings
+from segtrial.settings.files import load_settings
 from tests.support import blob, messages, save, survey, write_cases
 
 NAMES = [f"case{index}" for index in range(5)]

@@ -20,7 +20,7 @@ from segtrial.data.masks import read_case_mask
 from segtrial.data.scans import read_image, read_mask
 from segtrial.data.segments import with_segments
 from segtrial.errors import FileError
-from segtrial.inference.predict import predict_files
+from segtrial.prediction.predict import predict_files
 from tests.formats import LPS, box_outlines, save_itk, save_rtstruct, save_seg, save_series, save_slicer
 from tests.support import blob, for_blobs, messages, save, set_up, survey, thresholding, write_cases
 

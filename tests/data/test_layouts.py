@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 
 from segtrial import api
-from segtrial.config import Reading, Settings
-from segtrial.config_file import load_settings
 from segtrial.data.cases import Case, Dataset
 from segtrial.data.layouts import find_cases
 from segtrial.data.layouts.scans_only import find_scans
@@ -15,6 +13,8 @@ from segtrial.data.layouts.subjects import with_subjects
 from segtrial.data.splits import split_cases
 from segtrial.data.survey import survey_data
 from segtrial.errors import FileError, InputError
+from segtrial.settings import Reading, Settings
+from segtrial.settings.files import load_settings
 from tests.support import blob, save, survey, write_cases
 
 NUMBERS = (0, 1, 2, 9, 10, 11)

@@ -9,8 +9,8 @@ import pytest
 from segtrial import api, library
 from segtrial.data.facts import image_facts
 from segtrial.data.scans import read_image
-from segtrial.inference.predict import load_scan
 from segtrial.inference.validation import Validator
+from segtrial.prediction.predict import load_scan
 from tests.support import blob, for_blobs, messages, save, thresholding, write_cases
 
 BODY = np.pad(np.ones((10, 8, 8), bool), [(1, 1), (1, 1), (0, 0)])

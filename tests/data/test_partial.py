@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from segtrial import api
-from segtrial.config import Reading
 from segtrial.data.facts import cached_mask, volume_ml
 from segtrial.data.labels import UNKNOWN_CLASS
 from segtrial.data.layouts import find_cases
@@ -12,6 +11,7 @@ from segtrial.data.partial import completed, drawn_slices
 from segtrial.data.resampling import Resampling
 from segtrial.data.survey import survey_data
 from segtrial.errors import InputError
+from segtrial.settings import Reading
 from tests.support import blob, messages, save, write_cases
 
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from segtrial.config import Settings
 from segtrial.data.facts import ImageFacts
 from segtrial.errors import InputError
 from segtrial.planning.architecture import total_stride, training_bytes, training_flops
 from segtrial.planning.budget import step_flops
 from segtrial.planning.plan import make_plan
+from segtrial.settings import Settings
 
 CPU, GPU = step_flops(Settings(minutes=10), "cpu", 112e9), step_flops(Settings(minutes=120), "gpu", 100e12)
 

@@ -3,12 +3,12 @@ import shutil
 
 import pytest
 
-from segtrial.config import Settings
 from segtrial.data.folds import first_folds
 from segtrial.data.layouts import find_cases
 from segtrial.data.splits import split_cases
 from segtrial.errors import InputError
-from segtrial.workspace import Workspace
+from segtrial.settings import Settings
+from segtrial.storage.workspace import Workspace
 from tests.support import messages, survey, write_cases
 
 

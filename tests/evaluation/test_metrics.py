@@ -6,7 +6,7 @@ import pytest
 
 from segtrial.evaluation.metrics import Metrics, measure
 from segtrial.evaluation.scores import Scores, score_case
-from segtrial.tabular import to_csv
+from segtrial.storage.tables import to_csv
 from tests.support import blob, save
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from segtrial.experiments.statistics import differences, holm
+from segtrial.comparison.statistics import differences, holm
 
 
 def repeats(values):

@@ -4,7 +4,7 @@ import pytest
 from segtrial.evaluation.scores import Scores, score_case
 from segtrial.evaluation.suspicions import doubt_pseudo_labels, doubt_scores
 from segtrial.reporting.tables import to_latex
-from segtrial.tabular import to_csv
+from segtrial.storage.tables import to_csv
 
 ORGAN = np.pad(np.ones((4, 4, 4), np.uint8), 2)
 NEAR, NOTHING = np.roll(ORGAN, 1, axis=0), 0 * ORGAN

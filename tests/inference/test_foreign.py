@@ -3,12 +3,12 @@ import onnx
 import pytest
 from onnx import helper
 
-from segtrial.config import Window
 from segtrial.errors import FileError, InputError
-from segtrial.inference.loading import read_model
-from segtrial.inference.predict import predict_files
 from segtrial.inference.segmenter import Segmenter
+from segtrial.models.loading import read_model
 from segtrial.networks.runtime import keras
+from segtrial.prediction.predict import predict_files
+from segtrial.settings import Window
 from tests.support import blob, load, save, write_cases
 
 TOLD = "spacing: [1, 1, 1]\nnormalisation: {low: 0, high: 150, mean: 75, deviation: 5}\noutputs: logits\n"

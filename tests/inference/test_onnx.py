@@ -8,14 +8,14 @@ import onnxruntime
 import pytest
 
 from segtrial import api, extend, library
-from segtrial.config import Window
 from segtrial.errors import InputError
-from segtrial.inference.loading import read_model
-from segtrial.inference.model import SavedModel
-from segtrial.inference.onnx_export import write_onnx
-from segtrial.inference.predictor import as_predictor, build_network
 from segtrial.inference.segmenter import Segmenter
+from segtrial.models.loading import read_model
+from segtrial.models.network import as_predictor, build_network
+from segtrial.models.onnx_export import write_onnx
+from segtrial.models.saved import SavedModel
 from segtrial.networks.weights import assign, named_weights, values_of
+from segtrial.settings import Window
 from tests.support import for_blobs, load, set_up, write_cases, write_plugin
 
 THICK = [

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from segtrial.config import Window
 from segtrial.data.intensity import CtWindow
 from segtrial.data.labels import LabelEncoding
 from segtrial.data.resampling import Resampling
 from segtrial.errors import FileError, InputError
-from segtrial.inference.predict import predict_files
-from segtrial.workspace import Workspace
+from segtrial.prediction.predict import predict_files
+from segtrial.settings import Window
+from segtrial.storage.workspace import Workspace
 from tests.support import blob, load, messages, save, set_up, thresholding, tiny, write_cases
 
 GEOMETRY = ("qform_code", "sform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "srow_x", "srow_z")
@@ -187,7 +187,7 @@ def test_a_repeated_predict_skips_what_is_done_but_not_a_changed_scan(card, data
 
 
 def test_probabilities_that_would_not_fit_are_refused_before_inference(card, data, tmp_path, monkeypatch):
-    monkeypatch.setattr("segtrial.inference.one_scan.free_memory", lambda: 1000)
+    monkeypatch.setattr("segtrial.prediction.one_scan.free_memory", lambda: 1000)
     model = thresholding(card)
     model.predictor = pytest.fail
     done = predict_files([model], write_cases(data, 1) / "images", tmp_path / "out", probabilities=True)

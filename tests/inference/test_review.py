@@ -5,15 +5,15 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from segtrial.config import Settings
 from segtrial.data.intensity import CtWindow
 from segtrial.data.labels import Label, LabelEncoding, Region
 from segtrial.data.splits import split_cases
-from segtrial.experiments.leakage import held_out
 from segtrial.inference.confidence import Certainty
-from segtrial.inference.predict import predict_files
+from segtrial.prediction.predict import predict_files
 from segtrial.reporting.review import with_review
-from segtrial.workspace import Workspace
+from segtrial.runs.leakage import held_out
+from segtrial.settings import Settings
+from segtrial.storage.workspace import Workspace
 from tests.processes import browser_page
 from tests.support import blob, for_blobs, load, messages, save, set_up, survey, thresholding, write_cases
 

@@ -4,13 +4,13 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from segtrial.config import Level
 from segtrial.data.components import drop_strays
-from segtrial.inference.predictor import within_memory
 from segtrial.inference.restore import restore_classes, restore_probabilities, restore_slabs
 from segtrial.inference.shortcuts import near_foreground, not_air
 from segtrial.inference.windows import Lattice, blend, flip_averaged, gaussian_weights, scan_windows, window_starts
+from segtrial.models.network import within_memory
 from segtrial.networks.unet import UNet
+from segtrial.settings import Level
 
 
 def test_placement_and_weights_have_known_values():

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from segtrial.config import Level
 from segtrial.networks.convolution import convolve
 from segtrial.networks.layers import Down, Up
 from segtrial.networks.norm import normalise_and_activate
 from segtrial.networks.runtime import keras, tf
 from segtrial.networks.unet import UNet
+from segtrial.settings import Level
 
 
 def random(*shape):

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from segtrial import api, time_limit
-from segtrial.config_file import load_settings
-from segtrial.experiments.runs import RunFolder
+from segtrial import api
 from segtrial.plugins import loading
+from segtrial.runs.folder import RunFolder
+from segtrial.settings.files import load_settings
+from segtrial.system import time_limit
 from segtrial.tracking.store import Store
 from tests.processes import SEGTRIAL
 from tests.support import EXAMPLES, TINY, TINY_PAIRS, load, write_plugin

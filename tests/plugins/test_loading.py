@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from segtrial import extend, library
-from segtrial.config import Comparison, Settings
-from segtrial.config_file import load_settings
+from segtrial.comparison.design import expand
 from segtrial.errors import InputError
-from segtrial.experiments.comparison import expand
 from segtrial.plugins import catalogue, loading
-from segtrial.processes import in_own_process
+from segtrial.settings import Comparison, Settings
+from segtrial.settings.files import load_settings
+from segtrial.system.processes import in_own_process
 from segtrial.training.plugins_used import plugin_digest, plugin_sources
 from tests.support import PLUGIN_HEAD, tiny, write_plugin
 

@@ -6,8 +6,8 @@ import pytest
 
 from segtrial import extend, library
 from segtrial.errors import InputError
-from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
+from segtrial.models.saved import SavedModel
 from segtrial.networks.runtime import keras, tf
 from segtrial.plugins import loading
 from segtrial.training.learner import Learner
@@ -185,7 +185,7 @@ def test_building_a_network_leaves_the_callers_random_numbers_alone(phantoms, wo
 
 def as_predictor_of(saved, settings):
     """From the network as the plug-in builds it."""
-    from segtrial.inference.predictor import as_predictor
+    from segtrial.models.network import as_predictor
 
     return as_predictor(Learner(saved.card, settings, saved.weights).teacher)
 

@@ -10,13 +10,12 @@ import SimpleITK as sitk
 from nibabel.affines import from_matvec
 from scipy.spatial.transform import Rotation
 
-from segtrial import api, time_limit
-from segtrial.config import Registration, Settings
+from segtrial import api
 from segtrial.data.layouts import find_cases
 from segtrial.data.scans import read_image
 from segtrial.data.survey import survey_data
 from segtrial.errors import InputError
-from segtrial.inference.model import SavedModel
+from segtrial.models.saved import SavedModel
 from segtrial.registration import placing, planning
 from segtrial.registration.applying import align, warped_image
 from segtrial.registration.model import RegistrationModel
@@ -24,9 +23,11 @@ from segtrial.registration.network import VelocityNetwork
 from segtrial.registration.pairs import pair_for_training
 from segtrial.registration.registrar import Registrar
 from segtrial.registration.training import prepare_registration, train_registration
+from segtrial.settings import Registration, Settings
+from segtrial.storage.workspace import Workspace
+from segtrial.system import time_limit
 from segtrial.tracking.store import Store
 from segtrial.training.loop import Listener
-from segtrial.workspace import Workspace
 from tests.support import assert_same_arrays, load, save, survey
 
 SETTINGS = {

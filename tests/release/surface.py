@@ -15,9 +15,9 @@ from pydantic_core import to_jsonable_python
 import segtrial
 from segtrial import api
 from segtrial.cli import main
-from segtrial.config_file import load_settings, to_yaml
+from segtrial.settings.files import load_settings, to_yaml
+from segtrial.storage.workspace import Workspace
 from segtrial.tracking.store import Store
-from segtrial.workspace import Workspace
 from tests.support import tiny
 
 FLOWS = ("train", "compare", "validate", "tune", "predict", "retrain")
@@ -27,7 +27,7 @@ RESULTS = {
         *("Champion", "CompareResult", "RetrainResult", "ScoreResult", "TrainResult", "ValidateResult"),
     ],
     "segtrial.evaluation.sweep": ["TuneResult"],
-    "segtrial.inference.predict": ["Predictions"],
+    "segtrial.prediction.predict": ["Predictions"],
 }
 
 

@@ -14,7 +14,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from segtrial import api, time_limit
+from segtrial import api
+from segtrial.system import time_limit
 from tests.release import surface
 from tests.stored.write import anonymous, write_small_phantoms
 from tests.support import tiny

@@ -19,7 +19,7 @@ from segtrial.services import runner
 from segtrial.services.environment import Running, service_variables, variables, workspace_variables
 from segtrial.services.process import free_port
 from segtrial.services.session import flow_session, require_prefect
-from segtrial.workspace import Workspace
+from segtrial.storage.workspace import Workspace
 from tests.processes import PrefectApi
 
 

@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 
 from segtrial import api
-from segtrial.config_file import to_yaml
-from segtrial.experiments.runs import RunFolder
-from segtrial.inference.model import SavedModel
+from segtrial.models.saved import SavedModel
+from segtrial.runs.folder import RunFolder
 from segtrial.services.environment import variables
 from segtrial.services.process import LOOPBACK, answers, free_port
 from segtrial.services.servers import Address, mlflow_server
+from segtrial.settings.files import to_yaml
+from segtrial.storage.workspace import Workspace
 from segtrial.tasks import train as train_task
 from segtrial.tracking.outbox import RunLog, deliver
 from segtrial.tracking.store import Store
 from segtrial.training.checkpoint import read_checkpoint
-from segtrial.workspace import Workspace
 from tests.processes import SEGTRIAL, PrefectApi
 from tests.support import assert_same_arrays, load, tiny
 
@@ -96,7 +96,7 @@ def test_a_full_disk_is_explained_and_a_later_version_resumes_the_run(trained, p
     assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
     assert f"no room to write {run.checkpoint}" in done.stderr
     assert read_checkpoint(run.checkpoint)[0].step == 20
-    monkeypatch.setattr("segtrial.experiments.identity.source_digest", lambda: "a later version")
+    monkeypatch.setattr("segtrial.runs.identity.source_digest", lambda: "a later version")
     assert_as_if_unbroken(trained, workspace, api.resume(run.read().run_id, workspace=workspace.root))
 
 

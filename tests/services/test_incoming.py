@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from segtrial import api
-from segtrial.config import Reading, Retraining
 from segtrial.data.cases import Case
 from segtrial.data.layouts import find_cases
 from segtrial.errors import InputError
 from segtrial.services.schedules import load_service
+from segtrial.settings import Reading, Retraining
 from tests.processes import artifacts_of
 from tests.support import blob, for_blobs, load, messages, save, write_cases
 

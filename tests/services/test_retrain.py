@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from segtrial import api
-from segtrial.config import Retraining
 from segtrial.data.arrivals import settled
 from segtrial.data.layouts import find_cases
 from segtrial.data.phantoms import write_phantoms
-from segtrial.experiments.gate import decide
-from segtrial.experiments.runs import RunFolder
-from segtrial.inference.model import SavedModel
+from segtrial.models.saved import SavedModel
+from segtrial.retraining.gate import decide
+from segtrial.runs.folder import RunFolder
+from segtrial.settings import Retraining
 from segtrial.tracking.champion import sole_access
 from segtrial.tracking.store import Store
 from tests.support import TINY_PAIRS, tiny, write_cases

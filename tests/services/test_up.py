@@ -14,8 +14,8 @@ from segtrial.data.phantoms import write_phantoms
 from segtrial.errors import InputError
 from segtrial.services.process import answers, free_port
 from segtrial.services.schedules import load_service
+from segtrial.storage.workspace import Workspace
 from segtrial.training.checkpoint import read_checkpoint
-from segtrial.workspace import Workspace
 from tests.processes import SEGTRIAL, browser_page, eventually, up
 from tests.services import pages
 from tests.support import EXAMPLES, TINY, tiny, write_plugin

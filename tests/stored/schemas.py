@@ -15,7 +15,7 @@ from typing import Annotated, Literal, get_args, get_origin, get_type_hints
 from pydantic import BaseModel
 
 import segtrial
-from segtrial.storage import Stored
+from segtrial.storage.records import Stored
 
 FILE = Path(__file__).with_name("schemas.json")
 

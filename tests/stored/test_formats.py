@@ -4,14 +4,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from segtrial.config import Frozen, Level
 from segtrial.errors import FileError, InputError
-from segtrial.inference import format_1
-from segtrial.inference.model import SavedModel
 from segtrial.inference.segmenter import Segmenter
+from segtrial.models import format_1
+from segtrial.models.saved import SavedModel
 from segtrial.networks.unet import UNet
 from segtrial.networks.weights import named_weights
-from segtrial.storage import Stored, digest, same_values
+from segtrial.settings import Level
+from segtrial.settings.types import Frozen
+from segtrial.storage.records import Stored, digest, same_values
 from segtrial.training.checkpoint import Checkpoint, read_checkpoint
 from segtrial.training.learner import Learner
 from tests.stored import schemas

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 from segtrial import api
-from segtrial.config_file import load_settings
 from segtrial.data.splits import split_cases
-from segtrial.experiments.runs import RunFolder
+from segtrial.runs.folder import RunFolder
+from segtrial.settings.files import load_settings
+from segtrial.storage.workspace import Workspace
 from segtrial.training.checkpoint import read_checkpoint
-from segtrial.workspace import Workspace
 from tests.processes import SEGTRIAL
 from tests.support import load, survey
 

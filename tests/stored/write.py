@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from segtrial import api
-from segtrial.config_file import to_yaml
 from segtrial.data.phantoms import make_phantom
+from segtrial.settings.files import to_yaml
 from tests.support import save, tiny
 
 
@@ -40,8 +40,8 @@ def fill(root):
     api.export("models:/kept@champion", root / "kept.onnx", **at)
     aligning = api.registration_train(data, api.Settings(steps=20, name="aligning", network=settings.network), **at)
 
-    from segtrial import time_limit
-    from segtrial.experiments.runs import RunFolder
+    from segtrial.runs.folder import RunFolder
+    from segtrial.system import time_limit
 
     time_limit.near.set()
     with suppress(time_limit.TimeLimit):

@@ -4,11 +4,11 @@ import pytest
 from segtrial import api, library
 from segtrial.data.labels import Label, LabelEncoding
 from segtrial.errors import InputError
-from segtrial.inference.model import SavedModel
-from segtrial.inference.predictor import load_network
+from segtrial.models.network import load_network
+from segtrial.models.saved import SavedModel
+from segtrial.storage.workspace import Workspace
 from segtrial.training.ancestry import matching_classes
 from segtrial.training.learner import Learner
-from segtrial.workspace import Workspace
 from tests.support import assert_same_arrays, blob, for_blobs, save, write_cases
 
 

@@ -7,12 +7,12 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from segtrial.config import MethodName
 from segtrial.errors import SegtrialError
-from segtrial.machine import quota_cores, usable_cores
 from segtrial.networks.devices import warn_of_idle_gpu
 from segtrial.networks.precision import gpu_precision
 from segtrial.networks.runtime import has_gpu, tf
+from segtrial.settings import MethodName
+from segtrial.system.machine import quota_cores, usable_cores
 from segtrial.training.learner import Learner
 from tests.support import set_up, tiny
 
@@ -133,7 +133,7 @@ def test_slurm_limits_the_cores(monkeypatch):
 if __name__ == "__main__":
     from pathlib import Path
 
-    from segtrial.workspace import Workspace
+    from segtrial.storage.workspace import Workspace
 
     tf.config.set_visible_devices([], "GPU")
     processor = tf.config.list_physical_devices("CPU")[0]

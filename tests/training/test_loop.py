@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from segtrial import time_limit
-from segtrial.config import Settings
 from segtrial.errors import SegtrialError
-from segtrial.inference.predictor import as_predictor
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
+from segtrial.models.network import as_predictor
+from segtrial.settings import Settings
+from segtrial.system import time_limit
 from segtrial.training.checkpoint import read_checkpoint
 from segtrial.training.learner import Learner
 from segtrial.training.loop import Schedule, fit

@@ -3,8 +3,8 @@ import pytest
 
 from segtrial import library
 from segtrial.data.labels import UNKNOWN_CLASS
-from segtrial.inference.model import SavedModel
 from segtrial.inference.validation import Validator
+from segtrial.models.saved import SavedModel
 from segtrial.networks.runtime import tf
 from segtrial.planning.stages import choose_stages
 from segtrial.training.learner import Learner

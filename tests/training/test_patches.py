@@ -7,10 +7,10 @@ from scipy import ndimage
 
 from segtrial.data.geometry import bounding_box
 from segtrial.networks.runtime import tf
+from segtrial.storage.workspace import Workspace
 from segtrial.training.losses import on_augmented
 from segtrial.training.patches.organ import Organ
 from segtrial.training.patches.sampling import Warp
-from segtrial.workspace import Workspace
 from tests.support import blob, load, save, set_up, tiny, write_cases
 
 

@@ -8,16 +8,16 @@ import pytest
 import yaml
 
 from segtrial import api, library
-from segtrial.config import Settings
 from segtrial.data.splits import split_cases
 from segtrial.inference.locating import NOTHING_FOUND
-from segtrial.inference.model import SavedModel
+from segtrial.models.saved import SavedModel
 from segtrial.planning.method import with_method
 from segtrial.planning.stages import choose_stages
+from segtrial.settings import Settings
+from segtrial.storage.workspace import Workspace
 from segtrial.tracking.store import Store
 from segtrial.training.ancestry import with_plan_of
 from segtrial.training.recipe import checked_labels
-from segtrial.workspace import Workspace
 from tests.support import TINY_PAIRS, assert_same_arrays, load, save, survey, tiny
 
 SHAPE, AFFINE = (32, 24, 16), np.diag([10.0, 10, 10, 1])

@@ -22,7 +22,7 @@ from typing import NamedTuple
 from segtrial.data.formats.nifti import voxel_file
 from segtrial.data.formats.volume import Volume
 from segtrial.errors import FileError
-from segtrial.storage import digest
+from segtrial.storage.records import digest
 
 
 class Format(NamedTuple):

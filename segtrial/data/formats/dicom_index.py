@@ -16,7 +16,7 @@ import pydicom
 from segtrial.data.formats import could_be_dicom
 from segtrial.data.formats.volume import AGAIN
 from segtrial.errors import FileError, SegtrialError
-from segtrial.storage import digest
+from segtrial.storage.records import digest
 
 MASK_KINDS = ("SEG", "RTSTRUCT")
 SCAN, LOCALISER, OTHER = "scan", "localiser", "other"

@@ -16,7 +16,7 @@ from nibabel.spatialimages import HeaderDataError
 from segtrial.data.formats.volume import AGAIN, LPS, SIGNATURE, Output, Volume, checked_shape, origin_in, signed, usable
 from segtrial.data.geometry import Grid
 from segtrial.errors import FileError
-from segtrial.storage import atomic_write
+from segtrial.storage.records import atomic_write
 from segtrial.text import by
 
 _MAX_EXTRA_BYTES = 2**28

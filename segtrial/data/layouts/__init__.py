@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from segtrial.config import Reading
 from segtrial.data.cases import MAX_CASES, Case, Dataset, case_name
 from segtrial.data.layouts.case_list import read_case_list
 from segtrial.data.layouts.corrected import with_corrected
@@ -14,6 +13,7 @@ from segtrial.data.layouts.subjects import with_subjects
 from segtrial.data.partial import with_unknowns
 from segtrial.data.segments import with_segments
 from segtrial.errors import FileError
+from segtrial.settings import Reading
 
 
 class Layout(NamedTuple):

@@ -14,8 +14,8 @@ from segtrial.data.cases import Case, Dataset, Segment
 from segtrial.data.findings import Finding
 from segtrial.data.layouts.listed import listed_file, listed_folds, name_cases
 from segtrial.errors import FileError
-from segtrial.storage import atomic_write
-from segtrial.tabular import to_csv
+from segtrial.storage.records import atomic_write
+from segtrial.storage.tables import to_csv
 from segtrial.text import read_text, some
 
 _COLUMNS = {

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from segtrial.config import Reading
 from segtrial.data.cases import Case, Dataset, case_name, entries
 from segtrial.data.findings import Finding
 from segtrial.data.layouts import find_cases
@@ -16,6 +15,7 @@ from segtrial.data.layouts.words import folder_role
 from segtrial.data.partial import with_unknowns
 from segtrial.data.segments import with_segments
 from segtrial.errors import FileError
+from segtrial.settings import Reading
 from segtrial.text import some
 
 

@@ -11,7 +11,7 @@ from segtrial.data.cases import MAX_CASES, case_name, entries
 from segtrial.data.findings import Finding
 from segtrial.data.formats import DICOM, NIFTI, could_be_dicom, format_by_name
 from segtrial.errors import FileError
-from segtrial.storage import digest
+from segtrial.storage.records import digest
 
 MAX_FILES = 5_000_000
 READABLE = "segtrial reads NIfTI, DICOM, NRRD and MHA."

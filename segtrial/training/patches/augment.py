@@ -8,8 +8,8 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from segtrial.config import Augment
 from segtrial.data.resampling import Resampling, apply_weights
+from segtrial.settings import Augment
 
 CONTROL_POINTS = 4
 LEAST_SPAN = 1e-6

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from segtrial.data.boxes import box_between, corners
 from segtrial.data.intensity import background
-from segtrial.inference.model import ModelCard
+from segtrial.models.card import ModelCard
 from segtrial.training.patches.augment import IntensityChange, blur, straight_control
 from segtrial.training.patches.choices import Choice, Choices
 

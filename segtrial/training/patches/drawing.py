@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from segtrial.config import Augment, Settings
 from segtrial.data.cache import PreparedCase
 from segtrial.data.facts import undrawn_classes
 from segtrial.data.labels import UNKNOWN_CLASS, LabelEncoding
-from segtrial.inference.model import ModelCard
+from segtrial.models.card import ModelCard
 from segtrial.networks.runtime import has_gpu, tf
 from segtrial.plugins.catalogue import find_method
+from segtrial.settings import Augment, Settings
 from segtrial.training.patches import on_host
 from segtrial.training.patches.augment import IntensityChange, draw_control
 from segtrial.training.patches.choices import Choice, Choices, Mask, Place, Source

@@ -3,7 +3,7 @@
 import numpy as np
 
 from segtrial.data.intensity import background, normalise
-from segtrial.inference.model import ModelCard
+from segtrial.models.card import ModelCard
 from segtrial.training.patches.augment import spread
 from segtrial.training.patches.choices import Choice, Choices, Mask
 from segtrial.training.patches.group import VIEWS, Group

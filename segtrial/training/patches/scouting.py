@@ -5,15 +5,15 @@ import math
 
 import numpy as np
 
-from segtrial.config import Window
 from segtrial.data.cache import Point, PreparedCase, model_spacing
 from segtrial.data.components import drop_strays
 from segtrial.data.geometry import bounding_box
-from segtrial.inference.predictor import as_predictor
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.windows import count_windows
+from segtrial.models.network import as_predictor
 from segtrial.networks.runtime import keras
 from segtrial.plugins.catalogue import find_method
+from segtrial.settings import Window
 from segtrial.training.patches.drawing import Patches
 from segtrial.training.records import PseudoLabels, Sightings
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from segtrial.machine import usable_cores
 from segtrial.networks.runtime import has_gpu, tf
+from segtrial.system.machine import usable_cores
 
 
 def stream(draw: Callable[[int], tuple], specs: tuple, first_step: int, count: int) -> tf.data.Dataset:

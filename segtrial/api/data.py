@@ -1,0 +1,136 @@
+"""The commands that read data and run no model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from segtrial.api.places import Place, absolute
+from segtrial.errors import FileError, InputError
+from segtrial.runs.inputs import survey_of, with_plugins_loaded, workspace_for
+from segtrial.settings import Reading, Settings
+from segtrial.storage.records import atomic_write
+from segtrial.storage.tables import write_csv
+from segtrial.text import read_text
+
+if TYPE_CHECKING:
+    from segtrial.data.summary import CheckResult
+    from segtrial.evaluation.scores import ScoreResult
+
+
+def check(
+    data: Path | str,
+    *,
+    labels: Mapping[str, Sequence[int]] | None = None,
+    reading: Reading = Reading(),
+    case_list: Path | str | None = None,
+    new_split: bool = False,
+    workspace: Path | str | None = None,
+) -> CheckResult:
+    """Read every file. Problems with files are returned, not raised.
+
+    Args:
+        labels: As in `Settings`.
+        case_list: A CSV file to which the cases are written as they were understood.
+        new_split: Replace the stored folds with new ones, by today's subjects.
+    """
+    from segtrial.data.checking import with_doubts
+    from segtrial.data.findings import Finding
+    from segtrial.data.folds import split_anew
+    from segtrial.data.layouts import find_cases
+    from segtrial.data.layouts.case_list import write_case_list
+    from segtrial.data.splits import folds_of
+    from segtrial.data.summary import CheckResult, summarise
+    from segtrial.data.survey import survey_data
+    from segtrial.system.progress import show_progress
+
+    notes = []
+    try:
+        space, dataset = workspace_for(data, workspace), find_cases(Path(data), reading, labels=labels)
+        if case_list:
+            write_case_list(dataset, path := Path(case_list).expanduser().resolve())
+            notes.append(f"Wrote {path}. Correct it, and give it in place of the folder.")
+        with show_progress("Checking") as update:
+            survey = survey_data(dataset, space, update)
+        if new_split and dataset.folds:
+            raise InputError(f"{dataset.source} has a split of its own, so none is stored. Correct that one.")
+        if new_split and not survey.errors:
+            old = split_anew(survey, space)
+            notes.append("Made a new split." + (f" The old one is kept as {old}." if old else ""))
+        result = summarise(with_doubts(survey, labels, space), labels, folds_of(survey, space))
+    except FileError as error:
+        return CheckResult(errors=(Finding.of(error),))
+    return result.model_copy(update={"notes": (*result.notes, *notes)})
+
+
+def score(
+    predictions: Path | str,
+    references: Path | str,
+    tolerance_mm: float = 2.0,
+    labels: Mapping[str, Sequence[int]] | None = None,
+    segments: Sequence[str] = (),
+    *,
+    reading: Reading = Reading(),
+    csv: Path | str | None = None,
+) -> ScoreResult:
+    """Dice, HD95, ASSD, NSD and volume error of each mask against its reference.
+
+    Args:
+        labels: As in `Settings`, as is `segments`.
+        reading: What the references leave unknown.
+        csv: A file to which each case's and label's scores are written.
+    """
+    from segtrial.evaluation.folders import score_folders
+    from segtrial.evaluation.scores import ScoreResult, score_fields
+    from segtrial.system.progress import show_progress
+
+    target = Path(csv).expanduser() if csv else None
+    if target and target.exists() and not (target.is_file() and read_text(target).startswith("case,label,dice,")):
+        raise FileError(target, "exists and is not a table of scores. Give another file.")
+    reading = reading.model_copy(update={"segments": tuple(segments) or reading.segments})
+    with show_progress("Scoring") as update:
+        folders = Path(predictions).expanduser(), Path(references).expanduser()
+        scores = score_folders(*folders, tolerance_mm, labels, update, reading)
+    if target:
+        write_csv(target, scores.rows())
+    return ScoreResult(**score_fields(scores))
+
+
+def download(task: str, folder: Place) -> Path:
+    """Fetch a Decathlon task into `folder`, and return the task's own folder."""
+    from segtrial.data.download import download_task
+    from segtrial.system.progress import show_progress
+
+    with show_progress("Downloading") as update:
+        return download_task(task, Path(absolute(folder)), update)
+
+
+def init(
+    data: Place, settings: Settings = Settings(), out: Place | None = None, *, workspace: Place | None = None
+) -> Path:
+    """Write the plan as a commented settings file. A file with other content is never replaced."""
+    from segtrial.data.splits import split_cases
+
+    if settings.start_from:
+        raise InputError("A run that starts from a model has that model's plan. Leave --from out here.")
+    settings = with_plugins_loaded(settings)
+    survey = survey_of(data, space := workspace_for(data, workspace), settings)
+    survey.raise_errors()
+    source, split = survey.dataset.source, split_cases(survey, settings, space)
+
+    from segtrial.planning.budget import plan_run, with_budget
+    from segtrial.planning.explain import explain_plan
+    from segtrial.planning.stages import choose_stages
+    from segtrial.training.recipe import checked_labels
+
+    settings = with_budget(settings)
+    stages = choose_stages(split, checked_labels(survey, settings), settings, space)
+    plan = plan_run(split, settings, space, stages.box_mm)
+    text = explain_plan(plan, split, settings, survey.dataset.modalities, stages.reason).encode()
+    path = Path(absolute(out or f"{source.name}.yaml"))
+    if path.is_dir() or (path.exists() and path.read_bytes() != text):
+        raise FileError(path, "exists. Remove it, or give another --out.")
+    with atomic_write(path) as file:
+        file.write(text)
+    return path

@@ -1,0 +1,129 @@
+"""The commands that train."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from segtrial.api.places import Place, absolute
+from segtrial.errors import FileError
+from segtrial.plugins.catalogue import require_known
+from segtrial.plugins.loading import load
+from segtrial.runs.inputs import with_plugins_loaded, workspace_for
+from segtrial.settings import Cluster, Comparison, Retraining, Settings
+from segtrial.storage.workspace import Workspace
+
+if TYPE_CHECKING:
+    from segtrial.comparison.results import CompareResult
+    from segtrial.retraining.results import RetrainResult
+    from segtrial.runs.results import TrainResult
+
+DEMO_SETTINGS = {
+    "labelled": 2,
+    "steps": 250,
+    "epoch_steps": 25,  # Short, so that the learning curves have several points.
+    "batch": 2,
+    "learning_rate": 0.008,
+    "spacing": [2, 2, 2],
+    "patch": [32, 32, 32],
+    "network": {"levels": [{"channels": 16}, {"channels": 32}, {"channels": 48}]},
+    "experiment": "demo",
+}
+_DEMO_LABELLED, _DEMO_UNLABELLED = 30, 20
+
+
+def train(data: Place, settings: Settings = Settings(), *, workspace: Place | None = None) -> TrainResult:
+    """Check the data, then prepare, train, validate and log one model. The same call again resumes or reuses it."""
+    from segtrial.services.session import flow_session
+
+    settings = with_plugins_loaded(settings)
+    with flow_session(workspace_for(data, workspace)):
+        from segtrial.flows.train import train_flow
+
+        return train_flow(absolute(data), settings)
+
+
+def resume(
+    run_id: str, data: Place | None = None, *, plugins: Sequence[Place] = (), workspace: Place | None = None
+) -> TrainResult:
+    """Continue a run that this or an earlier version began. Give `data` or `plugins` only if their files have moved."""
+    from segtrial.services.session import flow_session
+
+    with flow_session(space := Workspace.open(workspace)):
+        from segtrial.flows.train import train_flow
+        from segtrial.runs.folder import RunFolder
+
+        record = RunFolder.find(space, run_id).read()
+        load(*(plugins or record.requested.plugins))
+        return train_flow(absolute(data or record.data), resume=run_id)
+
+
+def compare(
+    data: Place,
+    settings: Settings = Settings(),
+    comparison: Comparison = Comparison(),
+    cluster: Cluster = Cluster(),
+    *,
+    workspace: Place | None = None,
+) -> CompareResult:
+    """Train every combination that `comparison` names, on the same splits, labelled scans, network and budget.
+
+    If some runs fail, the `SegtrialError` that follows the report has the rest as its `result`.
+    """
+    from segtrial.services.cluster import cluster_session
+
+    settings = with_plugins_loaded(settings)
+    for method in comparison.methods:
+        require_known("method", method)
+    with cluster_session(workspace_for(data, workspace), cluster, [data]) as on_workers:
+        from segtrial.flows.compare import compare_flow
+
+        return on_workers(compare_flow)(absolute(data), settings, comparison)
+
+
+def demo(
+    settings: Settings | None = None,
+    comparison: Comparison = Comparison(),
+    cluster: Cluster = Cluster(),
+    *,
+    workspace: Place | None = None,
+) -> CompareResult:
+    """`compare` on phantoms that are generated in the workspace."""
+    from segtrial.data.phantoms import write_phantoms
+
+    data = write_phantoms(
+        Workspace.open(workspace).root / "varied-phantoms", _DEMO_LABELLED, _DEMO_UNLABELLED, varied=True
+    )
+    return compare(data, settings or Settings.model_validate(DEMO_SETTINGS), comparison, cluster, workspace=workspace)
+
+
+def report(run_id: str, out: Place | None = None, *, workspace: Place | None = None) -> CompareResult:
+    """Rebuild a comparison's report, and its tables, from MLflow alone."""
+    from segtrial.services.session import open_store, tracking_session
+
+    with tracking_session(space := Workspace.open(workspace)):
+        from segtrial.reporting.report import report_files, write_report
+        from segtrial.tracking.comparisons import fetch_summary
+
+        summary = fetch_summary(store := open_store(space), run_id)
+        folder = Path(absolute(out)) if out else space.root / "reports" / run_id
+        if (own := folder / "settings.yaml").exists() and own.read_bytes() != summary.settings.encode():
+            raise FileError(own, "would be overwritten by the report's own. Give another --out.")
+        return summary.result(run_id, store.run_url(run_id), write_report(report_files(summary), folder))
+
+
+def retrain(
+    data: Place, settings: Settings = Settings(), rules: Retraining = Retraining(), *, workspace: Place | None = None
+) -> RetrainResult:
+    """Train a challenger for the model `settings.name`, and make it the champion only if it is better."""
+    from segtrial.data.survey import refuse_workspace_inside
+    from segtrial.services.session import flow_session
+
+    settings = with_plugins_loaded(settings)
+    # A missing folder is left to the flow, which can post the failure.
+    refuse_workspace_inside(Path(data), Workspace.locate(workspace))
+    with flow_session(Workspace.open(workspace)):
+        from segtrial.flows.retrain import retrain_flow
+
+        return retrain_flow(absolute(data), settings, rules)

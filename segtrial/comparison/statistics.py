@@ -1,0 +1,78 @@
+"""Paired differences between repeats of training, and what may be concluded from them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+from scipy import special
+
+from segtrial.settings.types import Frozen
+
+LEVEL = 0.05
+
+Repeat = tuple[int | str, int]
+"""A fold and a seed, which together also fix the labelled subset."""
+
+ONE_SEED = "With one seed no verdict is possible. Add --seeds 3 to get one; the finished runs are reused."
+
+
+class Difference(Frozen):
+    """Mean Dice less that of a baseline, over the repeats that both have."""
+
+    mean: float
+    pairs: int
+    seeds: int
+    interval: tuple[float, float] | None = None
+    """The 95% t-interval. There is none with one seed."""
+    p: float | None = None
+    p_holm: float | None = None
+    """Corrected for the others that were set against the same baseline."""
+
+    @property
+    def verdict(self) -> Literal["better", "worse", "not distinguishable", "no verdict"]:
+        if self.p_holm is None:
+            return "no verdict"
+        if self.p_holm >= LEVEL:
+            return "not distinguishable"
+        return "better" if self.mean > 0 else "worse"
+
+    def words(self) -> str:
+        """Such as '+0.015 Dice (0.004 to 0.026), better'."""
+        if self.interval is None or self.p is None:
+            return f"{self.mean:+z.3f} Dice"
+        verdict: str = self.verdict
+        if verdict == "not distinguishable":
+            verdict += f" with {self.seeds} seeds"
+            if self.p < LEVEL:
+                verdict += ", once corrected for several comparisons"
+        return f"{self.mean:+z.3f} Dice ({self.interval[0]:z.3f} to {self.interval[1]:z.3f}), {verdict}"
+
+
+def differences(
+    baseline: Mapping[Repeat, float], others: Mapping[str, Mapping[Repeat, float]]
+) -> dict[str, Difference]:
+    """Each of `others` that shares a repeat with the baseline, with Holm's correction across them."""
+    found = {name: _paired(baseline, scores) for name, scores in others.items() if scores.keys() & baseline.keys()}
+    tested = {name: difference.p for name, difference in found.items() if difference.p is not None}
+    corrected = dict(zip(tested, holm(list(tested.values())), strict=True))
+    return {name: each.model_copy(update={"p_holm": corrected.get(name)}) for name, each in found.items()}
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Holm's step-down adjustment: 0.01, 0.04 and 0.03 become 0.03, 0.06 and 0.06."""
+    order = np.argsort(p_values)
+    stepped = np.maximum.accumulate(np.asarray(p_values)[order] * np.arange(len(order), 0, -1))
+    return np.minimum(stepped, 1.0)[np.argsort(order)].tolist()
+
+
+def _paired(baseline: Mapping[Repeat, float], scores: Mapping[Repeat, float]) -> Difference:
+    shared = [repeat for repeat in scores if repeat in baseline]
+    gaps = np.array([scores[repeat] - baseline[repeat] for repeat in shared])
+    mean, count, seeds = float(gaps.mean()), len(gaps), len({seed for _, seed in shared})
+    if seeds < 2:
+        return Difference(mean=mean, pairs=count, seeds=seeds)
+    error = gaps.std(ddof=1) / np.sqrt(count)
+    # Student's t from scipy.special, since importing scipy.stats would add half a second to each command.
+    reach = special.stdtrit(count - 1, 1 - LEVEL / 2) * error
+    p = 2 * special.stdtr(count - 1, -abs(mean) / error) if error else float(mean == 0)
+    return Difference(mean=mean, pairs=count, seeds=seeds, interval=(mean - reach, mean + reach), p=p)

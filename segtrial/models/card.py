@@ -1,0 +1,113 @@
+"""A model's card, `model.json`: all that prediction needs to know besides the weights."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from segtrial.data.intensity import Normalisation
+from segtrial.data.labels import LabelEncoding
+from segtrial.errors import InputError
+from segtrial.models import format_1
+from segtrial.planning.plan import Plan
+from segtrial.settings import Window
+from segtrial.settings.types import Frozen
+from segtrial.storage.records import Stored
+
+Range = tuple[float, float]
+
+
+class Stage(Frozen):
+    """One network, with the grid and intensities that it sees and the windows in which it is run."""
+
+    plan: Plan
+    normalisation: Normalisation
+    window: Window
+
+
+class Usual(Frozen):
+    """What a label or region was like in the training masks."""
+
+    volumes_ml: Range
+    """The least and the greatest, where it was present."""
+    always: bool
+    """It was in every mask."""
+    at_edge: bool
+    """It often touched the scan's edge."""
+
+
+class ModelCard(Stored):
+    VERSION = 2
+    MIGRATIONS = {1: format_1.migrate_card}
+
+    stages: Annotated[tuple[Stage, ...], Field(min_length=1, max_length=2)]
+    """The last one draws the mask. One before it is the locator, which places the box in which the last one works."""
+    labels: LabelEncoding
+    flips: tuple[Literal["x", "y", "z"], ...]
+    """The axes that training mirrored."""
+    keep_largest: tuple[int, ...]
+    """Mask values for which post-processing keeps only the largest cluster."""
+    usual_spacing: tuple[float, ...]
+    """The training scans' median voxel size in mm. An array that comes without an affine is taken to have it."""
+    spacing_range: tuple[Range, ...]
+    """The least and greatest voxel size in mm of the training scans, for their finest, middle and coarsest axis.
+
+    Empty, like the next two, for a model that segtrial did not train.
+    """
+    contrast_range: tuple[Range, ...]
+    """For each channel, the least and greatest spread of intensities among the training scans."""
+    trained_on: tuple[str, ...]
+    """Hashes that mark the cases, and their subjects, that this model and its ancestors learned from."""
+    ct: tuple[bool, ...] = ()
+    """Which channels of the training scans were CT, however they were normalised. Empty if that is unknown."""
+    usual: dict[int, Usual] = {}
+    """By the numbers of `labels.scored`. Models of format 1 and of other tools have none."""
+
+    @property
+    def plan(self) -> Plan:
+        return self.stages[-1].plan
+
+    @property
+    def normalisation(self) -> Normalisation:
+        return self.stages[-1].normalisation
+
+    @property
+    def window(self) -> Window:
+        return self.stages[-1].window
+
+    @property
+    def channels(self) -> int:
+        return len(self.normalisation)
+
+    @property
+    def kept_classes(self) -> list[int]:
+        """The class indices of `keep_largest`."""
+        return [index for index, label in enumerate(self.labels, start=1) if label.value in self.keep_largest]
+
+    @property
+    def locator(self) -> Self | None:
+        """The first of two stages, as a model of its own."""
+        return self.model_copy(update={"stages": self.stages[:1]}) if len(self.stages) > 1 else None
+
+    @model_validator(mode="after")
+    def _boxed(self) -> Self:
+        if len(self.stages) > 1 and len(self.plan.box_mm or ()) != 3:
+            raise ValueError("a second stage needs a box")
+        return self
+
+    def with_stage(self, **changes: Any) -> Self:
+        """The card with these fields of its last stage changed."""
+        return self.model_copy(update={"stages": (*self.stages[:-1], self.stages[-1].model_copy(update=changes))})
+
+    def post_processing(self, keep_largest: Sequence[int]) -> Self:
+        """The card with only these mask values' largest clusters kept."""
+        values = [label.value for label in self.labels]
+        if unknown := sorted(set(keep_largest) - set(values)):
+            raise InputError(f"keep_largest names {unknown}, but the model's labels have the values {values}.")
+        return self.model_copy(update={"keep_largest": tuple(keep_largest)})
+
+    def caveats(self) -> list[str]:
+        """What a reader of this model's scores should know."""
+        if self.trained_on:
+            return []
+        return ["This model does not say what it learned from. It may have seen these cases."]

@@ -1,0 +1,86 @@
+"""A network as a predictor for scan windows."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from segtrial.errors import InputError
+from segtrial.models.card import ModelCard
+from segtrial.models.predictors import Predictor, in_smaller_batches
+from segtrial.models.saved import SavedModel
+from segtrial.networks.builders import build, build_trained, sample_logits
+from segtrial.networks.precision import fastest_precision
+from segtrial.networks.runtime import MEMORY_ERRORS, keras, tf
+from segtrial.networks.softmax import softmax
+from segtrial.networks.weights import assign, named_weights
+from segtrial.settings import UNET, Window
+from segtrial.text import by
+
+_LOGIT_TOLERANCE = 0.02
+"""A fraction of the largest logit. It allows for another processor's rounding."""
+
+
+def build_network(card: ModelCard, sliced: bool = True, precision: str = "float32", seed: int = 0) -> keras.Layer:
+    """The card's network with new, random weights."""
+    shape = (*card.plan.patch, card.channels)
+    return build(card.plan.network, shape, card.labels.classes, seed=seed, sliced=sliced, precision=precision)
+
+
+def load_network(model: SavedModel, precision: str = "float32") -> keras.Layer:
+    """The network of the stage that draws the mask."""
+    card, spec = model.card, model.card.plan.network
+    network = build_trained(spec, shape := (*card.plan.patch, card.channels), card.labels.classes, precision)
+    assign(named_weights(network), model.last_weights)
+    if expected := spec.sample_logits:
+        tolerance = _LOGIT_TOLERANCE * np.abs(expected).max()
+        if not np.allclose(sample_logits(network, shape), expected, rtol=0, atol=tolerance):
+            raise InputError(
+                f"The network '{spec.name}' no longer computes what it did when this model was trained. Restore the "
+                "plug-in from that run's artifacts in MLflow, under plugins/, and give a changed network a new name."
+            )
+    return network
+
+
+def load_predictor(model: SavedModel, window: Window) -> Predictor:
+    """The last stage's network, once it is known to follow `window`."""
+    card, name = model.card, model.card.plan.network.name
+    if window.half_precision and name != UNET:
+        raise InputError(f"The network '{name}' predicts in float32 only. Leave window.half_precision off.")
+    network = load_network(model, fastest_precision() if window.half_precision else "float32")
+    if name != UNET and window.roi and window.roi != card.plan.patch:
+        _require_window(network, name, (*window.roi, card.channels))
+    return as_predictor(network)
+
+
+def with_sample_logits(model: SavedModel) -> SavedModel:
+    """A newly trained model, with what `load_network` needs to tell that its plug-in's code has changed."""
+    card, plan = model.card, model.card.plan
+    if not plan.network.needs_plugin:
+        return model
+    logits = sample_logits(load_network(model), (*plan.patch, card.channels))
+    network = plan.network.model_copy(update={"sample_logits": logits})
+    return SavedModel(card.with_stage(plan=plan.model_copy(update={"network": network})), model.weights)
+
+
+def as_predictor(network: Callable[[tf.Tensor], tf.Tensor]) -> Predictor:
+    """Wrap a function that gives logits. It is traced once for each shape of batch, and the softmax is in float32."""
+    if isinstance(network, keras.Layer):
+        network = functools.partial(network, training=False)
+    traced = tf.function(lambda windows: softmax(tf.cast(network(windows), tf.float32)), autograph=False)
+    return within_memory(lambda windows: traced(windows).numpy())
+
+
+def within_memory(predictor: Predictor) -> Predictor:
+    """Halve the batch for good whenever it runs out of memory. That changes no result."""
+    return in_smaller_batches(predictor, MEMORY_ERRORS)
+
+
+def _require_window(network: Callable, name: str, shape: tuple[int, ...]) -> None:
+    """A plug-in's network may take only one size, or need a larger multiple than it says."""
+    try:
+        fits = tuple(network(np.zeros((1, *shape), np.float32), training=False).shape[1:4]) == shape[:3]
+    except ValueError:
+        fits = False
+    if not fits:
+        raise InputError(f"The network '{name}' cannot take a window of {by(shape[:3])}. Leave --roi out.")

@@ -1,0 +1,100 @@
+"""Open a `.keras` or `.onnx` file without running any code from it. Only the runtime that it needs is imported."""
+
+import hashlib
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from segtrial.errors import FileError
+from segtrial.models.predictors import in_batches_of
+from segtrial.settings import Window
+from segtrial.system.machine import usable_cores
+from segtrial.text import by
+
+SUFFIXES = (".keras", ".onnx")
+MAX_MODEL_BYTES = 4 * 2**30
+
+
+@dataclass(frozen=True)
+class Runtime:
+    shape: tuple[int | None, ...]
+    """The shape of its one input, with None for any size."""
+    run: Callable[..., np.ndarray]
+    """Returns the first output. In a deeply supervised network, that is the one with the highest resolution."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    memory_errors: tuple[type[Exception], ...] = (MemoryError,)
+
+
+def open_runtime(path: Path) -> Runtime:
+    if not path.is_file():
+        raise FileError(path, "does not exist. Check the path.")
+    if path.stat().st_size > MAX_MODEL_BYTES:
+        raise FileError(path, f"is over the limit of {MAX_MODEL_BYTES // 2**30} GB for a model. Check the path.")
+    try:
+        network = _keras(path) if path.suffix.lower() == ".keras" else _onnx(path)
+    except FileError:
+        raise
+    except Exception as error:  # Each runtime has exceptions of its own.
+        remedy = "If it is damaged, copy or export it again."
+        if path.suffix.lower() == ".keras":
+            remedy = (
+                "segtrial runs no code from a model file: save it with built-in layers only, and no Lambda layer, "
+                "or export it to ONNX."
+            )
+        raise FileError(path, f"cannot be loaded ({str(error)[:200]}). {remedy}") from error
+    return replace(network, run=in_batches_of(batch, network.run)) if (batch := network.shape[0]) else network
+
+
+def require_window(path: Path, window: Window, fixed_roi: tuple[int, ...] | None) -> None:
+    """Refuse the settings that a network in a file cannot follow."""
+    if window.roi and fixed_roi and window.roi != fixed_roi:
+        raise FileError(path, f"takes only windows of {by(fixed_roi)}. Leave --roi out.")
+    if window.half_precision:
+        raise FileError(path, "runs in the precision that it was saved in. Leave window.half_precision off.")
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _keras(path: Path) -> Runtime:
+    from segtrial.networks.runtime import MEMORY_ERRORS, keras, tf
+
+    model = keras.saving.load_model(path, compile=False, safe_mode=True)
+    traced = tf.function(lambda windows: tf.nest.flatten(model(windows, training=False))[0], autograph=False)
+    shape = _only_shape(path, [tuple(tensor.shape) for tensor in model.inputs])
+    return Runtime(shape, lambda windows: traced(windows).numpy(), memory_errors=MEMORY_ERRORS)
+
+
+def _onnx(path: Path) -> Runtime:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = usable_cores(), 4
+    # Idle threads would otherwise spin, and take the cores that blend windows and write masks.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    local = [name for name in onnxruntime.get_available_providers() if name.startswith(("CUDA", "CPU"))]
+    session = onnxruntime.InferenceSession(path, options, local)
+    inputs, output = session.get_inputs(), session.get_outputs()[0].name
+
+    def run(windows: np.ndarray, **optional: np.ndarray) -> np.ndarray:
+        try:
+            return session.run([output], {inputs[0].name: windows, **optional})[0]
+        except Exception as error:  # ONNX Runtime has no exception of its own for this.
+            if re.search("Failed to allocate|bad.alloc|out of memory", str(error)):
+                raise MemoryError(str(error)) from error
+            raise
+
+    shape = _only_shape(path, [tuple(each.shape) for each in inputs])
+    return Runtime(shape, run, session.get_modelmeta().custom_metadata_map)
+
+
+def _only_shape(path: Path, shapes: list[tuple]) -> tuple[int | None, ...]:
+    if len(shapes) != 1 or len(shapes[0]) != 5:
+        raise FileError(path, f"takes {shapes}. segtrial needs a 3D model with one input of five axes.")
+    return tuple(side if isinstance(side, int) and side > 0 else None for side in shapes[0])

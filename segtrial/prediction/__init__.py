@@ -1,0 +1,1 @@
+"""Files in, masks and their records out."""

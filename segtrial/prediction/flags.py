@@ -1,0 +1,119 @@
+"""Measure a predicted mask, and flag what a person should look at."""
+
+import base64
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+
+from segtrial.data.facts import states_of
+from segtrial.data.geometry import Box, bounding_box, slice_areas, turn
+from segtrial.data.masks import empty_mark, mask_mark
+from segtrial.evaluation.sections import Outlined
+from segtrial.evaluation.thumbnails import draw_views
+from segtrial.inference.familiarity import unfamiliar
+from segtrial.inference.locating import CUT_OFF
+from segtrial.models.card import ModelCard, Usual
+from segtrial.prediction.one_scan import Loaded, Prediction
+from segtrial.prediction.outputs import Origin
+from segtrial.prediction.records import CaseReview, Flag, LabelReview
+
+_FAR_VOLUME = 2.0
+"""A volume is unusual if it is this many times below the least of the training masks, or above the greatest."""
+_BROAD = 0.2
+"""Of a structure's largest cross-section. In a tight crop, whole structures graze the edge with less."""
+
+
+def review_case(
+    case: str,
+    scans: Sequence[Path],
+    target: Path,
+    origin: Origin,
+    card: ModelCard,
+    loaded: Loaded,
+    prediction: Prediction,
+) -> CaseReview:
+    """`card` is that of the first model, and `target` is the mask's file."""
+    mask, spacing = turn(prediction.mask, loaded.scan.orientation), loaded.facts.spacing
+    box = bounding_box(mask) or (slice(0, 1),) * 3
+    is_unfamiliar = any(unfamiliar(card, loaded.facts))
+    is_cut_off = any(CUT_OFF in warning.message for warning in prediction.warnings)
+    rows, notes = [], [warning.message for warning in prediction.warnings]
+    for index, region in enumerate(card.labels.scored):
+        own, usual = region.of(mask[box]), card.usual.get(region.number)
+        voxels = np.count_nonzero(own)
+        volume_ml = voxels * math.prod(spacing) / 1000
+        expected = np.mean([each.expected_dice(index, voxels / mask.size) for each in prediction.certainties])
+        is_cut = is_cut_off or (_ends_at_edge(own, box, mask.shape) and not (usual and usual.at_edge))
+        flags = list(_flags(volume_ml, usual, is_cut, is_unfamiliar))
+        if usual and "unusual volume" in flags:
+            least, most = usual.volumes_ml
+            notes.append(
+                f"has {volume_ml:,.1f} ml of '{region.name}'; the training masks had {least:,.1f} to {most:,.1f}."
+            )
+        rows.append(
+            LabelReview(
+                case=case,
+                label=region.number,
+                label_name=region.name,
+                volume_ml=round(volume_ml, 4),
+                pieces=ndimage.label(own[part], np.ones((3, 3, 3)))[1] if (part := bounding_box(own)) else 0,
+                confidence=round(expected * _plausibility(volume_ml, usual), 5),
+                flags=tuple(flags),
+            )
+        )
+    return CaseReview(
+        case=case,
+        scans=tuple(path.absolute() for path in scans),
+        mask=target.name,
+        origin=str(origin),
+        mark=mask_mark(mask) or empty_mark(case, mask.shape),
+        scan_digest=origin.scan,
+        states=states_of([*scans, target]),
+        labels=tuple(rows),
+        legend=tuple(label.name for label in card.labels),
+        notes=tuple(notes),
+        picture=base64.b64encode(_picture(card, loaded, mask)).decode(),
+    )
+
+
+def _ends_at_edge(own: np.ndarray, box: Box, shape: Sequence[int]) -> bool:
+    """Whether a boolean mask, which is this box of its scan, has a broad face on the scan's edge."""
+    for axis, part in enumerate(box):
+        ends = [end for end, is_edge in ((0, part.start == 0), (-1, part.stop == shape[axis])) if is_edge]
+        if ends and shape[axis] > 1:
+            areas = slice_areas(own, axis)
+            if areas[ends].max() > _BROAD * areas.max():
+                return True
+    return False
+
+
+def _flags(volume_ml: float, usual: Usual | None, is_cut: bool, is_unfamiliar: bool) -> Iterator[Flag]:
+    if not volume_ml:
+        yield "empty"
+    elif _plausibility(volume_ml, usual) < 1:
+        yield "unusual volume"
+    if volume_ml and is_cut:
+        yield "cut by the edge"
+    if is_unfamiliar:
+        yield "unfamiliar scan"
+
+
+def _plausibility(volume_ml: float, usual: Usual | None) -> float:
+    """The highest Dice that a mask of this volume can have with one whose volume is not unusual."""
+    if not volume_ml:
+        return float(usual is not None and not usual.always)
+    if usual is None:
+        return 1.0
+    nearest = float(np.clip(volume_ml, usual.volumes_ml[0] / _FAR_VOLUME, usual.volumes_ml[1] * _FAR_VOLUME))
+    return 2 * min(volume_ml, nearest) / (volume_ml + nearest)
+
+
+def _picture(card: ModelCard, loaded: Loaded, mask: np.ndarray) -> bytes:
+    spacing, classes = loaded.facts.spacing, card.labels.to_classes(mask)
+    image = loaded.voxels[0][..., 0].transpose(np.argsort(card.plan.resampling.axes(spacing)))
+    if window := card.normalisation[0]:
+        image = image.clip(window.low, window.high)
+    return draw_views(Outlined(image, classes, classes, spacing))

@@ -1,0 +1,106 @@
+"""The files that `predict` writes. Each says what made it, so that none is lost and none is made twice."""
+
+import tempfile
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from segtrial.data.formats import DICOM, NIFTI, SLICER, digest_of_files, format_by_name, split_name
+from segtrial.data.formats.volume import Output
+from segtrial.data.scans import Scan
+from segtrial.errors import FileError
+from segtrial.inference.segmenter import Segmenter
+from segtrial.settings import MaskFormat
+from segtrial.storage.records import digest
+
+
+class Edited(FileError):
+    """The place of an output holds someone's own work."""
+
+    def __init__(self, file: Path | str, message: str = "") -> None:
+        super().__init__(file, "exists and is not an untouched prediction of segtrial's. Give another output folder.")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Hashes of what made an output."""
+
+    models: str
+    """Empty if they are unknown. Such outputs are neither reused nor guarded from other models."""
+    request: str = ""
+    """Of the scan's files, the scan windows and the post-processing."""
+    scan: str = ""
+    """Of the scan's files alone."""
+
+    @classmethod
+    def of_models(cls, models: Sequence[Segmenter]) -> Self:
+        contents = sorted(model.content for model in models)
+        return cls(digest(contents) if all(contents) else "")
+
+    @classmethod
+    def of_scan(cls, models: Sequence[Segmenter], files: Sequence[Path]) -> Self:
+        # The batch of windows changes only the speed.
+        choices = [(model.card, model.window.model_dump(exclude={"batch"})) for model in models]
+        scan = digest_of_files(files)
+        return cls(cls.of_models(models).models, digest(scan, choices), scan)
+
+    def __str__(self) -> str:
+        return f"{self.models} {self.request}" if self.models else ""
+
+
+def mask_name(case: str, files: Sequence[Path], wanted: MaskFormat) -> str:
+    """The name of the file for a case's mask."""
+    if wanted != "same":
+        return case + {"nifti": ".nii.gz", "seg.nrrd": ".seg.nrrd", "dicom-seg": ".seg.dcm"}[wanted]
+    stem, ending, kind = split_name(files[0].name) or ("", "", DICOM)
+    if kind in (DICOM, SLICER) or (kind is NIFTI and len(files) > 1):
+        return f"{case}.nii.gz"
+    # The scan's own spelling of its accents is kept.
+    return (stem if unicodedata.normalize("NFC", stem) == case else case) + ending
+
+
+def require_writable(target: Path, scan: Scan) -> None:
+    if format_by_name(target) is DICOM and not (scan.canvas.series and scan.canvas.series.uid):
+        raise FileError(scan.source, "is no DICOM series with a UID, which a SEG must refer to. Give another --format.")
+
+
+def is_done(target: Path, origin: Origin) -> bool:
+    return bool(origin.models) and target.exists() and format_by_name(target).module.origin(target) == str(origin)
+
+
+def require_replaceable(target: Path, origin: Origin) -> None:
+    """Only the same models' untouched output may be replaced, or one that does not name its models."""
+    if not target.exists():
+        return
+    if (found := format_by_name(target).module.origin(target)) is None:
+        raise Edited(target)
+    if found and not found.startswith(origin.models):
+        raise FileError(target, "is another model's prediction. Give another output folder, or empty this one.")
+
+
+def prepare_targets(targets: Sequence[Path], inputs: Sequence[Path], origin: Origin) -> None:
+    """Refuse what cannot be written before any work is done, and make the folders."""
+    resolved = {path.resolve() for path in inputs}
+    for target in targets:
+        if target.resolve() in resolved:
+            raise FileError(target, "is an input, which predict never overwrites. Give another output folder.")
+        require_replaceable(target, origin)
+    for folder in {target.parent for target in targets}:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except (PermissionError, FileExistsError, NotADirectoryError) as error:
+            raise FileError(folder, f"cannot hold the masks ({error.strerror}). Give a writable folder.") from error
+
+
+def write_output(target: Path, voxels: np.ndarray, scan: Scan, names: Mapping[int, str], origin: Origin) -> None:
+    """The target is checked at the last moment, since a person or another command may have written it meanwhile."""
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
+        output = Output(voxels, scan.header, str(origin), names, scan.canvas.series)
+        format_by_name(target).module.write(Path(scratch) / target.name, output)
+        require_replaceable(target, origin)
+        for file in list(Path(scratch).iterdir()):
+            file.replace(target.with_name(file.name))

@@ -1,0 +1,1 @@
+"""Retraining: the challenger, the gate that it must pass, and the scans that arrive in between."""

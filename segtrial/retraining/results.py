@@ -1,0 +1,48 @@
+"""What `retrain` and `rollback` return. `--json` prints these as they are."""
+
+from typing import Literal
+
+from segtrial.data.findings import Finding
+from segtrial.prediction.records import Predictions
+from segtrial.runs.results import TrainResult
+from segtrial.settings import Retraining, Window
+from segtrial.settings.types import Frozen
+from segtrial.storage.tables import Records, Tabular
+
+
+class Evidence(Frozen):
+    """What the retraining gate saw and decided."""
+
+    decision: Literal["promoted", "rejected"]
+    reason: str
+    version: str
+    cases: tuple[str, ...]
+    left_out: int
+    """Held-out cases that one of the models, or an ancestor, had learned from."""
+    window: Window
+    challenger_dice: dict[int, float]
+    champion_dice: dict[int, float] | None
+    rules: Retraining
+
+
+class Champion(Frozen):
+    champion_uri: str | None
+    champion_version: str | None
+
+
+class RetrainResult(Champion, Tabular):
+    decision: Literal["promoted", "rejected", "unchanged"]
+    reason: str
+    skipped: tuple[Finding, ...]
+    challenger: TrainResult | None = None
+    evidence: Evidence | None = None
+    incoming: Predictions | None = None
+    """The masks that the champion drew for new scans in `retrain.incoming`."""
+
+    def headline(self) -> str:
+        return f"{self.decision}. {self.reason}"
+
+    def tables(self) -> dict[str, Records]:
+        new = self.evidence.challenger_dice if self.evidence else {}
+        old = (self.evidence and self.evidence.champion_dice) or {}
+        return {"labels": [{"label": value, "challenger": new[value], "champion": old.get(value)} for value in new]}

@@ -1,0 +1,1 @@
+"""A run's folder, identity and records, for segmentation and registration alike."""

@@ -1,0 +1,43 @@
+"""What makes two runs the same run, which is then resumed or reused."""
+
+import functools
+import hashlib
+from pathlib import Path
+
+from segtrial.data.splits import Split
+from segtrial.errors import SegtrialError
+from segtrial.models.saved import SavedModel
+from segtrial.settings import Settings
+from segtrial.storage.records import digest
+from segtrial.training.plugins_used import plugin_digest
+
+PACKAGE = Path(__file__).resolve().parents[1]
+
+
+@functools.cache
+def source_digest() -> str:
+    """Of segtrial's own code."""
+    content = hashlib.sha256()
+    for path in sorted(PACKAGE.rglob("*.py")):
+        content.update(path.relative_to(PACKAGE).as_posix().encode() + path.read_bytes())
+    return content.hexdigest()[:20]
+
+
+def code_digest(settings: Settings) -> str:
+    """Of all the code that a run with these settings uses."""
+    return digest(source_digest(), plugin_digest(settings))
+
+
+def require_same_code(settings: Settings, at_start: str) -> None:
+    """Each run of a comparison imports the code anew. `at_start` is the comparison's own `code_digest`."""
+    if code_digest(settings) != at_start:
+        raise SegtrialError(
+            "segtrial's or a plug-in's source changed during the comparison, so this run would not match the others. "
+            "Restore it to keep the finished runs, and run the command again."
+        )
+
+
+def run_identity(settings: Settings, data_digest: str, split: Split, ancestor: SavedModel | None = None) -> str:
+    """A plug-in and an ancestor count by their content, and not by where they lie."""
+    requested = settings.model_dump(mode="json", exclude={"plugins", "start_from"})
+    return digest(requested, data_digest, split.digest(), code_digest(settings), ancestor and ancestor.digest())

@@ -1,0 +1,44 @@
+"""The rule against leakage: a model is never scored on a scan or a subject that it learned from."""
+
+import logging
+from collections.abc import Sequence
+
+from segtrial.data.facts import CaseFacts
+from segtrial.data.splits import unseen
+from segtrial.data.survey import Survey
+from segtrial.errors import FileError
+from segtrial.models.card import ModelCard
+
+logger = logging.getLogger(__name__)
+
+
+def unseen_cases(cases: Sequence[CaseFacts], cards: Sequence[ModelCard]) -> list[CaseFacts]:
+    """The cases from which, and from whose subjects, none of the models learned."""
+    return unseen(cases, (mark for card in cards for mark in card.trained_on))
+
+
+def held_out(survey: Survey, card: ModelCard, testing: bool) -> tuple[list[CaseFacts], int]:
+    """The labelled cases that the model never learned from, and how many it did.
+
+    If the data sets test cases apart, these are the only ones when `testing`, and otherwise none of them is.
+    """
+    reserved = set(survey.dataset.reserved)
+    candidates = [case for case in survey.cases if case.is_reference]
+    if not candidates:
+        raise FileError(
+            survey.dataset.source, "has only uncorrected predictions as masks. Give masks that people drew."
+        )
+    if tests := sum(case.name in reserved for case in candidates):
+        candidates = [case for case in candidates if (case.name in reserved) == testing]
+        logger.info("%s the %d test cases.", "Scoring only" if testing else "Leaving out", tests)
+    cases = unseen_cases(candidates, [card])
+    if left_out := len(candidates) - len(cases):
+        logger.info("Leaving out %d labelled cases that the model learned from.", left_out)
+    if not cases:
+        others = "test cases and " if tests and not testing else ""
+        raise FileError(
+            survey.dataset.source,
+            f"holds only {others}cases that the model learned from ({left_out}). Give unseen ones. If these are other "
+            "people under the same names or subject ids, give those a prefix.",
+        )
+    return cases, left_out

@@ -1,0 +1,91 @@
+"""What `train` and `validate` return, and what a report needs to know of a run."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
+
+from segtrial.evaluation.scores import ScoreResult
+from segtrial.settings.types import Fold, Frozen
+from segtrial.storage.records import Stored
+
+
+class ValidateResult(ScoreResult):
+    run_id: str
+    run_url: str
+    left_out: int
+    """Labelled cases that were not scored because the model learned from them or from their subjects."""
+
+
+class TrainResult(ScoreResult):
+    run_id: str
+    run_url: str
+    model_uri: str
+    method: str
+    seed: int
+    fold: Fold
+    labelled: int
+    unlabelled: int
+    steps: int
+    train_seconds: float
+    validation_cases: tuple[str, ...]
+    seconds: dict[str, float] = {}
+    """Where the time went."""
+    stages: int = 1
+    variant: str = ""
+
+    def headline(self) -> str:
+        return f"{super().headline()}, after {self.steps} steps of {self.method}. The model is {self.model_uri}"
+
+
+class Arm(NamedTuple):
+    """What runs share when they differ only in fold and seed."""
+
+    variant: str
+    labelled: int | None
+    method: str
+
+    def setting(self, labelled_scans: int = 0) -> str:
+        """If the number of labelled scans is given, it is shown where all were used."""
+        count = self.labelled or (f"all {labelled_scans}" if labelled_scans else "all")
+        return ", ".join(filter(None, [self.variant, f"{count} labelled"]))
+
+
+class Cost(Frozen):
+    epoch_seconds: float
+    """The median."""
+    cpu_percent: float
+    """The mean; 100 is one core."""
+    memory_mb: float
+    """The peak of the run's process."""
+    hardware: str
+
+
+class RunSummary(Stored):
+    """A finished run."""
+
+    VERSION = 1
+
+    arm: Arm
+    result: TrainResult
+    cost: Cost
+    curve: tuple[tuple[float, float], ...]
+    """The learning curve: training seconds, and Dice on a few held-out cases."""
+    curve_cases: int = 0
+    """How many those are. It is 0 if unknown."""
+
+    def in_variant(self, variant: str) -> Self:
+        """A run may be reused by a comparison that has another name for its settings."""
+        result = self.result.model_copy(update={"variant": variant})
+        return self.model_copy(update={"arm": self.arm._replace(variant=variant), "result": result})
+
+
+def learning_curve(epochs: Sequence[Mapping[str, float]], start: float = 0.0) -> tuple[tuple[float, float], ...]:
+    """Training seconds and Dice, from the metrics of each epoch. The first epoch began after `start` seconds."""
+    elapsed = (start + seconds for seconds in itertools.accumulate(metrics["epoch/seconds"] for metrics in epochs))
+    pairs = zip(elapsed, epochs, strict=True)
+    return tuple((seconds, metrics["validation/dice"]) for seconds, metrics in pairs if "validation/dice" in metrics)
+
+
+def run_name(arm: Arm, fold: int | str, seed: int) -> str:
+    labelled = f"{arm.labelled} labelled" if arm.labelled else ""
+    return ", ".join(filter(None, [arm.method, arm.variant, labelled, f"fold {fold}", f"seed {seed}"]))

@@ -1,0 +1,20 @@
+"""The typed settings and their defaults. Sizes and spacings are in (x, y, z) order: right, front, head."""
+
+from segtrial.settings.commands import (
+    Cluster,
+    Comparison,
+    MaskFormat,
+    MethodName,
+    Registration,
+    Retraining,
+    SettingsFile,
+    Slurm,
+)
+from segtrial.settings.groups import UNET, Augment, Level, Network, Reading, Sweep, Window, WindowChange
+from segtrial.settings.run import AUTO, BASELINE, FOLDS, MAX_CLASSES, Settings
+
+__all__ = [
+    "AUTO", "BASELINE", "FOLDS", "MAX_CLASSES", "UNET",
+    "Augment", "Cluster", "Comparison", "Level", "MaskFormat", "MethodName", "Network", "Reading", "Registration",
+    "Retraining", "Settings", "SettingsFile", "Slurm", "Sweep", "Window", "WindowChange",
+]  # fmt: skip

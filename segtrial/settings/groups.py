@@ -1,0 +1,137 @@
+"""The groups of settings that describe a network, its patches, its scan windows, and how data is read."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from segtrial.settings.types import (
+    Count,
+    Fraction,
+    Frozen,
+    IgnoreValue,
+    Listed,
+    Name,
+    NameOf,
+    Pattern,
+    Positive,
+    Section,
+    Size,
+)
+
+UNET = "unet"
+
+
+class Level(Frozen):
+    """One resolution of the U-Net."""
+
+    channels: Annotated[int, Field(ge=1, le=1024)]
+    """Feature channels."""
+    stride: Size = (2, 2, 2)
+    """The factor by which each axis shrinks on the way into this level."""
+    kernel: Annotated[tuple[Literal[1, 3, 5], Literal[1, 3, 5], Literal[1, 3, 5]], Listed] = (3, 3, 3)
+    """Convolution size."""
+
+
+class Network(Section):
+    """The network. `levels` and `norm` shape the U-Net, and mean nothing to a plug-in's network."""
+
+    name: Annotated[str, NameOf("network")] = UNET
+    """The built-in U-Net, or a plug-in's network."""
+    levels: Annotated[tuple[Level, ...], Field(min_length=1, max_length=8)] | None = None
+    """Levels from fine to coarse. Planned if empty."""
+    norm: Literal["instance", "channel"] | None = None
+    """`instance` normalises each channel over the window, `channel` each voxel. Planned if empty."""
+
+
+class Augment(Section):
+    """Random changes to training patches."""
+
+    spatial_share: Fraction = 0.9
+    """The fraction of patches that are rotated, scaled and bent."""
+    rotation_degrees: float = Field(default=15, ge=0, le=180)
+    """Largest rotation about each axis. Thick slices rotate in their plane only."""
+    scale: float = Field(default=0.25, ge=0, le=0.5)
+    """Largest relative change of size."""
+    elastic: float = Field(default=0.03, ge=0, le=0.2)
+    """How far patches are bent: the standard deviation of the displacement, as a fraction of the patch's side."""
+    intensity: float = Field(default=1.6, ge=0, le=3)
+    """Strength of noise, blur, brightness, contrast and gamma; half of it for unlabelled patches. 0 turns them off."""
+    flips: Annotated[tuple[Literal["x", "y", "z"], ...], Listed] = ()
+    """Axes to mirror. Leave out x if labels tell left from right."""
+
+
+class Window(Section):
+    """Scan windows for validation and prediction."""
+
+    roi: Size | None = None
+    """Window size in voxels. The training patch if empty."""
+    overlap: float = Field(default=0.5, ge=0, le=0.9)
+    """The fraction of a window that its neighbour covers too."""
+    batch: int = Field(default=4, ge=1, le=1024)
+    """Windows in one call of the network. Changes speed only."""
+    flip_average: bool = False
+    """Average over mirrored windows, on the axes that were trained with flips."""
+    skip_air: bool = True
+    """Skip windows that hold only air, and count them as background."""
+    coarse_pass: bool = True
+    """First run just enough windows to cover the scan, then run the others only where those found foreground."""
+    half_precision: bool = False
+    """Convolve in 16 bits, if that is faster on this machine."""
+
+
+class WindowChange(Frozen):
+    """Changes to a model's own scan windows. What is empty stays as the model has it."""
+
+    roi: Size | None = None
+    """Window size in voxels."""
+    overlap: Annotated[float, Field(ge=0, le=0.9)] | None = None
+    """The fraction of a window that its neighbour covers too."""
+    batch: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Windows in one call of the network. Changes speed only."""
+    flip_average: bool | None = None
+    """Average over mirrored windows, on the axes that were trained with flips."""
+    skip_air: bool | None = None
+    """Skip windows that hold only air, and count them as background."""
+    coarse_pass: bool | None = None
+    """First run just enough windows to cover the scan, then run the others only where those found foreground."""
+    half_precision: bool | None = None
+    """Convolve in 16 bits, if that is faster on this machine."""
+
+    def on(self, window: Window) -> Window:
+        return window.model_copy(update=self.model_dump(exclude_none=True))
+
+
+class Sweep(Section):
+    """The scan windows that `tune` tries."""
+
+    rois: Annotated[tuple[Size, ...], Field(max_length=20)] = ()
+    """Window sizes in voxels. If empty, from the model's own up to the whole scan."""
+    overlaps: Annotated[
+        tuple[Annotated[float, Field(ge=0, le=0.9)], ...], Listed, Field(min_length=1, max_length=10)
+    ] = (
+        0.0,
+        0.25,
+        0.5,
+    )
+    """Overlaps, each tried with every size."""
+    batches: Annotated[tuple[Annotated[int, Field(ge=1, le=1024)], ...], Listed, Field(max_length=10)] = (1, 4, 16)
+    """Window batches, tried with the best size and overlap."""
+    dice_tolerance: Fraction = 0.002
+    """How far below the best Dice the recommended candidate may be."""
+    cases: Count = 8
+    """How many held-out cases each candidate is measured on."""
+    memory_gb: Positive | None = None
+    """A candidate that needs more memory than this is stopped. Four fifths of the free memory if empty."""
+
+
+class Reading(Section):
+    """What the data's files leave open. Training takes these from its settings."""
+
+    subject_pattern: Pattern | None = None
+    """A regular expression that finds the subject in a case's name, as its first group. Detected if empty."""
+    segments: Annotated[tuple[Name, ...], Listed] = ()
+    """Which named segments of the masks to read, later ones on top; `*` is all others. All if empty."""
+    ignore_value: IgnoreValue | None = None
+    """Mask voxels of this value are unknown: neither background nor any label."""
+    empty_slices: Literal["background", "unknown"] = "background"
+    """What a mask's slices are when nothing is drawn in them."""

@@ -1,0 +1,1 @@
+"""What segtrial keeps on disk: versioned records, tables and the workspace."""

@@ -1,0 +1,138 @@
+"""The folder that holds all that segtrial stores, and its locks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from segtrial.errors import FileError
+from segtrial.storage.records import Stored
+
+_PROBE_SECONDS = 2
+"""`is_locked` holds a free lock for a moment, which must not be taken for work."""
+
+
+class WorkspaceMarker(Stored):
+    VERSION = 1
+
+    root: Path
+    """Where the workspace was when MLflow's database last named it."""
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """One folder for all that segtrial stores."""
+
+    root: Path
+
+    @classmethod
+    def locate(cls, folder: Path | str | None = None) -> Self:
+        """The given folder, else `SEGTRIAL_WORKSPACE`, else `./segtrial-workspace`. Creates nothing."""
+        folder = folder or os.environ.get("SEGTRIAL_WORKSPACE") or "segtrial-workspace"
+        return cls(Path(folder).expanduser().resolve())
+
+    @classmethod
+    def open(cls, folder: Path | str | None = None) -> Self:
+        """Locate the workspace, and create it if it is new."""
+        workspace = cls.locate(folder)
+        try:
+            if workspace.marker.exists():
+                WorkspaceMarker.read(workspace.marker)
+            else:
+                WorkspaceMarker(root=workspace.root).write(workspace.marker)
+        except (PermissionError, FileExistsError, NotADirectoryError) as error:
+            raise FileError(
+                workspace.root,
+                f"cannot be a workspace ({error.strerror}). Give --workspace a writable folder.",
+            ) from error
+        return workspace
+
+    @property
+    def marker(self) -> Path:
+        return self.root / "workspace.json"
+
+    @property
+    def cache(self) -> Path:
+        return self.root / "cache"
+
+    @property
+    def splits(self) -> Path:
+        return self.root / "splits"
+
+    @property
+    def runs(self) -> Path:
+        return self.root / "runs"
+
+    @property
+    def registrations(self) -> Path:
+        return self.root / "registrations"
+
+    @property
+    def predictions(self) -> Path:
+        """Where the service puts masks for which nobody named a folder."""
+        return Path(os.environ.get("SEGTRIAL_PREDICTIONS") or self.root / "predictions")
+
+    @property
+    def predicted(self) -> Path:
+        """An empty file for each mask that was predicted, named by its mark."""
+        return self.root / "predicted"
+
+    @property
+    def outbox(self) -> Path:
+        return self.root / "outbox"
+
+    @property
+    def artifacts(self) -> Path:
+        return self.root / "artifacts"
+
+    @property
+    def database(self) -> Path:
+        return self.root / "mlflow.db"
+
+    @property
+    def prefect_home(self) -> Path:
+        return self.root / "prefect"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def flows(self) -> Path:
+        """An empty file for each flow run or script's training that began here and has not ended."""
+        return self.root / "flows"
+
+    @property
+    def running(self) -> Path:
+        """How to reach the servers of `segtrial up`."""
+        return self.root / "up.json"
+
+    @contextmanager
+    def in_use(self, name: str) -> Iterator[Path]:
+        """Keep `clean` away from the cache during the block. Raises `Timeout` if `name` is at work already."""
+        marker = self.flows / name
+        with self.lock(f"flow-{name}").acquire(timeout=_PROBE_SECONDS):
+            # `clean` holds this lock while it empties the cache.
+            with self.lock("cache"):
+                self.flows.mkdir(exist_ok=True)
+                marker.touch()
+            try:
+                yield marker
+            finally:
+                marker.unlink()
+
+    def is_locked(self, name: str) -> bool:
+        try:
+            with self.lock(name).acquire(timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    def lock(self, name: str) -> FileLock:
+        """A lock between processes, which the system frees when its holder dies."""
+        (self.root / "locks").mkdir(exist_ok=True)
+        return FileLock(self.root / "locks" / f"{name}.lock")

@@ -1,0 +1,160 @@
+"""A function in a process of its own, which frees all its memory when it ends and may die without harm."""
+
+import errno
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
+from logging.handlers import QueueHandler
+from multiprocessing.connection import Connection, Pipe
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from segtrial.errors import SegtrialError, is_disk_full
+from segtrial.plugins.loading import Snapshot
+from segtrial.system import time_limit
+from segtrial.system.forking import Forked, Template
+from segtrial.system.start_up import claim_process
+
+T = TypeVar("T")
+Monitor = Callable[[int], None]
+"""Called often with the id of the running process. If it raises, the process is killed and the error passed on."""
+_POLL_SECONDS, _STOP_SECONDS = 0.05, 60
+_template: ContextVar[Template | None] = ContextVar("template", default=None)
+
+
+class ProcessDied(SegtrialError):
+    """The process ended without an answer."""
+
+
+def in_own_process(function: Callable[..., T], *arguments: Any, monitor: Monitor | None = None) -> T:
+    """Call `function` in a new process, which has this process's plug-ins and whose log comes out here."""
+    call = Snapshot.take(), cloudpickle.dumps((function, arguments))
+    ours, theirs = Pipe()
+    with theirs:
+        child = _start(theirs.fileno())
+    try:
+        ours.send(call)
+        answer = _await_answer(ours, child.pid, monitor)
+    except (EOFError, ConnectionError):
+        raise ProcessDied(f"Its process ended with code {child.wait()}.") from None
+    except Exception:
+        child.kill()
+        raise
+    except BaseException:
+        # Ctrl-C, or Prefect's cancellation. The child gets the time to end its work in order.
+        child.terminate()
+        raise
+    finally:
+        try:
+            child.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            child.wait()
+        finally:
+            ours.close()
+    if isinstance(answer, BaseException):
+        raise answer
+    return answer
+
+
+@contextmanager
+def sharing_imports(*modules: str) -> Iterator[None]:
+    """The processes that this thread starts inside the block find these modules imported already."""
+    # On macOS, the system's libraries do not survive a fork.
+    if sys.platform != "linux":
+        yield
+        return
+    with closing(Template(serve, modules)) as template:
+        token = _template.set(template)
+        try:
+            yield
+        finally:
+            _template.reset(token)
+
+
+def _start(descriptor: int) -> subprocess.Popen | Forked:
+    # Not multiprocessing, which would run a user's script again and is refused on Dask's workers.
+    if template := _template.get():
+        try:
+            return template.fork(descriptor)
+        except (EOFError, ConnectionError):
+            raise ProcessDied("Its process ended before it had started.") from None
+    command = [sys.executable, "-P", "-c", f"import {__name__}; {__name__}.serve({descriptor})"]
+    return subprocess.Popen(command, pass_fds=[descriptor], stdin=subprocess.DEVNULL)
+
+
+def serve(descriptor: int) -> None:
+    """The whole life of the new process."""
+    # The terminal signals both processes. The parent decides.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, _stop)
+    time_limit.listen()
+    claim_process()
+    parent = Connection(descriptor)
+    try:
+        plugins, call = parent.recv()
+        threading.Thread(target=_follow, args=[parent], daemon=True).start()
+        parent.send(_answer(plugins, call, parent))
+    except (KeyboardInterrupt, EOFError):
+        sys.exit(130)
+
+
+def _await_answer(child: Connection, pid: int, monitor: Monitor | None) -> Any:
+    warned = False
+    while True:
+        if time_limit.near.is_set() and not warned:
+            child.send("The time limit is near.")
+            warned = True
+        if monitor:
+            monitor(pid)
+        if child.poll(_POLL_SECONDS):
+            if not isinstance(message := child.recv(), logging.LogRecord):
+                return message
+            if (logger := logging.getLogger(message.name)).isEnabledFor(message.levelno):
+                logger.handle(message)
+
+
+def _answer(plugins: Snapshot, call: bytes, parent: Connection) -> Any:
+    logger = logging.getLogger("segtrial")
+    try:
+        plugins.load()
+        function, arguments = cloudpickle.loads(call)
+        # After the imports, since Prefect's sets handlers of its own.
+        logger.handlers, logger.propagate = [QueueHandler(SimpleNamespace(put_nowait=parent.send))], False
+        logger.setLevel(logging.INFO)
+        return function(*arguments)
+    except (SegtrialError, time_limit.TimeLimit) as error:
+        return error
+    except Exception as error:
+        if is_disk_full(error):
+            return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), getattr(error, "filename", None))
+        # Not every library's errors can be pickled, so the traceback goes to the log.
+        logger.error("%s", traceback.format_exc().rstrip())
+        return SegtrialError(f"{type(error).__name__}: {error}")
+    finally:
+        logger.handlers = []
+
+
+def _follow(parent: Connection) -> None:
+    """Take the parent's warning of the time limit, and die when the parent does."""
+    try:
+        while parent.recv():
+            time_limit.near.set()
+    finally:
+        os._exit(1)
+
+
+def _stop(*_: object) -> None:
+    # SLURM and the parent may each send one, and the second would cut the shutdown short.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt

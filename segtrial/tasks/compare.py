@@ -1,0 +1,65 @@
+"""The tasks of a comparison: plan, prepare, train each run, draw the worst cases, and report."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from segtrial.comparison.shared_plans import PlannedComparison, cases_by_cache, plan_comparison
+from segtrial.comparison.summary import SUMMARY_FILE, ComparisonSummary, Picture
+from segtrial.comparison.worst_cases import draw_worst_cases
+from segtrial.data.survey import Survey
+from segtrial.orchestration.artifacts import show_table
+from segtrial.orchestration.isolation import in_process_with_retry
+from segtrial.orchestration.stage import as_member, progress, uncached_task
+from segtrial.reporting.report import report_files, write_report
+from segtrial.reporting.tables import method_rows
+from segtrial.runs.folder import RunFolder, RunSpec
+from segtrial.runs.identity import require_same_code
+from segtrial.storage.workspace import Workspace
+from segtrial.tracking.comparisons import log_comparison
+from segtrial.tracking.outbox import RunLog
+from segtrial.tracking.resources import Meter
+from segtrial.tracking.store import Store
+
+
+@uncached_task
+def plan_all(survey: Path, specs: list[RunSpec], workspace: Path) -> PlannedComparison:
+    store = Store.open(Workspace(workspace))
+    return plan_comparison(Survey.read(survey), specs, store.workspace, store.has_run)
+
+
+@uncached_task
+def prepare_all(survey: Path, specs: Sequence[RunSpec], workspace: Path, part: slice) -> None:
+    """`part` picks this task's cases from the survey."""
+    for cache, cases in cases_by_cache(Survey.read(survey), specs, Workspace(workspace), part).items():
+        with progress("Preparing") as update:
+            cache.prepare(cases, update)
+
+
+@uncached_task
+def comparison_run(chain: Callable, survey: Path, spec: RunSpec, code: str, parent: RunLog, finished: bool) -> Path:
+    """Returns the run's folder. `chain` is the flow's `train_run`, and `code` the flow's own `code_digest`."""
+    arguments = chain, survey, spec, code, parent
+    return _run(*arguments) if finished else in_process_with_retry(spec.name, _run, *arguments)
+
+
+def _run(chain: Callable, survey: Path, spec: RunSpec, code: str, parent: RunLog) -> Path:
+    require_same_code(spec.settings, code)
+    store = Store.open(parent.workspace)
+    store.wait_until_back()
+    with Meter() as meter, as_member(spec.name):
+        folder, _ = chain(store, Survey.read(survey), spec, meter, parent_run_id=parent.run_id)
+    return folder.path
+
+
+@uncached_task
+def illustrate(survey: Path, folders: list[Path], caption: str) -> list[Picture]:
+    return draw_worst_cases(Survey.read(survey), list(map(RunFolder, folders)), caption)
+
+
+@uncached_task
+def report(folder: Path, log: RunLog) -> Path:
+    """`folder` holds the comparison's summary. Returns the path of the page."""
+    summary = ComparisonSummary.read(folder / SUMMARY_FILE)
+    log_comparison(log, summary, files := report_files(summary))
+    show_table("methods", method_rows(summary.methods()))
+    return write_report(files, folder)

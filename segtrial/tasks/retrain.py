@@ -1,0 +1,117 @@
+"""The tasks of a retraining: collect the usable scans, judge the challenger, segment new scans, and notify."""
+
+import logging
+from pathlib import Path
+
+from prefect.blocks.abstract import NotificationBlock
+from prefect.blocks.core import Block
+from prefect.blocks.notifications import AppriseNotificationBlock, CustomWebhookNotificationBlock  # noqa: F401
+
+from segtrial.data.arrivals import survey_usable
+from segtrial.data.checking import with_doubts
+from segtrial.data.findings import Finding
+from segtrial.data.layouts import find_cases
+from segtrial.data.survey import Survey, keep_survey
+from segtrial.errors import InputError, SegtrialError
+from segtrial.inference.segmenter import Segmenter
+from segtrial.orchestration.artifacts import show_least_trusted, show_table
+from segtrial.orchestration.stage import progress, uncached_task
+from segtrial.prediction.predict import predict_files
+from segtrial.prediction.records import Predictions
+from segtrial.reporting.review import with_review
+from segtrial.retraining.challenger import gather_evidence
+from segtrial.retraining.incoming import Incoming
+from segtrial.retraining.results import Evidence
+from segtrial.runs.folder import RunFolder
+from segtrial.settings import Retraining, Settings
+from segtrial.storage.workspace import Workspace
+from segtrial.text import without_passwords
+from segtrial.tracking.champion import apply_decision, current_champion, read_version
+from segtrial.tracking.registry import find_version
+from segtrial.tracking.store import Store
+
+logger = logging.getLogger(__name__)
+
+
+@uncached_task
+def collect(
+    data: Path,
+    settle_seconds: float,
+    workspace: Path,
+    settings: Settings = Settings(),
+    incoming: Incoming | None = None,
+) -> tuple[Path, list[Finding]]:
+    """Returns the path of the survey, and what was skipped."""
+    corrected, unusable = incoming.corrections() if incoming else ([], [])
+    dataset = find_cases(data, settings.reading, labels=settings.labels, corrected=corrected)
+    with progress("Checking") as update:
+        survey, skipped = survey_usable(dataset, settle_seconds, Workspace(workspace), update)
+    skipped += unusable
+    for finding in skipped:
+        logger.warning("Skipped %s", finding)
+    return keep_survey(with_doubts(survey, settings.labels, Workspace(workspace)), Workspace(workspace)), skipped
+
+
+@uncached_task
+def judge(survey: Path, challenger: RunFolder, champion: str | None, name: str, rules: Retraining) -> Evidence:
+    """`champion` is its version."""
+    store, run_id = Store.open(challenger.workspace), challenger.read().run_id
+    if (version := find_version(store, name, run_id)) is None:
+        raise SegtrialError(
+            f"The model of run {run_id} is not in the registry. Run this again once MLflow takes its files."
+        )
+    rival = read_version(store, name, champion) if champion else None
+    evidence = gather_evidence(Survey.read(survey), challenger, rival, version, rules)
+    evidence = apply_decision(store, name, run_id, evidence, champion)
+    show_table("decision", [{"Version": version, "Decision": evidence.decision, "Reason": evidence.reason}])
+    return evidence
+
+
+@uncached_task
+def segment_incoming(
+    incoming: Incoming, data: Path, name: str, settings: Settings, rules: Retraining, workspace: Path
+) -> Predictions | None:
+    """None if there is no champion, or no new scan."""
+    store = Store.open(Workspace(workspace))
+    if not (version := current_champion(store, name).champion_version):
+        logger.warning("'%s' has no champion yet, so the scans in %s wait.", name, incoming.scans)
+        return None
+    champion = read_version(store, name, version)
+    labelled = {case.images[0] for case in find_cases(data, settings.reading).cases if case.label}
+    if not (new := incoming.new_scans(champion.card.channels, rules.settle_seconds, labelled)):
+        logger.info("%s holds no new scan.", incoming.scans)
+        # The page drops the masks that were corrected since.
+        nothing = Predictions(outputs=(), probabilities=(), errors=(), warnings=(), windows=())
+        with_review(nothing, incoming.masks, store.workspace, scheduled=name)
+        return None
+    with progress("Predicting") as update:
+        result = predict_files([Segmenter.load(champion)], incoming.scans, incoming.masks, progress=update, only=new)
+    result = with_review(result, incoming.masks, store.workspace, scheduled=name)
+    show_least_trusted(result)
+    return result
+
+
+def load_block(slug: str) -> NotificationBlock:
+    """Prefect finds only the kinds of block whose module was imported, hence the import above."""
+    try:
+        block = Block.load(slug)
+    except (ValueError, KeyError) as error:
+        raise InputError(
+            f"retrain.notify names '{slug}', which is not a Prefect block. Create one under Blocks in the "
+            "Prefect UI, and name it as TYPE/NAME, such as slack-webhook/lab."
+        ) from error
+    if not isinstance(block, NotificationBlock):
+        raise InputError(f"retrain.notify names '{slug}', which is not a notification block. Name a webhook's.")
+    return block
+
+
+@uncached_task
+def notify(slug: str, subject: str, body: str) -> None:
+    """A webhook that is down changes no decision, so its failure is only a warning."""
+    try:
+        block = load_block(slug)
+        with block.raise_on_failure():
+            # Declared async, but it runs to its end when called from plain code.
+            block.notify(without_passwords(body), subject)  # type: ignore[unused-coroutine]
+    except Exception as error:  # The error's text may hold the webhook's address, which is a secret.
+        logger.warning("The notification through %s failed (%s). Check that block.", slug, type(error).__name__)
