@@ -73,6 +73,13 @@ def set_up(data, workspace, settings):
     return split, cache, card, Patches(*pools, card, prepared.recipe.settings)
 
 
+def assert_exit(done, code, *said):
+    """A command of the `cli` fixture ended with this code, and said each of these texts. A failure shows all it said."""
+    assert done.code == code, done.err
+    for text in said:
+        assert text in done.err, f"{text!r} is not in:\n{done.err}"
+
+
 def assert_same_arrays(ours, theirs):
     assert ours.keys() == theirs.keys()
     for name in ours:

@@ -13,7 +13,8 @@ def test_the_example_script_trains_scores_and_predicts_without_prefect_or_mlflow
     done = subprocess.run(command, cwd=tmp_path, env=clean_environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert ("tensorflow" in imported, imported & {"prefect", "mlflow"}) == (True, set())
+    assert "tensorflow" in imported
+    assert imported & {"prefect", "mlflow"} == set()
     assert float(done.stdout.split()[1]) > 0.8
     assert len(list((tmp_path / "out" / "masks").glob("*.nii.gz"))) == 5
     assert len(script.read_text().splitlines()) < 20

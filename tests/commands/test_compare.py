@@ -27,7 +27,7 @@ from segtrial.storage.workspace import Workspace
 from segtrial.system import processes
 from segtrial.tracking.store import Store, database_uri
 from tests.processes import FINAL, SEGTRIAL, PrefectApi, artifacts_of, eventually, program, started
-from tests.support import TINY_PAIRS, for_blobs, tiny, write_cases
+from tests.support import TINY_PAIRS, assert_exit, for_blobs, tiny, write_cases
 
 HOSTILE = "<script>alert(1)<{x}$"
 
@@ -70,7 +70,8 @@ def test_compare_is_a_parent_with_a_fair_child_for_each_method(compared, prefect
             task["name"].replace("validate", "train")
         ]
     summary = next(artifact["data"] for artifact in found if artifact["key"] == "summary")
-    assert (summary.count("no verdict is possible"), "<script>" in summary) == (1, False)
+    assert summary.count("no verdict is possible") == 1
+    assert "<script>" not in summary
 
 
 def test_mlflow_and_prefect_tell_the_runs_apart_and_give_the_reports_figures(compared, prefect_api):
@@ -96,14 +97,16 @@ def test_the_report_has_what_a_paper_needs(compared):
         assert [row[key] for key in ("Labelled scans", "Cases", "Dice", "SD, cases")] == expected
     page = compared.result.report.read_text()
     named = re.findall(r"(?:tables|figures)/[\w-]+\.(?:csv|tex|svg|png)", page)
-    assert ("figures/dice-1.svg" in named, all((folder / name).exists() for name in named)) == (True, True)
+    assert "figures/dice-1.svg" in named
+    assert all((folder / name).exists() for name in named)
     assert not re.search(r"-0\.0+\b| download=", page)
 
 
 def test_a_result_is_short_in_a_script_and_a_table_in_a_notebook(compared):
     result = compared.result
     assert len(repr(result)) < 800
-    assert ("<table" in result._repr_html_(), "<script>" in result.runs[0]._repr_html_()) == (True, False)
+    assert "<table" in result._repr_html_()
+    assert "<script>" not in result.runs[0]._repr_html_()
     assert result.to_frame()["dice"].tolist() == [each.metrics["dice"] for each in result.methods]
     assert len(result.to_frame("cases")) == 4 * 2 * 2
 
@@ -162,7 +165,7 @@ def test_the_report_is_rebuilt_from_mlflow_alone(compared, cli, tmp_path, monkey
     assert own.read_text() == "seed: 1"
     for run_id, message in ((compared.result.runs[0].run_id, compared.result.run_id), ("../x", "holds no run")):
         refused = cli("report", run_id, "--workspace", tmp_path / "empty")
-        assert (refused.code, message in refused.err) == (2, True)
+        assert_exit(refused, 2, message)
 
 
 def test_the_first_variant_stays_the_measure_and_unequal_hardware_is_flagged(compared):
@@ -205,7 +208,7 @@ def test_a_failed_run_loses_no_other_and_an_added_seed_trains_only_itself(
     Store.open(workspace).client.delete_run(second.json["runs"][0]["run_id"])
     monkeypatch.setattr("segtrial.flows.compare.code_digest", lambda settings: "before an upgrade")
     third = cli(*command)
-    assert (third.code, "0 finished already" in third.err, "source changed" in third.err) == (1, True, True), third.err
+    assert_exit(third, 1, "0 finished already", "source changed")
 
 
 @pytest.mark.long
@@ -241,7 +244,8 @@ def test_each_run_has_a_process_that_may_die_and_that_stops_with_the_command(
             command.send_signal(stop)
             said = command.communicate(timeout=240)[1]
             assert (command.wait(), child.is_running()) == (code, False), said
-        assert ("Resuming from the last checkpoint" in said, "Traceback" in said) == (True, False), said
+        assert "Resuming from the last checkpoint" in said
+        assert "Traceback" not in said
         assert ("started once more" in said) == (stop == signal.SIGUSR1)
     assert statuses() == ["KILLED"] * 3
 
@@ -249,7 +253,8 @@ def test_each_run_has_a_process_that_may_die_and_that_stops_with_the_command(
         kill(training(command))
         kill(training(command))
         said = command.communicate(timeout=240)[1]
-        assert (command.wait(), "Its process ended with code -9" in said) == (1, True), said
+        assert command.wait() == 1, said
+        assert "Its process ended with code -9" in said
     assert statuses() == ["FAILED", "KILLED", "KILLED"]
     prefect = PrefectApi(f"{prefect_api}/")
     last = {"id": {"any_": [prefect.post("flow_runs/filter", sort="START_TIME_DESC", limit=1)[0]["id"]]}}

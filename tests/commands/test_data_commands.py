@@ -14,7 +14,7 @@ from segtrial.settings import Settings
 from segtrial.settings.files import load_settings
 from tests.formats import save_seg, save_series
 from tests.processes import PrefectApi
-from tests.support import TINY_PAIRS, blob, for_blobs, save, set_up, write_cases
+from tests.support import TINY_PAIRS, assert_exit, blob, for_blobs, save, set_up, write_cases
 
 
 def test_check_summarises_and_lists_all_problems(data, workspace, cli):
@@ -109,7 +109,8 @@ def test_clean_goes_on_past_a_damaged_run_and_a_newer_record_is_called_newer(tra
     RunFolder(damaged).summary_path.unlink()
     (whole / "checkpoint.npz").write_text("left over")
     done = cli("clean", "--workspace", workspace.root)
-    assert (done.code, "run.json: is not a whole" in done.err, (whole / "checkpoint.npz").exists()) == (0, True, False)
+    assert_exit(done, 0, "run.json: is not a whole")
+    assert not (whole / "checkpoint.npz").exists()
     (whole / "run.json").write_text(json.dumps(json.loads((folder / "run.json").read_text()) | {"novelty": 1}))
     with pytest.raises(InputError, match="'novelty' of a newer version"):
         RunFolder(whole).read()
@@ -118,7 +119,9 @@ def test_clean_goes_on_past_a_damaged_run_and_a_newer_record_is_called_newer(tra
 def test_windows_is_told_what_it_needs():
     script = "import signal; del signal.SIGUSR1; from segtrial.cli.main import main; main()"
     done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True)
-    assert (done.returncode, "WSL 2" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+    assert done.returncode == 1, done.stderr
+    assert "WSL 2" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_a_model_trains_from_dicom_and_no_patient_is_named(prefect_api, data, workspace, cli, tmp_path):

@@ -8,7 +8,7 @@ from mlflow.artifacts import download_artifacts
 
 from segtrial import api
 from segtrial.services.environment import variables
-from tests.support import for_blobs, load, save, write_cases
+from tests.support import assert_exit, for_blobs, load, save, write_cases
 
 
 @pytest.fixture
@@ -23,7 +23,8 @@ def test_predict_then_score_repeats_the_validation(trained, phantoms, held_out, 
     assert trained.result.metrics["dice"] > 0.1
     (held_out / "bad.nii").touch()
     done = cli("predict", trained.result.model_uri, held_out, tmp_path / "out", "--window-batch", "3", *trained.at)
-    assert (done.code, len(done.json["outputs"]), "bad.nii: is empty" in done.err) == (2, 2, True)
+    assert_exit(done, 2, "bad.nii: is empty")
+    assert len(done.json["outputs"]) == 2
     scored = cli("score", tmp_path / "out", phantoms / "labels").json["metrics"]
     assert scored["dice"] == trained.result.metrics["dice"]
     # A prepared case keeps five digits of its spacing.
@@ -44,7 +45,7 @@ def test_validate_leaves_out_training_cases_and_takes_other_windows(trained, pha
 )
 def test_an_unknown_model_exits_2(trained, held_out, cli, tmp_path, model):
     done = cli("predict", model, held_out, tmp_path / "out", *trained.at)
-    assert (done.code, model in done.err) == (2, True), done.err
+    assert_exit(done, 2, model)
 
 
 def test_the_logged_model_works_without_a_workspace(trained, held_out, cli, tmp_path, clean_environment):

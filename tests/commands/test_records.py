@@ -11,7 +11,7 @@ from segtrial import api
 from segtrial.services.environment import variables
 from segtrial.tracking.store import Store
 from tests.processes import artifacts_of
-from tests.support import for_blobs, load, save, write_cases
+from tests.support import assert_exit, for_blobs, load, save, write_cases
 
 
 @pytest.fixture
@@ -49,7 +49,8 @@ def test_a_reused_run_logs_its_model_again_and_shows_the_same_page(train, worksp
     assert (again.run_id, again.model_uri, stand_in.trainings) == (first.run_id, "models:/data/2", 2)
     assert client.get_model_version("data", "2").run_id == first.run_id
     page = artifacts_of(prefect_api)
-    assert ("models:/data/2" in page["summary"], first.run_url in page["summary"]) == (True, True)
+    assert "models:/data/2" in page["summary"]
+    assert first.run_url in page["summary"]
     assert "scores" in page
     assert "segtrial up" in page["summary"], "no server holds MLflow's pages yet"
 
@@ -79,7 +80,8 @@ def test_an_edited_copy_of_a_training_scan_is_still_known(data, workspace, tmp_p
 @pytest.mark.parametrize("name", [".", "..v2", " ", "a/b"])
 def test_a_name_that_mlflow_would_refuse_is_refused_first(phantoms, workspace, cli, name):
     done = cli("train", phantoms, f"--name={name}", "--workspace", workspace.root)
-    assert (done.code, "name cannot" in done.err, "^" in done.err) == (2, True, False), done.err
+    assert_exit(done, 2, "name cannot")
+    assert "^" not in done.err
     assert not workspace.database.exists()
 
 
@@ -122,4 +124,5 @@ assert run(["runs", "--workspace", sys.argv[1]]) == run(["models", "--workspace"
 assert not {"tensorflow", "prefect", "mlflow"} & sys.modules.keys()
 """
     done = subprocess.run([sys.executable, "-c", script, trained.workspace.root], capture_output=True, text=True)
-    assert (done.returncode, "models:/phantoms/1" in done.stdout) == (0, True), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "models:/phantoms/1" in done.stdout

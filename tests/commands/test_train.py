@@ -14,7 +14,7 @@ from segtrial.models.saved import SavedModel
 from segtrial.runs.folder import RunFolder
 from segtrial.settings.files import load_settings, to_yaml
 from segtrial.storage.workspace import Workspace
-from tests.support import TINY_PAIRS, assert_same_arrays, blob, save, write_cases
+from tests.support import TINY_PAIRS, assert_exit, assert_same_arrays, blob, save, write_cases
 
 
 def test_a_run_logs_settings_curves_costs_and_pictures(trained, tmp_path):
@@ -97,7 +97,8 @@ def test_bad_input_exits_2_before_any_run(trained, data, phantoms, cli):
         (["--resume", "0123"], ["no training with the run id 0123"]),
     ):
         done = cli("train", *arguments, *trained.at)
-        assert (done.code, "Traceback" in done.err) == (2, False)
+        assert_exit(done, 2)
+        assert "Traceback" not in done.err
         assert all(text in done.err and text in done.json["error"] for text in expected), done.err
     assert len(trained.store.client.search_runs(["1"])) == before
 
@@ -110,4 +111,5 @@ def test_the_data_folder_is_never_a_workspace(data, cli):
 def test_a_password_in_a_server_address_reaches_no_message(phantoms, workspace, cli, monkeypatch, prefect_api):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", prefect_api.replace("//", "//me:hunter2@"))
     done = cli("train", phantoms, "--workspace", workspace.root)
-    assert (done.code, "me:***@" in done.err, "hunter2" in done.err + str(done.json)) == (2, True, False)
+    assert_exit(done, 2, "me:***@")
+    assert "hunter2" not in done.err + str(done.json)

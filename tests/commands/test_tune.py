@@ -24,7 +24,9 @@ def test_tune_survives_a_candidate_that_runs_out_of_memory(trained, phantoms, cl
     assert done.code == 0, done.err
     own, larger, huge, *_ = done.json["candidates"]
     assert (own["dice"], done.json["left_out"]) == (trained.result.metrics["dice"], 8)
-    assert (larger["peak_memory_mb"] > 100, huge["dice"], "memory" in huge["error"]) == (True, None, True)
+    assert larger["peak_memory_mb"] > 100
+    assert huge["dice"] is None
+    assert "memory" in huge["error"]
     files = [file.path for file in trained.store.client.list_artifacts(done.json["run_id"])]
     assert {"trade-off.png", "candidates.csv"} <= set(files)
     again = cli("validate", model, phantoms, "-c", Path(done.json["settings"]), *trained.at)

@@ -101,7 +101,8 @@ def test_declared_ct_that_is_not_in_hounsfield_units_is_z_scored(data, workspace
     save(data / "images" / "a.nii", np.float32(image / 150))
     save(data / "labels" / "a.nii", mask)
     cases = survey(data, workspace).labelled
-    assert (ct_channels(cases, Settings(), ["CT"]), "z-scored" in warnings_logged[-1]) == ([False], True)
+    assert ct_channels(cases, Settings(), ["CT"]) == [False]
+    assert "z-scored" in warnings_logged[-1]
     with pytest.raises(InputError, match="needs Hounsfield units"):
         ct_channels(cases, Settings(normalisation="ct"), None)
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from segtrial.data.download import CHECKSUMS, download_task
+from tests.support import assert_exit
 
 TASK = "Task09_Spleen"
 
@@ -57,7 +58,7 @@ def files(folder):
 def test_a_broken_download_resumes(server, cli, tmp_path, ranges):
     server.cut, server.ranges = 3000, ranges
     broken = cli("download", "spleen", tmp_path)
-    assert (broken.code, "again to resume" in broken.err) == (1, True)
+    assert_exit(broken, 1, "again to resume")
     assert cli("download", "9", tmp_path).json == {"path": str(tmp_path / TASK)}
     assert server.starts == [0, 3000 * ranges]
     assert files(tmp_path) == [f"{TASK}/dataset.json", f"{TASK}/imagesTr/a.nii.gz"]
@@ -90,4 +91,4 @@ def test_nothing_is_extracted_outside_the_folder(server, cli, tmp_path, kind):
 
 def test_an_unknown_task_lists_the_known_ones(server, cli, tmp_path):
     done = cli("download", "kidney", tmp_path)
-    assert (done.code, "Task07_Pancreas" in done.err) == (2, True)
+    assert_exit(done, 2, "Task07_Pancreas")

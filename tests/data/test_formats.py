@@ -131,7 +131,8 @@ def test_series_that_share_a_folder_are_told_apart_and_grouped_by_patient(data, 
     save_series(data, IMAGE, AFFINE, [0], ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
     result = api.check(data, workspace=workspace.root)
     assert (result.labelled, result.unlabelled, result.subjects, result.errors) == (4, 0, 2, ())
-    assert ("is a localiser" in messages(result.warnings), "ID-" in result.model_dump_json()) == (True, False)
+    assert "is a localiser" in messages(result.warnings)
+    assert "ID-" not in result.model_dump_json()
 
 
 def test_gaps_are_named_and_every_slice_keeps_its_position(tmp_path):
@@ -187,10 +188,8 @@ def test_a_mask_of_another_series_is_an_error(data, workspace, tmp_path):
     for name in ("a", "b"):
         save_seg(data / "labels" / f"{name}.dcm", other, {"gland": MASK > 0})
     text = messages(survey(data, workspace).errors)
-    assert ("a.dcm: refers to another series" in text, "b.dcm: refers to a series that is not in" in text) == (
-        True,
-        True,
-    )
+    assert "a.dcm: refers to another series" in text
+    assert "b.dcm: refers to a series that is not in" in text
 
 
 def test_contours_may_have_holes_and_overlaps_need_an_order(tmp_path):
@@ -249,7 +248,9 @@ def test_damaged_and_giant_dicom_is_refused(data, workspace):
 def test_a_converted_copy_is_used_in_place_of_its_original(data):
     save_series(write_cases(data) / "images" / "case0", IMAGE, AFFINE)
     found = find_cases(data)
-    assert (len(found.cases), found.errors, "a NIfTI file has its name" in messages(found.warnings)) == (5, (), True)
+    assert len(found.cases) == 5
+    assert found.errors == ()
+    assert "a NIfTI file has its name" in messages(found.warnings)
 
 
 def test_the_public_seg_equals_its_twin(real_data):

@@ -255,7 +255,8 @@ def two_scans_each(data, people):
 def test_check_shows_a_split_that_parts_nobody(data, workspace, people):
     result = api.check(two_scans_each(data, people), workspace=workspace.root)
     assert (result.subjects, len(result.split), result.warnings) == (people, min(people, 5), ())
-    assert (r"patient\d+" in result.notes[-1], workspace.splits.exists()) == (True, False)
+    assert r"patient\d+" in result.notes[-1]
+    assert not workspace.splits.exists()
     for fold in result.split:
         names = split_cases(survey(data, workspace), Settings(fold=int(fold.fold)), workspace).names()
         assert (names["validation"], len(fold.cases)) == (list(fold.cases), 2 * fold.subjects)
@@ -271,7 +272,8 @@ def test_a_stored_split_that_parts_subjects_keeps_its_cases_until_it_is_made_ane
     before = names(subject_pattern=".*")
     assert names() == before
     told = cli("check", data, "--workspace", workspace.root)
-    assert ("stored split that conflicts" in told.err, "--new-split" in told.err) == (True, True)
+    assert "stored split that conflicts" in told.err
+    assert "--new-split" in told.err
     assert cli("check", data, "--new-split", "--workspace", workspace.root).json["warnings"] == []
     after = names()
     assert not {name[:8] for name in after["validation"]} & {name[:8] for name in after["labelled"]}

@@ -61,7 +61,8 @@ def test_odd_voxel_sizes_and_volumes_are_named(data, workspace):
     for folder, voxels in zip(("images", "labels"), blob(9), strict=True):
         save(write_cases(data, 6) / folder / "odd.nii.gz", voxels, np.diag([10, 10, 10, 1]))
     spacing, volume = warnings_of(data, workspace)
-    assert ("odd is unlike most in voxel size" in spacing, "unusual volume in odd: 30 ml" in volume) == (True, True)
+    assert "odd is unlike most in voxel size" in spacing
+    assert "unusual volume in odd: 30 ml" in volume
 
 
 @pytest.mark.parametrize("padding", [None, -2000, -976])
@@ -110,7 +111,8 @@ def test_regions_are_measured_and_scored_as_unions(data, workspace, tmp_path):
 
 def test_one_structure_under_two_values_is_pointed_out(data, workspace):
     [warning] = warnings_of(write_cases(write_cases(data, 4), 2, first=4, values=(255,)), workspace)
-    assert ("case4, case5" in warning, "labels={structure: [1, 255]}" in warning) == (True, True)
+    assert "case4, case5" in warning
+    assert "labels={structure: [1, 255]}" in warning
     assert warnings_of(data, workspace, labels={"structure": [1, 255]}) == []
 
 

@@ -56,7 +56,9 @@ def test_nnunets_ignore_label(data, workspace, labels):
     index = {"channel_names": {"0": "MR"}, "labels": {"background": 0, **labels, "ignore": 3}}
     (data / "dataset.json").write_text(json.dumps(index))
     survey = read(data, workspace)
-    assert (survey.errors, 3 in survey.label_names(), survey.cases[0].mask.known_fraction) == ((), False, 5 / 8)
+    assert survey.errors == ()
+    assert 3 not in survey.label_names()
+    assert survey.cases[0].mask.known_fraction == 5 / 8
     assert "ignore" not in [region.name for region in survey.dataset.regions]
 
 

@@ -191,4 +191,5 @@ def test_probabilities_that_would_not_fit_are_refused_before_inference(card, dat
     model = thresholding(card)
     model.predictor = pytest.fail
     done = predict_files([model], write_cases(data, 1) / "images", tmp_path / "out", probabilities=True)
-    assert (done.outputs, "Leave --probabilities out" in messages(done.errors)) == ((), True)
+    assert done.outputs == ()
+    assert "Leave --probabilities out" in messages(done.errors)

@@ -15,7 +15,7 @@ from segtrial.settings.files import load_settings
 from segtrial.system import time_limit
 from segtrial.tracking.store import Store
 from tests.processes import SEGTRIAL
-from tests.support import EXAMPLES, TINY, TINY_PAIRS, load, write_plugin
+from tests.support import EXAMPLES, TINY, TINY_PAIRS, assert_exit, load, write_plugin
 
 LOSS = """
 @extend.loss("mine")
@@ -75,7 +75,7 @@ def test_a_stopped_run_resumes_only_with_its_own_plugin(prefect_api, phantoms, w
     run_id = RunFolder(next(workspace.runs.iterdir())).read().run_id
     write_plugin(tmp_path, LOSS + "# Edited")
     refused = cli("train", "--resume", run_id, *at)
-    assert (refused.code, "A plug-in has changed" in refused.err) == (2, True)
+    assert_exit(refused, 2, "A plug-in has changed")
     loading.unload()
     assert cli("train", "--resume", run_id, "--plugin", write_plugin(tmp_path / "kept", LOSS), *at).json["steps"] == 3
 
@@ -112,7 +112,7 @@ def test_a_script_compares_its_own_method_with_an_installed_plugins_loss(
 def test_an_unknown_name_is_refused_before_any_server_starts(phantoms, workspace, cli):
     for arguments in (["train", "--method", "mine"], ["train", "loss=mine"], ["compare", "--methods", "mine"]):
         done = cli(arguments[0], phantoms, *arguments[1:], "--workspace", workspace.root)
-        assert (done.code, "'mine'. Choose '" in done.err, "--plugin" in done.err) == (2, True, True), done.err
+        assert_exit(done, 2, "'mine'. Choose '", "--plugin")
     assert not workspace.database.exists()
 
 

@@ -129,7 +129,8 @@ def test_an_edit_reaches_the_next_load_but_not_the_processes_of_this_one(tmp_pat
     write_plugin(tmp_path, LOSS)
     assert in_own_process(plugin_digest, settings) == plugin_digest(settings) == before
     extend.load(file)
-    assert (plugin_digest(settings) != before, "mine" in catalogue.names("method")) == (True, False)
+    assert plugin_digest(settings) != before
+    assert "mine" not in catalogue.names("method")
 
 
 def test_a_helper_that_changed_after_its_import_is_refused_until_it_is_reloaded(tmp_path):

@@ -258,4 +258,5 @@ def test_scans_too_large_for_memory_get_a_coarser_grid_and_a_note(data, workspac
     monkeypatch.setattr(planning.logger, "info", lambda text, *values: notes.append(text % values))
     notes = []
     plan = planning.plan_grid([image], 0, Settings(steps=1, spacing=(2, 2, 2)), workspace)
-    assert (0.4e6 < np.prod(plan.patch) <= 1e6, "would not fit in memory" in notes[0]) == (True, True)
+    assert 0.4e6 < np.prod(plan.patch) <= 1e6
+    assert "would not fit in memory" in notes[0]

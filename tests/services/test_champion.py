@@ -74,7 +74,9 @@ def test_what_was_rolled_back_is_known_by_its_content(lab):
     lab.client.delete_run(second.challenger.run_id)
     lab.client.delete_model_version("model", "2")
     again = lab.retrain(GOOD, settings={"seed": 1})
-    assert (again.decision, "rolled back" in again.reason, again.champion_version) == ("rejected", True, "1")
+    assert again.decision == "rejected"
+    assert "rolled back" in again.reason
+    assert again.champion_version == "1"
 
 
 def test_a_deleted_champion_is_restored_and_people_are_told(lab, webhook, warnings_logged):

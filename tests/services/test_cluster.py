@@ -10,7 +10,7 @@ from segtrial.services.process import free_port
 from segtrial.services.workers import local_share
 from segtrial.training.checkpoint import read_checkpoint
 from tests.processes import SEGTRIAL, eventually, started
-from tests.support import TINY_PAIRS, load
+from tests.support import TINY_PAIRS, assert_exit, load
 
 
 def holder_of(lock, command):
@@ -56,7 +56,7 @@ def test_predict_fans_out(trained, phantoms, tmp_path, cli):
 
 def test_other_nodes_are_never_given_sqlite(prefect_api, phantoms, workspace, cli):
     done = cli("compare", phantoms, "cluster.slurm={}", "--workspace", workspace.root)
-    assert (done.code, "SQLite must not be opened from several" in done.err) == (2, True)
+    assert_exit(done, 2, "SQLite must not be opened from several")
 
 
 def test_a_running_schedulers_workers_are_asked_what_they_reach(prefect_api, workspace, monkeypatch, tmp_path):

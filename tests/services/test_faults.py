@@ -21,7 +21,7 @@ from segtrial.tracking.outbox import RunLog, deliver
 from segtrial.tracking.store import Store
 from segtrial.training.checkpoint import read_checkpoint
 from tests.processes import SEGTRIAL, PrefectApi
-from tests.support import assert_same_arrays, load, tiny
+from tests.support import assert_exit, assert_same_arrays, load, tiny
 
 # Runs a command, with a fault at the given call of the given function.
 SABOTEUR = """
@@ -93,7 +93,8 @@ def test_a_killed_run_resumes_exactly(trained, phantoms, workspace, prefect_api,
 
 def test_a_full_disk_is_explained_and_a_later_version_resumes_the_run(trained, phantoms, workspace, monkeypatch):
     done, run = sabotaged(trained, phantoms, workspace, "numpy", "savez", "2", "full")
-    assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
+    assert done.returncode == 1, done.stderr
+    assert "Traceback" not in done.stderr
     assert f"no room to write {run.checkpoint}" in done.stderr
     assert read_checkpoint(run.checkpoint)[0].step == 20
     monkeypatch.setattr("segtrial.runs.identity.source_digest", lambda: "a later version")
@@ -166,4 +167,4 @@ def test_a_copied_and_cleaned_workspace_keeps_its_own_models(trained, phantoms, 
     np.testing.assert_array_equal(load(found), load(expected))
     copy.marker.write_text('{"format": 99}')
     done = cli("train", phantoms, *at)
-    assert (done.code, "workspace.json: holds WorkspaceMarker format 99" in done.err) == (2, True)
+    assert_exit(done, 2, "workspace.json: holds WorkspaceMarker format 99")

@@ -33,10 +33,12 @@ def test_nights_of_incoming_scans_and_corrections(data, workspace, tmp_path, sta
         ["odd.nii.gz", "usual.nii.gz"],
     )
     assert "odd: cut by the edge" in webhook[-1]
-    assert ("broken.nii.gz" in webhook[-1], "usual" in webhook[-1]) == (True, False)
+    assert "broken.nii.gz" in webhook[-1]
+    assert "usual" not in webhook[-1]
     assert "Save it over the predicted file" in second.incoming.review.read_text()
     shown = artifacts_of(prefect_api)
-    assert ("odd" in shown["least-trusted"], shown["least-trusted-1"].startswith("data:image/")) == (True, True)
+    assert "odd" in shown["least-trusted"]
+    assert shown["least-trusted-1"].startswith("data:image/")
 
     (incoming / "broken.nii.gz").unlink()
     third = night()
@@ -84,4 +86,5 @@ def test_corrected_cases_join_their_subjects_and_keep_the_ignore_value(data, tmp
     found = find_cases(data / "list.csv", Reading(ignore_value=9), corrected=new[:1])
     assert [(case.subject, case.ignored) for case in found.cases if case.name == "patient1_v2"] == [("s1", (9,))]
     found = find_cases(data / "list.csv", Reading(subject_pattern=r"patient\d"), corrected=new)
-    assert (len(found.cases), "finds no subject" in messages(found.errors)) == (4, True)
+    assert len(found.cases) == 4
+    assert "finds no subject" in messages(found.errors)

@@ -11,7 +11,7 @@ from segtrial.runs.folder import RunFolder
 from segtrial.settings import Retraining
 from segtrial.tracking.champion import sole_access
 from segtrial.tracking.store import Store
-from tests.support import TINY_PAIRS, tiny, write_cases
+from tests.support import TINY_PAIRS, assert_exit, tiny, write_cases
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,8 @@ from tests.support import TINY_PAIRS, tiny, write_cases
 )
 def test_the_gate(challenger, champion, promote, reason):
     verdict = decide(challenger, champion, Retraining())
-    assert (verdict.promote, reason in verdict.reason) == (promote, True)
+    assert verdict.promote == promote
+    assert reason in verdict.reason
 
 
 def test_a_models_life(data, workspace, cli, webhook):
@@ -74,7 +75,9 @@ def test_a_models_life(data, workspace, cli, webhook):
     assert (cli("rollback", "it's", *at).json["champion_version"], champion()) == ("1", 1)
     assert retrain(300, "retrain.start=champion", "labelled=5")["decision"] == "unchanged"
     again = retrain(300, "retrain.start=champion", "labelled=5", "retrain.margin=0")
-    assert (again["decision"], "rolled back" in again["reason"], champion()) == ("rejected", True, 1)
+    assert again["decision"] == "rejected"
+    assert "rolled back" in again["reason"]
+    assert champion() == 1
     assert cli("rollback", "it's", *at).code == cli("rollback", "nobody", *at).code == 2
 
     # The champion trained on fold 1's old cases, so they cannot judge it.
@@ -84,11 +87,11 @@ def test_a_models_life(data, workspace, cli, webhook):
 
     for change, message in (("labels={both: [1, 2]}", "defined otherwise"), ("window.flip_average=true", "window")):
         refused = cli("retrain", data, "--name", "it's", change, "augment.flips=[x]", *at)
-        assert (refused.code, message in refused.err) == (2, True)
+        assert_exit(refused, 2, message)
 
     with sole_access(workspace, "it's"):
         overlapping = cli("retrain", data, "--name", "it's", *rules, *at)
-    assert (overlapping.code, "is being retrained" in overlapping.err) == (2, True)
+    assert_exit(overlapping, 2, "is being retrained")
     decisions = [message.split(".")[0].removeprefix("it's: ") for message in webhook]
     assert decisions == ["promoted", "rejected", "promoted", "unchanged", "rejected", "rejected", "failed"]
     assert "Skipped" in webhook[1]

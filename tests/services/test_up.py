@@ -18,7 +18,7 @@ from segtrial.storage.workspace import Workspace
 from segtrial.training.checkpoint import read_checkpoint
 from tests.processes import SEGTRIAL, browser_page, eventually, up
 from tests.services import pages
-from tests.support import EXAMPLES, TINY, tiny, write_plugin
+from tests.support import EXAMPLES, TINY, assert_exit, tiny, write_plugin
 
 PASSWORDS = {"PREFECT_SERVER_API_AUTH_STRING": "admin:for-prefect", "MLFLOW_AUTH_ADMIN_PASSWORD": "for-mlflow-only"}
 
@@ -53,11 +53,10 @@ class TestRunningService:
     def test_forms_offer_the_loaded_plugins_and_cannot_name_code(self, service, phantoms, tmp_path):
         kinds = service.prefect.deployments()["compare"]["parameter_openapi_schema"]["definitions"]
         settings = kinds["Settings"]["properties"]
-        assert (settings["loss"]["enum"], "plugins" in settings) == (["dice-ce", "plain-dice-ce", "focal"], False)
-        assert ("method" in settings, "entropy" in kinds["Comparison"]["properties"]["methods"]["items"]["enum"]) == (
-            False,
-            True,
-        )
+        assert settings["loss"]["enum"] == ["dice-ce", "plain-dice-ce", "focal"]
+        assert "plugins" not in settings
+        assert "method" not in settings
+        assert "entropy" in kinds["Comparison"]["properties"]["methods"]["items"]["enum"]
         own = TINY | {"method": "entropy", "loss": "focal", "network": {"name": "small"}}
         state = service.prefect.ended(service.prefect.start("train", data=str(phantoms), settings=own, resume=""))
         assert state["type"] == "COMPLETED", state["message"]
@@ -73,16 +72,15 @@ class TestRunningService:
         flow_run = service.mlflow.get_run(result["run_id"]).data.tags["prefect.flow_run_id"]
         assert service.prefect.state(flow_run)["type"] == "COMPLETED"
         second = subprocess.run([SEGTRIAL, "up", *at], env=clean_environment, capture_output=True, text=True)
-        assert (second.returncode, "already running" in second.stderr) == (2, True)
+        assert second.returncode == 2, second.stderr
+        assert "already running" in second.stderr
 
     def test_a_mistake_in_a_form_gives_one_message(self, service, phantoms):
         run = service.prefect.start("train", data=f"{phantoms}\n", settings={"labelled": 9})
         state = service.prefect.ended(run)
-        assert (state["type"], "more than the 8" in state["message"], "--" in state["message"]) == (
-            "FAILED",
-            True,
-            False,
-        )
+        assert state["type"] == "FAILED"
+        assert "more than the 8" in state["message"]
+        assert "--" not in state["message"]
         # Prefect sends its log in batches, so that may arrive after the state.
         errors = {"flow_run_id": {"any_": [run]}, "level": {"ge_": 40}}
         logs = eventually(lambda: service.prefect.post("logs/filter", logs=errors))
@@ -207,10 +205,10 @@ def test_a_taken_port_and_an_open_address_are_refused(workspace, cli, monkeypatc
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ports = ["--prefect-port", free_port(), "--mlflow-port", taken.getsockname()[1], "--workspace", workspace.root]
         done = cli("up", *ports)
-        assert (done.code, f"port {ports[3]}" in done.err, "--mlflow-port" in done.err) == (2, True, True)
+        assert_exit(done, 2, f"port {ports[3]}", "--mlflow-port")
         monkeypatch.setenv("MLFLOW_AUTH_ADMIN_PASSWORD", PASSWORDS["MLFLOW_AUTH_ADMIN_PASSWORD"])
         done = cli("up", "--host", "0.0.0.0", *ports)
-        assert (done.code, "both need a password" in done.err) == (2, True)
+        assert_exit(done, 2, "both need a password")
 
 
 @pytest.mark.parametrize(

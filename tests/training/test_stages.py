@@ -62,7 +62,8 @@ def test_the_stages_follow_from_the_masks_and_the_budget(data, workspace, option
     choice = choose_stages(
         split_cases(found, settings, workspace), checked_labels(found, settings), settings, workspace
     )
-    assert (choice.box_mm, reason in choice.reason) == (box_mm, True), choice
+    assert choice.box_mm == box_mm, choice
+    assert reason in choice.reason
 
 
 def test_a_speck_of_a_label_apart_and_single_slices_keep_one_stage(data, workspace):
@@ -76,7 +77,8 @@ def test_a_speck_of_a_label_apart_and_single_slices_keep_one_stage(data, workspa
     for name, voxels in (("speck", mask), ("slices", np.minimum(mask[:, :, 2:3], 1))):
         save(data / name / "images" / "a.nii", 100 * voxels.astype("i2"), AFFINE)
         save(data / name / "labels" / "a.nii", voxels, AFFINE)
-    assert ("scattered" in reason(data / "speck"), "2D" in reason(data / "slices")) == (True, True)
+    assert "scattered" in reason(data / "speck")
+    assert "2D" in reason(data / "slices")
 
 
 def test_init_explains_the_stages_and_its_file_gives_the_same_plan(data, workspace, tmp_path):
