@@ -74,7 +74,7 @@ def set_up(data, workspace, settings):
 
 
 def assert_exit(done, code, *said):
-    """A command of the `cli` fixture ended with this code, and said each of these texts. A failure shows all it said."""
+    """A command of the `cli` fixture ended with this code, and said these texts. A failure shows its message."""
     assert done.code == code, done.err
     for text in said:
         assert text in done.err, f"{text!r} is not in:\n{done.err}"

@@ -120,16 +120,6 @@ class Cache:
         map_scans(self._prepare, missing, progress)
         return located
 
-    def store_copy(self, original: PreparedCase, image: np.ndarray, classes: np.ndarray, stem: Path) -> PreparedCase:
-        """Keep a changed copy of a labelled case, outside the cache."""
-        copy = PreparedCase(
-            original.facts, stem.with_name(f"{stem.name}-image.npy"), stem.with_name(f"{stem.name}-classes.npy")
-        )
-        assert copy.classes_path is not None
-        _store(copy.image_path, image, _image_entry(image, original.image_entry().intensities))
-        _store(copy.classes_path, classes, self._classes_entry(classes, copy))
-        return copy
-
     def _prepare(self, case: PreparedCase) -> None:
         if not _whole(case.image_path, ImageEntry):
             scan = read_image(case.facts.case.images)

@@ -24,7 +24,6 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "mixmatch": "segtrial.training.methods.mixmatch",
         "copy-paste": "segtrial.training.methods.copy_paste",
         "self-training": "segtrial.training.methods.self_training",
-        "atlas": "segtrial.registration.atlas",
     },
     "loss": {"dice-ce": "segtrial.training.losses", "plain-dice-ce": "segtrial.training.losses"},
     "network": {"unet": "segtrial.networks.unet"},
@@ -56,11 +55,6 @@ class Method(Definition):
     cost: float
     title: str
     whole_masks: bool = False
-    more_cases: Callable[..., Any] | None = None
-
-    @property
-    def losses(self) -> Callable[..., Any]:
-        return self.function
 
 
 @dataclass(frozen=True)
@@ -85,7 +79,6 @@ def method(
     cost: float | None = None,
     title: str | None = None,
     whole_masks: bool = False,
-    more_cases: Callable[..., Any] | None = None,
 ) -> Callable[[Function], Function]:
     """Add a training method: a function `(context, group)` that returns named losses, whose sum is minimised.
 
@@ -97,15 +90,13 @@ def method(
         title: Its name in reports. By default `name` with a capital letter.
         whole_masks: Whether the teacher segments whole unlabelled scans between epochs, and `group.pseudo_labels`
             holds those masks after post-processing.
-        more_cases: Makes more labelled cases from the unlabelled ones before the training. It is for built-in methods.
     """
     cost = cost or (2.0 if unlabelled else 1.0)
-    return _adding(
-        name,
-        lambda f: Method(
-            name, f, unlabelled, teacher, cost, title or name[0].upper() + name[1:], whole_masks, more_cases
-        ),
-    )
+
+    def define(function: Callable[..., Any]) -> Definition:
+        return Method(name, function, unlabelled, teacher, cost, title or name[0].upper() + name[1:], whole_masks)
+
+    return _adding(name, define)
 
 
 def loss(name: str) -> Callable[[Function], Function]:

@@ -13,7 +13,6 @@ from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
 from segtrial.models.network import as_predictor, with_sample_logits
 from segtrial.models.saved import SavedModel
-from segtrial.plugins.catalogue import find_method
 from segtrial.storage.records import digest
 from segtrial.training.learner import Learner
 from segtrial.training.learning_curve import LearningCurve
@@ -52,8 +51,6 @@ def _train(prepared: PreparedRun, folder: Path, listener: Listener) -> TrainedRu
     if (checkpoint := folder / CHECKPOINT_FILE).exists() or (folder / LOCATOR_FOLDER).exists():
         logger.info("Resuming from the last checkpoint.")
     first = run_locator(prepared, ancestor.locator if ancestor else None, folder / LOCATOR_FOLDER, listener)
-    if more_cases := find_method(settings.method).more_cases:
-        first = more_cases(first, card, folder / LOCATOR_FOLDER / "cases", prepared.workspace, listener)
     learner = Learner(card, first.settings, ancestor=ancestor)
     validator = Validator(Segmenter(card, as_predictor(learner.teacher), locator=first.locator), prepared.workspace)
     curve = LearningCurve(validator, prepared.cached(split.validation), first.settings)
