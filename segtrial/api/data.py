@@ -69,7 +69,6 @@ def score(
     references: Path | str,
     tolerance_mm: float = 2.0,
     labels: Mapping[str, Sequence[int]] | None = None,
-    segments: Sequence[str] = (),
     *,
     reading: Reading = Reading(),
     csv: Path | str | None = None,
@@ -77,8 +76,8 @@ def score(
     """Dice, HD95, ASSD, NSD and volume error of each mask against its reference.
 
     Args:
-        labels: As in `Settings`, as is `segments`.
-        reading: What the references leave unknown.
+        labels: As in `Settings`.
+        reading: Which segments to read, and what the references leave unknown.
         csv: A file to which each case's and label's scores are written.
     """
     from segtrial.evaluation.folders import score_folders
@@ -88,7 +87,6 @@ def score(
     target = Path(csv).expanduser() if csv else None
     if target and target.exists() and not (target.is_file() and read_text(target).startswith("case,label,dice,")):
         raise FileError(target, "exists and is not a table of scores. Give another file.")
-    reading = reading.model_copy(update={"segments": tuple(segments) or reading.segments})
     with show_progress("Scoring") as update:
         folders = Path(predictions).expanduser(), Path(references).expanduser()
         scores = score_folders(*folders, tolerance_mm, labels, update, reading)

@@ -150,8 +150,3 @@ def cached_mask(facts: CaseFacts, workspace: Workspace) -> Mask:
         if not isinstance(again, CaseFacts) or not again.mask or again.mask.digest != facts.mask.digest:
             raise InputError(f"The files of case {facts.name} changed after they were checked. Prepare the data again.")
     return stored_mask(facts.mask, facts.image.shape, workspace)
-
-
-def load_mask(facts: CaseFacts, workspace: Workspace) -> np.ndarray:
-    """The (x, y, z) values of `cached_mask`."""
-    return cached_mask(facts, workspace).values

@@ -117,18 +117,6 @@ def blend(lattice: Lattice, predictor: Predictor, batch: int, chosen: np.ndarray
         buffer[:, :, -done:] = 0
 
 
-def scan_windows(
-    volume: np.ndarray,
-    predictor: Predictor,
-    roi: Sequence[int],
-    overlap: float = 0.5,
-    batch: int = 1,
-    padding: np.ndarray | float = 0.0,
-) -> np.ndarray:
-    """Blended (x, y, z, classes) scores for an (x, y, z, channels) volume, from all its windows."""
-    return np.concatenate(list(blend(Lattice(volume, roi, overlap, padding), predictor, batch)), axis=2)
-
-
 def flip_averaged(predictor: Predictor, axes: Sequence[int]) -> Predictor:
     """Average a predictor over every combination of mirrorings of the spatial `axes` (0 to 2)."""
     flips = [

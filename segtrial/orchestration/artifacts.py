@@ -4,7 +4,7 @@ import base64
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import urlsplit
@@ -84,12 +84,6 @@ def show_table(key: str, rows: Sequence[Row]) -> None:
         lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(markdown_text, row.values()) for row in rows)]
         table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
         _show(create_markdown_artifact, table, key, description="Results")
-
-
-def show_lists(key: str, lists: Mapping[str, Sequence[str]]) -> None:
-    """Lines under their headings."""
-    if text := Page("", lists=lists).markdown({}):
-        _show(create_markdown_artifact, text, key, description="Summary")
 
 
 def show_picture(key: str, png: bytes, description: str) -> None:

@@ -103,11 +103,6 @@ class RunFolder:
         raise InputError(f"{workspace.root} holds no training with the run id {run_id}. Check it, and --workspace.")
 
     @property
-    def folder(self) -> Path:
-        """The released name of `path`."""
-        return self.path
-
-    @property
     def workspace(self) -> Workspace:
         return Workspace(self.path.parents[1])
 
@@ -150,8 +145,7 @@ class RunFolder:
         return RunSummary.read(self.summary_path)
 
     def lock(self) -> BaseFileLock:
-        # Under the name that earlier versions lock, which may be at work in the same workspace.
-        return self.workspace.lock(f"trial-{self.path.name}")
+        return self.workspace.lock(f"run-{self.path.name}")
 
     @contextmanager
     def claimed(self, name: str, wait_seconds: float = 0) -> Iterator[None]:

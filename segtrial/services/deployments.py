@@ -54,14 +54,13 @@ def make_deployments(service: Service) -> list[RunnerDeployment]:
 
 
 def arrange_form(schema: ParameterSchema, comparing: bool) -> None:
-    """Put the usual fields first. The UI sorts by `position`, and shows nothing that only a pattern allows."""
-    settings = schema.definitions.get("Settings", {})
+    """Put the usual fields first, and leave out those that do not apply. The UI sorts by `position`."""
     # The UI submits the default whole, and the server refuses a setting that the form does not list.
-    (schema.properties.get("settings", {}).get("default") or {}).pop("plugins", None)
+    default = schema.properties.get("settings", {}).get("default") or {}
+    default.pop("plugins", None)
     if comparing:
         schema.properties["compare"]["position"], schema.properties["settings"]["position"] = 1, 2
-        # A comparison ignores it, but programs may still send it.
-        settings["patternProperties"] = {"^method$": settings["properties"].pop("method")}
+        del schema.definitions["Settings"]["properties"]["method"], default["method"]
     for name, usual in _USUAL_FIELDS.items():
         fields = schema.definitions.get(name, {}).get("properties", {})
         for position, field in enumerate(dict.fromkeys([*usual, *fields])):

@@ -14,7 +14,7 @@ from scipy.spatial.transform import Rotation
 
 from segtrial import api, library
 from segtrial.data.cases import Case, Dataset
-from segtrial.data.facts import load_mask
+from segtrial.data.facts import cached_mask
 from segtrial.data.layouts import find_cases
 from segtrial.data.masks import read_case_mask
 from segtrial.data.scans import read_image, read_mask
@@ -216,7 +216,9 @@ def test_segments_are_matched_by_name_whatever_their_numbers(data, workspace, de
     found = survey(data, workspace)
     assert (found.errors, found.label_names()) == ((), {1: "Lésion", 4: "GLAND"} if declared else NAMES)
     for case in found.cases:
-        np.testing.assert_array_equal(load_mask(case, workspace), np.array([0, 4, 1])[MASK] if declared else MASK)
+        np.testing.assert_array_equal(
+            cached_mask(case, workspace).values, np.array([0, 4, 1])[MASK] if declared else MASK
+        )
 
 
 @pytest.mark.parametrize("ending", ["nrrd", "mha"])

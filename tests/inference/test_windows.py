@@ -7,10 +7,14 @@ import pytest
 from segtrial.data.components import drop_strays
 from segtrial.inference.restore import restore_classes, restore_probabilities, restore_slabs
 from segtrial.inference.shortcuts import near_foreground, not_air
-from segtrial.inference.windows import Lattice, blend, flip_averaged, gaussian_weights, scan_windows, window_starts
+from segtrial.inference.windows import Lattice, blend, flip_averaged, gaussian_weights, window_starts
 from segtrial.models.network import within_memory
 from segtrial.networks.unet import UNet
 from segtrial.settings import Level
+
+
+def scan_windows(volume, predictor, roi, overlap=0.5, batch=1, padding=0.0):
+    return np.concatenate(list(blend(Lattice(volume, roi, overlap, padding), predictor, batch)), axis=2)
 
 
 def test_placement_and_weights_have_known_values():

@@ -30,7 +30,7 @@ def test_two_workers_give_the_sequential_scores_though_one_is_killed(
     with started([*command, workspace, "--workers", 2], env=environment, stdout=subprocess.PIPE) as process:
         eventually(lambda: any(workspace.glob("runs/*/checkpoint.npz")) or process.poll() is not None, 600)
         checkpoint = next(workspace.glob("runs/*/checkpoint.npz"))
-        training = holder_of(workspace / "locks" / f"trial-{checkpoint.parent.name}.lock", process)
+        training = holder_of(workspace / "locks" / f"run-{checkpoint.parent.name}.lock", process)
         training.parent().kill()
         reached = read_checkpoint(checkpoint)[0]
         family = process.children(recursive=True)

@@ -55,7 +55,7 @@ def test_the_unlabelled_loss_has_a_gradient_of_its_own(phantoms, workspace, meth
     gain = tf.Variable([1.0, -1.0, 0.5])
     context = Context(lambda x: x * gain, lambda x: 2 * x * gain, tf.constant(0.9), 3, None)
     with tf.GradientTape() as tape:
-        loss = find_method(method).losses(context, group_of(patches, 0))["consistency"]
+        loss = find_method(method).function(context, group_of(patches, 0))["consistency"]
     assert np.abs(tape.gradient(loss, gain)).max() > 1e-3
 
 
@@ -64,7 +64,7 @@ def test_known_background_overrules_the_teacher(phantoms, workspace, method):
     *_, patches = set_up(phantoms, workspace, tiny(method=method))
     group = patches.group(0)
     context = Context(lambda x: x * [1, 1, 1], lambda x: 0 * x + [0, 9, 0], tf.constant(0.0), 3, None)
-    find_method(method).losses(context, tensors(group._replace(lookup=np.full_like(group.lookup, BACKGROUND))))
+    find_method(method).function(context, tensors(group._replace(lookup=np.full_like(group.lookup, BACKGROUND))))
     np.testing.assert_allclose(context.noted[0][2][..., 0], 1, atol=1e-6)
 
 
@@ -128,7 +128,7 @@ def test_mixmatch_leaves_the_labelled_patches_as_they_are(phantoms, workspace):
     *_, patches = set_up(phantoms, workspace, tiny(method="mixmatch"))
     context = Context(lambda x: x * [1, -1, 2], lambda x: x * [1, 2, 3], tf.constant(0.9), 3, None)
     group = tensors(patches.group(0))
-    plain, mixed = (find_method(name).losses(context, group) for name in ("supervised", "mixmatch"))
+    plain, mixed = (find_method(name).function(context, group) for name in ("supervised", "mixmatch"))
     assert float(mixed["cross_entropy"]) == pytest.approx(float(plain["cross_entropy"]))
 
 

@@ -113,10 +113,6 @@ def origin(path: Path) -> str | None:
     return origin_in(file.header["descrip"].item().decode("latin-1"), file.voxels)
 
 
-def written_by_segtrial(path: Path) -> bool:
-    return origin(path) is not None
-
-
 read = read_nifti
 
 

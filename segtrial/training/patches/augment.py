@@ -15,17 +15,10 @@ CONTROL_POINTS = 4
 LEAST_SPAN = 1e-6
 
 
-def draw_offsets(
-    rng: np.random.Generator, patch: Sequence[int], resampling: Resampling, augment: Augment
-) -> np.ndarray | None:
-    """Where each voxel of a warped patch is read: (3, x, y, z) voxels from its centre. None for no warp."""
-    return spread(draw_control(rng, patch, resampling, augment), patch)
-
-
 def draw_control(
     rng: np.random.Generator, patch: Sequence[int], resampling: Resampling, augment: Augment
 ) -> np.ndarray | None:
-    """Those offsets at the control points only, as (3, 4, 4, 4). None for no warp."""
+    """A random warp: where each control point is read, as (3, 4, 4, 4) voxels from the centre. None for no warp."""
     if rng.random() >= augment.spatial_share:
         return None
     # Nothing moves across thick slices, between which interpolation would invent anatomy.
@@ -98,14 +91,6 @@ class IntensityChange:
         if self.noise:
             image += self.noise.standard_normal(image.shape, np.float32) * self.noise_deviation()
         return image
-
-
-def change_intensity(
-    rng: np.random.Generator, image: np.ndarray, resampling: Resampling, strength: float
-) -> np.ndarray:
-    """Draw a change, and apply it to a normalised (x, y, z, channels) patch."""
-    change = IntensityChange.draw(rng, image.shape[-1], resampling, strength)
-    return change.apply(image) if change else image
 
 
 def blur(array: np.ndarray, sigma: Sequence[float]) -> np.ndarray:
