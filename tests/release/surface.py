@@ -1,106 +1,79 @@
 """What a release offers to programs, as a set of lines. A later release may add lines, but must keep them all."""
 
-import ast
-import importlib
 import inspect
 import io
 import json
+import shutil
 from contextlib import redirect_stdout
-from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args, get_origin
+from unittest import mock
 
 from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
 
-import segtrial
-from segtrial import api
+from segtrial import api, extend, library
 from segtrial.cli import main
-from segtrial.settings.files import load_settings, to_yaml
-from segtrial.storage.workspace import Workspace
-from segtrial.tracking.store import Store
-from tests.support import tiny
+from tests.support import TINY
 
-FLOWS = ("train", "compare", "validate", "tune", "predict", "retrain")
-RESULTS = {
-    "segtrial.data.summary": ["CheckResult"],
-    "segtrial.evaluation.results": [
-        *("Champion", "CompareResult", "RetrainResult", "ScoreResult", "TrainResult", "ValidateResult"),
-    ],
-    "segtrial.evaluation.sweep": ["TuneResult"],
-    "segtrial.prediction.predict": ["Predictions"],
-}
-
-
-def importable_names():
-    """`module name` for each public name that a module defines."""
-    root = Path(segtrial.__file__).parent
-    for path in sorted(root.rglob("*.py")):
-        module = ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
-        for node in ast.parse(path.read_text(encoding="utf-8")).body:
-            if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                names = [node.name]
-            elif isinstance(node, ast.Assign | ast.AnnAssign):
-                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-                stored = [part for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)]
-                names = [part.id for part in stored if isinstance(part.ctx, ast.Store)]
-            else:
-                names = []
-            # Loggers and type variables are each module's own affair.
-            private = ("logger", "T", "Item", "Result")
-            yield from (f"{module} {name}" for name in names if not name.startswith("_") and name not in private)
+OBSERVED = ("json ", "result ", "mlflow ")
+"""How the lines of `observed` begin."""
 
 
 def declared():
-    """The functions of `api`, the flows, the flags, the settings with their defaults, and the results' fields."""
-    for name in api.__all__:
-        yield f"api {name}"
-        if inspect.isfunction(offered := getattr(api, name)):
-            yield from _parameters(f"api {name}", offered)
-    for name in FLOWS:
-        flow = getattr(importlib.import_module(f"segtrial.flows.{name}"), f"{name}_flow")
-        yield from _parameters(f"flow {flow.name}", flow.fn)
+    """The functions, attributes, deployments, flags and settings. Nothing is run."""
+    yield from _functions()
+    yield from _attributes()
+    yield from _deployments()
     yield from _flags(main.app, "flag")
-    settings = load_settings()
-    yield from (f"setting {key}" for key in _fields(type(settings)))
-    yield from (f"default {key} = {value}" for key, value in _leaves(to_jsonable_python(settings)))
-    for kind in (api.WindowChange, *(getattr(importlib.import_module(m), n) for m in RESULTS for n in RESULTS[m])):
-        yield from (f"field {kind.__name__} {key}" for key in _fields(kind))
+    yield from _settings()
 
 
 def observed(data, root):
-    """Run the commands, and list the keys that they print and that they log. It leaves the champion `kept`."""
-    (file := root / "settings.yaml").write_text(to_yaml(tiny(steps=100, epoch_steps=50, batch=2, name="kept")))
-    champion, one_window = "models:/kept@champion", ["--roi", "16,16,16", "--overlap", "0.5", "--window-batch", "4"]
-    commands = {
-        "check": [data],
-        "init": [data, "-c", file, "--out", root / "plan.yaml"],
-        "retrain": [data, "-c", file, "retrain.minimum_dice=0", "retrain.settle_seconds=0"],
-        "train": [data, "-c", file],
-        "compare": [data, "-c", file, "--labelled", "2", "--methods", "mean-teacher,supervised", "--name", "other"],
-        "validate": [champion, data],
-        "tune": [champion, data, *one_window],
-        "predict": [champion, data / "images", root / "masks"],
-        "score": [root / "masks", data / "labels"],
-        "export": [champion, root / "export"],
-        "clean": ["--dry-run"],
-    }
+    """Run the commands, and list the keys that they print and log, and the fields of what `api` returns."""
     printed = {}
-    for command, arguments in commands.items():
-        with redirect_stdout(io.StringIO()) as out:
-            code = main.run([command, *map(str, arguments), "--workspace", str(root / "workspace"), "--json"])
-        assert code == 0, out.getvalue()
-        printed[command] = json.loads(out.getvalue())
+    for command, arguments in _commands(data, root, printed):
+        printed[command], result = _run(command, arguments, root / "workspace")
         yield from (f"json {command} {key}" for key, _ in _leaves(printed[command]))
-    client = Store.open(Workspace(root / "workspace")).client
-    runs = {command: printed[command] for command in ("train", "compare", "validate", "tune")}
-    for kind, result in (runs | {"semi-supervised": printed["compare"]["runs"][0]}).items():
-        logged = client.get_run(result["run_id"]).data
-        for part in ("params", "metrics", "tags"):
-            # Only a checkout has a commit, and only a run of over a second is sure to be sampled.
-            keys = [key for key in getattr(logged, part) if key != "mlflow.source.git.commit"]
-            yield from (f"mlflow {kind} {part} {key}" for key in keys if kind == "train" or "system/" not in key)
-        yield from (f"mlflow {kind} artifact {file.path}" for file in client.list_artifacts(result["run_id"]))
-    yield from (f"mlflow version tag {key}" for key in client.get_model_version("kept", "1").tags)
+        yield from (f"result {command} {key}" for key in _fields(type(result)))
+        yield from (f"result {command} {name}()" for name in ("tables", "to_frame") if hasattr(result, name))
+    yield from _logged(printed, mlflow_client(root / "workspace"))
+
+
+def mlflow_client(workspace):
+    from mlflow import MlflowClient
+
+    uri = f"sqlite:///{workspace / 'mlflow.db'}"
+    return MlflowClient(uri, uri)
+
+
+def _functions():
+    for prefix, module in {"api": api, "library": library, "extend": extend}.items():
+        for name in module.__all__:
+            yield f"{prefix} {name}"
+            if callable(offered := getattr(module, name)) and not inspect.isclass(offered):
+                yield from _parameters(f"{prefix} {name}", offered)
+
+
+def _attributes():
+    """Each object has the name that the docs give it."""
+    kinds = {
+        "context": extend.Context,
+        "group": extend.Group,
+        "trained": library.TrainedRun,
+        "epoch": library.Epoch,
+        "listener": library.Listener,
+    }
+    for owner, kind in kinds.items():
+        yield from (f"attribute {owner}.{name}" for name in {*dir(kind), *inspect.get_annotations(kind)})
+
+
+def _deployments():
+    from segtrial.services.deployments import make_deployments
+    from segtrial.services.schedules import Service
+
+    for deployment in make_deployments(Service()):
+        owner, form = f"deployment {deployment.flow_name}/{deployment.name}", deployment._parameter_openapi_schema
+        yield from (f"{owner} has the field {name}" for name in form.properties)
+        yield f"{owner} requires only {sorted(form.required)}"
 
 
 def _flags(app, prefix):
@@ -110,6 +83,86 @@ def _flags(app, prefix):
             continue
         for argument in app[name].assemble_argument_collection():
             yield from (f"{prefix} {name} {flag}" for flag in argument.names if flag.startswith("-"))
+
+
+def _settings():
+    sections = {
+        "": api.Settings,
+        "compare.": api.Comparison,
+        "cluster.": api.Cluster,
+        "tune.": api.Sweep,
+        "retrain.": api.Retraining,
+        "registration.": api.Registration,
+    }
+    for prefix, kind in sections.items():
+        for key, annotation in _annotations(kind, prefix):
+            yield f"setting {key}"
+            yield from (f"setting {key} may be {choice}" for choice in _choices(annotation))
+        yield from (f"default {prefix}{key} = {value}" for key, value in _leaves(kind().model_dump(mode="json")))
+    for kind in (api.WindowChange, api.Reading):
+        yield from (f"api {kind.__name__} takes {key}" for key in _fields(kind))
+
+
+def _commands(data, root, printed):
+    """Each command with its arguments. `printed` holds the JSON of those that have run."""
+    (file := root / "settings.yaml").write_text(
+        json.dumps(TINY | {"steps": 100, "epoch_steps": 50, "batch": 2, "name": "kept"})
+    )
+    champion, one_window = "models:/kept@champion", ["--roi", "16,16,16", "--overlap", "0.5", "--window-batch", "4"]
+    any_dice = ["retrain.minimum_dice=0", "retrain.settle_seconds=0"]
+    scans = sorted((data / "images").iterdir())
+    (incoming := root / "incoming").mkdir()
+    shutil.copy(scans[0], incoming)
+    yield "check", [data]
+    yield "init", [data, "-c", file, "--out", root / "plan.yaml"]
+    yield "retrain", [data, "-c", file, "--steps", "2", *any_dice]
+    yield "retrain", [data, "-c", file, *any_dice, "retrain.tolerance=1", f"retrain.incoming={incoming}"]
+    yield "train", [data, "-c", file]
+    yield "compare", [data, "-c", file, "--labelled", "2", "--methods", "mean-teacher,supervised", "--name", "other"]
+    yield "report", [printed["compare"]["run_id"]]
+    yield "validate", [champion, data]
+    yield "tune", [champion, data, *one_window]
+    yield "predict", [champion, data / "images", root / "masks"]
+    yield "score", [root / "masks", data / "labels"]
+    yield "export", [champion, root / "export"]
+    yield "registration train", [data, "--steps", "2", "network.levels=[{channels: 8}]"]
+    yield "registration validate", [aligner := printed["registration train"]["model_uri"], data]
+    yield "registration apply", [aligner, *scans[:2], root / "aligned"]
+    yield "runs", []
+    yield "models", []
+    yield "rollback", ["kept"]
+    yield "clean", ["--dry-run"]
+
+
+def _run(command, arguments, workspace):
+    """The command's JSON, and what its function in `api` returned."""
+    name, results = command.replace(" ", "_"), []
+    function = getattr(api, name)
+
+    def noting(*given, **named):
+        results.append(function(*given, **named))
+        return results[-1]
+
+    with redirect_stdout(io.StringIO()) as out, mock.patch.object(api, name, noting):
+        code = main.run([*command.split(), *map(str, arguments), "--workspace", str(workspace), "--json"])
+    assert code == 0, out.getvalue()
+    assert results, f"`segtrial {command}` did not call api.{name}"
+    return json.loads(out.getvalue()), results[0]
+
+
+def _logged(printed, client):
+    commands = ("train", "compare", "validate", "tune", "registration train", "registration validate")
+    runs = {command: printed[command] for command in commands}
+    for kind, result in (runs | {"semi-supervised": printed["compare"]["runs"][0]}).items():
+        logged = client.get_run(result["run_id"]).data
+        for part in ("params", "metrics", "tags"):
+            # Only a checkout has a commit, and only a run of over a second is sure to be sampled.
+            keys = [key for key in getattr(logged, part) if not key.startswith("mlflow.source.git.")]
+            yield from (f"mlflow {kind} {part} {key}" for key in keys if kind == "train" or "system/" not in key)
+        yield from (f"mlflow {kind} artifact {file.path}" for file in client.list_artifacts(result["run_id"]))
+    judged = printed["retrain"]["challenger"]["run_id"]
+    yield from (f"mlflow retrain artifact {file.path}" for file in client.list_artifacts(judged))
+    yield from (f"mlflow version tag {key}" for key in client.get_model_version("kept", "2").tags)
 
 
 def _parameters(owner, function):
@@ -126,13 +179,24 @@ def _parameters(owner, function):
     yield f"{owner} requires only {required}"
 
 
-def _fields(kind, prefix=""):
+def _fields(kind):
+    return [key for key, _ in _annotations(kind)]
+
+
+def _annotations(kind, prefix=""):
+    """The dotted key and the type of each field of a model, and of the models inside it."""
     if isinstance(kind, type) and issubclass(kind, BaseModel):
         for name, field in kind.model_fields.items():
-            yield prefix + name
-            yield from _fields(field.annotation, f"{prefix}{name}.")
+            yield prefix + name, field.annotation
+            yield from _annotations(field.annotation, f"{prefix}{name}.")
     for argument in get_args(kind):
-        yield from _fields(argument, prefix)
+        yield from _annotations(argument, prefix)
+
+
+def _choices(annotation):
+    if get_origin(annotation) is Literal:
+        return get_args(annotation)
+    return [choice for argument in get_args(annotation) for choice in _choices(argument)]
 
 
 def _leaves(value, key=""):

@@ -20,11 +20,15 @@ from segtrial.settings.files import to_yaml
 from tests.support import save, tiny
 
 
+def write_small_phantom(index, images, labels):
+    image, mask, affine = make_phantom(index)
+    for folder, voxels in {images: image.astype(np.int16), labels: mask}.items():
+        save(folder / f"phantom_{index}.nii.gz", voxels[::2, ::2, ::2], affine * [2, 2, 2, 1])
+
+
 def write_small_phantoms(data):
     for index in range(8):
-        image, mask, affine = make_phantom(index)
-        for folder, voxels in {"images": image.astype(np.int16), "labels": mask}.items():
-            save(data / folder / f"phantom_{index}.nii.gz", voxels[::2, ::2, ::2], affine * [2, 2, 2, 1])
+        write_small_phantom(index, data / "images", data / "labels")
     return data
 
 
@@ -59,12 +63,16 @@ def fill(root):
 
 def anonymous(member):
     member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+    return None if member.name.endswith((".log", ".pyc")) else member
+
+
+def small(member):
     # A finished locator's checkpoint would be most of the archive.
-    return None if member.name.endswith((".log", ".pyc", "locator/checkpoint.npz")) else member
+    return None if member.name.endswith("locator/checkpoint.npz") else anonymous(member)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         fill(Path(folder))
         with tarfile.open(sys.argv[1], "x:xz", preset=9) as archive:
-            archive.add(folder, ".", filter=anonymous)
+            archive.add(folder, ".", filter=small)
