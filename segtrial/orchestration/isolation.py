@@ -1,4 +1,4 @@
-"""Part of a flow in a process of its own.
+"""Run part of a flow in a process of its own.
 
 TensorFlow never frees what it has traced and compiled, about 170 MB for each run. In one process a long comparison
 would run out of memory, and each run's peak would count the runs before it.
@@ -19,22 +19,20 @@ from segtrial.system.processes import ProcessDied, in_own_process, sharing_impor
 T = TypeVar("T")
 
 
-def in_flow_process(function: Callable[..., T], *arguments: Any) -> T:
-    """Like `in_own_process`, but the tasks that `function` calls belong to this flow run."""
-    return in_own_process(_in_context, serialize_context(), function, arguments)
-
-
 def shared_start(function: Callable, runs: int) -> AbstractContextManager:
     """Import `function`'s module once for all the runs that this process starts inside the block."""
-    return sharing_imports(function.__module__) if runs > 1 and not has_workers() else nullcontext()
+    return sharing_imports(function) if runs > 1 and not has_workers() else nullcontext()
 
 
 def in_process_with_retry(run_name: str, function: Callable[..., T], *arguments: Any) -> T:
-    """A run whose process dies is started once more, and then resumes from its checkpoint."""
+    """Call `function` in a new process, whose tasks belong to this flow run.
+
+    If that process dies, a second one is started, in which the run resumes from its checkpoint.
+    """
 
     def attempt() -> T:
         try:
-            return in_flow_process(function, *arguments)
+            return in_own_process(_in_context, serialize_context(), function, arguments)
         except ProcessDied:
             end_tasks(str(flow_run.id), f": {run_name}")
             raise

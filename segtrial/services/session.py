@@ -1,7 +1,6 @@
 """Connect one command to Prefect and MLflow. Neither is imported before the workspace is known."""
 
 import errno
-import importlib
 import os
 import shutil
 import time
@@ -108,8 +107,9 @@ def _start_embedded(workspace: Workspace, stack: ExitStack) -> str:
         server = stack.enter_context(prefect_server(workspace, address, embedded=True))
         # While the server starts on another core, migrate MLflow's database and import what the flows need.
         open_store(workspace)
-        for module in ("segtrial.networks.runtime", "segtrial.orchestration.runs"):
-            importlib.import_module(module)
+        import segtrial.networks.runtime
+        import segtrial.orchestration.runs  # noqa: F401
+
         server.wait_until(lambda: answers(f"{address.url}/api/health"))
     return f"{address.url}/api"
 

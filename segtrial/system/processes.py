@@ -1,4 +1,8 @@
-"""A function in a process of its own, which frees all its memory when it ends and may die without harm."""
+"""Call a function in a process of its own, which frees all its memory when it ends and may die without harm.
+
+`multiprocessing` would run the user's script again, and is refused on Dask's workers. A pool of processes, such as
+loky's, would pass on neither the log nor SLURM's warning of the time limit.
+"""
 
 import errno
 import logging
@@ -21,14 +25,14 @@ import cloudpickle
 from segtrial.errors import SegtrialError, is_disk_full
 from segtrial.plugins.loading import Snapshot
 from segtrial.system import time_limit
-from segtrial.system.forking import Forked, Template
+from segtrial.system.forking import ForkedProcess, ForkServer
 from segtrial.system.start_up import claim_process
 
 T = TypeVar("T")
 Monitor = Callable[[int], None]
 """Called often with the id of the running process. If it raises, the process is killed and the error passed on."""
 _POLL_SECONDS, _STOP_SECONDS = 0.05, 60
-_template: ContextVar[Template | None] = ContextVar("template", default=None)
+_fork_server: ContextVar[ForkServer | None] = ContextVar("fork_server", default=None)
 
 
 class ProcessDied(SegtrialError):
@@ -67,25 +71,24 @@ def in_own_process(function: Callable[..., T], *arguments: Any, monitor: Monitor
 
 
 @contextmanager
-def sharing_imports(*modules: str) -> Iterator[None]:
-    """The processes that this thread starts inside the block find these modules imported already."""
+def sharing_imports(function: Callable) -> Iterator[None]:
+    """Import the function's module only once for all the processes that this thread starts inside the block."""
     # On macOS, the system's libraries do not survive a fork.
     if sys.platform != "linux":
         yield
         return
-    with closing(Template(serve, modules)) as template:
-        token = _template.set(template)
+    with closing(ForkServer(serve, function)) as server:
+        token = _fork_server.set(server)
         try:
             yield
         finally:
-            _template.reset(token)
+            _fork_server.reset(token)
 
 
-def _start(descriptor: int) -> subprocess.Popen | Forked:
-    # Not multiprocessing, which would run a user's script again and is refused on Dask's workers.
-    if template := _template.get():
+def _start(descriptor: int) -> subprocess.Popen | ForkedProcess:
+    if server := _fork_server.get():
         try:
-            return template.fork(descriptor)
+            return server.fork(descriptor)
         except (EOFError, ConnectionError):
             raise ProcessDied("Its process ended before it had started.") from None
     command = [sys.executable, "-P", "-c", f"import {__name__}; {__name__}.serve({descriptor})"]
@@ -93,7 +96,7 @@ def _start(descriptor: int) -> subprocess.Popen | Forked:
 
 
 def serve(descriptor: int) -> None:
-    """The whole life of the new process."""
+    """Run the new process: receive the call from the parent, and send back its result."""
     # The terminal signals both processes. The parent decides.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -103,7 +106,7 @@ def serve(descriptor: int) -> None:
     parent = Connection(descriptor)
     try:
         plugins, call = parent.recv()
-        threading.Thread(target=_follow, args=[parent], daemon=True).start()
+        threading.Thread(target=_watch_parent, args=[parent], daemon=True).start()
         parent.send(_answer(plugins, call, parent))
     except (KeyboardInterrupt, EOFError):
         sys.exit(130)
@@ -145,8 +148,8 @@ def _answer(plugins: Snapshot, call: bytes, parent: Connection) -> Any:
         logger.handlers = []
 
 
-def _follow(parent: Connection) -> None:
-    """Take the parent's warning of the time limit, and die when the parent does."""
+def _watch_parent(parent: Connection) -> None:
+    """Receive the parent's warning of the time limit, and exit when the parent dies."""
     try:
         while parent.recv():
             time_limit.near.set()

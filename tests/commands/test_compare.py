@@ -1,4 +1,5 @@
 import atexit
+import colorsys
 import csv
 import os
 import re
@@ -234,7 +235,7 @@ def test_each_run_has_a_process_that_may_die_and_that_stops_with_the_command(
         runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
         return sorted(run.info.status for run in runs)
 
-    # With two runs, each is forked from a template.
+    # With two runs, each is forked from a server.
     for stop, code, seeds in ((signal.SIGUSR1, 75, "2"), (signal.SIGINT, 130, "2"), (signal.SIGINT, 130, "1")):
         with started([SEGTRIAL, "compare", phantoms, *flags, "--seeds", seeds], **options) as command:
             child = training(command)
@@ -275,16 +276,16 @@ def test_processes_that_share_their_imports_are_apart_and_may_die():
         was_set, sys.touched = hasattr(sys, "touched"), True
         return os.getppid(), "colorsys" in sys.modules, was_set
 
-    with processes.sharing_imports("colorsys"):
+    with processes.sharing_imports(colorsys.rgb_to_hls):
         first, second = processes.in_own_process(state), processes.in_own_process(state)
         assert first == second == (first[0], True, False)
         with pytest.raises(processes.ProcessDied, match="code -9"):
             processes.in_own_process(lambda: os.kill(os.getpid(), signal.SIGKILL))
         os.kill(first[0], signal.SIGKILL)
         eventually(lambda: psutil.Process(first[0]).status() == psutil.STATUS_ZOMBIE)
-        template, *same = processes.in_own_process(state)
-        assert (template not in (first[0], os.getpid()), same) == (True, [True, False])
-    assert not psutil.pid_exists(template)
+        server, *same = processes.in_own_process(state)
+        assert (server not in (first[0], os.getpid()), same) == (True, [True, False])
+    assert not psutil.pid_exists(server)
 
 
 def test_everything_is_crossed_and_the_ceiling_is_added():

@@ -1,4 +1,4 @@
-"""File formats. Each is a module and a line in `FORMATS`. A module is imported only when such a file is met.
+"""File formats. Each has an entry in `FORMATS`, and a module that `Format.module` imports when such a file is met.
 
 A module has those of these functions that its format allows:
 
@@ -11,7 +11,6 @@ A module has those of these functions that its format allows:
 """
 
 import hashlib
-import importlib
 import os
 import re
 from collections.abc import Sequence
@@ -19,30 +18,41 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from segtrial.data.formats.nifti import voxel_file
+from segtrial.data.formats import nifti
 from segtrial.data.formats.volume import Volume
 from segtrial.errors import FileError
 from segtrial.storage.records import digest
 
 
 class Format(NamedTuple):
-    module_name: str
     ending: str
     """A regular expression for the end of its files' names."""
     start: bytes
-    """One for their first bytes."""
+    """A regular expression for their first bytes."""
 
     @property
     def module(self) -> ModuleType:
-        return importlib.import_module(f"{__name__}.{self.module_name}")
+        """The module that reads and writes this format.
+
+        pydicom and SimpleITK are imported late, because they are slow to import and an exported model may lack them.
+        """
+        if self is NIFTI:
+            return nifti
+        if self is DICOM:
+            from segtrial.data.formats import dicom
+
+            return dicom
+        from segtrial.data.formats import itk, slicer
+
+        return slicer if self is SLICER else itk
 
 
-NIFTI = Format("nifti", r"\.(?:nii|hdr)(?:\.gz){0,2}", rb"\x1f\x8b|.{344}n[+i]1\0")
-SLICER = Format("slicer", r"\.seg\.(?:nrrd|nhdr)", rb"NRRD")
-NRRD = Format("itk", r"\.(?:nrrd|nhdr)", rb"NRRD")
-MHA = Format("itk", r"\.(?:mha|mhd)", rb"ObjectType|NDims")
+NIFTI = Format(r"\.(?:nii|hdr)(?:\.gz){0,2}", rb"\x1f\x8b|.{344}n[+i]1\0")
+SLICER = Format(r"\.seg\.(?:nrrd|nhdr)", rb"NRRD")
+NRRD = Format(r"\.(?:nrrd|nhdr)", rb"NRRD")
+MHA = Format(r"\.(?:mha|mhd)", rb"ObjectType|NDims")
 # Old files lack the preamble, and start with a tag of group 2 or 8.
-DICOM = Format("dicom", r"(?:\.seg)?\.(?:dcm|dicom|ima)", rb".{128}DICM|[\x02\x08]\0[\0\x01\x05\x08\x12\x16]\0")
+DICOM = Format(r"(?:\.seg)?\.(?:dcm|dicom|ima)", rb".{128}DICM|[\x02\x08]\0[\0\x01\x05\x08\x12\x16]\0")
 FORMATS = (NIFTI, SLICER, NRRD, MHA, DICOM)
 _NOT_DICOM = (".json", ".txt", ".csv", ".xml", ".raw", ".zraw", ".img", ".gz", ".png", ".jpg", ".pdf", "dicomdir")
 _NAMES = {each: re.compile(f"(.+?)({each.ending})", re.IGNORECASE | re.DOTALL) for each in FORMATS}
@@ -99,7 +109,7 @@ def files_of(path: Path) -> list[Path]:
     if parts and parts[1].lower().endswith((".mhd", ".nhdr")):
         beside = [path.with_suffix(ending) for ending in (".raw", ".zraw", ".raw.gz")]
         return [path, *filter(Path.exists, beside)]
-    return list(dict.fromkeys((path, voxel_file(path))))
+    return list(dict.fromkeys((path, nifti.voxel_file(path))))
 
 
 def digest_of_files(paths: Sequence[Path]) -> str:

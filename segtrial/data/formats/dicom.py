@@ -1,9 +1,11 @@
-"""DICOM: a series is a scan, and a SEG or an RTSTRUCT is a mask with named segments."""
+"""DICOM: a series is a scan, and a SEG or an RTSTRUCT is a mask with named segments.
 
-import importlib
+Listing a folder needs only pydicom. The readers and writers need SimpleITK, highdicom or Matplotlib, which are slow
+to import, so each function imports its own.
+"""
+
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 
 from segtrial.data.canvas import Canvas, Piece
 from segtrial.data.formats.dicom_index import MASK_KINDS, files_of, summary
@@ -17,7 +19,9 @@ __all__ = ["files_of", "origin", "own_grid", "pieces", "read", "segments", "writ
 def read(path: Path) -> Volume:
     if is_mask(path):
         raise FileError(path, f"is a DICOM {summary(path).kind}, which is a mask. Give the series that it refers to.")
-    return _module("series").read(path)
+    from segtrial.data.formats import dicom_series
+
+    return dicom_series.read(path)
 
 
 def segments(path: Path) -> dict[str, int]:
@@ -28,29 +32,37 @@ def pieces(path: Path, canvas: Canvas) -> Iterator[Piece]:
     own, series = summary(path), canvas.series
     if series and not own.refers_to(series.uid, series.frame_of_reference):
         raise FileError(path, f"refers to another series than {canvas.source}. Pair it with the one it was drawn on.")
-    return _module(own.kind.lower()).pieces(path, canvas)
+    if own.kind == "RTSTRUCT":
+        from segtrial.data.formats import dicom_rtstruct
+
+        return dicom_rtstruct.pieces(path, canvas)
+    from segtrial.data.formats import dicom_seg
+
+    return dicom_seg.pieces(path, canvas)
 
 
 def own_grid(path: Path) -> Grid | None:
-    return _module("seg").own_grid(path) if summary(path).kind == "SEG" else None
+    from segtrial.data.formats import dicom_seg
+
+    return dicom_seg.own_grid(path) if summary(path).kind == "SEG" else None
 
 
 def write(path: Path, output: Output) -> None:
-    _module("seg").write(path, output)
+    from segtrial.data.formats import dicom_seg
+
+    dicom_seg.write(path, output)
 
 
 def origin(path: Path) -> str | None:
     try:
-        is_seg = summary(path).kind == "SEG"
+        if summary(path).kind != "SEG":
+            return None
     except FileError:
         return None
-    return _module("seg").origin(path) if is_seg else None
+    from segtrial.data.formats import dicom_seg
+
+    return dicom_seg.origin(path)
 
 
 def is_mask(path: Path) -> bool:
     return path.is_file() and summary(path).kind in MASK_KINDS
-
-
-def _module(kind: str) -> ModuleType:
-    """Listing a folder needs only pydicom, and these import larger libraries."""
-    return importlib.import_module(f"{__name__}_{kind}")
