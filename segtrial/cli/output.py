@@ -11,10 +11,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
+from rich import box
+from rich.cells import cell_len
 from rich.console import Console
+from rich.table import Table
 
 from segtrial.cli.options import Common
-from segtrial.cli.tables import Rows, fitted_table
 from segtrial.settings import Window
 from segtrial.storage.workspace import Workspace
 from segtrial.text import by
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from segtrial.tuning.candidates import TuneResult
 
 logger = logging.getLogger(__name__)
+Rows = Sequence[Mapping[str, str]]
 
 
 def show(
@@ -39,7 +42,7 @@ def show(
     """With `--json`, only the result is on stdout; what people read goes to stderr."""
     console = Console(stderr=common.json, highlight=False, markup=False, emoji=False)
     for rows in filter(None, tables):
-        console.print(fitted_table(rows, console.width), crop=False)
+        console.print(_fitted_table(rows, console.width), crop=False)
     for note in notes:
         console.print(note, soft_wrap=True)
     width = max(map(len, facts or {}), default=0)
@@ -123,3 +126,39 @@ def where(run_url: str, common: Common) -> dict[str, str]:
 
 def workspace_flag(common: Common) -> str:
     return f" --workspace {shlex.quote(str(common.workspace))}" if common.workspace else ""
+
+
+def _fitted_table(rows: Rows, terminal_width: int) -> Table:
+    """Fit a table to the terminal without splitting or cropping a word, so that an id or a URI can be copied.
+
+    Headings wrap first, and then cells. A table that would still be too wide keeps each row on one line.
+    """
+    columns = {heading: [row[heading] for row in rows] for heading in rows[0]}
+    widths = [_longest([heading, *cells]) for heading, cells in columns.items()]
+    whole_cells = [_longest([*heading.split(), *cells]) for heading, cells in columns.items()]
+    whole_words = [_longest(" ".join([heading, *cells]).split()) for heading, cells in columns.items()]
+    # Two spaces lie between columns, and one at each edge.
+    room = terminal_width - 2 * len(columns)
+    widths = _narrowed(widths, whole_cells, room)
+    if sum(whole_words) <= room:
+        widths = _narrowed(widths, whole_words, room)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0), width=sum(widths) + 2 * len(columns))
+    for position, (heading, width) in enumerate(zip(columns, widths, strict=True)):
+        # By default Rich ends a full line of wide characters with an ellipsis, if a space follows it.
+        table.add_column(heading, justify="right" if position else "left", width=width, overflow="fold")
+    for row in rows:
+        table.add_row(*row.values())
+    return table
+
+
+def _longest(texts: Sequence[str]) -> int:
+    return max(map(cell_len, texts), default=0)
+
+
+def _narrowed(widths: Sequence[int], least: Sequence[int], room: int) -> list[int]:
+    """Narrow the columns that can spare most, until all fit the room or have their least width."""
+    narrowed = list(widths)
+    for index in sorted(range(len(widths)), key=lambda index: least[index] - widths[index]):
+        excess = max(0, sum(narrowed) - room)
+        narrowed[index] = max(least[index], widths[index] - excess)
+    return narrowed

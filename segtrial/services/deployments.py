@@ -1,8 +1,14 @@
-"""The deployments that the Prefect UI offers, and one more for each scheduled model."""
+"""The deployments that the Prefect UI offers, and one more for each scheduled model.
+
+Several workspaces may share a Prefect server, so each deployment is tagged with the workspace that owns it.
+"""
 
 import re
+import uuid
+from collections.abc import Sequence
 from datetime import timedelta
 
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.deployments.runner import RunnerDeployment
 from prefect.schedules import Cron, Interval
 from prefect.types.entrypoint import EntrypointType
@@ -10,8 +16,11 @@ from prefect.utilities.callables import ParameterSchema
 
 from segtrial.plugins.catalogue import load_installed
 from segtrial.services.schedules import ScheduledModel, Service
+from segtrial.storage.records import Stored, digest
+from segtrial.storage.workspace import Workspace
 
 SCHEDULED_TAG = "segtrial-schedule"
+_OWNER = "segtrial-workspace:"
 _USUAL_FIELDS = {
     "Settings": ("method", "minutes", "steps", "labelled", "fold", "seed", "name", "experiment"),
     "Comparison": ("methods", "labelled", "seeds"),
@@ -87,3 +96,33 @@ def _scheduled(model: ScheduledModel) -> dict[str, object]:
         # No concurrency limit: Prefect loses count of one in an outage. The model's own lock prevents overlap.
         "tags": [SCHEDULED_TAG],
     }
+
+
+class ServiceId(Stored):
+    """A workspace's random id. Paths may be the same on two machines, and a container's host name changes."""
+
+    VERSION = 1
+
+    value: str
+
+
+def owner_tag(workspace: Workspace) -> str:
+    """The tag of a workspace's deployments. It includes the path, so that a copy of the workspace is another owner."""
+    if not (path := workspace.root / "service.json").exists():
+        ServiceId(value=uuid.uuid4().hex).write(path)
+    name = re.sub(r"[^\w-]", "-", workspace.root.name)
+    return f"{_OWNER}{name}-{digest(ServiceId.read(path).value, workspace.root)[:6]}"
+
+
+def claim(deployment: RunnerDeployment, tag: str, known: Sequence[DeploymentResponse], sole: bool) -> RunnerDeployment:
+    """Tag the deployment with its owner, and lengthen its name if another workspace's deployment has that name."""
+    name, longer = deployment.name, f"{deployment.name} ({tag.removeprefix(_OWNER)})"
+    others = [each.name for each in known if tag not in each.tags and any(t.startswith(_OWNER) for t in each.tags)]
+    if not sole and (name in others or any(each.name == longer for each in known)):
+        name = longer
+    return deployment.model_copy(update={"name": name, "tags": [*deployment.tags, tag]})
+
+
+def is_own_schedule(deployment: DeploymentResponse, tag: str, sole: bool) -> bool:
+    """Whether this workspace made the schedule. `sole` says that no other workspace uses the server."""
+    return SCHEDULED_TAG in deployment.tags and (sole or tag in deployment.tags)

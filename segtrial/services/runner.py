@@ -23,9 +23,8 @@ from prefect.utilities.services import critical_service_loop
 
 from segtrial.orchestration.presence import prefect_answers, reconcile_flows
 from segtrial.plugins.loading import load_served
-from segtrial.services.deployments import make_deployments
+from segtrial.services.deployments import claim, is_own_schedule, make_deployments, owner_tag
 from segtrial.services.environment import OWN_SERVER
-from segtrial.services.ownership import claim, is_own_schedule, owner_tag
 from segtrial.services.schedules import load_service
 from segtrial.storage.workspace import Workspace
 from segtrial.system.processes import in_own_process
@@ -90,8 +89,11 @@ def _read_service(file: Path | None) -> tuple[int, list[RunnerDeployment]]:
     return service.concurrent_runs, make_deployments(service)
 
 
-async def _patient_loop(workload: Callable[[], Awaitable], *arguments: Any, **options: Any) -> None:
-    """Prefect's own loop gives up after three failed polls, and its runner then kills the trainings."""
+async def _poll_through_outages(workload: Callable[[], Awaitable], *arguments: Any, **options: Any) -> None:
+    """Poll as Prefect's own loop does, but outlast an outage of the server.
+
+    That loop gives up after three failed polls, and Prefect's runner then kills the trainings.
+    """
 
     async def poll() -> None:
         try:
@@ -107,5 +109,5 @@ async def _patient_loop(workload: Callable[[], Awaitable], *arguments: Any, **op
 if __name__ == "__main__":
     # Prefect has no setting for this. The modules are those of the pinned minor version.
     for module in (_scheduled_run_poller, _observation_delivery):
-        vars(module)["critical_service_loop"] = _patient_loop
+        vars(module)["critical_service_loop"] = _poll_through_outages
     asyncio.run(serve(Path(sys.argv[1]), Path(sys.argv[2]) if sys.argv[2:] else None))

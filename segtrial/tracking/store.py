@@ -3,8 +3,9 @@
 import logging
 import os
 import re
+import sqlite3
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import quote
@@ -14,9 +15,8 @@ from mlflow.entities import LifecycleStage
 from mlflow.exceptions import MlflowException
 
 from segtrial.errors import FileError, InputError, SegtrialError
-from segtrial.storage.workspace import Workspace
+from segtrial.storage.workspace import Workspace, WorkspaceMarker
 from segtrial.text import without_credentials, without_passwords
-from segtrial.tracking.relocation import adopt_default_experiment, relocate
 
 logger = logging.getLogger(__name__)
 # MLflow prints the traceback of a database error and then raises it. The code that catches it explains it.
@@ -25,6 +25,13 @@ logging.getLogger("mlflow.store.db.utils").addFilter(lambda record: record.exc_i
 DEFAULT_UI = "http://127.0.0.1:5000"
 EXTRA_REMEDY = "For artifacts on S3, install segtrial with its `s3` extra."
 _WAIT_SECONDS, _RETRY_SECONDS = 600, 5
+_PATH_COLUMNS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
 
 
 def database_uri(workspace: Workspace) -> str:
@@ -70,8 +77,8 @@ class Store:
             new = not workspace.database.exists()
             client = MlflowClient(uri, uri)
             if new:
-                adopt_default_experiment(workspace)
-            relocate(workspace)
+                _adopt_default_experiment(workspace)
+            _relocate(workspace)
         return cls(workspace, uri, client)
 
     def create_run(self, experiment: str, name: str, started: float) -> str:
@@ -133,3 +140,26 @@ class Store:
                 "Restore it there, or give another --experiment."
             )
         return experiment.experiment_id
+
+
+def _relocate(workspace: Workspace) -> None:
+    """Correct the absolute artifact paths in MLflow's database after a workspace was moved or copied."""
+    old = Workspace(WorkspaceMarker.read(workspace.marker).root)
+    if old == workspace:
+        return
+    # MLflow has no call for this. The columns are those of the pinned minor version.
+    with closing(sqlite3.connect(workspace.database, timeout=30)) as database, database:
+        for table, column in _PATH_COLUMNS:
+            database.execute(
+                f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
+                {"old": old.artifacts.as_uri(), "new": workspace.artifacts.as_uri()},
+            )
+    WorkspaceMarker(root=workspace.root).write(workspace.marker)
+
+
+def _adopt_default_experiment(workspace: Workspace) -> None:
+    """Keep the artifacts of MLflow's `Default` experiment in the workspace, instead of under the current folder."""
+    with closing(sqlite3.connect(workspace.database, timeout=30)) as database, database:
+        location = workspace.artifacts.as_uri()
+        database.execute("UPDATE experiments SET artifact_location = ? WHERE experiment_id = 0", [location])
