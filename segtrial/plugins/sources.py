@@ -177,7 +177,8 @@ def _text_of_function(function: Any) -> str:
     try:
         return inspect.getsource(function)
     except OSError:
-        # Python keeps no text of what is typed at its prompt, so the compiled form must stand for it.
+        # Python keeps no text of what is typed at its prompt. Without the bytecode in its place, an edited function
+        # would count as unchanged, and the old function's run would be reused.
         return f"# {function.__name__}, as compiled: {_compiled(function.__code__)}\n"
 
 

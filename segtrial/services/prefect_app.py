@@ -1,4 +1,4 @@
-"""Prefect's server, as the application that uvicorn is given."""
+"""Build Prefect's web application for uvicorn. It is a file of its own so that the server imports nothing else."""
 
 from typing import Any
 

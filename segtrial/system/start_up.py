@@ -30,7 +30,10 @@ def collect_less_garbage() -> None:
 
 @contextmanager
 def without_keras_extras() -> Iterator[None]:
-    """Make them fail to import inside the block, which saves a second. Afterwards they import as usual."""
+    """Make `_KERAS_EXTRAS` fail to import inside the block. Afterwards they import as usual.
+
+    This saves each process about a second and over 100 MB of memory.
+    """
     hidden = [name for name in _KERAS_EXTRAS if _own_process and name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:

@@ -1,7 +1,7 @@
 """Read all of a store's runs and model versions, for `segtrial runs` and `segtrial models`.
 
-MLflow's client builds an object for every parameter, metric and tag, which takes a minute for some thousand runs. So
-the workspace's own database is read directly, and MLflow is imported only for any other store.
+MLflow takes seconds to import, and its client takes seconds more for every thousand runs, as it builds an object for
+each parameter, metric and tag. So the workspace's own database is read with SQL, and the client reads any other store.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""Read and write NIfTI files. A file's content decides how it is read, never its name."""
+"""Read and write NIfTI files. A file's content decides how it is read, never its name.
+
+nibabel parses the header, but the voxels are read here and not by `nibabel.load`. That way a file is decompressed by
+ISA-L, which is faster than zlib, its checksum is verified, and a name that misstates its compression does no harm.
+"""
 
 import bz2
 import io
