@@ -14,7 +14,7 @@ from segtrial.data.geometry import Grid
 from segtrial.data.intensity import Intensity, describe
 from segtrial.data.labels import LabelEncoding
 from segtrial.data.masks import Mask, MaskFacts, is_stored, read_case_mask, store_mask, stored_mask
-from segtrial.data.scans import Scan, read_image, read_mask
+from segtrial.data.scans import Scan, read_image, read_mask, voxel_hash
 from segtrial.errors import FileError, InputError
 from segtrial.settings.types import Frozen
 from segtrial.storage.records import Stored, digest, same_values
@@ -62,7 +62,7 @@ class CaseFacts(Stored):
 
 def image_facts(scan: Scan, hashed: bool = True) -> ImageFacts:
     """Describe an image. Prediction caches nothing, so it saves time with `hashed=False`."""
-    voxels = scan.voxel_hash() if hashed else ""
+    voxels = voxel_hash(scan.voxels) if hashed else ""
     # Five digits hide the rounding of float32 affines, so that saving a scan again does not change its digest.
     spacing = tuple(float(f"{size:.5g}") for size in scan.grid.spacing)
     return ImageFacts(
@@ -92,7 +92,7 @@ def case_facts(case: Case, workspace: Workspace) -> CaseFacts | list[Finding]:
     try:
         image = read_image(case.images)
     except FileError as error:
-        return [Finding.of(error), *_faults_of_mask(case)]
+        return [Finding.of(error), *_mask_errors(case)]
     try:
         mask, warnings = read_case_mask(case, image.canvas) if case.label else (None, ())
     except FileError as error:
@@ -107,8 +107,8 @@ def case_facts(case: Case, workspace: Workspace) -> CaseFacts | list[Finding]:
     return facts
 
 
-def _faults_of_mask(case: Case) -> list[Finding]:
-    """Those that show without its image."""
+def _mask_errors(case: Case) -> list[Finding]:
+    """Return the errors of a mask that can be found without its image."""
     try:
         if case.label and case.segments is None:
             read_mask(case.label, ignored=case.ignored)
@@ -118,13 +118,13 @@ def _faults_of_mask(case: Case) -> list[Finding]:
 
 
 def volume_ml(case: CaseFacts, values: Sequence[int]) -> float:
-    """Of the voxels that have one of these mask values. It is an estimate if some slices are unknown."""
+    """The volume in ml of the voxels with one of these mask values. It is an estimate if some slices are unknown."""
     counts = (case.mask.estimated_counts or case.mask.counts) if case.mask else {}
     return sum(counts.get(value, 0) for value in values) * math.prod(case.image.spacing) / 1000
 
 
 def undrawn_classes(case: CaseFacts, labels: LabelEncoding) -> np.ndarray:
-    """For each class, with the background first: whether the zeros of the case's mask may hide it."""
+    """Say for each class, background first, whether it was not drawn, and so may lie in the mask's background."""
     return np.array([False, *(case.mask is not None and not case.mask.covers(label.values) for label in labels)])
 
 

@@ -41,9 +41,6 @@ class Scan:
         """An (x, y, z, ...) array on this scan's grid, in the axis order of the scan's file."""
         return turn_back(voxels, self.orientation)
 
-    def voxel_hash(self) -> str:
-        return voxel_hash(self.voxels)
-
 
 def voxel_hash(voxels: np.ndarray) -> str:
     """A hash of an image or mask that does not depend on the file's format, numeric type or axis order."""

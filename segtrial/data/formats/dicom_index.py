@@ -33,13 +33,12 @@ class Summary(NamedTuple):
     """What one file's header says about where it belongs."""
 
     kind: str
-    modality: str
     series: str
     """The key of its series, which is not always the UID."""
     uid: str
     frames_of_reference: tuple[str, ...]
     subject: str | None
-    """A hash."""
+    """A hash of the patient's id or name."""
     referred: tuple[str, ...]
     """The UIDs of the series that a mask was drawn on."""
     segments: tuple[tuple[str, int], ...]
@@ -49,7 +48,7 @@ class Summary(NamedTuple):
 
 
 @dataclass
-class Index:
+class DicomFolder:
     """The DICOM files that lie directly in one folder."""
 
     changed: int
@@ -59,12 +58,12 @@ class Index:
     broken: list[FileError] = field(default_factory=list)
 
 
-_INDICES: dict[Path, Index] = {}
+_INDICES: dict[Path, DicomFolder] = {}
 
 
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
-    """The libraries fail on a damaged file in many ways. Their words are left out, as they may quote a tag."""
+    """Turn any error of the DICOM libraries into a `FileError`. Their text is left out, as it may quote a tag."""
     try:
         yield
     except (SegtrialError, MemoryError):
@@ -85,8 +84,8 @@ def summary(path: Path) -> Summary:
         return _summary(path, state.st_size, state.st_mtime_ns)
 
 
-def index_folder(folder: Path) -> Index:
-    index = Index(folder.stat().st_mtime_ns)
+def index_folder(folder: Path) -> DicomFolder:
+    index = DicomFolder(folder.stat().st_mtime_ns)
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or not path.is_file() or not could_be_dicom(path):
             continue
@@ -113,8 +112,8 @@ def files_of(path: Path) -> list[Path]:
     return next(iter(index.series.values()))
 
 
-def _latest_index(folder: Path) -> Index:
-    """Without this, each of the series in one large folder would list them all again."""
+def _latest_index(folder: Path) -> DicomFolder:
+    """DicomFolder a folder only if it has changed. Otherwise each series in a large folder would list them all again."""
     index = _INDICES.get(folder)
     return index if index and index.changed == folder.stat().st_mtime_ns else index_folder(folder)
 
@@ -122,7 +121,7 @@ def _latest_index(folder: Path) -> Index:
 @functools.lru_cache(maxsize=500_000)
 def _summary(path: Path, *_state: int) -> Summary:
     header = read_header(path)
-    modality, uid = str(header.Modality), str(header.get("SeriesInstanceUID") or "")
+    uid = str(header.get("SeriesInstanceUID") or "")
     frames = header.get("ReferencedFrameOfReferenceSequence", [])
     referred = [*header.get("ReferencedSeriesSequence", [])]
     for study in (study for frame in frames for study in frame.get("RTReferencedStudySequence", [])):
@@ -134,7 +133,6 @@ def _summary(path: Path, *_state: int) -> Summary:
     series = uid or digest(frame, str(header.get("SeriesNumber")))
     return Summary(
         kind=_kind(header),
-        modality=modality,
         series=f"{series} {header.get('SOPInstanceUID')}" if int(header.get("NumberOfFrames") or 1) > 1 else series,
         uid=uid,
         frames_of_reference=(frame, *(str(each.get("FrameOfReferenceUID")) for each in frames)),
@@ -154,7 +152,7 @@ def _kind(header: pydicom.Dataset) -> str:
 
 
 def segment_names(header: pydicom.Dataset) -> dict[int, str]:
-    """By the file's own numbers. Number 0 is the background of a label map."""
+    """Map the file's own segment numbers to names. Number 0 is the background of a label map, and is left out."""
     named = [(each.SegmentNumber, each.get("SegmentLabel")) for each in header.get("SegmentSequence", [])]
     named += [(each.ROINumber, each.get("ROIName")) for each in header.get("StructureSetROISequence", [])]
     seg = header.Modality == "SEG"

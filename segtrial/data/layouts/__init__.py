@@ -1,8 +1,7 @@
-"""The ways in which data sets are laid out. Each is a module that lists the cases, and a line in `LAYOUTS`."""
+"""List the cases of a data set, whether it is a folder, a `dataset.json` or a CSV case list."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from segtrial.data.cases import MAX_CASES, Case, Dataset, case_name
 from segtrial.data.layouts.case_list import read_case_list
@@ -14,19 +13,6 @@ from segtrial.data.partial import with_unknowns
 from segtrial.data.segments import with_segments
 from segtrial.errors import FileError
 from segtrial.settings import Reading
-
-
-class Layout(NamedTuple):
-    fits: Callable[[Path], bool]
-    read: Callable[[Path], Dataset]
-
-
-LAYOUTS = (
-    Layout(Path.is_dir, read_folder),
-    Layout(lambda path: path.suffix.lower() == ".json", read_index_alone),
-    Layout(Path.exists, read_case_list),
-)
-"""The data is read by the first layout that fits it."""
 
 
 def find_cases(
@@ -42,7 +28,12 @@ def find_cases(
     `labels` is the setting, whose names a case list may use too. `corrected` are labelled cases from elsewhere.
     """
     data = data_source(data)
-    dataset = next(layout for layout in LAYOUTS if layout.fits(data)).read(data)
+    if data.is_dir():
+        dataset = read_folder(data)
+    elif data.suffix.lower() == ".json":
+        dataset = read_index_alone(data)
+    else:
+        dataset = read_case_list(data)
     if len(dataset.cases) > MAX_CASES:
         raise FileError(data, f"has {len(dataset.cases):,} cases; the limit is {MAX_CASES:,}. Use fewer cases.")
     named = {name: [value] for value, name in (known or {}).items()} | dict(labels or {})
@@ -51,7 +42,7 @@ def find_cases(
 
 
 def data_source(data: Path) -> Path:
-    """The folder or file that stands for the data."""
+    """Return the full path of the data folder or case list. For a `dataset.json`, that is its folder."""
     data = data.expanduser().resolve()
     if not data.exists():
         raise FileError(data, "does not exist. Give a data folder or a CSV case list.")

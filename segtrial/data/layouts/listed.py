@@ -28,10 +28,10 @@ def listed_file(text: str, index: Path) -> Path:
 
 
 def name_cases(
-    rows: Sequence[tuple[Path | Sequence[Path], Path | None, str | None]],
+    rows: Sequence[tuple[Sequence[Path], Path | None, str | None]],
 ) -> tuple[list[Case | None], list[Finding]]:
-    """A case for each (image or channels, label, subject), or None and an error where its name is already in use."""
-    images = [(image,) if isinstance(image, Path) else tuple(image) for image, _, _ in rows]
+    """Make a case of each (channels, label, subject). A row whose name is already in use gives None and an error."""
+    images = [tuple(channels) for channels, _, _ in rows]
     items = [[Item((path,), path.parent.parts[1:], case_name(path) or path.name) for path in own] for own in images]
     cases: list[Case | None] = []
     errors = []
@@ -83,7 +83,7 @@ def _in_any_letter_case(path: Path) -> Path | None:
 
 @functools.lru_cache(maxsize=64)
 def _by_lower_case(folder: Path, _changed: int) -> dict[str, list[Path]]:
-    """Remembered, since a list of missing files would otherwise read the folder once for each."""
+    """List a folder by lower-case name. It is cached, or each missing file of a list would read the folder again."""
     paths = defaultdict(list)
     for path in folder.iterdir():
         paths[path.name.lower()].append(path)

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -52,7 +52,7 @@ class Listing:
 
 
 def walk(root: Path, skip: Collection[Path] = ()) -> Listing:
-    """Links to folders are followed, but never back into a folder that they lie in."""
+    """List the scans and masks under `root`. Links to folders are followed, unless they lead round in a loop."""
     listing, count = Listing(), 0
     pending: list[tuple[Path, tuple[str, ...], tuple[Path, ...]]] = [(root, (), ())]
     while pending:
@@ -73,25 +73,13 @@ def walk(root: Path, skip: Collection[Path] = ()) -> Listing:
             )
         inner = {path for path in paths if path.is_dir()}
         _add_files([path for path in paths if path not in inner], names, listing)
-        pending += [(path, (*names, _composed(path.name)), (*above, real)) for path in inner]
-    listing.items = sorted(_without_twins(listing), key=lambda item: (item.folders, item.stem))
+        pending += [(path, (*names, _normalised(path.name)), (*above, real)) for path in inner]
+    listing.items = sorted(_without_duplicates(listing), key=lambda item: (item.folders, item.stem))
     return listing
 
 
-def group_channels(scans: Mapping[str, Path], labelled: Iterable[str] = ()) -> dict[str, tuple[Path, ...]]:
-    """Group nnU-Net's `case_0000` and `case_0001` as the channels of `case`. Any other file is a case by itself."""
-    numbered = {name: match for name in scans if (match := _CHANNEL.fullmatch(name))}
-    # `scan_0000` and `scan_0001` could also be two cases. They are if a mask has one of those names.
-    if numbered.keys() & set(labelled) or not any(match[2] == "0000" for match in numbered.values()):
-        numbered = {}
-    groups = defaultdict(list)
-    for name, path in sorted(scans.items()):
-        groups[numbered[name][1] if name in numbered and numbered[name][1] not in scans else name].append(path)
-    return {name: tuple(files) for name, files in groups.items()}
-
-
 def with_numbered_channels(items: Iterable[Item], labelled: Iterable[str] = ()) -> list[Item]:
-    """`group_channels` in each folder."""
+    """Join nnU-Net's `case_0000` and `case_0001` as the channels of `case`. `labelled` are the masks' names."""
     by_folder: dict[tuple[str, ...], dict[str, Path]] = defaultdict(dict)
     grouped, labelled = [], set(labelled)
     for item in items:
@@ -99,11 +87,16 @@ def with_numbered_channels(items: Iterable[Item], labelled: Iterable[str] = ()) 
             grouped.append(item)
         else:
             by_folder[item.folders][item.stem] = item.path
-    # If masks have such names in one folder, the numbers count cases in all.
+    # `scan_0000` and `scan_0001` could also be two cases. They are, in all folders, if a mask has such a name.
     are_cases = any(_CHANNEL.fullmatch(name) for scans in by_folder.values() for name in scans.keys() & labelled)
     for folders, scans in by_folder.items():
-        groups = group_channels(scans, scans if are_cases else ())
-        grouped += [Item(files, folders, name) for name, files in groups.items()]
+        numbered = {name: match for name in scans if (match := _CHANNEL.fullmatch(name))}
+        if are_cases or not any(match[2] == "0000" for match in numbered.values()):
+            numbered = {}
+        cases = defaultdict(list)
+        for name, path in sorted(scans.items()):
+            cases[numbered[name][1] if name in numbered and numbered[name][1] not in scans else name].append(path)
+        grouped += [Item(tuple(files), folders, name) for name, files in cases.items()]
     return grouped
 
 
@@ -113,9 +106,9 @@ def _add_files(paths: list[Path], folders: tuple[str, ...], listing: Listing) ->
         lowered, stem = path.name.lower(), case_name(path)
         if stem and format_by_name(path) is not DICOM:
             listing.items.append(Item((path,), folders, stem))
-        elif lowered.endswith(".img") and _composed(path.stem) not in stems:
+        elif lowered.endswith(".img") and _normalised(path.stem) not in stems:
             listing.unused.append(Finding(file=str(path), message="has no .hdr file, and was not used. Add that."))
-        elif lowered.endswith(_UNREADABLE) and _composed(path.stem) not in stems:
+        elif lowered.endswith(_UNREADABLE) and _normalised(path.stem) not in stems:
             listing.unused.append(Finding(file=str(path), message=f"is {path.suffix}, and was not used. {READABLE}"))
     if any(could_be_dicom(path) for path in paths):
         _add_dicom(paths[0].parent, folders, listing)
@@ -131,10 +124,10 @@ def _add_dicom(folder: Path, folders: tuple[str, ...], listing: Listing) -> None
             message = f"holds a series that is also in {other}. Put its slices into one folder, or remove the copy."
             listing.errors.append(Finding(file=str(folder), message=message))
         if len(index.series) == 1:
-            listing.items.append(Item((folder,), folders[:-1], _composed(folder.name), dicom=True))
+            listing.items.append(Item((folder,), folders[:-1], _normalised(folder.name), dicom=True))
         else:
             # The hash keeps a series' name the same when others are added.
-            name = f"{_composed(folder.name)}_{digest(key)[:8]}"
+            name = f"{_normalised(folder.name)}_{digest(key)[:8]}"
             listing.items.append(Item((files[0],), folders[:-1], name, dicom=True))
     for path in index.others:
         if (kind := summary(path).kind) in MASK_KINDS:
@@ -144,8 +137,8 @@ def _add_dicom(folder: Path, folders: tuple[str, ...], listing: Listing) -> None
             listing.unused.append(Finding(file=str(path), message=f"is {what}, and was not used."))
 
 
-def _without_twins(listing: Listing) -> Iterator[Item]:
-    """Of the files with one name in one folder, a NIfTI file is taken for the converted copy of the others."""
+def _without_duplicates(listing: Listing) -> Iterator[Item]:
+    """Keep one of the files that share a folder and a name. A NIfTI file is taken for the others' converted copy."""
     named = defaultdict(list)
     for item in listing.items:
         # Slicer saves the mask of `a.nrrd` as `a.seg.nrrd`.
@@ -163,5 +156,5 @@ def _without_twins(listing: Listing) -> Iterator[Item]:
                 listing.unused.append(Finding(file=str(item.path), message=message))
 
 
-def _composed(name: str) -> str:
+def _normalised(name: str) -> str:
     return unicodedata.normalize("NFC", name)
