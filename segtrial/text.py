@@ -69,5 +69,5 @@ def without_credentials(url: str) -> str:
 
 
 def markdown_text(text: object) -> str:
-    """With entities in place of all that could act as Markdown or HTML."""
+    """Escape all characters that could act as Markdown or HTML."""
     return re.sub(r"[\\`*_\[\]|!~\n#]|:(?=//)|^[-+]|[&<>\"']", lambda found: f"&#{ord(found[0])};", str(text))

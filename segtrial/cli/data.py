@@ -52,7 +52,7 @@ def check(
         "Cases": f"{result.labelled} labelled, {result.unlabelled} unlabelled, of {result.subjects} subject(s)",
         "Found": f"{len(result.errors)} error(s), {len(result.warnings)} warning(s)",
     }
-    tables = [[spread.row() for spread in result.summary], [fold.row() for fold in result.split]]
+    tables = [[each.row() for each in result.summary], [fold.row() for fold in result.split]]
     output.show(result, common, tables, facts, result.notes)
     return code
 

@@ -38,7 +38,7 @@ def load_settings(
 
 
 def only(pairs: Sequence[str], *keys: str) -> Sequence[str]:
-    """A settings file may serve several commands, but a pair that this one would ignore is a mistake."""
+    """Refuse KEY=VALUE pairs with other keys than these, since this command would ignore them."""
     for pair in pairs:
         if "=" in pair and _key(pair) not in keys:
             raise InputError(f"'{pair}' has no effect here. This command takes {', '.join(keys)}.")
@@ -46,6 +46,7 @@ def only(pairs: Sequence[str], *keys: str) -> Sequence[str]:
 
 
 def without(pairs: Sequence[str], *keys: str) -> Sequence[str]:
+    """Refuse KEY=VALUE pairs with these keys, since this command would ignore them."""
     for pair in pairs:
         if _key(pair) in keys:
             raise InputError(f"'{pair}' has no effect here. Leave it out, or see this command's --help.")

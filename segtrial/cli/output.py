@@ -39,7 +39,7 @@ def show(
     facts: Mapping[str, object] | None = None,
     notes: Sequence[str] = (),
 ) -> None:
-    """With `--json`, only the result is on stdout; what people read goes to stderr."""
+    """Print a result. With `--json`, stdout has only the JSON, and the text for people goes to stderr."""
     console = Console(stderr=common.json, highlight=False, markup=False, emoji=False)
     for rows in filter(None, tables):
         console.print(_fitted_table(rows, console.width), crop=False)

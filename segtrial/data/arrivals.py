@@ -1,4 +1,4 @@
-"""A data folder into which scans are still arriving."""
+"""Survey a data folder into which scans are still being copied."""
 
 import time
 
@@ -27,7 +27,7 @@ def settled(dataset: Dataset, seconds: float) -> tuple[Dataset, list[Finding]]:
 def survey_usable(
     dataset: Dataset, settle_seconds: float, workspace: Workspace, progress: Progress
 ) -> tuple[Survey, list[Finding]]:
-    """A survey without the cases that are bad or still arriving, and why each was skipped. One mask must be left."""
+    """Survey the cases that are valid and fully copied, and say why each other was skipped. One must have a mask."""
     dataset, arriving = settled(dataset, settle_seconds)
     survey = survey_data(dataset, workspace, progress)
     if not any(case.mask and case.mask.counts for case in survey.cases):

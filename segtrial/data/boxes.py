@@ -14,7 +14,7 @@ def box_between(low: ArrayLike, high: ArrayLike) -> Box:
 
 
 def corners(box: Box) -> tuple[np.ndarray, np.ndarray]:
-    """The first voxel, and the one after the last."""
+    """Return the index of the box's first voxel, and the index just past its last."""
     return np.array([part.start for part in box]), np.array([part.stop for part in box])
 
 
@@ -42,7 +42,7 @@ def rescaled(box: Box, source: Sequence[int], target: Sequence[int]) -> Box:
 
 
 def centre_of_most(found: np.ndarray, size: ArrayLike) -> np.ndarray:
-    """The centre of those true voxels that the fullest box of `size` holds. Specks elsewhere do not move it."""
+    """Place a box of `size` where it holds the most true voxels, and return their centre. Stray voxels are ignored."""
     fullness = ndimage.uniform_filter(found.astype(np.float32), np.ceil(size).astype(int), mode="constant")
     fullest = box_around(np.add(np.unravel_index(fullness.argmax(), found.shape), 0.5), size, found.shape)
     voxels = np.argwhere(found[fullest]) + corners(fullest)[0] + 0.5

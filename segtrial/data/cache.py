@@ -81,7 +81,7 @@ class PreparedCase:
         return _estimated(self.classes(), model_spacing(self.facts.image, resampling))
 
     def image_entry(self) -> ImageEntry:
-        """The intensities are those of the whole scan, also for a box."""
+        """Read the scan's intensities and sample points. For a box, the intensities are still the whole scan's."""
         entry = ImageEntry.read(self.image_path.with_suffix(".json"))
         return _image_entry(self.image(), entry.intensities) if self.box else entry
 
@@ -109,25 +109,25 @@ class Cache:
         return PreparedCase(case, folder / f"{image}.npy", folder / f"{classes}.npy" if classes else None)
 
     def prepare(self, cases: Sequence[CaseFacts], progress: Progress | None = None) -> list[PreparedCase]:
-        """Resample what the cache lacks. Each case is finished by a rename, so a kill loses only those in hand."""
+        """Resample the cases that the cache lacks. If the process is killed, only the unfinished cases are lost."""
         located = [self.locate(case) for case in cases]
         missing = [
             case
             for case in located
-            if not (_whole(case.image_path, ImageEntry) and _whole(case.classes_path, ClassesEntry))
+            if not (_is_intact(case.image_path, ImageEntry) and _is_intact(case.classes_path, ClassesEntry))
         ]
         self._refuse_if_too_large(missing)
         map_scans(self._prepare, missing, progress)
         return located
 
     def _prepare(self, case: PreparedCase) -> None:
-        if not _whole(case.image_path, ImageEntry):
+        if not _is_intact(case.image_path, ImageEntry):
             scan = read_image(case.facts.case.images)
             if image_facts(scan).digest != case.facts.image.digest:
                 raise FileError(scan.source, "changed after it was checked. Run the command again.")
             voxels = resample_scan(scan, case.facts.image, self.resampling)
             _store(case.image_path, voxels, _image_entry(voxels, describe(voxels)))
-        if case.classes_path and not _whole(case.classes_path, ClassesEntry):
+        if case.classes_path and not _is_intact(case.classes_path, ClassesEntry):
             values, known = cached_mask(case.facts, self.workspace)
             classes = self.resampling.classes(self.labels.to_classes(values), case.facts.image.spacing, known)
             _store(case.classes_path, classes, self._classes_entry(classes, case))
@@ -207,8 +207,8 @@ def _sample(rows: np.ndarray, most: int) -> np.ndarray:
     return rows[np.random.default_rng(0).choice(len(rows), min(most, len(rows)), replace=False)]
 
 
-def _whole(path: Path | None, kind: type[Stored]) -> bool:
-    """False for a missing or damaged entry, which is then made again."""
+def _is_intact(path: Path | None, kind: type[Stored]) -> bool:
+    """Whether a cache entry exists and can be read. One that cannot is made again."""
     if path is None:
         return True
     try:
@@ -222,7 +222,7 @@ def _whole(path: Path | None, kind: type[Stored]) -> bool:
 
 @functools.lru_cache(maxsize=2**16)
 def _require_readable(kind: type[Stored], path: Path, *version: int) -> None:
-    """Each stage of a run looks its cases up again. `version` is only a cache key, so that a changed file is read."""
+    """Read an entry once, though each task looks it up. `version` is only a cache key, so that a change is seen."""
     kind.read(path)
 
 

@@ -1,4 +1,4 @@
-"""A scan's grid as the place into which masks are put, however they are stored."""
+"""Place masks on the grid of their scan, however they are stored."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -29,6 +29,8 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Canvas:
+    """The grid of a scan, with all that is needed to place a mask on it."""
+
     source: Path
     grid: Grid
     """In RAS order."""

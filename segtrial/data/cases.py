@@ -73,7 +73,7 @@ def case_name(path: Path) -> str | None:
 
 
 def name_key(name: str) -> str:
-    """The same for all usual spellings of a label's name."""
+    """Normalise a label's name, so that letter case, hyphens and underscores do not matter."""
     return " ".join(name.casefold().replace("_", " ").replace("-", " ").split())
 
 

@@ -1,4 +1,4 @@
-"""A survey with the warnings that depend on the settings and on the stored split."""
+"""Add to a survey the warnings that depend on the settings and on the stored split."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,13 +11,14 @@ Labels = Mapping[str, Sequence[int]]
 
 
 def measured_labels(survey: Survey, labels: Labels | None) -> Labels:
-    """The mask values of each thing that is scored. `labels` is the setting of that name."""
+    """Return the mask values of each structure that is scored. `labels` is the setting of that name."""
     regions = {region.name: region.values for region in survey.dataset.regions}
     return labels or regions or {name: [value] for value, name in survey.label_names().items()}
 
 
 def with_doubts(survey: Survey, labels: Labels | None, workspace: Workspace) -> Survey:
     # Two segments may be two spellings of one name, which nobody has seen side by side.
+    """Add warnings of labels with unusual volumes, and of subjects that lie on both sides of the split."""
     declared = survey.dataset.label_names and not any(case.case.segments for case in survey.cases)
     declared = declared or any(case.case.drawn for case in survey.cases)
     # The volumes of a mask with unknown voxels are only estimates.

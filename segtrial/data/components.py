@@ -1,4 +1,4 @@
-"""Clusters of a mask: its connected parts, joined across small gaps."""
+"""Find the clusters of a mask, which are its connected components joined across small gaps."""
 
 from collections.abc import Iterable, Sequence
 
@@ -39,7 +39,7 @@ def in_one_piece(fractions: Sequence[float]) -> bool:
 
 
 def drop_strays(classes: np.ndarray, indices: Iterable[int], spacing: Sequence[float]) -> None:
-    """Keep only the largest cluster of each of these classes, in place. A stray takes the class around it."""
+    """Keep only the largest cluster of each of these classes, in place. The others take the class around them."""
     if (box := bounding_box(classes)) is None:
         return
     classes = classes[_widened(box)]

@@ -1,4 +1,4 @@
-"""An error or a warning about one file, and one line for many that are alike."""
+"""Errors and warnings about single files."""
 
 import re
 from collections import defaultdict
@@ -26,7 +26,7 @@ class Finding(Frozen):
 
 
 def summed(findings: Iterable[Finding], most: int = 1) -> tuple[Finding, ...]:
-    """With one finding in place of over `most` that differ only in their files, paths and numbers."""
+    """Merge findings that differ only in their files, paths and numbers, where there are more than `most` alike."""
     groups = defaultdict(list)
     for finding in dict.fromkeys(findings):
         groups[_PARTICULARS.sub("", finding.message)].append(finding)

@@ -27,7 +27,7 @@ class StoredFolds(Stored):
 
 
 def subject_groups(cases: Sequence[CaseFacts]) -> dict[str, str]:
-    """For each case, the first name among the cases that share its subject or its voxels."""
+    """Map each case's name to its group, which is named after the first case with the same subject or voxels."""
     joined = DisjointSet()
     for case in cases:
         first, *others = _keys(case)
@@ -77,7 +77,7 @@ def _path(survey: Survey, workspace: Workspace) -> Path:
 
 
 def _placed(survey: Survey, known: dict[str, int]) -> tuple[dict[str, int], dict[str, int]]:
-    """The labelled cases' folds by name, and `known` with what is new."""
+    """Give each labelled case a fold. Return the folds by case name, and `known` with the new cases added."""
     groups = subject_groups(survey.cases)
     placed = {groups[c.name]: known[key] for c in _to_split(survey) for key in _keys(c) if key in known}
     if not placed:
@@ -100,7 +100,7 @@ def _placed(survey: Survey, known: dict[str, int]) -> tuple[dict[str, int], dict
 
 
 def _inherited(survey: Survey, workspace: Workspace) -> dict[str, int]:
-    """The folds that were stored for this data before it was moved or copied. It is recognised by its scans."""
+    """Find the folds that were stored for this data before it was moved or copied. It is recognised by its scans."""
     scans = {_keys(case)[0] for case in _to_split(survey)}
     for path in sorted(workspace.splits.glob("*.json")):
         record = StoredFolds.read(path)
@@ -113,7 +113,7 @@ def _inherited(survey: Survey, workspace: Workspace) -> dict[str, int]:
 
 
 def _to_split(survey: Survey) -> Sequence[CaseFacts]:
-    """The labelled cases. A registration may have none, and then splits all."""
+    """Return the labelled cases, or all cases if none is labelled, as may happen in registration."""
     return survey.labelled or survey.cases
 
 

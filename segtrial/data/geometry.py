@@ -1,4 +1,4 @@
-"""Where voxels lie in the world, and the turn from a file's axis order to right-front-head (RAS)."""
+"""Where voxels lie in the world, and how a file's axes are reoriented to right-anterior-superior (RAS)."""
 
 import itertools
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ class Grid:
         return box if self.cropped(box).offset(other)[1] <= tolerance_voxels else None
 
     def around(self, other: "Grid") -> "Grid":
-        """This grid, continued until it holds the other."""
+        """Extend this grid until it covers the other."""
         corners = np.rint(np.linalg.solve(self.affine[:3, :3], other._corners() - self.affine[:3, 3:])).astype(int)
         first, last = np.minimum(corners.min(axis=1), 0), np.maximum(corners.max(axis=1) + 1, self.shape)
         return self.cropped(tuple(map(slice, first.tolist(), last.tolist())))
@@ -89,6 +89,6 @@ def slice_areas(mask: np.ndarray, axis: int) -> np.ndarray:
 
 
 def span(flags: ArrayLike) -> slice:
-    """From the first to the last true entry of a vector."""
+    """Return the slice from the first to the last true entry of a vector."""
     found = np.flatnonzero(flags)
     return slice(int(found[0]), int(found[-1]) + 1) if len(found) else slice(0, 0)

@@ -62,7 +62,10 @@ def _is_shifted(sample: np.ndarray) -> bool:
 
 
 def _is_signed_mri(sampled: np.ndarray, spread: float) -> bool:
-    """Round the body it is near 0 on average, and its values have no peak at that of air or soft tissue."""
+    """Whether the scan is MRI with negative values: it is near 0 outside the body, and lacks CT's peaks.
+
+    Those peaks are at the Hounsfield units of air and of soft tissue.
+    """
     corners = sampled[np.ix_([0, -1], [0, -1])]
     empty = np.abs(np.median(corners, axis=2)).max() <= 0.01 * spread
     air, below_air = (np.mean(np.abs(sampled - level) < 50) for level in (-1000, -1200))

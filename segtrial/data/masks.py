@@ -1,4 +1,4 @@
-"""A case's mask with what it leaves unknown: how it is read, described, and kept in the cache."""
+"""Read a case's mask with its unknown voxels, describe it, and keep it in the cache."""
 
 import math
 import zipfile
@@ -38,7 +38,7 @@ class MaskFacts(Frozen):
     few_slices: bool = False
     """It seems to be drawn on single slices, with empty ones between them that count as background."""
     known_fraction: float = 1.0
-    """Of its voxels."""
+    """The fraction of its voxels that are known."""
     estimated_counts: dict[int, int] | None = None
     """If some voxels are unknown: `counts`, with unknown slices taken to be like their neighbours."""
     drawn: tuple[int, ...] | None = None
@@ -124,19 +124,22 @@ def stored_mask(facts: MaskFacts, shape: Sequence[int], workspace: Workspace) ->
 
 
 def mask_mark(mask: np.ndarray) -> str:
-    """A quick hash of an (x, y, z) mask that survives saving it again in any format. Empty masks have none."""
+    """Hash an (x, y, z) mask in a way that survives saving it again in any format. An empty mask gives "".
+
+    The workspace remembers these hashes, or marks, to recognise predictions that nobody has corrected.
+    """
     if (box := bounding_box(mask)) is None:
         return ""
     return digest(mask.shape, [part.start for part in box], voxel_hash(mask[box].astype(np.uint32)))
 
 
 def empty_mark(case: str, shape: Sequence[int]) -> str:
-    """Empty masks are all alike, so only their cases' names tell them apart."""
+    """Make the mark of an empty mask. Those are all alike, so only their cases' names tell them apart."""
     return digest("empty", case, shape)
 
 
 def is_untouched_prediction(mask: Path, scan: Path | None = None) -> bool:
-    """By the signature in the file's header."""
+    """Whether segtrial predicted the mask and nobody has edited it since, by the signature in its header."""
     origin = format_by_name(mask).module.origin(mask)
     if origin == "" and scan:
         # Version 0.1.0 named no model in its signatures. Phantoms name none either, but their scans are signed too.

@@ -24,7 +24,10 @@ def outliers(cases: Sequence[CaseFacts]) -> Iterator[Finding]:
 
 
 def label_outliers(cases: Sequence[CaseFacts], labels: Mapping[str, Sequence[int]], named: bool) -> Iterator[Finding]:
-    """Of the labelled `cases`. `named` says that someone has declared the labels to be different things."""
+    """Warn of labels with an unusual volume, and of two labels that never share a mask and so may be one structure.
+
+    `cases` are labelled. With `named`, the user has declared the labels to be different, and only volumes are checked.
+    """
     volumes = {name: np.array([volume_ml(case, values) for case in cases]) for name, values in labels.items()}
     for name, found in volumes.items():
         yield from _volumes(cases, name, found)
@@ -44,7 +47,7 @@ def label_outliers(cases: Sequence[CaseFacts], labels: Mapping[str, Sequence[int
 
 
 def _intensities(cases: Sequence[CaseFacts], channel: int) -> Iterator[Finding]:
-    """The scale of MRI is free, and each scan is z-scored, so only CT and its absence can stand out."""
+    """Warn of scans that differ from most in being CT, or in their window. MRI has no fixed scale to compare."""
     own = {case.name: case.image.channels[channel] for case in cases}
     ct, others = ([case for case in cases if own[case.name].ct == kind] for kind in (True, False))
     shifted = [case for case in others if own[case.name].shifted]
@@ -74,7 +77,7 @@ def _spacings(cases: Sequence[CaseFacts]) -> Iterator[Finding]:
 
 
 def _volumes(cases: Sequence[CaseFacts], name: str, volumes: np.ndarray) -> Iterator[Finding]:
-    """Lesions differ much in size, and the limit widens with their spread."""
+    """Warn of masks in which a label's volume is far from the median. The limit is wider if volumes vary much."""
     if (present := volumes > 0).sum() < _LEAST_MASKS:
         return
     usual = np.median(volumes[present])

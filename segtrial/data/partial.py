@@ -25,7 +25,7 @@ _ABRUPT, _MOSTLY = 2, 0.8
 
 
 def with_unknowns(dataset: Dataset, reading: Reading, named: Mapping[str, Sequence[int]]) -> Dataset:
-    """Tell each case what its mask leaves unknown. `named` gives more names that a case list may use for values."""
+    """Record in each case what its mask leaves unknown. `named` gives more label names that a case list may use."""
     declared = dataset.label_names or {}
     ignored = {value for value, name in declared.items() if name_key(name) == IGNORE}
     if reading.ignore_value is not None:
@@ -66,10 +66,10 @@ def _drawn(case: Case, values: Mapping[str, Sequence[int]], dataset: Dataset) ->
 
 
 def drawn_slices(mask: np.ndarray, spacing: Sequence[float], stored_axis: int) -> np.ndarray:
-    """Boolean (x, y, z): the slices in which something is drawn.
+    """Return (x, y, z) booleans that are true throughout each slice in which something is drawn.
 
-    They run in the directions in which the drawing has gaps or is flat. A thick block of them, which shows no
-    direction, is taken to be in the scan's own slices: its thick ones, or those along `stored_axis`.
+    The slices may lie along any axis, which is recognised by the drawing being flat or having gaps along it. A solid
+    block shows no axis, so the scan's own slices are assumed: its thick ones, or else those along `stored_axis`.
     """
     if (box := bounding_box(mask)) is None:
         return np.zeros(mask.shape, bool, "F")
@@ -80,7 +80,7 @@ def drawn_slices(mask: np.ndarray, spacing: Sequence[float], stored_axis: int) -
         own = own if own in sparse else sparse[-1]
     elif not is_thick and min(mask.shape) > 1:
         areas = [slice_areas(rest, axis) for axis in range(3)]
-        sheets = [_sheets(areas[axis], spacing, axis) for axis in range(3)]
+        sheets = [_thin_runs(areas[axis], spacing, axis) for axis in range(3)]
         order = sorted(range(3), key=lambda axis: -areas[axis][sheets[axis]].sum())
         if sum(area[own_sheets].sum() for area, own_sheets in zip(areas, sheets, strict=True)) > _MOSTLY * rest.sum():
             own = order[0]
@@ -92,8 +92,8 @@ def drawn_slices(mask: np.ndarray, spacing: Sequence[float], stored_axis: int) -
     return chosen[0][:, None, None] | chosen[1][:, None] | chosen[2]
 
 
-def _sheets(areas: np.ndarray, spacing: Sequence[float], axis: int) -> np.ndarray:
-    """Which slices lie in a flat run that begins and ends abruptly, from the foreground voxels of each."""
+def _thin_runs(areas: np.ndarray, spacing: Sequence[float], axis: int) -> np.ndarray:
+    """Find the thin runs of slices whose foreground begins and ends abruptly. `areas` is each slice's voxel count."""
     padded, sheets = np.pad(areas, 1), np.zeros(len(areas), bool)
     rises, falls = np.flatnonzero(areas > _ABRUPT * padded[:-2]), np.flatnonzero(areas > _ABRUPT * padded[2:])
     for first in rises:
@@ -115,9 +115,10 @@ def on_few_slices(drawn: np.ndarray, spacing: Sequence[float], axis: int) -> boo
 
 
 def completed(mask: np.ndarray, known: np.ndarray | None, spacing: Sequence[float]) -> np.ndarray:
-    """An (x, y, z) mask in which the unknown voxels near the foreground repeat the nearest known ones.
+    """Fill the unknown voxels near the foreground of an (x, y, z) mask with the nearest known values.
 
-    It estimates the structures' sizes and pieces, which drawn slices alone would misstate. It is never learned.
+    This estimates the structures' sizes and components, which the drawn slices alone would misstate. No model is
+    trained on it.
     """
     if known is None or (box := bounding_box(mask)) is None:
         return mask

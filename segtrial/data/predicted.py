@@ -11,7 +11,7 @@ from segtrial.storage.workspace import Workspace
 
 
 def remember_predictions(marks: Iterable[str], workspace: Workspace) -> None:
-    """`marks` are those of `mask_mark`. A prediction creates no workspace."""
+    """Record the `mask_mark` of each predicted mask, if the workspace exists. A prediction does not create one."""
     if workspace.marker.exists():
         workspace.predicted.mkdir(exist_ok=True)
         for path in (workspace.predicted / mark for mark in marks):

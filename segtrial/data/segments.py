@@ -98,7 +98,7 @@ def with_segments(
 
 
 def _own_segments(case: Case) -> tuple[Segment, ...] | None:
-    """With the values that their files give them. None for a mask of plain numbers."""
+    """List a case's segments, with the values that their files give them. None if the mask has only numbers."""
     assert case.label is not None
     given = case.segments
     if given is None and case.label.is_dir():
@@ -142,7 +142,7 @@ def _chosen(spelled: dict[str, str], order: Sequence[str], source: Path) -> list
 def _numbered(
     keys: list[str], found: list[Segment], declared: Mapping[int, str], ordered: bool, from_index: bool
 ) -> dict[str, int]:
-    """A declared name has its value. The others keep their files' values if those agree, and else count up."""
+    """Give each segment a mask value: the declared one, else that of its files if those agree, else the next free."""
     values = {name_key(name): value for value, name in declared.items() if name_key(name) in keys}
     own = defaultdict(set)
     for each in found:

@@ -88,20 +88,20 @@ def case_hashes(case: CaseFacts) -> set[str]:
 
 
 def unseen(cases: Sequence[CaseFacts], trained_on: Iterable[str]) -> list[CaseFacts]:
-    """The cases that have none of these marks of `training_hashes`."""
+    """Return the cases that a model did not learn from. `trained_on` is the model's `training_hashes`."""
     seen = set(trained_on)
     return [case for case in cases if not case_hashes(case) & seen]
 
 
 def content_hashes(case: CaseFacts) -> set[str]:
-    """Those of the image and of the mask. Empty masks are all alike, and have none."""
+    """The hashes of a case's image and mask. Empty masks are all alike, so they have none."""
     if case.mask and case.mask.counts:
         return {case.image.voxels, digest("mask", case.mask.digest)}
     return {case.image.voxels}
 
 
 def training_hashes(cases: Sequence[CaseFacts]) -> tuple[str, ...]:
-    """What a model stores of its training cases. A mask that different scans share, as a template, marks none."""
+    """The hashes that a model stores of its training cases. A mask that several scans share is left out."""
     scans = Counter(mask for mask, _ in {(case.mask.digest, case.image.voxels) for case in cases if case.mask})
     shared = {digest("mask", mask) for mask, count in scans.items() if count > 1}
     return tuple(sorted({mark for case in cases for mark in case_hashes(case)} - shared))
@@ -143,7 +143,7 @@ def folds_of(survey: Survey, workspace: Workspace) -> dict[str, list[str]]:
 
 
 def parted_subjects(survey: Survey, workspace: Workspace) -> Iterator[Finding]:
-    """A warning if a subject has labelled scans on both sides of a fold."""
+    """Warn if a subject has labelled scans both in a fold and outside it."""
     groups, members = subject_groups(survey.cases), defaultdict(set)
     for case in survey.labelled:
         members[groups[case.name]].add(case.name)

@@ -14,7 +14,7 @@ from segtrial.storage.tables import Records, Tabular
 from segtrial.text import by, some
 
 
-class Spread(Frozen):
+class ValueRange(Frozen):
     """The least, median and greatest of one quantity over the cases. Each is one number, or one for each axis."""
 
     name: str
@@ -45,7 +45,7 @@ class CheckResult(Tabular):
     unlabelled: int = 0
     errors: tuple[Finding, ...]
     warnings: tuple[Finding, ...] = ()
-    summary: tuple[Spread, ...] = ()
+    summary: tuple[ValueRange, ...] = ()
     subjects: int = 0
     split: tuple[Fold, ...] = ()
     notes: tuple[str, ...] = ()
@@ -59,7 +59,7 @@ class CheckResult(Tabular):
 
     def tables(self) -> dict[str, Records]:
         return {
-            "summary": [spread.row() for spread in self.summary],
+            "summary": [each.row() for each in self.summary],
             "split": [fold.row() for fold in self.split],
             "errors": [finding.model_dump() for finding in self.errors],
             "warnings": [finding.model_dump() for finding in self.warnings],
@@ -69,7 +69,7 @@ class CheckResult(Tabular):
 def summarise(
     survey: Survey, labels: Mapping[str, Sequence[int]] | None = None, folds: Mapping[str, Sequence[str]] | None = None
 ) -> CheckResult:
-    """`labels` is the setting of that name, and `folds` has the cases that each fold holds out."""
+    """Summarise a survey. `labels` is the setting of that name, and `folds` has the cases that each holds out."""
     unlabelled = {case.name for case in survey.cases if not case.mask}
     labelled = sum(case.label is not None and case.name not in unlabelled for case in survey.dataset.cases)
     warnings, groups = list(survey.warnings), subject_groups(survey.cases)
@@ -81,7 +81,7 @@ def summarise(
         unlabelled=len(survey.dataset.cases) - labelled,
         errors=survey.errors,
         warnings=tuple(warnings),
-        summary=tuple(_spreads(survey, labels)) if survey.cases else (),
+        summary=tuple(_ranges(survey, labels)) if survey.cases else (),
         subjects=len(set(groups.values())),
         split=tuple(
             Fold(fold=fold, subjects=len({groups[name] for name in names}), cases=tuple(names))
@@ -91,27 +91,27 @@ def summarise(
     )
 
 
-def _spreads(survey: Survey, labels: Mapping[str, Sequence[int]] | None) -> list[Spread]:
+def _ranges(survey: Survey, labels: Mapping[str, Sequence[int]] | None) -> list[ValueRange]:
     images = [case.image for case in survey.cases]
-    spreads = [
-        _spread("Size, voxels", [image.shape for image in images]),
-        _spread("Spacing, mm", [image.spacing for image in images]),
+    ranges = [
+        _range("Size, voxels", [image.shape for image in images]),
+        _range("Spacing, mm", [image.spacing for image in images]),
     ]
     for index, channels in enumerate(zip(*(image.channels for image in images), strict=True)):
         name = f"Channel {index}" + (" (CT)" if np.mean([channel.ct for channel in channels]) > 0.5 else "")
-        spreads.append(_spread(f"{name}, 0.5th percentile", [[channel.low] for channel in channels]))
-        spreads.append(_spread(f"{name}, 99.5th percentile", [[channel.high] for channel in channels]))
+        ranges.append(_range(f"{name}, 0.5th percentile", [[channel.low] for channel in channels]))
+        ranges.append(_range(f"{name}, 99.5th percentile", [[channel.high] for channel in channels]))
     absent = []
     for name, values in measured_labels(survey, labels).items():
         if volumes := [[volume] for case in survey.cases if (volume := volume_ml(case, values))]:
-            spreads.append(_spread(f"{name} in {len(volumes)} cases, ml", volumes))
+            ranges.append(_range(f"{name} in {len(volumes)} cases, ml", volumes))
         else:
             absent.append(name)
     if absent:
-        spreads.append(_spread(f"{some(absent)} in 0 cases, ml", [[0]]))
-    return spreads
+        ranges.append(_range(f"{some(absent)} in 0 cases, ml", [[0]]))
+    return ranges
 
 
-def _spread(name: str, rows: Sequence[Sequence[float]]) -> Spread:
+def _range(name: str, rows: Sequence[Sequence[float]]) -> ValueRange:
     least, median, greatest = np.percentile(rows, [0, 50, 100], axis=0).tolist()
-    return Spread(name=name, least=least, median=median, greatest=greatest)
+    return ValueRange(name=name, least=least, median=median, greatest=greatest)

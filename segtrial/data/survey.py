@@ -25,7 +25,7 @@ _WRONG_UNIT = 50
 
 
 class Survey(Stored):
-    """A data set with the facts of its sound cases, and all findings."""
+    """A data set with the facts of its valid cases, and all errors and warnings."""
 
     VERSION = 2
     MIGRATIONS = {1: same_values}
@@ -54,7 +54,7 @@ class Survey(Stored):
         return {value: f"{name} (value {value})" if name in unions else name for value, name in names.items()}
 
     def digest(self) -> str:
-        """Covers the cases' names, voxels, spacings and masks, but not where the files lie."""
+        """Hash the cases' names, voxels, spacings and masks, but not where the files lie."""
         content = [(case.name, case.image.digest, case.mask and case.mask.digest) for case in self.cases]
         return digest(content, self.dataset.label_names, self.dataset.modalities)
 
@@ -86,21 +86,21 @@ class Survey(Stored):
 def survey_data(
     dataset: Dataset, workspace: Workspace, progress: Progress | None = None, needs_masks: bool = True
 ) -> Survey:
-    """Files that have not changed since they were last read are not read again."""
+    """Read and check every case. Files that have not changed since they were last read are not read again."""
     results = map_scans(lambda case: case_facts(case, workspace), dataset.cases, progress)
     errors = [*dataset.errors, *(error for found in results if isinstance(found, list) for error in found)]
     read = [found for found in results if isinstance(found, CaseFacts)]
     channels = _usual_channels(read, dataset)
     voxel_mm = statistics.median_high([min(case.image.spacing) for case in read] or [1.0])
-    misfits = {case.name: list(_misfits(case, dataset, channels, voxel_mm)) for case in read}
-    errors += [error for found in misfits.values() for error in found]
-    cases = [with_prediction_noted(case, workspace) for case in read if not misfits[case.name]]
-    oddities = list(_oddities(cases))
+    case_errors = {case.name: list(_case_errors(case, dataset, channels, voxel_mm)) for case in read}
+    errors += [error for found in case_errors.values() for error in found]
+    cases = [with_prediction_noted(case, workspace) for case in read if not case_errors[case.name]]
+    case_warnings = list(_case_warnings(cases))
     cases = [case.without_mask() if case.mask and not case.mask.known_fraction else case for case in cases]
     if not errors and (needs_masks or not cases) and not any(case.mask and case.mask.counts for case in cases):
         message = "has no labelled case. Add masks with foreground, named like their images, to labels/."
         errors.append(Finding(file=str(dataset.source), message=message))
-    warnings = [*dataset.warnings, *(found for case in cases for found in case.warnings), *oddities]
+    warnings = [*dataset.warnings, *(found for case in cases for found in case.warnings), *case_warnings]
     warnings = [*summed(warnings), *outliers(cases)]
     return Survey(dataset=dataset, cases=tuple(cases), errors=summed(errors, _MOST_ALIKE), warnings=tuple(warnings))
 
@@ -128,7 +128,7 @@ def _usual_channels(cases: Sequence[CaseFacts], dataset: Dataset) -> int:
     return len(dataset.modalities) if dataset.modalities else max(counts, key=counts.__getitem__, default=0)
 
 
-def _misfits(case: CaseFacts, dataset: Dataset, channels: int, voxel_mm: float) -> Iterator[Finding]:
+def _case_errors(case: CaseFacts, dataset: Dataset, channels: int, voxel_mm: float) -> Iterator[Finding]:
     if not 1 / _WRONG_UNIT < min(case.image.spacing) / voxel_mm < _WRONG_UNIT:
         yield Finding(
             file=str(case.case.images[0]),
@@ -152,7 +152,7 @@ def _misfits(case: CaseFacts, dataset: Dataset, channels: int, voxel_mm: float) 
                 )
 
 
-def _oddities(cases: Sequence[CaseFacts]) -> Iterator[Finding]:
+def _case_warnings(cases: Sequence[CaseFacts]) -> Iterator[Finding]:
     first_with: dict[str, CaseFacts] = {}
     for case in cases:
         if (twin := first_with.setdefault(case.image.voxels, case)) is not case:

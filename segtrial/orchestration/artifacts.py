@@ -52,14 +52,14 @@ def describe_run(log: RunLog, page: Page) -> None:
 
 
 def show_summary(page: Page, run_url: str | None = None) -> None:
-    """In Prefect. `run_url` is that of the run in MLflow."""
+    """Show a run's summary in Prefect. `run_url` is the run's page in MLflow."""
     page, links = _with_advice(page), {_IN_MLFLOW: run_url} if run_url else {}
     _show(create_markdown_artifact, page.markdown(links), "summary", description=markdown_text(page.headline))
     _lead_log_with(page.text(links))
 
 
 def show_scores(log: RunLog, scores: Scores) -> None:
-    """In MLflow and in Prefect, with the warnings."""
+    """Log the scores and their warnings to MLflow, and show the scores in Prefect."""
     if scores.cases:
         log_scores(log, scores, scores.pictures)
         show_table("scores", label_rows(ScoreResult(**score_fields(scores))))
@@ -73,7 +73,7 @@ def show_scores(log: RunLog, scores: Scores) -> None:
 
 
 def may_show_scans() -> bool:
-    """A slice of a patient's scan goes only to a Prefect server on this machine, unless the user says otherwise."""
+    """Whether pictures of scans may go to Prefect. By default they go only to a server on this machine."""
     if chosen := os.environ.get(PICTURES_SETTING):
         return chosen.lower() in ("1", "true", "yes")
     return is_loopback(urlsplit(get_current_settings().api.url or "").hostname or "")
@@ -102,7 +102,10 @@ def show_least_trusted(result: Predictions) -> None:
 
 
 def _lead_log_with(text: str) -> None:
-    """A run's page opens on its log, oldest line first, and orders artifacts at random. So date this at the start."""
+    """Put text at the top of the flow run's log, by dating it at the run's start.
+
+    The run's page opens on its log, oldest line first, and shows artifacts in no fixed order.
+    """
     entry = LogCreate(
         name="summary",
         level=logging.INFO,
@@ -128,7 +131,7 @@ def _with_advice(page: Page) -> Page:
 
 
 def _show(create: Callable[..., object], content: str, key: str, description: str, **texts: str) -> None:
-    """A finished training must not fail, or wait, for want of a picture."""
+    """Create an artifact in Prefect. If Prefect is down, only warn, so that a finished training is not lost."""
     if member := member_name():
         # Prefect allows only these characters in a key. The digest keeps apart the names that lose others.
         words = re.sub(r"[^a-z0-9]+", "-", member.lower()).strip("-")

@@ -1,4 +1,4 @@
-"""The start of a comparison in MLflow, and the progress of its runs."""
+"""Start a comparison in MLflow, and run its trainings."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -39,7 +39,7 @@ class OpenComparison:
 def open_comparison(
     store: Store, survey: Survey, requested: SettingsFile, planned: PlannedComparison, meter: Meter
 ) -> Iterator[OpenComparison]:
-    """The comparison's folder, and its parent run in MLflow, which ends as the block does."""
+    """Find or create the comparison's folder and its parent run in MLflow. That run ends when the block does."""
     workspace = store.workspace
     folder = workspace.root / "comparisons" / comparison_identity(requested, planned.specs, survey, planned.splits)
     parent = parent_run(

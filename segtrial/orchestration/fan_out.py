@@ -18,7 +18,7 @@ def has_workers() -> bool:
 
 
 def fan_out(task: Task, calls: Mapping[str, tuple]) -> Iterator[tuple[str, Any]]:
-    """Each call's name with its result or its exception, as they end."""
+    """Call the task once for each named tuple of arguments. Yield each name with its result or exception."""
     named = {name: with_name(task, name) for name in calls}
     if has_workers():
         futures = {named[name].submit(*arguments): name for name, arguments in calls.items()}
@@ -34,7 +34,7 @@ def fan_out(task: Task, calls: Mapping[str, tuple]) -> Iterator[tuple[str, Any]]
 
 
 def gather(task: Task, calls: Mapping[str, tuple]) -> list[Any]:
-    """The results in the order of the calls. The first failure is raised."""
+    """Like `fan_out`, but return the results in the order of the calls, and raise the first failure."""
     results = {}
     for name, outcome in fan_out(task, calls):
         if isinstance(outcome, Exception):
@@ -44,13 +44,13 @@ def gather(task: Task, calls: Mapping[str, tuple]) -> list[Any]:
 
 
 def scan_parts(verb: str, scans: int) -> dict[str, slice]:
-    """Named parts of a list of scans, one for each task."""
+    """Divide a list of scans among tasks. Return each task's name, and the slice of the list that it gets."""
     count = max(1, math.ceil(scans / _SCANS_A_TASK)) if has_workers() else 1
     return {f"{verb} {part + 1} of {count}" if count > 1 else verb: slice(part, None, count) for part in range(count)}
 
 
 def with_name(task: Task, name: str) -> Task:
-    """The task, with this name for its run. Prefect would take braces in it for placeholders."""
+    """Return the task with this name for its run. Braces are escaped, since Prefect takes them for placeholders."""
     return task.with_options(task_run_name=name.replace("{", "{{").replace("}", "}}"))
 
 

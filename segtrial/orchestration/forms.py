@@ -1,4 +1,4 @@
-"""Runs that a form or a schedule started: what people typed is tidied, and a mistake gives one message."""
+"""Tidy the text that people type into Prefect's forms, and report a mistake in it with one message."""
 
 import functools
 import logging
@@ -32,8 +32,8 @@ class Skipped(SegtrialError):
     """A scheduled run has nothing to do. It ends as Cancelled."""
 
 
-class _Quiet(logging.Filter):
-    """Prefect repeats an error, with a traceback, for the task, the flow and the engine."""
+class _DropRepeats(logging.Filter):
+    """Drops Prefect's repeats of an error that segtrial has explained. There is one for task, flow and engine."""
 
     def filter(self, record: logging.LogRecord) -> bool:
         error = record.exc_info[1] if record.exc_info else None
@@ -42,7 +42,7 @@ class _Quiet(logging.Filter):
 
 
 def from_form(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
-    """Decorates a flow's function. A call from a script or the command line is left as it is."""
+    """Decorate a flow's function, for runs that a form or a schedule starts. Other calls are left as they are."""
 
     @functools.wraps(function)
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
@@ -50,7 +50,7 @@ def from_form(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
         if not (context and context.flow_run and context.flow_run.deployment_id):
             return function(*arguments, **keywords)
         for name in ("prefect.flow_runs", "prefect.task_runs"):
-            logging.getLogger(name).addFilter(_Quiet())
+            logging.getLogger(name).addFilter(_DropRepeats())
         try:
             return function(*map(tidied, arguments), **{name: tidied(value) for name, value in keywords.items()})
         except Skipped as reason:
@@ -68,7 +68,7 @@ def is_scheduled() -> bool:
 
 
 def tidied(value: Any) -> Any:
-    """Without the white space and the quotes that come with a pasted path or URI."""
+    """Remove the white space and the quotes that come with a pasted path or URI."""
     if isinstance(value, tuple | list):
         return type(value)(map(tidied, value))
     if not isinstance(value, str):
@@ -78,7 +78,7 @@ def tidied(value: Any) -> Any:
 
 
 def in_form_words(message: str) -> str:
-    """With the form's fields in place of flags: 'Give --fold all.' becomes 'Give settings.fold all.'"""
+    """Replace flags with the form's fields: 'Give --fold all.' becomes 'Give settings.fold all.'"""
 
     def field(found: re.Match) -> str:
         # The first alternative is a command in backticks, which stays a command.

@@ -1,4 +1,4 @@
-"""Keep Prefect's record of flow runs true, through dead processes and outages of its server.
+"""Keep the states of Prefect's flow runs right, even if a process dies or the server is down.
 
 Each flow run at work in a workspace holds a lock, which the system frees if it dies.
 """
@@ -70,7 +70,7 @@ def end_tasks(flow_run_id: str, name_ending: str = "") -> None:
 
 
 def prefect_answers() -> bool:
-    """A new client does not retry a refused connection. The flow's own would, for a minute on each call."""
+    """Whether Prefect's server is up. A new client asks, since the flow's own would retry for a minute."""
     with temporary_settings({"client.max_retries": 0}), get_client(sync_client=True) as client:
         return client.api_healthcheck() is None
 
@@ -85,5 +85,5 @@ def prefect_ui() -> str:
 
 @cache
 def ui_of(api_url: str) -> str:
-    """Prefect works this out only on import. Prefect Cloud's UI has another host and path than its API."""
+    """Derive the UI's address from the API's, which Prefect does only on import. On Prefect Cloud the two differ."""
     return PrefectSettings(api=APISettings(url=api_url)).ui_url or ""

@@ -44,7 +44,7 @@ def as_member(name: str) -> Iterator[None]:
 
 
 def member_name() -> str:
-    """Empty outside a comparison."""
+    """The name of the comparison's run that is in progress. It is empty outside a comparison."""
     return _member.get()
 
 

@@ -1,4 +1,4 @@
-"""Errors in users' code, reported at their own file and line."""
+"""Report errors in users' code at their own file and line."""
 
 import inspect
 import re
@@ -33,7 +33,7 @@ def fault_at(function: Callable[..., Any], message: str) -> FileError:
 
 
 def faults_in(function: Callable[..., Any], what: str) -> AbstractContextManager[None]:
-    """For a block that calls a user's function, or something that the function made."""
+    """Report the errors of a block that calls a user's function, or something that the function made."""
     return faults_of(what, place_of(function))
 
 

@@ -54,7 +54,10 @@ def load(*plugins: str | Path) -> tuple[str, ...]:
 
 
 def load_served() -> None:
-    """A plug-in that was broken after `up` began must not stop flows that use none, so its error waits."""
+    """Load the plug-ins of `segtrial up`. An error is kept until `require_loaded` raises it inside a flow.
+
+    A plug-in that was broken after `up` began would otherwise stop the flows from being imported.
+    """
     _served_errors.clear()
     for plugin in os.environ.get(SERVED, "").splitlines():
         try:
@@ -64,7 +67,7 @@ def load_served() -> None:
 
 
 def require_loaded(plugins: Iterable[str]) -> None:
-    """Flows call this in place of `load`, because their settings may come from anyone who can reach Prefect."""
+    """Refuse plug-ins that are not loaded yet. Flows load none, as anyone who reaches Prefect can set their names."""
     if _served_errors:
         raise _served_errors[0]
     if missing := [plugin for plugin in plugins if absolute(plugin) not in _loaded]:

@@ -18,33 +18,33 @@ from typing import Any
 from segtrial.errors import FileError
 from segtrial.plugins.faults import is_library
 
-_KEPT, _RECEIVED = "segtrial_sources", "segtrial_received"
+_SOURCES, _RECEIVED = "segtrial_sources", "segtrial_received"
 
 _imported_texts: dict[str, tuple[ModuleSpec, str]] = {}
 """Each imported file's text when it was first seen. `importlib.reload` gives its module a new spec."""
 
 
 def sources(function: Callable[..., Any]) -> dict[str, str]:
-    """Texts by file name: the function's module, and the user's own modules that it imports.
+    """Return the source of a function's module, and of the user's own modules that it imports, by file name.
 
     A function of a script, a notebook or another function has no module to itself. It is represented by its own
     text, with the functions, classes and values that it refers to.
     """
     # Kept on the function, so that they travel with it to other processes, and no later edit changes them.
-    if not hasattr(function, _KEPT):
+    if not hasattr(function, _SOURCES):
         refresh_sources(function)
-    return getattr(function, _KEPT)
+    return getattr(function, _SOURCES)
 
 
 def refresh_sources(function: Callable[..., Any]) -> None:
-    """Read them again, since a notebook's cell may have been run again, or a module reloaded."""
+    """Read a function's sources again, since a notebook's cell may have been run again, or a module reloaded."""
     if hasattr(function, _RECEIVED):
         return
-    reader = _Reader(function.__module__.partition(".")[0])
-    reader.add(function.__name__, function)
-    if reader.definitions:
-        reader.files[f"{function.__name__}.py"] = "\n".join(reader.definitions.values())
-    setattr(function, _KEPT, reader.files)
+    collector = _SourceCollector(function.__module__.partition(".")[0])
+    collector.add(function.__name__, function)
+    if collector.definitions:
+        collector.files[f"{function.__name__}.py"] = "\n".join(collector.definitions.values())
+    setattr(function, _SOURCES, collector.files)
 
 
 def mark_received(function: Callable[..., Any]) -> None:
@@ -53,8 +53,8 @@ def mark_received(function: Callable[..., Any]) -> None:
         setattr(function, _RECEIVED, True)
 
 
-class _Reader:
-    """Follows all that a function refers to. Libraries are left out, except for the plug-in's own `package`."""
+class _SourceCollector:
+    """Collects the source of all that a function refers to. Libraries are left out, but for the plug-in's `package`."""
 
     def __init__(self, package: str) -> None:
         self.package = package
@@ -69,7 +69,7 @@ class _Reader:
         elif _is_importable(thing):
             self._add_module(sys.modules[thing.__module__])
         elif not any(thing is each for each in self._entered):
-            text, parts = _taken_apart(name, thing)
+            text, parts = _text_and_parts(name, thing)
             self.definitions.setdefault(f"{name} {text}", text)
             if parts:
                 self._entered.append(thing)
@@ -99,8 +99,8 @@ def _is_importable(thing: Any) -> bool:
     return module != "__main__" and module in sys.modules and "<" not in getattr(thing, "__qualname__", "")
 
 
-def _taken_apart(name: str, thing: Any) -> tuple[str, dict[str, Any]]:
-    """A thing's own text, and the things that it is made of or refers to, by name."""
+def _text_and_parts(name: str, thing: Any) -> tuple[str, dict[str, Any]]:
+    """Return an object's own text, and the objects that it is made of or refers to, by name."""
     if inspect.isfunction(function := inspect.unwrap(thing)):
         return _text_of_function(function), _referred_to(function)
     if isinstance(thing, property):

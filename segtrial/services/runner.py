@@ -1,4 +1,4 @@
-"""The process that serves the deployments. It starts a process for each run, so its own memory does not grow."""
+"""Serve the deployments. Each run gets a process of its own, so that this one's memory does not grow."""
 
 import asyncio
 import logging

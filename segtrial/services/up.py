@@ -94,7 +94,7 @@ def run_service(
 
 
 def _restart_stopped(servers: Sequence[Watched]) -> None:
-    """One that cannot start again ends the service, with the end of its log."""
+    """Restart the servers that have stopped. If one cannot start, the error shows the end of its log."""
     for server, ready in servers:
         if server.process.poll() is not None:
             logger.warning("%s stopped, and is started again. See %s.", server.name, server.log)

@@ -1,4 +1,4 @@
-"""What runs on each Dask worker before its first task."""
+"""Set up and check each Dask worker before its first task."""
 
 import os
 import socket
@@ -62,14 +62,14 @@ def require_reach(client: Client, workspace: Workspace, paths: Sequence[Path]) -
     name = f"reach-{uuid.uuid4().hex}"
     try:
         with workspace.lock(name):
-            found = client.run(_obstacle, workspace, name, paths, source_digest(), on_error="return")
+            found = client.run(_why_unusable, workspace, name, paths, source_digest(), on_error="return")
     finally:
         (workspace.root / "locks" / f"{name}.lock").unlink(missing_ok=True)
     if problems := sorted({str(problem) for problem in found.values() if problem}):
         raise InputError("\n  ".join(["The workers cannot start:", *problems]))
 
 
-def _obstacle(workspace: Workspace, lock: str, paths: Sequence[Path], source: str) -> str | None:
+def _why_unusable(workspace: Workspace, lock: str, paths: Sequence[Path], source: str) -> str | None:
     host = socket.gethostname()
     if unseen := [path for path in (workspace.marker, *paths) if not path.exists()]:
         return f"{host} does not see {unseen[0]}. Put the data and the workspace on a shared file system."

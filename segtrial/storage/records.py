@@ -48,12 +48,12 @@ def atomic_write(path: Path, private: bool = False) -> Iterator[IO[bytes]]:
 
 
 def same_values(values: dict[str, Any]) -> dict[str, Any]:
-    """The migration to a format whose additions all have defaults."""
+    """Migrate a record unchanged, to a format whose new fields all have defaults."""
     return values
 
 
 class _NewerFormat(Exception):
-    """Not a `ValueError`, which pydantic would report as a bad value."""
+    """A record is newer than this segtrial. This is no `ValueError`, which pydantic would report as a bad value."""
 
 
 class Stored(Frozen):

@@ -28,7 +28,7 @@ class Tabular(Frozen):
 
     @abstractmethod
     def tables(self) -> dict[str, Records]:
-        """By their names. The first is the one that is shown."""
+        """The result's tables by name. The first is the one that a notebook shows."""
 
     def to_frame(self, table: str | None = None) -> "pandas.DataFrame":
         """One of `tables` as a data frame, by default the first."""

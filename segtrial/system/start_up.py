@@ -20,9 +20,10 @@ def claim_process() -> None:
 
 
 def collect_less_garbage() -> None:
-    """Importing TensorFlow, Prefect and MLflow makes a million objects that last as long as the process.
+    """Make Python's garbage collector run less often, which saves seconds at start-up and on exit.
 
-    By default Python searches them for garbage many times during the imports and again on exit, which takes seconds.
+    Importing TensorFlow, Prefect and MLflow makes a million objects that last as long as the process. By default Python
+    searches them for garbage many times.
     """
     gc.set_threshold(_NEW_OBJECTS)
     atexit.register(gc.freeze)

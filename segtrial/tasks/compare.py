@@ -29,7 +29,7 @@ def plan_all(survey: Path, specs: list[RunSpec], workspace: Path) -> PlannedComp
 
 @uncached_task
 def prepare_all(survey: Path, specs: Sequence[RunSpec], workspace: Path, part: slice) -> None:
-    """`part` picks this task's cases from the survey."""
+    """Resample scans into the caches that the runs need. `part` picks this task's cases from the survey."""
     for cache, cases in cases_by_cache(Survey.read(survey), specs, Workspace(workspace), part).items():
         with progress("Preparing") as update:
             cache.prepare(cases, update)
@@ -37,7 +37,10 @@ def prepare_all(survey: Path, specs: Sequence[RunSpec], workspace: Path, part: s
 
 @uncached_task
 def comparison_run(chain: Callable, survey: Path, spec: RunSpec, code: str, parent: RunLog, finished: bool) -> Path:
-    """Returns the run's folder. `chain` is the flow's `train_run`, and `code` the flow's own `code_digest`."""
+    """Train one run of a comparison, in a process of its own unless it is finished, and return its folder.
+
+    `chain` is the flow's `train_run`, and `code` is the flow's own `code_digest`.
+    """
     arguments = chain, survey, spec, code, parent
     return _run(*arguments) if finished else in_process_with_retry(spec.name, _run, *arguments)
 
@@ -58,7 +61,7 @@ def illustrate(survey: Path, folders: list[Path], caption: str) -> list[Picture]
 
 @uncached_task
 def report(folder: Path, log: RunLog) -> Path:
-    """`folder` holds the comparison's summary. Returns the path of the page."""
+    """Write and log the report of the comparison whose summary is in `folder`, and return the page's path."""
     summary = ComparisonSummary.read(folder / SUMMARY_FILE)
     log_comparison(log, summary, files := report_files(summary))
     show_table("methods", method_rows(summary.methods()))

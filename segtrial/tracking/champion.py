@@ -64,7 +64,7 @@ def read_version(store: Store, name: str, version: object) -> SavedModel:
 
 
 def rolled_back(store: Store, name: str) -> set[str]:
-    """The contents of the models that were rolled back, here or from another workspace."""
+    """Return the content hashes of the models that were rolled back, here or from another workspace."""
     history = History(store.workspace, name)
     for version in store.client.search_model_versions(f"tags.`{ROLLED_BACK}` = 'true'"):
         # A version whose files are gone cannot be compared with any other.
@@ -110,7 +110,7 @@ def roll_back(store: Store, name: str) -> Champion:
 
 
 def _earlier_champion(store: Store, current: ModelVersion, barred: set[str]) -> tuple[str, str]:
-    """The version and content of the latest one whose content is not barred."""
+    """Return the version and content hash of the latest earlier champion whose hash is not in `barred`."""
     name, version, seen = current.name, current, set()
     while (previous := version.tags.get(_PREVIOUS)) and previous not in seen:
         seen.add(previous)

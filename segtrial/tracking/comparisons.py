@@ -49,7 +49,7 @@ def fetch_summary(store: Store, run_id: str) -> ComparisonSummary:
 
 
 def log_comparison(log: RunLog, summary: ComparisonSummary, files: Mapping[str, str | bytes]) -> None:
-    """The report's files, each method's Dice, and the verdicts."""
+    """Log the report's files, each method's Dice, and the verdicts."""
     log.files({**files, SUMMARY_FILE: summary.dumps()})
     for each in summary.methods():
         key = f"{each.method} {Arm(each.variant, each.labelled, each.method).setting()}".replace(",", "")

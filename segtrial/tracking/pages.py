@@ -32,7 +32,7 @@ class Page:
     """Lines by their headings."""
 
     def markdown(self, more_links: Mapping[str, str]) -> str:
-        """All text but the links' addresses stays text."""
+        """Render the page as Markdown. All text but the links is escaped, so that a name cannot act as markup."""
         links = {**self.links, **more_links}
         blocks = [
             f"**{markdown_text(self.headline)}**" if self.headline else "",
@@ -45,7 +45,7 @@ class Page:
         return "\n\n".join(filter(None, blocks))
 
     def text(self, more_links: Mapping[str, str]) -> str:
-        """The same, for a place that does not render Markdown."""
+        """Render the page as plain text."""
         named = {**self.facts, **self.links, **more_links}
         lines = [self.headline, *(f"{name}: {value}" for name, value in named.items() if value)]
         for heading, listed in self.lists.items():

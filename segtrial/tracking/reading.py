@@ -37,7 +37,7 @@ class _Run:
     started_ms: int
     experiment: str
     values: dict[str, Any] = field(default_factory=dict)
-    """Those of `_KEYS` that it has."""
+    """Its parameters, metrics and tags, as far as `_KEYS` names them."""
 
 
 @dataclass
@@ -51,7 +51,7 @@ class _Version:
 
 
 def read_records(workspace: Workspace) -> tuple[list[ListedRun], list[ListedModel]]:
-    """All that was not deleted."""
+    """List the runs and the model versions that were not deleted."""
     runs, versions = _from_client(workspace) if _is_elsewhere() else _from_database(workspace)
     by_id = {run.run_id: run for run in runs}
     uris = {each.run_id: f"models:/{each.name}/{each.version}" for each in sorted(versions, key=lambda v: v.created_ms)}
@@ -68,7 +68,7 @@ def read_settings(workspace: Workspace, run_id: str) -> dict[str, str]:
 
 
 def find_run(runs: list[ListedRun], run_id: str) -> ListedRun:
-    """By its id, or by the start of that."""
+    """Find a run by its id, or by the start of its id."""
     found = [run for run in runs if run_id and (run.run_id or "").startswith(run_id)]
     if len(found) != 1:
         raise InputError(f"{len(found)} runs have an id that begins with '{run_id}'. Check it, and --workspace.")
@@ -80,7 +80,7 @@ def _is_elsewhere() -> bool:
 
 
 def _facts(values: dict[str, Any]) -> dict[str, Any]:
-    """Other programs may log to the same store, with any text under these keys."""
+    """Parse the values that runs and models both list. Other programs may have logged any text under these keys."""
 
     def whole(key: str) -> int | None:
         return int(values[key]) if str(values.get(key)).isdecimal() else None
@@ -116,7 +116,7 @@ def _listed_run(run: _Run, uris: dict[str | None, str]) -> ListedRun:
 
 
 def _listed_model(version: _Version, run: _Run | None) -> ListedModel:
-    """A version can outlive its run, and then its own tags say what the run would."""
+    """Describe a model version. If its run was deleted, its own tags stand in for the run's values."""
     tags = version.tags
     own = {"data.path": "data", "cases.labelled": "labelled", "method": "method", "fold": "fold", "seed": "seed"}
     values: dict[str, Any] = run.values if run else {key: tags[tag] for key, tag in own.items() if tag in tags}

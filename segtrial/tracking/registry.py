@@ -26,7 +26,7 @@ def model_name(settings: Settings, data: Path) -> str:
 
 
 def short_name(model: str) -> str:
-    """For a run's name: 'pancreas/3' for a version, and the last part of a path."""
+    """Shorten a model for use in a run's name: 'pancreas/3' for a version, and the last part of a path."""
     return model.removeprefix("models:/") if is_model_uri(model) else Path(model).name
 
 
@@ -82,7 +82,7 @@ def _logged_models(run: Run) -> list[str]:
 
 
 def model_facts(run: Run) -> dict[str, str]:
-    """What a model carries of its run. A run without held-out cases has no Dice."""
+    """The facts of a run that its model's version is tagged with. A run without held-out cases has no Dice."""
     params, dice = run.data.params, run.data.metrics.get("dice")
     facts = {
         "method": params.get("method"),

@@ -1,4 +1,4 @@
-"""Scores and warnings in the form in which MLflow shows them."""
+"""Log scores and warnings in the form in which MLflow shows them."""
 
 import logging
 import statistics
@@ -31,7 +31,7 @@ def log_scores(log: RunLog, scores: Scores, pictures: Mapping[str, bytes]) -> No
 
 
 def log_warnings(log: RunLog, warnings: Sequence[str]) -> None:
-    """In the terminal, and as a count that MLflow's table of runs can show beside the text in a tag."""
+    """Show the warnings in the terminal, and log their count as a metric and their text as a tag."""
     for warning in warnings:
         logger.warning("%s", warning)
     log.metrics({"warnings": len(warnings)})

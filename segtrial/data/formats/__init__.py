@@ -71,7 +71,7 @@ def format_by_name(path: Path) -> Format:
 
 
 def format_of(path: Path) -> Format:
-    """By the file's content, and by its name if that says nothing. A folder is a DICOM series."""
+    """Tell a file's format by its first bytes, or by its name if those fit none. A folder is a DICOM series."""
     if path.is_dir():
         return DICOM
     try:
@@ -84,7 +84,7 @@ def format_of(path: Path) -> Format:
 
 
 def could_be_dicom(path: Path) -> bool:
-    """DICOM files often have no ending, or one that is a number."""
+    """Whether a file may be DICOM, by its name or content. Such files often have no ending, or a number for one."""
     if parts := split_name(path.name):
         return parts[2] is DICOM
     if path.name.lower().endswith(_NOT_DICOM) or not path.is_file() or not os.access(path, os.R_OK):
@@ -97,7 +97,7 @@ def read_volume(path: Path) -> Volume:
 
 
 def segments_module(path: Path) -> ModuleType:
-    """For a file that may name its segments. A NRRD file may do so under any name."""
+    """Return the module that reads a file's named segments. A NRRD file may have them under any file name."""
     return (DICOM if format_of(path) is DICOM else SLICER).module
 
 

@@ -113,7 +113,7 @@ def files_of(path: Path) -> list[Path]:
 
 
 def _latest_index(folder: Path) -> DicomFolder:
-    """DicomFolder a folder only if it has changed. Otherwise each series in a large folder would list them all again."""
+    """Index a folder only if it has changed, or each series in a large folder would list them all again."""
     index = _INDICES.get(folder)
     return index if index and index.changed == folder.stat().st_mtime_ns else index_folder(folder)
 

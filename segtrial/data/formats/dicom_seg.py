@@ -57,7 +57,7 @@ def own_grid(path: Path) -> Grid | None:
 
 
 def write(path: Path, output: Output) -> None:
-    """The file refers to the scan's slices, and has their patient and study, as DICOM demands."""
+    """Write a SEG that refers to the scan's slices and has their patient and study, as DICOM demands."""
     assert output.series is not None
     series, grid = output.series, grid_of(output.header, output.voxels.shape, path)[0]
     numbers = np.zeros(output.voxels.shape, np.uint8)

@@ -36,7 +36,7 @@ def read(path: Path) -> Volume:
 
 
 def plane_affine(directions: Sequence[float], spacing: Sequence[float], position: Sequence[float]) -> np.ndarray:
-    """From a slice's column and row to RAS, with a step of 1 mm across it. The arguments are DICOM's own values."""
+    """Make the affine from a slice's column and row to RAS, with a step of 1 mm across it, from DICOM's values."""
     along_row, along_column = np.reshape(np.array(directions, float), (2, 3))
     affine = np.eye(4)
     steps = along_row * float(spacing[1]), along_column * float(spacing[0]), np.cross(along_row, along_column)
@@ -105,7 +105,7 @@ def _places(heights: np.ndarray, path: Path, warnings: list[str]) -> np.ndarray:
 
 
 def _voxels(files: Sequence[Path], places: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """(columns, rows, slices, 1), interpolated at the whole numbers among `places`."""
+    """Read the slices as (columns, rows, slices, 1), and interpolate them from `places` to an even grid."""
     voxels, loaded = np.empty(shape, np.float32, "F"), dict[int, np.ndarray]()
     for index, source in enumerate(np.interp(np.arange(shape[2]), places, np.arange(len(files))).round(3)):
         lower, weight = int(source), source % 1
@@ -116,13 +116,13 @@ def _voxels(files: Sequence[Path], places: np.ndarray, shape: tuple[int, ...]) -
 
 
 def _pixels(file: Path) -> np.ndarray:
-    """(columns, rows). Each slice is read alone, because each may have a rescaling of its own."""
+    """Read one slice as (columns, rows). Each is read alone, because each may have a rescaling of its own."""
     with itk.explained(file):
         return sitk.GetArrayFromImage(sitk.ReadImage(str(file), sitk.sitkFloat32, "GDCMImageIO"))[0].T
 
 
 def _read_frames(path: Path, file: Path, header: pydicom.Dataset) -> Volume:
-    """An enhanced CT or MR image, which has all its slices in one file."""
+    """Read an enhanced CT or MR image, which has all its slices in one file."""
     import highdicom
 
     checked_shape((header.Columns, header.Rows, int(header.NumberOfFrames)), path)

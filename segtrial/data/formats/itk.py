@@ -30,7 +30,7 @@ def explained(path: Path) -> Iterator[None]:
 
 
 def open_header(path: Path) -> sitk.ImageFileReader:
-    """A reader that knows the header, which is within the limits, and has read no voxel."""
+    """Read a file's header and check it against the size limits, without reading any voxel."""
     reader = sitk.ImageFileReader()
     reader.SetImageIO("MetaImageIO" if format_of(path) is MHA else "NrrdImageIO")
     with explained(path):

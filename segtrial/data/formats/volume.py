@@ -58,7 +58,7 @@ class Output:
     origin: str = ""
     """Up to 50 ASCII characters that say what made the file."""
     names: Mapping[int, str] = field(default_factory=dict)
-    """Of the mask's values."""
+    """The name of each of the mask's values."""
     series: Series | None = None
 
 
@@ -98,11 +98,14 @@ def usable(affine: np.ndarray) -> np.ndarray:
 
 
 def signed(voxels: np.ndarray, origin: str = "") -> str:
-    """The origin after a checksum of the voxels, since a viewer keeps the header when it saves a corrected mask."""
+    """Make the signature for a file's header, which holds a checksum of the voxels and then the origin.
+
+    The checksum shows whether a mask was edited, since a viewer keeps the header when it saves a correction.
+    """
     return f"{SIGNATURE} {isal_zlib.crc32(voxels.ravel('F').view(np.uint8).data):08x} {origin}".strip()
 
 
 def origin_in(text: str, voxels: np.ndarray) -> str | None:
-    """What `signed` was given. None if segtrial did not write the text, or the voxels have been edited since."""
+    """Read the origin from a signature. None if segtrial did not write it, or if the voxels were edited since."""
     signature = signed(voxels)
     return text.removeprefix(signature).strip() if text.startswith(signature) else None

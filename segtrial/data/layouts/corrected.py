@@ -11,7 +11,7 @@ from segtrial.data.layouts.subjects import with_subjects
 
 
 def with_corrected(dataset: Dataset, corrected: Sequence[Case], subject_pattern: str | None) -> Dataset:
-    """A scan that the data holds without a mask gets the corrected one. A mask of the data's own comes first."""
+    """Add the corrected cases. A scan that already has a mask in the data set keeps that mask."""
     if not corrected:
         return dataset
     cases = {case.name: case for case in dataset.cases}
@@ -38,7 +38,7 @@ def with_corrected(dataset: Dataset, corrected: Sequence[Case], subject_pattern:
 
 
 def _why_unusable(case: Case, own: Case | None, subject_pattern: str | None) -> str | None:
-    """`own` is the data's case of the same files or name."""
+    """Say why a corrected mask cannot be used. `own` is the data set's case with the same files or name."""
     if own and own.label:
         is_copy = case.label and filecmp.cmp(own.label, case.label, shallow=False)
         return None if is_copy else f"is not used, since the data has its own mask for '{own.name}'. Keep one of them."
@@ -52,7 +52,7 @@ def _why_unusable(case: Case, own: Case | None, subject_pattern: str | None) -> 
 
 
 def _with_listed_subjects(dataset: Dataset, added: set[str]) -> Dataset:
-    """A case list names no subject for an added case. It gets that of the listed cases that it seems to belong with."""
+    """Give each added case the subject of the listed cases that it would be grouped with by name or DICOM tag."""
     if not any(case.subject for case in dataset.cases):
         return dataset
     unnamed = tuple(case.model_copy(update={"subject": None}) for case in dataset.cases)

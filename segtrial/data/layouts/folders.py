@@ -10,7 +10,7 @@ from segtrial.data.findings import Finding
 from segtrial.data.layouts.index import Index, find_indices, read_given_folds, read_index
 from segtrial.data.layouts.listed import listed_folds
 from segtrial.data.layouts.names import case_names
-from segtrial.data.layouts.pairing import Group, Pairing, pair
+from segtrial.data.layouts.pairing import CaseFiles, Matching, pair
 from segtrial.data.layouts.roles import is_mask_format, masks_by_content, masks_by_name
 from segtrial.data.layouts.walk import READABLE, Item, walk
 from segtrial.data.layouts.words import folder_role, folder_split, words
@@ -72,7 +72,10 @@ def read_folder(root: Path) -> Dataset:
 
 
 def _folders_to_use(root: Path, index: Index) -> set[str] | None:
-    """None for all. Beside `images/` and `labels/`, or an index, other folders tend to hold predictions and copies."""
+    """Return the names of the top folders that hold the data, or None if all of them do.
+
+    Beside `images/` and `labels/`, or beside an index, other folders tend to hold predictions and copies.
+    """
     names = [path.name for path in entries(root) if path.is_dir()]
     roles = {folder_role(name) for name in names if "unlabel" not in name.lower()}
     if not index.cases and not {"image", "mask"} <= roles:
@@ -86,7 +89,7 @@ def _top(path: Path, root: Path) -> str:
     return "".join(path.relative_to(root).parts[:1])
 
 
-def _paired(items: list[Item], listed: list[Item], root: Path, errors: list[Finding]) -> Pairing:
+def _paired(items: list[Item], listed: list[Item], root: Path, errors: list[Finding]) -> Matching:
     masks = masks_by_name(items)
     if not masks and not any(folder_role(name) for item in items for name in item.folders):
         masks = masks_by_content(items)
@@ -102,10 +105,10 @@ def _paired(items: list[Item], listed: list[Item], root: Path, errors: list[Find
     return pairing
 
 
-def _by_reference(scans: Sequence[Item], masks: list[Item], errors: list[Finding]) -> Pairing:
-    """A DICOM SEG or RTSTRUCT says which series it was drawn on."""
+def _by_reference(scans: Sequence[Item], masks: list[Item], errors: list[Finding]) -> Matching:
+    """Pair each DICOM SEG or RTSTRUCT with the series that its header refers to."""
     if not (masks := [mask for mask in masks if mask.dicom and is_mask_format(mask)]):
-        return Pairing([])
+        return Matching([])
     from segtrial.data.formats.dicom_index import files_of, summary
 
     series, drawn_on = defaultdict(list), defaultdict(list)
@@ -120,17 +123,19 @@ def _by_reference(scans: Sequence[Item], masks: list[Item], errors: list[Finding
             drawn_on[fits[0]].append(mask)
         elif fits:
             errors += _findings([mask], f"fits both {fits[0].path} and {fits[1].path}. Pair them in a case list.")
-    found = Pairing([])
+    found = Matching([])
     for scan, drawn in drawn_on.items():
         # Archives often hold the same masks in both forms, and a SEG needs no filling of contours.
         used = [mask for mask in drawn if summary(mask.path).kind == "SEG"] or drawn
         found.spare += [mask for mask in drawn if mask not in used]
-        found.groups.append(Group([scan], structures={str(m): m for m in used}) if used[1:] else Group([scan], used[0]))
+        found.groups.append(
+            CaseFiles([scan], structures={str(m): m for m in used}) if used[1:] else CaseFiles([scan], used[0])
+        )
     return found
 
 
 def _cases(
-    groups: Sequence[Group], listed: dict[Item, Case], index: Index, errors: list[Finding]
+    groups: Sequence[CaseFiles], listed: dict[Item, Case], index: Index, errors: list[Finding]
 ) -> tuple[dict[str, Case], dict[str, str]]:
     """The cases by name, and whether the folders put each in train, val or test."""
     cases: dict[str, Case] = {}
@@ -146,8 +151,8 @@ def _cases(
     return cases, splits
 
 
-def _notes(pairing: Pairing) -> list[str]:
-    """The rule, by an example."""
+def _notes(pairing: Matching) -> list[str]:
+    """Describe the rule by which masks were paired, with an example."""
     if not (group := next((group for group in pairing.groups if group.masks()), None)):
         return []
     masks, files = group.masks(), [file.name for file in group.files()]

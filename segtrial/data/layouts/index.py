@@ -1,4 +1,4 @@
-"""`dataset.json` in the forms of the Decathlon, nnU-Net and MONAI, and nnU-Net's `splits_final.json`."""
+"""Read `dataset.json` in the forms of the Decathlon, nnU-Net and MONAI, and nnU-Net's `splits_final.json`."""
 
 import itertools
 import json
@@ -24,6 +24,8 @@ _INDEX_NAME = re.compile(r".*(dataset|data_?list).*\.json", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Index:
+    """The content of a `dataset.json`."""
+
     cases: tuple[Case, ...] = ()
     label_names: dict[int, str] | None = None
     modalities: tuple[str, ...] | None = None
@@ -43,7 +45,7 @@ class _Entry(NamedTuple):
 
 
 def find_indices(folder: Path) -> list[Path]:
-    """`dataset.json`, or else the indices under names like it."""
+    """Find the folder's `dataset.json`, or else the files that have a similar name and content."""
     found = [path for path in entries(folder) if _INDEX_NAME.fullmatch(path.name)]
     usual = [path for path in found if path.name.lower() == "dataset.json"]
     return usual or [path for path in found if re.search(r'"(training|channel_names)"', read_text(path), re.IGNORECASE)]
@@ -149,7 +151,7 @@ def _entry(entry: Any, split: str, name: str | None = None) -> _Entry:
 
 
 def _regions(labels: Any) -> tuple[Region, ...]:
-    """All of nnU-Net's labels, if one of them has several values. Each is numbered by the value that only it adds."""
+    """Read nnU-Net's labels as regions, if any has several values. Each is numbered by a value that only it adds."""
     if isinstance(labels, list) or not any(isinstance(each, list) and len(each) > 1 for each in labels.values()):
         return ()
     named = {name: {*map(int, each if isinstance(each, list) else [each])} - {0} for name, each in labels.items()}

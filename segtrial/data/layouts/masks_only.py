@@ -8,7 +8,7 @@ from segtrial.data.findings import Finding
 from segtrial.data.layouts import find_cases
 from segtrial.data.layouts.index import Index
 from segtrial.data.layouts.names import case_names
-from segtrial.data.layouts.pairing import Group, Pairing, pair
+from segtrial.data.layouts.pairing import CaseFiles, Matching, pair
 from segtrial.data.layouts.roles import masks_by_name
 from segtrial.data.layouts.walk import READABLE, Item, Listing, walk
 from segtrial.data.layouts.words import folder_role
@@ -39,7 +39,7 @@ def pair_masks(
     names = case_names([[item] for item in predicted])
     named = [Item(item.files, (), name) for name, item in zip(names, predicted, strict=True)]
     if predictions.is_file() and references.is_file() and not is_list:
-        pairing = Pairing([Group(named, mask) for mask in cases])
+        pairing = Matching([CaseFiles(named, mask) for mask in cases])
     else:
         pairing = pair(named, list(cases))
     found = {group.files()[0]: cases[group.mask] for group in pairing.groups if group.mask and len(group.files()) == 1}
@@ -63,7 +63,7 @@ def pair_masks(
 
 
 def _with_scans(references: Path, listing: Listing, reading: Reading) -> Dataset | None:
-    """The references as training reads them, if they lie in a data folder. Segments then get the same values."""
+    """Read the references as training would, if they lie in a data folder, so that segments get the same values."""
     references = references.resolve()
     if not references.is_dir():
         return None
@@ -99,7 +99,7 @@ def _alone(references: Path, listing: Listing, index: Index, order: Sequence[str
 
 
 def _without_copies(items: list[Item]) -> tuple[list[Item], list[Finding]]:
-    """Beside the predictions, subfolders may hold their probabilities or other versions of them."""
+    """Leave out files in subfolders that have a prediction's name, such as its probabilities or an old version."""
     on_top = {item.stem for item in items if not item.folders}
     copies = [item for item in items if item.folders and item.stem in on_top]
     message = "was not scored, since a mask of that name lies above it."

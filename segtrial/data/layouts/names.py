@@ -1,4 +1,4 @@
-"""The names of cases: that of the scan's file, with as many of its folders as it takes to tell them apart."""
+"""Name each case after its scan's file, with as many of its folders as it takes to tell the cases apart."""
 
 import itertools
 import re
@@ -10,7 +10,7 @@ from segtrial.data.layouts.words import folder_role
 
 
 def case_names(cases: Sequence[Sequence[Item]]) -> list[str]:
-    """For the scans of each case. Two cases get one name only if they have the same folders too."""
+    """Name each case, given its scans. Two cases get the same name only if their folders are the same too."""
     full = [_parts(scans) for scans in cases]
     short = [(*(name for name in own[:-1] if not folder_role(name)), own[-1]) for own in full]
     counts, alike = Counter(short), defaultdict(list)

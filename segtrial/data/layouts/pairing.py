@@ -26,13 +26,13 @@ Tree = dict[Words, dict[Words, Item]]
 """Files by the first words of their paths, and then by the rest."""
 _MOST_CHANNELS = 16
 _SPELLINGS = (spelling.whole_path, spelling.stem_only, spelling.folders_last, spelling.patient_folder)
-_ALONE: tuple[Words, ...] = ((),)
+_ONE_SCAN: tuple[Words, ...] = ((),)
 """The channels of a case that is one scan, whose name has nothing after the case's."""
 
 
 @dataclass
-class Group:
-    """The files of one case."""
+class CaseFiles:
+    """The files of one case: its channels, and either one mask or a mask for each structure."""
 
     scans: list[Item]
     mask: Item | None = None
@@ -51,8 +51,8 @@ class Group:
 
 
 @dataclass
-class Pairing:
-    groups: list[Group]
+class Matching:
+    groups: list[CaseFiles]
     orphans: list[Item] = field(default_factory=list)
     """Masks that belong to no scan."""
     spare: list[Item] = field(default_factory=list)
@@ -60,26 +60,29 @@ class Pairing:
     channels: tuple[Words, ...] = ()
 
     @property
-    def merit(self) -> tuple[int, int]:
-        """How many masks are placed, and in how many cases."""
+    def paired_counts(self) -> tuple[int, int]:
+        """The number of masks that were paired, and the number of cases that got one. More is better."""
         counts = [len(group.masks()) for group in self.groups]
         return sum(counts), sum(map(bool, counts))
 
 
-def pair(scans: Sequence[Item], masks: Sequence[Item], fixed: Sequence[Item] = ()) -> Pairing:
-    """`fixed` are scans whose channels are known."""
+def pair(scans: Sequence[Item], masks: Sequence[Item], fixed: Sequence[Item] = ()) -> Matching:
+    """Pair masks with scans by the rule that pairs the most. `fixed` are scans whose channels are known already."""
     numbered = [*with_numbered_channels(scans, (mask.stem for mask in masks)), *fixed]
     best = _by_same_name(numbered, masks)
     for items, spell in itertools.product((numbered, [*scans, *fixed]), _SPELLINGS):
-        if best.merit[1] + len(best.spare) == len(masks):
+        if best.paired_counts[1] + len(best.spare) == len(masks):
             break  # Each mask has a case of its own.
-        best = max(best, _by_words(items, masks, spell), key=lambda found: found.merit)
-    _part_strangers(best)
+        best = max(best, _by_words(items, masks, spell), key=lambda found: found.paired_counts)
+    _unpair_across_sites(best)
     return best
 
 
 def pair_channels(scans: Sequence[Item], count: int) -> list[list[Item]]:
-    """Without masks: the scans in groups of `count` whose names end alike. A scan in no such group stays alone."""
+    """CaseFiles scans that have no masks into cases of `count` channels, by the endings of their names.
+
+    A scan that fits no group is a case by itself.
+    """
     best: list[list[Item]] = []
     for spell, length in itertools.product((spelling.whole_path, spelling.folders_last), (1, 2, 3)):
         groups: dict[Words, dict[Words, Item]] = defaultdict(dict)
@@ -97,9 +100,9 @@ def pair_channels(scans: Sequence[Item], count: int) -> list[list[Item]]:
     return best + [[scan] for scan in scans if scan not in grouped]
 
 
-def _by_same_name(scans: Sequence[Item], masks: Sequence[Item]) -> Pairing:
-    """In the same folders, or else anywhere if the name is unique."""
-    found, left = Pairing([Group([scan]) for scan in scans]), list(masks)
+def _by_same_name(scans: Sequence[Item], masks: Sequence[Item]) -> Matching:
+    """Pair each mask with the scan of its name in the same folders, or in any folder if the name is unique."""
+    found, left = Matching([CaseFiles([scan]) for scan in scans]), list(masks)
     for key in (lambda item: (*own_folders(item), item.stem), lambda item: item.stem):
         groups, counts = defaultdict(list), Counter(map(key, left))
         for group in found.groups:
@@ -116,24 +119,24 @@ def _by_same_name(scans: Sequence[Item], masks: Sequence[Item]) -> Pairing:
     return found
 
 
-def _by_words(scans: Sequence[Item], masks: Sequence[Item], spell: Callable[[Item], Words]) -> Pairing:
+def _by_words(scans: Sequence[Item], masks: Sequence[Item], spell: Callable[[Item], Words]) -> Matching:
     ours, theirs = [*map(spell, scans)], [*map(spell, masks)]
     by_words = dict(zip(spelling.without_prefix(ours, theirs), scans, strict=True))
     if len(by_words) < len(scans):
-        return Pairing([], list(masks))
-    masks_at, found = defaultdict(list), Pairing([])
+        return Matching([], list(masks))
+    masks_at, found = defaultdict(list), Matching([])
     for own, mask in zip(spelling.without_prefix(theirs, ours), masks, strict=True):
         masks_at[own].append(mask)
     under = _scans_under(by_words, masks_at.keys())
     placed = _place_masks(masks_at, under, found)
-    found.channels = _commonest([_ALONE if () in under[case] else tuple(sorted(under[case])) for case in placed])
+    found.channels = _commonest([_ONE_SCAN if () in under[case] else tuple(sorted(under[case])) for case in placed])
     for case, own_masks in placed.items():
         channels = [under[case][rest] for rest in found.channels if rest in under[case]]
-        if () in under[case] or (len(under[case]) == len(found.channels) == 1 and found.channels != _ALONE):
+        if () in under[case] or (len(under[case]) == len(found.channels) == 1 and found.channels != _ONE_SCAN):
             channels = [under[case][min(under[case])]]
         named = {spelling.as_spelled(mask, rest): mask for rest, mask in own_masks.items() if rest}
         if channels:
-            found.groups.append(Group(channels, own_masks.get(()), named))
+            found.groups.append(CaseFiles(channels, own_masks.get(()), named))
         else:
             found.orphans += own_masks.values()
     _add_unlabelled(found, by_words)
@@ -149,8 +152,11 @@ def _scans_under(scans: dict[Words, Item], masks: Collection[Words]) -> Tree:
     return under
 
 
-def _place_masks(masks_at: dict[Words, list[Item]], under: Tree, found: Pairing) -> Tree:
-    """Each case's masks, by the words of their structure. A plain mask has none. The others are added to `found`."""
+def _place_masks(masks_at: dict[Words, list[Item]], under: Tree, found: Matching) -> Tree:
+    """Return each case's masks, keyed by the words that name their structure. A plain mask has no such words.
+
+    Masks that fit no case, or that are not needed, are added to `found`.
+    """
     cases = {own: _longest_start(own, under) for own in masks_at}
     endings = Counter(frozenset(under[case]) for case in set(cases.values()))
     placed: Tree = defaultdict(dict)
@@ -192,8 +198,8 @@ def _is_a_case(scans: dict[Words, Item], whole_name: bool, usual: bool) -> bool:
     return whole_name or usual or all(set(rest) <= SEQUENCE for rest in scans)
 
 
-def _part_strangers(found: Pairing) -> None:
-    """Where masks lie in their scans' folders, one from another site's folder only happens to have the name."""
+def _unpair_across_sites(found: Matching) -> None:
+    """Undo the pairs whose mask and scan have one name but lie in the folders of different sites."""
     pairs = [
         (group, set(own_folders(group.scans[0])), set(own_folders(group.mask))) for group in found.groups if group.mask
     ]
@@ -204,7 +210,7 @@ def _part_strangers(found: Pairing) -> None:
                 group.mask = None
 
 
-def _add_unlabelled(found: Pairing, by_words: dict[Words, Item]) -> None:
+def _add_unlabelled(found: Matching, by_words: dict[Words, Item]) -> None:
     used = {scan for group in found.groups for scan in group.scans}
     labelled = {group.scans[0].path.parent for group in found.groups}
     folder_for_each = len(labelled) > 2 or len(labelled) == len(found.groups) == 2
@@ -219,7 +225,7 @@ def _add_unlabelled(found: Pairing, by_words: dict[Words, Item]) -> None:
             found.spare.append(scan)
         else:
             left[own[: len(own) - len(rest or ())]].append(scan)
-    found.groups += map(Group, left.values())
+    found.groups += map(CaseFiles, left.values())
 
 
 def _commonest(values: list[tuple[Words, ...]]) -> tuple[Words, ...]:

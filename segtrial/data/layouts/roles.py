@@ -43,7 +43,7 @@ def is_mask_format(item: Item) -> bool:
 
 
 def masks_by_content(items: Sequence[Item]) -> set[Item]:
-    """Of the files of one kind, one that is not empty is read. Names that many cases repeat make a kind."""
+    """Find the masks by their voxels. Files with similar names form a kind, and one non-empty file of each is read."""
     stems, verdicts = Counter(item.stem for item in items), dict[str, bool | None]()
     repeated = {stem for stem, count in stems.items() if count > len(stems)}
     kinds = {item: item.stem if item.stem in repeated else re.sub(r"\d+", "", str(item)) for item in items}
@@ -54,7 +54,7 @@ def masks_by_content(items: Sequence[Item]) -> set[Item]:
 
 
 def _looks_like_a_mask(item: Item) -> bool | None:
-    """Few whole numbers, in patches of one value. None for an empty file."""
+    """Whether the file holds a few whole numbers in patches of one value. None if it holds only zeros."""
     try:
         voxels = read_mask(item.path).voxels
     except FileError:

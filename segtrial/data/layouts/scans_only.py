@@ -1,4 +1,4 @@
-"""The scans under a folder, for prediction."""
+"""Find the scans under a folder, for prediction."""
 
 import logging
 from collections import Counter
@@ -52,7 +52,7 @@ def find_scans(
 
 
 def _without_masks(items: list[Item]) -> tuple[list[Item], list[Item]]:
-    """A name such as `roi_1` is not enough: a mask must also belong to a scan, or be an earlier prediction."""
+    """Separate scans from masks. A name such as `roi_1` is not enough: a mask must have a scan, or be a prediction."""
     named, stems = masks_by_name(items), Counter(item.stem for item in items)
     pairing = pair([item for item in items if item not in named], [item for item in items if item in named])
     masks = named - set(pairing.orphans) | set(filter(is_mask_format, items))

@@ -1,4 +1,4 @@
-"""A path as a list of words, without those that only say "scan" or "mask". There are a few ways to spell it."""
+"""Ways to turn a path into the words that identify its case, without those that only say "scan" or "mask"."""
 
 import itertools
 import re
@@ -11,27 +11,27 @@ Words = tuple[str, ...]
 
 def whole_path(item: Item) -> Words:
     split = [each for name in item.folders if folder_role(name) and (each := folder_split(name)) not in (None, "train")]
-    return (*split, *itertools.chain(*_folder_words(item)), *_telling(item.stem))
+    return (*split, *itertools.chain(*_folder_words(item)), *_case_words(item.stem))
 
 
 def stem_only(item: Item) -> Words:
-    return _telling(item.stem)
+    return _case_words(item.stem)
 
 
 def folders_last(item: Item) -> Words:
-    """For a folder for each sequence or structure, as in `t1/case7`."""
+    """Put the file's words before its folders'. This suits a folder for each sequence or structure: `t1/case7`."""
     folders = [part for part in _folder_words(item) if not folder_split(" ".join(part))]
-    return (*_telling(item.stem), *itertools.chain(*folders))
+    return (*_case_words(item.stem), *itertools.chain(*folders))
 
 
 def patient_folder(item: Item) -> Words:
-    """For archives, whose series lie in `patient7/study/series`."""
+    """Use the first numbered folder of a DICOM series. This suits archives such as `patient7/study/series`."""
     numbered = [name for name in item.folders if re.search(r"\d", name)]
-    return _telling(numbered[0] if item.dicom and numbered else item.stem)
+    return _case_words(numbered[0] if item.dicom and numbered else item.stem)
 
 
 def own_folders(item: Item) -> tuple[str, ...]:
-    """Without those such as `images`."""
+    """The item's folders, without those that only name a role, such as `images`."""
     return tuple(name for name in item.folders if not folder_role(name))
 
 
@@ -46,7 +46,7 @@ def without_prefix(ours: list[Words], theirs: list[Words]) -> list[Words]:
 
 
 def as_spelled(mask: Item, rest: Words) -> str:
-    """Some of a path's words as they are written in it, where they can be found."""
+    """Return the words in `rest` as the mask's path writes them, with its letter case and separators."""
     for name in (mask.stem, *reversed(mask.folders)):
         starts = [found.start() for found in re.finditer(r"(?<![^\W_])[^\W_]", name)]
         ends = [found.end() for found in re.finditer(r"[^\W_](?![^\W_])", name)]
@@ -56,11 +56,11 @@ def as_spelled(mask: Item, rest: Words) -> str:
     return " ".join(rest)
 
 
-def _telling(name: str) -> Words:
+def _case_words(name: str) -> Words:
     return tuple(word for word in words(name) if word not in MASK and word not in IMAGE)
 
 
 def _folder_words(item: Item) -> list[Words]:
-    """Without a folder that a later name repeats, as in `case7/case7_t1`."""
-    parts = [_telling(name) for name in (*own_folders(item), item.stem)]
+    """The words of each folder, except for a folder that the next name repeats, as in `case7/case7_t1`."""
+    parts = [_case_words(name) for name in (*own_folders(item), item.stem)]
     return [part for part, after in itertools.pairwise(parts) if after[: len(part)] != part]

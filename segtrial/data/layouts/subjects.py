@@ -1,6 +1,7 @@
-"""Which scans are of one person: by the user's pattern or list, or else by DICOM, names and folders.
+"""Decide which scans are of one subject: by the user's pattern or list, or else by DICOM tags, names and folders.
 
-A split that parts a person flatters the score, and one that joins two people does little harm. So doubt joins.
+A subject on both sides of a split inflates the score, while two people who are taken for one do little harm. So where
+the signs disagree, the rule that gives the fewest subjects wins.
 """
 
 import re
@@ -33,7 +34,7 @@ _PART = re.compile(r"[\W_]*[^\W_]+?(?=[\W_]|$|(?<=\d)[a-z]$)")
 
 class Guess(NamedTuple):
     subjects: Sequence[str | None]
-    """One for each case."""
+    """The subject of each case."""
     how: str
 
 
@@ -94,7 +95,7 @@ def _dicom_subject(path: Path) -> str | None:
 
 
 def _by_person(cases: Sequence[Case]) -> Guess | None:
-    """A word for a person with a number, as in `patient001_frame12` and `scan2_pat7`."""
+    """Group names by a word for a person and its number, as in `patient001_frame12` and `scan2_pat7`."""
     subjects, counted_on, word = [], True, ""
     for case in cases:
         if not (found := _PERSON_NUMBER.search(case.name)):
@@ -112,13 +113,13 @@ def _by_person(cases: Sequence[Case]) -> Guess | None:
 
 
 def _by_start(cases: Sequence[Case]) -> Guess | None:
-    """The first parts of the name, as in `anna_2` and `10000_1000001`, if many different ones have a few scans each."""
+    """Group names by their start, as in `anna_2` and `10000_1000001`, if that gives many groups of a few scans."""
     parts = [_PART.findall(case.name.casefold()) for case in cases]
     for count in range(1, max(map(len, parts))):
         starts = ["".join(own[:count]) for own in parts]
         sizes = Counter(starts)
         shared = [start for start, size in sizes.items() if size > 1]
-        if not shared or any(map(_names_a_source, shared)) or not _many_small(starts):
+        if not shared or any(map(_names_a_source, shared)) or not _are_many_small_groups(starts):
             continue
         # A person's scans count from 1 again, or have a date or a study's number. The cases of a source count on.
         endings = ["".join(own[count:]) for own, start in zip(parts, starts, strict=True) if sizes[start] > 1]
@@ -133,7 +134,7 @@ def _names_a_source(start: str) -> bool:
 
 
 def _by_side_or_visit(cases: Sequence[Case]) -> Guess | None:
-    """The name without such words, as in `anna_left` and `visit2_ben`."""
+    """Group names that differ only in the side, sequence or visit, as in `anna_left` and `visit2_ben`."""
     subjects = []
     for case in cases:
         own = words(case.name)
@@ -150,7 +151,7 @@ def _by_side_or_visit(cases: Sequence[Case]) -> Guess | None:
 
 
 def _by_folder(cases: Sequence[Case]) -> Guess | None:
-    """The first level of folders at which there are many, each with a few scans."""
+    """Group scans by the first level of folders at which there are many folders, each with a few scans."""
     paths = [[name for name in case.images[0].parent.parts if _may_be_a_person(name)] for case in cases]
     for level in range(max(map(len, paths))):
         folders = [
@@ -158,7 +159,7 @@ def _by_folder(cases: Sequence[Case]) -> Guess | None:
         ]
         if len(set(folders)) == len(cases):
             break
-        if _many_small(folders) or (len(set(folders)) > 1 and all(map(_PERSON_NUMBER.fullmatch, folders))):
+        if _are_many_small_groups(folders) or (len(set(folders)) > 1 and all(map(_PERSON_NUMBER.fullmatch, folders))):
             return Guess(folders, "by their folders")
     return None
 
@@ -167,8 +168,8 @@ def _may_be_a_person(folder: str) -> bool:
     return not (folder_role(folder) or folder_split(folder) or set(words(folder)) & _COHORT)
 
 
-def _many_small(subjects: Sequence[str]) -> bool:
-    """There are more people than each has scans. With sites or sources it is the other way round."""
+def _are_many_small_groups(subjects: Sequence[str]) -> bool:
+    """Whether there are many groups of a few scans, as with subjects. Sites and sources give a few large groups."""
     sizes = Counter(subjects)
     return (
         len(sizes) >= 3
