@@ -23,7 +23,7 @@ from segtrial.data.layouts import find_cases
 from segtrial.data.splits import split_cases
 from segtrial.data.survey import survey_data
 from segtrial.inference.segmenter import Segmenter
-from segtrial.inference.windows import Lattice, blend
+from segtrial.inference.windows import WindowGrid, blend
 from segtrial.models.saved import SavedModel
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
@@ -56,8 +56,8 @@ def rows(model: SavedModel, cases: list[PreparedCase], held_out: PreparedCase) -
         stock.train_on_batch(*groups()[:2])
 
     def stock_validation(volume: Callable) -> None:
-        lattice = Lattice(np.float32(volume()), plan.patch, overlap=0.5)
-        scores = np.concatenate(list(blend(lattice, stock.predict_on_batch, batch=1)), axis=2)
+        grid = WindowGrid(np.float32(volume()), plan.patch, overlap=0.5)
+        scores = np.concatenate(list(blend(grid, stock.predict_on_batch, batch=1)), axis=2)
         zoom = np.divide(facts.shape, scores.shape[:3])
         np.argmax([ndimage.zoom(scores[..., index], zoom, order=1) for index in range(scores.shape[3])], axis=0)
 

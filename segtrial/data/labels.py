@@ -1,9 +1,11 @@
-"""The labels that a model learns, and the map between mask values and class indices."""
+"""The labels that a model learns: their mask values, class indices and colours, and how scores become classes."""
 
 import colorsys
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from segtrial.settings.types import Frozen
 
 UNKNOWN_CLASS = 255
 """In a class map, a voxel whose class is unknown. It is above `MAX_CLASSES`."""
+Rule = Callable[[Any, ModuleType], Any]
+"""Computes something from (..., classes) probabilities. Its second argument is their library, NumPy or TensorFlow."""
 
 
 class Label(Frozen):
@@ -79,6 +83,24 @@ class LabelEncoding:
     def scored(self) -> tuple[Region, ...]:
         """What is scored, by the values that `to_values` gives."""
         return self.regions or tuple(Region(name=each.name, values=(each.value,), number=each.value) for each in self)
+
+    @property
+    def membership(self) -> np.ndarray:
+        """A float32 (classes, scored) matrix, which is 1 where a class is part of a scored label or region."""
+        values = [0, *(label.value for label in self)]
+        return np.array([np.isin(values, region.values) for region in self.scored], np.float32).T
+
+    def likeliest_class(self, probabilities: Any, library: ModuleType = np) -> Any:
+        """The class index of each voxel, from (..., classes) probabilities. This and the next two are `Rule`s."""
+        return library.argmax(probabilities, -1)
+
+    def likeliest_label(self, probabilities: Any, library: ModuleType = np) -> Any:
+        """The class index that each voxel would have if it could not be background."""
+        return 1 + library.argmax(probabilities[..., 1:], -1)
+
+    def foreground_probability(self, probabilities: Any, library: ModuleType = np) -> Any:
+        """The probability that each voxel belongs to any label."""
+        return 1 - probabilities[..., 0]
 
     def with_regions(self, regions: Sequence[Region]) -> "LabelEncoding":
         """Regions apply only if each of their values is learned as a label of its own."""

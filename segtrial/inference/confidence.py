@@ -1,5 +1,8 @@
 """How far a mask can be trusted, from the probabilities behind it. docs/results.md has the measurements."""
 
+from types import ModuleType
+from typing import Any
+
 import numpy as np
 
 from segtrial.data.labels import LabelEncoding
@@ -7,12 +10,27 @@ from segtrial.data.labels import LabelEncoding
 _SURE_BACKGROUND = 0.999
 
 
+class CertaintySums:
+    """A `Rule` that gives the four sums of `Certainty.add` on a device, as a (4, scored) tensor."""
+
+    def __init__(self, labels: LabelEncoding) -> None:
+        self._labels = labels
+
+    def __call__(self, scores: Any, library: ModuleType) -> Any:
+        members = library.constant(self._labels.membership)
+        is_doubtful = scores[:, :1] < _SURE_BACKGROUND
+        # TF32 rounds this product by up to 0.05%, which is far less than the error of a confidence.
+        probabilities = library.where(is_doubtful, scores @ members, 0.0)
+        claimed = library.gather(members, self._labels.likeliest_class(scores, library))
+        sums = [library.reduce_sum(each, 0) for each in (claimed, probabilities * claimed, probabilities)]
+        return library.stack([*sums, library.reduce_max(probabilities, 0)])
+
+
 class Certainty:
     """Sums over one scan's probabilities, for each label or region that is scored."""
 
     def __init__(self, labels: LabelEncoding) -> None:
-        values = [0, *(label.value for label in labels)]
-        self._members = np.array([np.isin(values, region.values) for region in labels.scored], np.float32).T
+        self._labels, self._members = labels, labels.membership
         self._voxels = 0
         self._claimed, self._overlap, self._total, self._highest = np.zeros((4, len(labels.scored)))
 
@@ -20,11 +38,20 @@ class Certainty:
         """Take in a slab of (x, y, z, classes) probabilities."""
         self._voxels += scores[..., 0].size
         doubtful = scores[scores[..., 0] < _SURE_BACKGROUND]
-        probabilities, claimed = doubtful @ self._members, self._members[doubtful.argmax(axis=1)]
+        probabilities, claimed = doubtful @ self._members, self._members[self._labels.likeliest_class(doubtful)]
         self._claimed += claimed.sum(axis=0, dtype=float)
         self._overlap += (probabilities * claimed).sum(axis=0, dtype=float)
         self._total += probabilities.sum(axis=0, dtype=float)
         self._highest = np.maximum(self._highest, probabilities.max(axis=0, initial=0))
+
+    def add_sums(self, sums: np.ndarray, voxels: int) -> None:
+        """Take in a stack of results of `CertaintySums`, for a scan of this many voxels."""
+        claimed, overlap, total = sums[:, :3].sum(axis=0, dtype=float)
+        self._voxels += voxels
+        self._claimed += claimed
+        self._overlap += overlap
+        self._total += total
+        self._highest = np.maximum(self._highest, sums[:, 3].max(axis=0))
 
     def expected_dice(self, index: int, fraction: float) -> float:
         """The Dice that a mask would have if the probabilities were true.

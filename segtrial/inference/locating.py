@@ -1,7 +1,8 @@
-"""Two stages at work: the first places a box, and the second draws the mask inside it."""
+"""Prediction in two stages: the locator places a box, and the second network draws the mask inside it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,8 +12,7 @@ from segtrial.data.geometry import Box, bounding_box
 from segtrial.data.resampling import Resampling
 from segtrial.settings import Window
 
-Slabs = Callable[..., Iterator[np.ndarray]]
-"""A stage's `Segmenter.slabs`."""
+Result = TypeVar("Result")
 
 LOCATOR_WINDOW = Window(overlap=0.1, coarse_pass=False)
 """Placing a box needs no exact borders, so the windows barely overlap."""
@@ -43,52 +43,53 @@ class Search:
 class Locator:
     """Its methods take raw (x, y, z, channels) voxels on the second stage's grid, and their size in mm."""
 
-    slabs: Slabs
+    foreground: Callable[[np.ndarray, Window], np.ndarray]
+    """The locator's `Segmenter.foreground`."""
     grid: Resampling
-    """The locator's."""
+    """The coarse grid on which the locator sees a scan."""
     box_mm: Sequence[float]
 
     def place_box(self, voxels: np.ndarray, spacing_mm: Sequence[float], least_size: Sequence[int]) -> Search:
         # The voxels are in the model's axis order already.
         coarse = self.grid.model_copy(update={"slices_last": False}).image(voxels, spacing_mm)
-        found, note = self._foreground(coarse, LOCATOR_WINDOW) > _SURE, None
+        found, note = self.foreground(coarse, LOCATOR_WINDOW) > _SURE, None
         if not found.any():
-            found, note = self._foreground(coarse, _THOROUGH_WINDOW) > _FAINT, FAINT_FIND
+            found, note = self.foreground(coarse, _THOROUGH_WINDOW) > _FAINT, FAINT_FIND
         if not found.any():
             return Search(None, NOTHING_FOUND)
         size, zoom = np.divide(self.box_mm, spacing_mm), np.divide(voxels.shape[:3], found.shape)
         centre = centre_of_most(found, size / zoom) * zoom
         return Search(box_around(centre, np.maximum(size, least_size), voxels.shape[:3]), note)
 
-    def _foreground(self, coarse: np.ndarray, window: Window) -> np.ndarray:
-        return np.concatenate([1 - slab[..., 0] for slab in self.slabs(coarse, window=window)], axis=2)
-
 
 def outline(
-    scores_in: Callable[[Box], np.ndarray], placed: Search, shape: Sequence[int], spacing_mm: Sequence[float]
-) -> tuple[Search, np.ndarray | None]:
+    segment: Callable[[Box], tuple[np.ndarray, Result]],
+    placed: Search,
+    shape: Sequence[int],
+    spacing_mm: Sequence[float],
+) -> tuple[Search, Result | None]:
     """Run the second stage in the box, and widen each side that a structure touches.
 
-    Returns the final search, and the (x, y, z, classes) probabilities in its box.
+    `segment` gives a box's uint8 class map, and whatever else the caller needs of that box. That result is returned for
+    the last box, with the final search.
     """
     box, note = placed.box, placed.note
     if box is None:
         return placed, None
     for widenings in range(_WIDENINGS + 1):
-        scores = scores_in(box)
-        classes = scores.argmax(axis=-1).astype(np.uint8)
+        classes, result = segment(box)
         # A stray speck at the edge is no reason to look further.
-        drop_strays(classes, range(1, scores.shape[-1]), spacing_mm)
+        drop_strays(classes, range(1, int(classes.max()) + 1), spacing_mm)
         if (found := bounding_box(classes)) is None:
-            return Search(box, NOTHING_IN_BOX), scores
+            return Search(box, NOTHING_IN_BOX), result
         low, high = corners(found)
         step = _WIDENING * np.array(classes.shape)
         wider = grown(box, np.where(low == 0, step, 0), np.where(high == classes.shape, step, 0), shape)
         if wider == box:
-            return Search(box, note), scores
+            return Search(box, note), result
         if widenings < _WIDENINGS:
             box, note = wider, placed.note or WIDENED
-    return Search(box, CUT_OFF), scores
+    return Search(box, CUT_OFF), result
 
 
 def on_whole_grid(

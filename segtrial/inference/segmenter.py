@@ -1,5 +1,8 @@
-"""A model at work: from a scan to class scores and a mask."""
+"""Run a model on a scan, to get class probabilities or a mask. NumPy blends the windows, unless a GPU does."""
 
+import copy
+import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,29 +15,38 @@ from segtrial.data.components import drop_strays
 from segtrial.data.facts import ImageFacts
 from segtrial.data.geometry import Box
 from segtrial.data.intensity import Intensity, background, describe, normalise
+from segtrial.data.labels import Rule
+from segtrial.data.resampling import axis_weights, reached
 from segtrial.errors import FileError, InputError
+from segtrial.inference.confidence import Certainty, CertaintySums
 from segtrial.inference.familiarity import unfamiliar
-from segtrial.inference.locating import Locator, Search, on_whole_grid, outline
+from segtrial.inference.locating import Locator, Result, Search, on_whole_grid, outline
 from segtrial.inference.restore import restore_slabs
 from segtrial.inference.shortcuts import near_foreground, not_air
-from segtrial.inference.windows import Lattice, blend, flip_averaged
+from segtrial.inference.windows import Output, WindowGrid, blend, flip_averaged
 from segtrial.models.card import ModelCard
 from segtrial.models.loading import Model, read_model
-from segtrial.models.predictors import Predictor
+from segtrial.models.predictors import DevicePredictor, Predictor
 from segtrial.models.saved import SavedModel
 from segtrial.planning.architecture import require_multiple
 from segtrial.settings import Window, WindowChange
+from segtrial.text import by
+
+logger = logging.getLogger(__name__)
 
 OnSearch = Callable[[Search], None]
 """Is told where a two-stage model looked."""
-OnScores = Callable[[np.ndarray], None]
-"""Is shown each slab of (x, y, z, classes) probabilities on the model's grid."""
+
+
+class _DeviceFull(Exception):
+    """A scan does not fit the GPU's memory."""
 
 
 class Segmenter:
     """A predictor with its preprocessing, scan windows and post-processing, and with the locator of two stages.
 
-    Its methods take raw (x, y, z, channels) voxels on the model's grid.
+    Its methods take raw (x, y, z, channels) voxels on the model's grid. If those are only a part of a scan, `own`
+    describes the whole scan's intensities.
     """
 
     def __init__(
@@ -45,9 +57,18 @@ class Segmenter:
         """A hash of the weights, once `load` has set it. It is unknown for a bare predictor."""
         self.roi = self.window.roi or card.plan.patch
         require_multiple("window", self.roi, card.plan.network.multiple)
+        flip_axes = sorted({"xyz".index(axis) for axis in card.flips}) if self.window.flip_average else []
         if self.window.flip_average:
             require_flips(card.flips)
-            self.predictor = flip_averaged(predictor, sorted({"xyz".index(axis) for axis in card.flips}))
+            self.predictor = flip_averaged(predictor, flip_axes)
+        self.device = None
+        """What runs and blends the windows on a GPU, if one is used."""
+        if isinstance(predictor, DevicePredictor):
+            # Imported here, so that an ONNX file predicts without TensorFlow.
+            from segtrial.inference.device import DeviceWindows
+
+            self.device = DeviceWindows(predictor.logits, card.labels.classes, flip_axes)
+            self._certainty_sums = CertaintySums(card.labels)
 
     @classmethod
     def load(cls, model: Model, window: Window | None = None, keep_largest: Sequence[int] | None = None) -> Self:
@@ -59,45 +80,57 @@ class Segmenter:
         segmenter.content = model.content()
         return segmenter
 
-    def slabs(
-        self, voxels: np.ndarray, own: Sequence[Intensity] | None = None, window: Window | None = None
-    ) -> Iterator[np.ndarray]:
-        """The last stage's (x, y, z, classes) probabilities for all of `voxels`, a few z at a time.
-
-        If the voxels are only a part of a scan, `own` describes the whole scan's intensities.
-        """
-        own, normalisation, window = own or describe(voxels), self.card.normalisation, window or self.window
-        padding = normalise(background(own), own, normalisation)
-        lattice = Lattice(normalise(voxels, own, normalisation), self.roi, window.overlap, padding)
-        chosen = not_air(lattice) if window.skip_air else np.ones(lattice.shape, bool)
-        if window.coarse_pass:
-            chosen = near_foreground(lattice, self.predictor, window.batch, chosen, window.skip_air)
-        return blend(lattice, self.predictor, window.batch, chosen)
+    def classes(
+        self,
+        voxels: np.ndarray,
+        facts: ImageFacts,
+        on_search: OnSearch | None = None,
+        certainty: Certainty | None = None,
+    ) -> np.ndarray:
+        """The post-processed (x, y, z) class map on the scan's original grid. `certainty` is given the scan's sums."""
+        axes = self.card.plan.resampling.axes(facts.spacing)
+        shape = [facts.shape[axis] for axis in axes]
+        if self.device:
+            classes = self._classes_on_device(voxels, facts, shape, on_search, certainty)
+        else:
+            classes = restore_slabs(self._all_stages(voxels, facts, on_search, certainty), voxels.shape[:3], shape)
+        return self.post_processed(classes.transpose(np.argsort(axes)), facts)
 
     def scores(
         self,
         voxels: np.ndarray,
         facts: ImageFacts,
         on_search: OnSearch | None = None,
-        on_scores: OnScores | None = None,
+        certainty: Certainty | None = None,
     ) -> np.ndarray:
-        """All the probabilities at once, in RAS order."""
+        """All the (x, y, z, classes) probabilities on the model's grid, with the axes in RAS order."""
         axes = self.card.plan.resampling.axes(facts.spacing)
-        slabs = _watched(self._through_all_stages(voxels, facts, on_search), on_scores)
+        slabs = self._all_stages(voxels, facts, on_search, certainty)
         return np.concatenate(list(slabs), axis=2).transpose(*np.argsort(axes), 3)
 
-    def classes(
-        self,
-        voxels: np.ndarray,
-        facts: ImageFacts,
-        on_search: OnSearch | None = None,
-        on_scores: OnScores | None = None,
+    def class_map(self, voxels: np.ndarray, own: Sequence[Intensity]) -> np.ndarray:
+        """The last stage's uint8 (x, y, z) classes on the model's grid, without post-processing."""
+        return self._voxelwise(self.card.labels.likeliest_class, voxels, own, self.window).astype(np.uint8, copy=False)
+
+    def foreground(self, voxels: np.ndarray, window: Window) -> np.ndarray:
+        """The last stage's (x, y, z) probabilities of any label, with these scan windows."""
+        return self._voxelwise(self.card.labels.foreground_probability, voxels, describe(voxels), window)
+
+    def likeliest_labels(
+        self, voxels: np.ndarray, own: Sequence[Intensity], select: Callable[[np.ndarray], np.ndarray]
     ) -> np.ndarray:
-        """The post-processed (x, y, z) class map on the scan's original grid."""
-        axes = self.card.plan.resampling.axes(facts.spacing)
-        slabs = _watched(self._through_all_stages(voxels, facts, on_search), on_scores)
-        classes = restore_slabs(slabs, voxels.shape[:3], [facts.shape[axis] for axis in axes])
-        return self.post_processed(classes.transpose(np.argsort(axes)), facts)
+        """A uint8 (x, y, z) class map in which the selected voxels have their likeliest label, however unlikely.
+
+        `select` turns the (x, y, z) foreground probabilities into a boolean mask.
+        """
+        labels, same = self.card.labels, _same_grid(voxels.shape)
+        outputs = [Output(same, labels.foreground_probability), Output(same, labels.likeliest_label)]
+        if results := self._on_device(voxels, own, self.window, outputs):
+            return results[1] * select(results[0])
+        scores = np.concatenate(list(self._on_host(voxels, own, self.window)), axis=2)
+        selected, classes = select(labels.foreground_probability(scores)), np.zeros(scores.shape[:3], np.uint8)
+        classes[selected] = labels.likeliest_label(scores[selected])
+        return classes
 
     def searched_shape(self, facts: ImageFacts) -> tuple[int, ...]:
         """The voxels of a scan over which the last stage's windows go, before any widening."""
@@ -105,20 +138,125 @@ class Segmenter:
         size = np.divide(plan.box_mm or np.inf, model_spacing(facts, plan.resampling))
         return tuple(np.minimum(np.ceil(size), plan.resampling.shape(facts.shape, facts.spacing)).astype(int).tolist())
 
-    def _through_all_stages(
-        self, voxels: np.ndarray, facts: ImageFacts, on_search: OnSearch | None
+    def _all_stages(
+        self, voxels: np.ndarray, facts: ImageFacts, on_search: OnSearch | None, certainty: Certainty | None
     ) -> Iterator[np.ndarray]:
-        if self.locator is None:
-            return self.slabs(voxels)
-        own, shape, spacing = describe(voxels), voxels.shape[:3], model_spacing(facts, self.card.plan.resampling)
+        """The (x, y, z, classes) probabilities of the whole scan, a few z at a time."""
+        own, labels = describe(voxels), self.card.labels
 
-        def scores_in(box: Box) -> np.ndarray:
-            return np.concatenate(list(self.slabs(voxels[box], own)), axis=2)
+        def segment(box: Box) -> tuple[np.ndarray, np.ndarray]:
+            scores = np.concatenate(list(self._slabs(voxels[box], own)), axis=2)
+            return labels.likeliest_class(scores).astype(np.uint8), scores
 
-        search, scores = outline(scores_in, self.locator.place_box(voxels, spacing, self.roi), shape, spacing)
+        if self.locator:
+            box, scores = self._in_box(self.locator, segment, voxels, facts, on_search)
+            slabs = on_whole_grid(box, scores, voxels.shape[:3], labels.classes)
+        else:
+            slabs = self._slabs(voxels, own)
+        for slab in slabs:
+            if certainty:
+                certainty.add(slab)
+            yield slab
+
+    def _classes_on_device(
+        self,
+        voxels: np.ndarray,
+        facts: ImageFacts,
+        shape: Sequence[int],
+        on_search: OnSearch | None,
+        certainty: Certainty | None,
+    ) -> np.ndarray:
+        """The class map of `shape`. With two stages, each box's own class map comes back in the same copy."""
+        own, labels, source = describe(voxels), self.card.labels, voxels.shape[:3]
+        matrices = list(map(axis_weights, source, shape))
+
+        def segment(box: Box) -> tuple[np.ndarray, tuple[Box, dict[str, np.ndarray]]]:
+            target, same = reached(matrices, box), _same_grid(voxels[box].shape)
+            restoring = [matrix[rows, columns] for matrix, rows, columns in zip(matrices, target, box, strict=True)]
+            outputs = {"restored": Output(restoring, labels.likeliest_class)}
+            if self.locator:
+                outputs["in box"] = Output(same, labels.likeliest_class)
+            if certainty:
+                outputs["sums"] = Output(same, self._certainty_sums, is_summary=True)
+            if not (arrays := self._on_device(voxels[box], own, self.window, list(outputs.values()))):
+                raise _DeviceFull
+            results = dict(zip(outputs, arrays, strict=True))
+            return results.get("in box", arrays[0]), (target, results)
+
+        try:
+            if self.locator:
+                _, found = self._in_box(self.locator, segment, voxels, facts, on_search)
+            else:
+                _, found = segment(tuple(slice(0, side) for side in source))
+        except _DeviceFull:
+            slabs = self._without_device()._all_stages(voxels, facts, on_search, certainty)
+            return restore_slabs(slabs, source, shape)
+        classes = np.zeros(shape, np.uint8, order="F")
+        if found:
+            target, results = found
+            classes[target] = results["restored"]
+            if certainty:
+                certainty.add_sums(results["sums"], math.prod(source))
+        return classes
+
+    def _in_box(
+        self,
+        locator: Locator,
+        segment: Callable[[Box], tuple[np.ndarray, Result]],
+        voxels: np.ndarray,
+        facts: ImageFacts,
+        on_search: OnSearch | None,
+    ) -> tuple[Box | None, Result | None]:
+        """Place the box, and widen it as needed. Returns the last box and what `segment` gave for it."""
+        spacing = model_spacing(facts, self.card.plan.resampling)
+        search, result = outline(segment, locator.place_box(voxels, spacing, self.roi), voxels.shape[:3], spacing)
         if on_search:
             on_search(search)
-        return on_whole_grid(search.box, scores, shape, self.card.labels.classes)
+        return search.box, result
+
+    def _slabs(self, voxels: np.ndarray, own: Sequence[Intensity]) -> Iterator[np.ndarray]:
+        if self.device and (results := self._on_device(voxels, own, self.window, [Output(_same_grid(voxels.shape))])):
+            return iter(results)
+        return self._on_host(voxels, own, self.window)
+
+    def _voxelwise(self, rule: Rule, voxels: np.ndarray, own: Sequence[Intensity], window: Window) -> np.ndarray:
+        if self.device and (results := self._on_device(voxels, own, window, [Output(_same_grid(voxels.shape), rule)])):
+            return results[0]
+        return np.concatenate([rule(slab, np) for slab in self._on_host(voxels, own, window)], axis=2)
+
+    def _on_host(self, voxels: np.ndarray, own: Sequence[Intensity], window: Window) -> Iterator[np.ndarray]:
+        """The last stage's (x, y, z, classes) probabilities, blended by NumPy, a few z at a time."""
+        grid, chosen = self._windows(voxels, own, window)
+        if window.coarse_pass:
+            chosen = near_foreground(grid, self.predictor, window.batch, chosen, window.skip_air)
+        return blend(grid, self.predictor, window.batch, chosen)
+
+    def _on_device(
+        self, voxels: np.ndarray, own: Sequence[Intensity], window: Window, outputs: Sequence[Output]
+    ) -> list[np.ndarray] | None:
+        """The last stage's outputs. None if no GPU is used, or the voxels do not fit it."""
+        if self.device is None:
+            return None
+        grid, chosen = self._windows(voxels, own, window)
+        if (results := self.device.run(grid, window, chosen, outputs)) is None:
+            logger.warning(
+                "Blending %s voxels with %d classes does not fit the GPU's memory, so the CPU does it, more slowly.",
+                by(voxels.shape[:3]),
+                self.card.labels.classes,
+            )
+        return results
+
+    def _without_device(self) -> Self:
+        plain = copy.copy(self)
+        plain.device = None
+        return plain
+
+    def _windows(self, voxels: np.ndarray, own: Sequence[Intensity], window: Window) -> tuple[WindowGrid, np.ndarray]:
+        """The windows over the normalised voxels, and which of them are not skipped as air."""
+        normalisation = self.card.normalisation
+        padding = normalise(background(own), own, normalisation)
+        grid = WindowGrid(normalise(voxels, own, normalisation), self.roi, window.overlap, padding)
+        return grid, not_air(grid) if window.skip_air else np.ones(grid.shape, bool)
 
     def post_processed(self, classes: np.ndarray, facts: ImageFacts) -> np.ndarray:
         if chosen := self.card.kept_classes:
@@ -142,7 +280,7 @@ def load_locator(first: Model | None, card: ModelCard) -> Locator | None:
     """`first` is the locator of the model that `card` describes, if that has two stages."""
     if first is None or card.plan.box_mm is None:
         return None
-    return Locator(Segmenter.load(first).slabs, first.card.plan.resampling, card.plan.box_mm)
+    return Locator(Segmenter.load(first).foreground, first.card.plan.resampling, card.plan.box_mm)
 
 
 def require_flips(flips: Sequence[str]) -> None:
@@ -153,11 +291,9 @@ def require_flips(flips: Sequence[str]) -> None:
         )
 
 
-def _watched(slabs: Iterator[np.ndarray], on_scores: OnScores | None) -> Iterator[np.ndarray]:
-    for slab in slabs:
-        if on_scores:
-            on_scores(slab)
-        yield slab
+def _same_grid(shape: Sequence[int]) -> list[np.ndarray]:
+    """The matrices of an `Output` that is not resampled."""
+    return [np.eye(side, dtype=np.float32) for side in shape[:3]]
 
 
 def _predictor(model: Model, window: Window) -> Predictor:

@@ -1,17 +1,18 @@
 """A network as a predictor for scan windows."""
 
 import functools
+import os
 from collections.abc import Callable
 
 import numpy as np
 
 from segtrial.errors import InputError
 from segtrial.models.card import ModelCard
-from segtrial.models.predictors import Predictor, in_smaller_batches
+from segtrial.models.predictors import DevicePredictor, Predictor, in_smaller_batches
 from segtrial.models.saved import SavedModel
 from segtrial.networks.builders import build, build_trained, sample_logits
 from segtrial.networks.precision import fastest_precision
-from segtrial.networks.runtime import MEMORY_ERRORS, keras, tf
+from segtrial.networks.runtime import MEMORY_ERRORS, has_gpu, keras, tf
 from segtrial.networks.softmax import softmax
 from segtrial.networks.weights import assign, named_weights
 from segtrial.settings import UNET, Window
@@ -19,6 +20,8 @@ from segtrial.text import by
 
 _LOGIT_TOLERANCE = 0.02
 """A fraction of the largest logit. It allows for another processor's rounding."""
+FLOAT32_VARIABLE = "SEGTRIAL_PREDICT_FLOAT32"
+"""If this environment variable is 1, a saved model predicts in float32 on a GPU too."""
 
 
 def build_network(card: ModelCard, sliced: bool = True, precision: str = "float32", seed: int = 0) -> keras.Layer:
@@ -47,10 +50,19 @@ def load_predictor(model: SavedModel, window: Window) -> Predictor:
     card, name = model.card, model.card.plan.network.name
     if window.half_precision and name != UNET:
         raise InputError(f"The network '{name}' predicts in float32 only. Leave window.half_precision off.")
-    network = load_network(model, fastest_precision() if window.half_precision else "float32")
+    network = load_network(model, prediction_precision(name, window))
     if name != UNET and window.roi and window.roi != card.plan.patch:
         _require_window(network, name, (*window.roi, card.channels))
     return as_predictor(network)
+
+
+def prediction_precision(network_name: str, window: Window) -> str:
+    """The number type of the convolutions. On a GPU, the U-Net has 16 bits unless the environment asks for float32.
+
+    `half_precision: false` cannot ask for it, since that is the default, which nearly every stored model has.
+    """
+    by_default = has_gpu() and network_name == UNET and os.environ.get(FLOAT32_VARIABLE) != "1"
+    return fastest_precision() if window.half_precision or by_default else "float32"
 
 
 def with_sample_logits(model: SavedModel) -> SavedModel:
@@ -63,12 +75,18 @@ def with_sample_logits(model: SavedModel) -> SavedModel:
     return SavedModel(card.with_stage(plan=plan.model_copy(update={"network": network})), model.weights)
 
 
-def as_predictor(network: Callable[[tf.Tensor], tf.Tensor]) -> Predictor:
-    """Wrap a function that gives logits. It is traced once for each shape of batch, and the softmax is in float32."""
+def as_predictor(network: Callable[[tf.Tensor], tf.Tensor], on_device: bool | None = None) -> Predictor:
+    """Wrap a function that gives logits. It is traced once for each shape of batch, and the softmax is in float32.
+
+    `on_device` says whether TensorFlow also blends the windows, in place of NumPy. By default it does if it has a GPU.
+    """
     if isinstance(network, keras.Layer):
         network = functools.partial(network, training=False)
     traced = tf.function(lambda windows: softmax(tf.cast(network(windows), tf.float32)), autograph=False)
-    return within_memory(lambda windows: traced(windows).numpy())
+    predictor = within_memory(lambda windows: traced(windows).numpy())
+    if on_device is None:
+        on_device = has_gpu()
+    return DevicePredictor(predictor, network) if on_device else predictor
 
 
 def within_memory(predictor: Predictor) -> Predictor:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,6 +13,18 @@ from segtrial.text import by
 logger = logging.getLogger(__name__)
 Predictor = Callable[[np.ndarray], np.ndarray]
 """Maps (batch, x, y, z, channels) windows to (batch, x, y, z, classes) scores. Every call has the same shape."""
+
+
+@dataclass(frozen=True)
+class DevicePredictor:
+    """A predictor whose network also takes tensors, so that a scan's windows can be blended on the GPU."""
+
+    on_arrays: Predictor
+    logits: Callable
+    """Maps a tensor of windows to a tensor of logits."""
+
+    def __call__(self, windows: np.ndarray) -> np.ndarray:
+        return self.on_arrays(windows)
 
 
 def in_smaller_batches(predictor: Predictor, memory_errors: tuple[type[Exception], ...]) -> Predictor:

@@ -56,12 +56,12 @@ def predict_scan(models: Sequence[Segmenter], loaded: Loaded, probabilities: boo
     certainties = [Certainty(first.card.labels) for _ in models]
     if probabilities or models[1:]:
         pairs = zip(models, loaded.voxels, certainties, strict=True)
-        scores = [model.scores(voxels, facts, searches.append, own.add) for model, voxels, own in pairs]
+        scores = [model.scores(voxels, facts, searches.append, own) for model, voxels, own in pairs]
         # A model whose locator found nothing is sure of the background, and would outvote the others.
         scores = [each for each in scores if each[..., 1:].any()] or scores
         classes = first.post_processed(restore_classes(scores, facts.shape), facts)
     else:
-        classes = first.classes(loaded.voxels[0], facts, searches.append, certainties[0].add)
+        classes = first.classes(loaded.voxels[0], facts, searches.append, certainties[0])
     messages = [message for model in models for message in model.unfamiliar(facts)]
     member = "for one model of the ensemble, " if models[1:] else ""
     messages += [member + search.note for search in searches if search.note]

@@ -148,8 +148,12 @@ def _dice_and_seconds(job: Job) -> tuple[float, float]:
     window, workspace = job.candidate.on(job.window), Workspace(job.workspace)
     segmenter = Segmenter.load(read_model(job.model), window)
     cases = prepare_cases(segmenter, job.cases, workspace)
-    # Tracing happens once however many scans follow, so it is not timed.
-    segmenter.predictor(np.zeros((window.batch, *segmenter.roi, segmenter.card.channels), np.float32))
+    # Tracing and compiling happen only for the first few scans, however many follow, so they are not timed.
+    if segmenter.device:
+        for case in cases:
+            segmenter.classes(case.image(), case.facts.image)
+    else:
+        segmenter.predictor(np.zeros((window.batch, *segmenter.roi, segmenter.card.channels), np.float32))
     validator = Validator(segmenter, workspace)
     with threadpool_limits(limits=1, user_api="blas"):
         dice = float(np.mean(list(validator.dice_by_label(cases).values())))

@@ -13,8 +13,12 @@ def scores_of(foreground):
     return np.stack([1 - foreground, foreground], axis=-1).astype(np.float32)
 
 
+def segmenting(scores):
+    return lambda box: (scores[box].argmax(-1).astype(np.uint8), scores[box])
+
+
 def place(voxels, box_mm=(40, 40, 40)):
-    locator = Locator(lambda coarse, window: [scores_of(coarse[..., 0])], Resampling(spacing=(4, 4, 4)), box_mm)
+    locator = Locator(lambda coarse, window: coarse[..., 0], Resampling(spacing=(4, 4, 4)), box_mm)
     return locator.place_box(voxels[..., None], SPACING, (8, 8, 8))
 
 
@@ -53,7 +57,7 @@ def test_the_search_is_widened_before_it_is_given_up(value, note):
 )
 def test_a_side_that_a_structure_touches_is_widened(organ, x, note):
     scores = scores_of(volume(organ))
-    search, found = outline(scores.__getitem__, Search(np.s_[20:40, 15:35, 0:25]), SHAPE, SPACING)
+    search, found = outline(segmenting(scores), Search(np.s_[20:40, 15:35, 0:25]), SHAPE, SPACING)
     assert search == Search(np.s_[x[0] : x[1], 15:35, 0:25], note)
     expected = scores_of(volume(organ) * volume(search.box))
     np.testing.assert_array_equal(np.concatenate(list(on_whole_grid(search.box, found, SHAPE, 2)), axis=2), expected)
@@ -62,7 +66,7 @@ def test_a_side_that_a_structure_touches_is_widened(organ, x, note):
 def test_a_speck_at_the_edge_widens_nothing():
     scores = scores_of(volume(np.s_[14:20, 24:30, 14:20], np.s_[49:51, 20:22, 14:16]))
     placed = Search(np.s_[10:50, 15:35, 0:25])
-    assert outline(scores.__getitem__, placed, SHAPE, SPACING)[0] == placed
+    assert outline(segmenting(scores), placed, SHAPE, SPACING)[0] == placed
 
 
 @pytest.mark.parametrize("seed", range(20))

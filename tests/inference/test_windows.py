@@ -7,14 +7,14 @@ import pytest
 from segtrial.data.components import drop_strays
 from segtrial.inference.restore import restore_classes, restore_probabilities, restore_slabs
 from segtrial.inference.shortcuts import near_foreground, not_air
-from segtrial.inference.windows import Lattice, blend, flip_averaged, gaussian_weights, window_starts
+from segtrial.inference.windows import WindowGrid, blend, flip_averaged, gaussian_weights, window_starts
 from segtrial.models.network import within_memory
 from segtrial.networks.unet import UNet
 from segtrial.settings import Level
 
 
 def scan_windows(volume, predictor, roi, overlap=0.5, batch=1, padding=0.0):
-    return np.concatenate(list(blend(Lattice(volume, roi, overlap, padding), predictor, batch)), axis=2)
+    return np.concatenate(list(blend(WindowGrid(volume, roi, overlap, padding), predictor, batch)), axis=2)
 
 
 def test_placement_and_weights_have_known_values():
@@ -98,9 +98,9 @@ def bright(windows):
 def test_the_blending_buffers_do_not_grow_with_the_scan():
     peaks = []
     for slices in (40, 400):
-        lattice = Lattice(np.zeros((48, 48, slices, 1), np.float32), (16, 16, 16), 0.5)
+        grid = WindowGrid(np.zeros((48, 48, slices, 1), np.float32), (16, 16, 16), 0.5)
         tracemalloc.start()
-        assert sum(slab.shape[2] for slab in blend(lattice, lambda w: np.repeat(w, 20, -1), batch=2)) == slices
+        assert sum(slab.shape[2] for slab in blend(grid, lambda w: np.repeat(w, 20, -1), batch=2)) == slices
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.1 * peaks[0]
@@ -112,14 +112,14 @@ def test_shortcuts_skip_most_windows_and_keep_what_is_there(seed):
     volume = np.zeros((70, 64, 81, 1), np.float32)
     volume[17:] = 1
     volume[tuple(slice(first, first + 5) for first in rng.integers((17, 0, 0), (66, 60, 77)))] = 3
-    lattice = Lattice(volume, (16, 16, 16), 0.5)
-    tissue = not_air(lattice)
-    chosen = near_foreground(lattice, bright, 4, tissue)
+    grid = WindowGrid(volume, (16, 16, 16), 0.5)
+    tissue = not_air(grid)
+    chosen = near_foreground(grid, bright, 4, tissue)
     assert (tissue[0].any(), tissue[1:].all(), 0 < chosen.sum() <= 27) == (False, True, True)
-    scores = np.concatenate(list(blend(lattice, bright, 4, chosen)), axis=2)
+    scores = np.concatenate(list(blend(grid, bright, 4, chosen)), axis=2)
     np.testing.assert_allclose(scores, bright(volume), atol=0.12)
     np.testing.assert_allclose(scores.sum(-1), 1, atol=1e-5)
-    nothing = np.concatenate(list(blend(lattice, bright, 4, np.zeros_like(chosen))), axis=2)
+    nothing = np.concatenate(list(blend(grid, bright, 4, np.zeros_like(chosen))), axis=2)
     np.testing.assert_allclose(nothing[..., 0], 1, atol=1e-5)
 
 
@@ -130,15 +130,15 @@ def test_the_shortcuts_never_run_more_batches_than_all_windows_do(monkeypatch, s
     volume = np.zeros((*rng.integers(8, 40, 3), 1), np.float32)
     volume[rng.integers(6) :, : rng.integers(6, 40)] = 1
     volume[rng.random(volume.shape) < rng.choice([0.0002, 0.002, 0.2])] = 3
-    lattice, batch, calls = Lattice(volume, (8, 8, 8), rng.choice([0, 0.25, 0.5])), int(rng.integers(1, 6)), []
+    grid, batch, calls = WindowGrid(volume, (8, 8, 8), rng.choice([0, 0.25, 0.5])), int(rng.integers(1, 6)), []
 
     def counted(windows):
         calls.append(1)
         return bright(windows)
 
-    chosen = near_foreground(lattice, counted, batch, not_air(lattice), skip_air=True)
-    scores = np.concatenate(list(blend(lattice, counted, batch, chosen)), axis=2)
-    assert len(calls) <= np.ceil(np.prod(lattice.shape) / batch)
+    chosen = near_foreground(grid, counted, batch, not_air(grid), skip_air=True)
+    scores = np.concatenate(list(blend(grid, counted, batch, chosen)), axis=2)
+    assert len(calls) <= np.ceil(np.prod(grid.shape) / batch)
     np.testing.assert_array_equal(scores.argmax(-1), volume[..., 0] > 2)
 
 
@@ -146,9 +146,9 @@ def test_the_shortcuts_never_run_more_batches_than_all_windows_do(monkeypatch, s
 def test_at_any_overlap_the_coarse_pass_costs_a_find_at_most_a_tenth(overlap):
     volume = np.ones((30, 30, 30, 1), np.float32)
     volume[11:15, 14:18, 8:12] = 3
-    lattice = Lattice(volume, (12, 12, 12), overlap)
-    chosen = near_foreground(lattice, bright, 4, np.ones(lattice.shape, bool))
-    scores = np.concatenate(list(blend(lattice, bright, 4, chosen)), axis=2)
+    grid = WindowGrid(volume, (12, 12, 12), overlap)
+    chosen = near_foreground(grid, bright, 4, np.ones(grid.shape, bool))
+    scores = np.concatenate(list(blend(grid, bright, 4, chosen)), axis=2)
     assert (scores[volume[..., 0] > 2, 1].min() > 0.899, chosen.mean() < 0.5) == (True, True)
 
 
@@ -162,9 +162,9 @@ def test_the_window_batch_does_not_change_what_the_coarse_pass_finds(monkeypatch
     monkeypatch.setattr("segtrial.inference.windows._KEPT_BYTES", room)
     volume = np.ones((36, 36, 36, 1), np.float32)
     volume[10:14, 16:20, 16:20] = volume[27:30, 15:18, 4:7] = 3
-    lattices = {batch: Lattice(volume, (12, 12, 12), 0.5) for batch in (1, 4, 16, 200)}
-    everywhere = np.ones(lattices[1].shape, bool)
-    first, *others = (near_foreground(each, away_from_edges, batch, everywhere) for batch, each in lattices.items())
+    grids = {batch: WindowGrid(volume, (12, 12, 12), 0.5) for batch in (1, 4, 16, 200)}
+    everywhere = np.ones(grids[1].shape, bool)
+    first, *others = (near_foreground(each, away_from_edges, batch, everywhere) for batch, each in grids.items())
     assert first.any()
     assert all(np.array_equal(first, other) for other in others)
 
@@ -172,8 +172,8 @@ def test_the_window_batch_does_not_change_what_the_coarse_pass_finds(monkeypatch
 def test_the_coarse_pass_covers_only_the_body_and_the_air_inside_it():
     volume = np.zeros((64, 64, 16, 1), np.float32)
     volume[8:10, 24:40] = volume[54:56, 24:40] = 1
-    lattice, seen = Lattice(volume, (16, 16, 16), 0.5), []
-    near_foreground(lattice, lambda w: seen.append(w.sum()) or bright(w), 1, np.ones(lattice.shape, bool), True)
+    grid, seen = WindowGrid(volume, (16, 16, 16), 0.5), []
+    near_foreground(grid, lambda w: seen.append(w.sum()) or bright(w), 1, np.ones(grid.shape, bool), True)
     assert seen == [512, 0, 512]
 
 

@@ -66,8 +66,7 @@ class Scout:
             known.pop(index, None)
             masks.pop(index, None)
             case = self.cases[index]
-            scores = np.concatenate(list(self.segmenter.slabs(case.image(), case.image_entry().intensities)), axis=2)
-            classes = self._mask(scores, case) if self.draws_masks else self._likeliest(scores, case)
+            classes = self._mask(case) if self.draws_masks else self._likeliest(case)
             known[index] = _points(classes, seed=index)
             if self.draws_masks and (box := bounding_box(classes)):
                 masks[index] = classes[box].copy()
@@ -75,19 +74,18 @@ class Scout:
             logger.warning("The teacher finds nothing in the unlabelled scans yet, so they are not used. Train longer.")
         return known, dict(list(masks.items())[-max(self.count, _LEAST_MASKS) :])
 
-    def _likeliest(self, scores: np.ndarray, case: PreparedCase) -> np.ndarray:
+    def _likeliest(self, case: PreparedCase) -> np.ndarray:
         """An (x, y, z) class map of each label's likeliest place."""
-        foreground = 1 - scores[..., 0]
-        # The threshold is relative. Early on the teacher is unsure, but its likeliest place beats a random one.
-        found = foreground > foreground.max() / 2
-        if self.organ:
-            found = self.organ.among(found, case)
-        classes = np.zeros(found.shape, np.uint8)
-        classes[found] = 1 + scores[found][:, 1:].argmax(axis=-1)
-        return classes
 
-    def _mask(self, scores: np.ndarray, case: PreparedCase) -> np.ndarray:
-        classes = scores.argmax(axis=-1).astype(np.uint8)
+        def select(foreground: np.ndarray) -> np.ndarray:
+            # The threshold is relative. Early on the teacher is unsure, but its likeliest place beats a random one.
+            found = foreground > foreground.max() / 2
+            return self.organ.among(found, case) if self.organ else found
+
+        return self.segmenter.likeliest_labels(case.image(), case.image_entry().intensities, select)
+
+    def _mask(self, case: PreparedCase) -> np.ndarray:
+        classes = self.segmenter.class_map(case.image(), case.image_entry().intensities)
         spacing = model_spacing(case.facts.image, self.card.plan.resampling)
         drop_strays(classes, self.card.kept_classes, spacing)
         return classes
