@@ -18,8 +18,7 @@ from segtrial.errors import FileError, InputError, SegtrialError
 from segtrial.evaluation.scores import ScoreResult, score_fields
 from segtrial.inference.segmenter import load_segmenter
 from segtrial.planning.method import with_method
-from segtrial.prediction.predict import Predictions, predict_files
-from segtrial.reporting.review import with_review
+from segtrial.prediction.predict import Predictions, predict_and_review
 from segtrial.runs.folder import RunSpec
 from segtrial.runs.inputs import survey_of, with_plugins_loaded, workspace_for
 from segtrial.runs.starting import with_ancestor
@@ -109,4 +108,4 @@ def predict(
     segmenter = load_segmenter(Path(model).expanduser(), window, keep_largest)
     with show_progress("Predicting") as update:
         out = Path(out).expanduser().absolute()
-        return with_review(predict_files([segmenter], scans, out, progress=update), out, Workspace.locate(workspace))
+        return predict_and_review([segmenter], scans, out, Workspace.locate(workspace), update)

@@ -92,8 +92,7 @@ def predict(
             options = (window, probabilities, others, True, keep_largest, format)
             return flow(absolute(scans), first, absolute(out), *options)
     from segtrial.inference.segmenter import load_segmenter
-    from segtrial.prediction.predict import predict_files
-    from segtrial.reporting.review import with_review
+    from segtrial.prediction.predict import predict_and_review
 
     show_messages()
     space = Workspace.locate(workspace)
@@ -107,4 +106,4 @@ def predict(
     else:
         segmenters = [load_segmenter(Path(each).expanduser(), window, keep_largest) for each in models]
     with show_progress("Predicting") as update:
-        return with_review(predict_files(segmenters, scans, out, probabilities, update, format=format), out, space)
+        return predict_and_review(segmenters, scans, out, space, update, probabilities=probabilities, format=format)

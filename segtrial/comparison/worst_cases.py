@@ -9,7 +9,7 @@ import numpy as np
 
 from segtrial.comparison.summary import Picture, case_dice
 from segtrial.data.survey import Survey
-from segtrial.evaluation.pictures import Section, draw_side_by_side
+from segtrial.evaluation.pictures import Slice, draw_side_by_side
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator, prepare_cases
 from segtrial.models.saved import SavedModel
@@ -38,12 +38,12 @@ def draw_worst_cases(survey: Survey, runs: Sequence[RunFolder], caption: str) ->
     shared = sorted(set.intersection(*map(set, dice)))
     worst = sorted(shared, key=lambda key: np.mean([each[key] for each in dice]))[:_CASES]
     facts = survey.named(name for name, _ in worst)
-    rows: dict[str, dict[str, Section]] = defaultdict(dict)
+    rows: dict[str, dict[str, Slice]] = defaultdict(dict)
     for run, summary, scores in zip(runs, summaries, dice, strict=True):
         validator = Validator(Segmenter.load(SavedModel.read(run.model)), run.workspace)
         cases = prepare_cases(validator.segmenter, facts, run.workspace)
         for key, case in zip(worst, cases, strict=True):
             title = f"{find_method(summary.arm.method).title}: Dice {scores[key]:.2f}"
-            rows[case.facts.name][title] = validator.outlined(case).section()
-    pngs = [draw_side_by_side({name: sections}) for name, sections in rows.items()]
+            rows[case.facts.name][title] = validator.volumes(case).best_slice()
+    pngs = [draw_side_by_side({name: views}) for name, views in rows.items()]
     return [Picture(caption=caption, png_base64=base64.b64encode(png).decode()) for png in pngs]

@@ -146,3 +146,8 @@ def choose_labels(names: Mapping[int, str], selection: Mapping[str, Sequence[int
 def colour(index: int) -> tuple[float, float, float]:
     """Red, green and blue from 0 to 1 for the label at this position. The golden ratio keeps neighbours apart."""
     return colorsys.hsv_to_rgb(index * 0.618 % 1, 0.7, 0.95)
+
+
+def hex_colour(index: int) -> str:
+    """The same colour as `#rrggbb`."""
+    return "#" + bytes(round(255 * part) for part in colour(index)).hex()

@@ -12,7 +12,7 @@ from segtrial.orchestration.fan_out import gather, scan_parts
 from segtrial.orchestration.forms import from_form
 from segtrial.orchestration.presence import flow_workspace
 from segtrial.prediction.records import Predictions
-from segtrial.reporting.review import with_review
+from segtrial.prediction.review import with_review
 from segtrial.settings import MaskFormat, WindowChange
 from segtrial.tasks.predict import predict
 from segtrial.tracking.models import newest_model
@@ -55,10 +55,10 @@ def predict_flow(
         models = [pinned(store, each) for each in (model or newest_model(store), *ensemble)]
         parts = scan_parts("predict", len(find_scans(scans, 1, [folder])[0]))
         arguments = (models, scans, folder, window, probabilities, workspace.root)
-        result = Predictions.joined(
-            gather(predict, {name: (*arguments, part, keep_largest, format) for name, part in parts.items()})
-        )
-        result = with_review(result, folder, workspace)
+        is_divided = len(parts) > 1
+        calls = {name: (*arguments, part if is_divided else None, keep_largest, format) for name, part in parts.items()}
+        results = gather(predict, calls)
+        result = with_review(Predictions.joined(results), folder, workspace) if is_divided else results[0]
         show_least_trusted(result)
         show_summary(prediction_page(result, models, folder))
     if result.errors and not keep_going:

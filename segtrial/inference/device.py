@@ -38,6 +38,8 @@ class DeviceWindows:
         self._network = compiled(lambda windows: softmax(tf.cast(logits(windows), tf.float32)))
         self._rules: dict[Rule, Callable] = {}
         self._rows, self._most_windows = _LEAST_ROWS, math.inf
+        self._too_many_rows = math.inf
+        """A buffer of this length did not fit. TensorFlow waits ten seconds for memory, so it is not tried again."""
         # Validation has two scans in hand, and the device should hold only one buffer.
         self._lock = threading.Lock()
 
@@ -48,7 +50,7 @@ class DeviceWindows:
         depth = grid.roi[2] + max(_tap_count(output.matrices[2]) for output in outputs)
         with self._lock:
             rows = max(self._rows, _rounded_up(depth * math.prod(grid.volume.shape[:2])))
-            while True:
+            while rows < self._too_many_rows:
                 batch, buffer = int(min(window.batch, self._most_windows)), None
                 try:
                     volume, buffer = _to_device(grid.volume), _Buffer(grid, depth, rows, self._classes)
@@ -56,12 +58,14 @@ class DeviceWindows:
                     results = self._blend(grid, volume, batch, wanted, buffer, outputs)
                 except tf.errors.ResourceExhaustedError:
                     if buffer is None or batch == 1:
-                        return None
-                    self._most_windows = batch // 2
-                    logger.warning("%d windows at once ran out of memory, so it is %d from here on.", batch, batch // 2)
+                        self._too_many_rows = rows
+                    else:
+                        self._most_windows = half = batch // 2
+                        logger.warning("%d windows at once ran out of memory, so it is %d from here on.", batch, half)
                 else:
                     self._rows = rows
                     return results
+        return None
 
     def _after_coarse_pass(
         self, grid: WindowGrid, volume: tf.Tensor, batch: int, chosen: np.ndarray, window: Window

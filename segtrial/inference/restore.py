@@ -46,7 +46,11 @@ def restore_probabilities(scores: Sequence[np.ndarray], shape: Sequence[int]) ->
 
 
 def _fill(classes: np.ndarray, parts: Sequence[Part]) -> None:
-    """Each class is worked out only in the box where it beats the background, as between such voxels it cannot."""
+    """Write each voxel's likeliest class into `classes`, which starts as background.
+
+    Each class is interpolated only in the box where it beats the background. Interpolation is linear, so the class
+    cannot win outside that box.
+    """
     boxes = {}
     for index in range(1, parts[0][0].shape[-1]):
         ahead = [(bounding_box(scores[..., index] > scores[..., 0]), weights) for scores, weights in parts]

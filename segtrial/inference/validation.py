@@ -12,7 +12,7 @@ from segtrial.data.cache import Cache, PreparedCase
 from segtrial.data.facts import CaseFacts, cached_mask, undrawn_classes
 from segtrial.data.labels import LabelEncoding, Region
 from segtrial.evaluation.metrics import dice
-from segtrial.evaluation.pictures import Outlined, draw_case
+from segtrial.evaluation.pictures import CaseVolumes, draw_case
 from segtrial.evaluation.scores import BoxScore, CaseScore, Scores, score_case
 from segtrial.evaluation.suspicions import doubt_scores
 from segtrial.inference.locating import Search
@@ -25,6 +25,8 @@ _SCANS_AT_ONCE = 2
 
 
 class Validator:
+    """Segments prepared cases with one model, and scores the masks against their references."""
+
     def __init__(self, segmenter: Segmenter, workspace: Workspace, regions: Sequence[Region] = ()) -> None:
         """`regions` are scored in place of the model's own, if they consist of its labels."""
         self.segmenter, self.workspace = segmenter, workspace
@@ -90,10 +92,10 @@ class Validator:
                 predicted = np.frombuffer(isal_zlib.decompress(packed[name]), np.uint8).reshape(
                     case.facts.image.shape, order="F"
                 )
-            pictures[rank] = draw_case(f"{name}\n{rank} case, Dice {overlap:.3f}", self.outlined(case, predicted))
+            pictures[rank] = draw_case(f"{name}\n{rank} case, Dice {overlap:.3f}", self.volumes(case, predicted))
         return pictures
 
-    def outlined(self, case: PreparedCase, predicted: np.ndarray | None = None) -> Outlined:
+    def volumes(self, case: PreparedCase, predicted: np.ndarray | None = None) -> CaseVolumes:
         """`predicted` is the case's class map, if that is known already."""
         card, spacing = self.segmenter.card, case.facts.image.spacing
         predicted = self._class_maps(case)[0] if predicted is None else predicted
@@ -101,7 +103,7 @@ class Validator:
         image = case.image()[..., 0].transpose(np.argsort(card.plan.resampling.axes(spacing)))
         if window := card.normalisation[0]:
             image = image.clip(window.low, window.high)
-        return Outlined(image, reference, predicted, spacing, [label.name for label in self.labels])
+        return CaseVolumes(image, reference, predicted, spacing, [label.name for label in self.labels])
 
     def _drawn_in(self, case: PreparedCase, regions: Sequence[Region]) -> list[Region]:
         undrawn = undrawn_classes(case.facts, self.labels)[1:]

@@ -60,7 +60,10 @@ def gaussian_weights(side: int) -> np.ndarray:
 
 
 class WindowGrid:
-    """The windows over an (x, y, z, channels) volume. A volume smaller than a window is padded on all sides."""
+    """The places and blending weights of the windows over an (x, y, z, channels) volume, for NumPy and a GPU alike.
+
+    A volume that is smaller than a window is padded on all sides.
+    """
 
     def __init__(
         self, volume: np.ndarray, roi: Sequence[int], overlap: float, padding: np.ndarray | float = 0.0

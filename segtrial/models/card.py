@@ -26,10 +26,10 @@ class Stage(Frozen):
 
 
 class Usual(Frozen):
-    """What a label or region was like in the training masks."""
+    """The size and place of a label or region in the training masks, against which predictions are flagged."""
 
     volumes_ml: Range
-    """The least and the greatest, where it was present."""
+    """Its least and greatest volume, over the masks that had it."""
     always: bool
     """It was in every mask."""
     at_edge: bool

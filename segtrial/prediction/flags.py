@@ -11,19 +11,22 @@ from scipy import ndimage
 from segtrial.data.facts import states_of
 from segtrial.data.geometry import Box, bounding_box, slice_areas, turn
 from segtrial.data.masks import empty_mark, mask_mark
-from segtrial.evaluation.sections import Outlined
+from segtrial.evaluation.slices import CaseVolumes
 from segtrial.evaluation.thumbnails import draw_views
 from segtrial.inference.familiarity import unfamiliar
 from segtrial.inference.locating import CUT_OFF
 from segtrial.models.card import ModelCard, Usual
-from segtrial.prediction.one_scan import Loaded, Prediction
+from segtrial.prediction.one_scan import LoadedScan, Prediction
 from segtrial.prediction.outputs import Origin
 from segtrial.prediction.records import CaseReview, Flag, LabelReview
 
 _FAR_VOLUME = 2.0
 """A volume is unusual if it is this many times below the least of the training masks, or above the greatest."""
 _BROAD = 0.2
-"""Of a structure's largest cross-section. In a tight crop, whole structures graze the edge with less."""
+"""A structure is cut if it meets the scan's edge with over this fraction of its largest cross-section.
+
+In a tight crop, whole structures touch the edge with less.
+"""
 
 
 def review_case(
@@ -32,7 +35,7 @@ def review_case(
     target: Path,
     origin: Origin,
     card: ModelCard,
-    loaded: Loaded,
+    loaded: LoadedScan,
     prediction: Prediction,
 ) -> CaseReview:
     """`card` is that of the first model, and `target` is the mask's file."""
@@ -111,9 +114,9 @@ def _plausibility(volume_ml: float, usual: Usual | None) -> float:
     return 2 * min(volume_ml, nearest) / (volume_ml + nearest)
 
 
-def _picture(card: ModelCard, loaded: Loaded, mask: np.ndarray) -> bytes:
+def _picture(card: ModelCard, loaded: LoadedScan, mask: np.ndarray) -> bytes:
     spacing, classes = loaded.facts.spacing, card.labels.to_classes(mask)
     image = loaded.voxels[0][..., 0].transpose(np.argsort(card.plan.resampling.axes(spacing)))
     if window := card.normalisation[0]:
         image = image.clip(window.low, window.high)
-    return draw_views(Outlined(image, classes, classes, spacing))
+    return draw_views(CaseVolumes(image, classes, classes, spacing))

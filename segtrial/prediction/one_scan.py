@@ -30,27 +30,27 @@ class Prediction:
     """(i, j, k, classes): background first, then the labels by value."""
     warnings: list[Finding]
     certainties: Sequence[Certainty] = ()
-    """Each model's."""
+    """For each model, the sums from which the mask's confidence is computed."""
 
 
 @dataclass(frozen=True)
-class Loaded:
-    """A scan without its own voxels, which are large, and with those on each model's grid."""
+class LoadedScan:
+    """A scan that is resampled to each model's grid. Its original voxels are dropped, since they are large."""
 
     scan: Scan
     facts: ImageFacts
     voxels: list[np.ndarray]
 
 
-def load_scan(models: Sequence[Segmenter], scan: Scan) -> Loaded:
+def load_scan(models: Sequence[Segmenter], scan: Scan) -> LoadedScan:
     facts = image_facts(scan, hashed=False)
     for model in models:
         model.require_channels(facts, str(scan.source))
     voxels = [resample_scan(scan, facts, model.card.plan.resampling) for model in models]
-    return Loaded(replace(scan, voxels=np.empty(0)), facts, voxels)
+    return LoadedScan(replace(scan, voxels=np.empty(0)), facts, voxels)
 
 
-def predict_scan(models: Sequence[Segmenter], loaded: Loaded, probabilities: bool = False) -> Prediction:
+def predict_scan(models: Sequence[Segmenter], loaded: LoadedScan, probabilities: bool = False) -> Prediction:
     scan, facts, first = loaded.scan, loaded.facts, models[0]
     searches: list[Search] = []
     certainties = [Certainty(first.card.labels) for _ in models]
@@ -76,7 +76,7 @@ def predict_scan(models: Sequence[Segmenter], loaded: Loaded, probabilities: boo
     )
 
 
-def require_memory(models: Sequence[Segmenter], loaded: Loaded, probabilities: bool) -> None:
+def require_memory(models: Sequence[Segmenter], loaded: LoadedScan, probabilities: bool) -> None:
     """Ensembles and probabilities hold every class's float32 scores for the whole scan."""
     if not probabilities and len(models) == 1:
         return

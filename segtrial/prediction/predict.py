@@ -18,7 +18,7 @@ from segtrial.errors import FileError, InputError
 from segtrial.inference.segmenter import Segmenter
 from segtrial.models.card import ModelCard
 from segtrial.prediction.flags import review_case
-from segtrial.prediction.one_scan import Loaded, Prediction, load_scan, predict_scan, require_memory
+from segtrial.prediction.one_scan import LoadedScan, Prediction, load_scan, predict_scan, require_memory
 from segtrial.prediction.outputs import (
     Edited,
     Origin,
@@ -29,7 +29,9 @@ from segtrial.prediction.outputs import (
     write_output,
 )
 from segtrial.prediction.records import CaseReview, Predictions
+from segtrial.prediction.review import with_review
 from segtrial.settings import MaskFormat
+from segtrial.storage.workspace import Workspace
 from segtrial.system.machine import Progress, ahead
 
 logger = logging.getLogger(__name__)
@@ -47,6 +49,28 @@ class _Job:
     @property
     def outputs(self) -> list[Path]:
         return [self.mask, self.probabilities] if self.probabilities else [self.mask]
+
+
+def predict_and_review(
+    models: Sequence[Segmenter],
+    source: Path,
+    out: Path,
+    workspace: Workspace,
+    progress: Progress | None = None,
+    *,
+    probabilities: bool = False,
+    format: MaskFormat = "same",
+    only: Mapping[str, str] | None = None,
+    scheduled: str = "",
+    part: slice | None = None,
+) -> Predictions:
+    """Write the masks, and then summary.csv and review.html. Every command that predicts files comes through here.
+
+    See `predict_files` and `with_review` for the options. A worker that has only a `part` of the scans writes no
+    review, since its flow writes one for all parts.
+    """
+    result = predict_files(models, source, out, probabilities, progress, part or slice(None), format, only)
+    return result if part else with_review(result, out, workspace, scheduled)
 
 
 # NumPy's idle BLAS threads spin, which takes cores from TensorFlow.
@@ -124,7 +148,7 @@ def predict_files(
     )
 
 
-def _load(models: Sequence[Segmenter], job: _Job) -> tuple[Loaded, Origin] | CaseReview | Finding:
+def _load(models: Sequence[Segmenter], job: _Job) -> tuple[LoadedScan, Origin] | CaseReview | Finding:
     """The scan, or the record of a mask that is there already, or the scan's fault."""
     try:
         origin = Origin.of_scan(models, job.scans)
@@ -144,7 +168,9 @@ def _load(models: Sequence[Segmenter], job: _Job) -> tuple[Loaded, Origin] | Cas
     return loaded, origin
 
 
-def _write(card: ModelCard, job: _Job, loaded: Loaded, prediction: Prediction, origin: Origin) -> CaseReview | Finding:
+def _write(
+    card: ModelCard, job: _Job, loaded: LoadedScan, prediction: Prediction, origin: Origin
+) -> CaseReview | Finding:
     for path, voxels in zip(job.outputs, (prediction.mask, prediction.probabilities), strict=False):
         try:
             write_output(path, cast(np.ndarray, voxels), loaded.scan, card.labels.names, origin)

@@ -3,14 +3,16 @@
 import base64
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from importlib import resources
 from pathlib import Path
+
+import jinja2
 
 from segtrial.comparison.results import Contrast
 from segtrial.comparison.statistics import ONE_SEED
 from segtrial.comparison.summary import ComparisonSummary
 from segtrial.reporting import plots
 from segtrial.reporting.tables import case_rows, comparison_tables, to_latex
-from segtrial.reporting.templates import render
 from segtrial.runs.results import Arm
 from segtrial.storage.records import atomic_write
 from segtrial.storage.tables import to_csv
@@ -36,7 +38,7 @@ def report_files(summary: ComparisonSummary) -> dict[str, str | bytes]:
         files |= {f"figures/{name}-{number}.svg": svg for number, (_, svg) in enumerate(drawn, start=1)}
     for number, picture in enumerate(summary.pictures, start=1):
         files[f"figures/worst-cases-{number}.png"] = base64.b64decode(picture.png_base64)
-    page = render(
+    page = _render(
         "report.html",
         {"base64": _base64},
         summary=summary,
@@ -82,3 +84,10 @@ def _base64(content: str | bytes) -> str:
 
 def _bytes(content: str | bytes) -> bytes:
     return content.encode() if isinstance(content, str) else content
+
+
+def _render(name: str, filters: dict, **values: object) -> str:
+    """Fill one of this package's HTML templates. All values are escaped."""
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters.update(filters)
+    return environment.from_string(resources.files(__package__).joinpath(name).read_text("utf-8")).render(values)

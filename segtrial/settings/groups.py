@@ -1,8 +1,10 @@
 """The groups of settings that describe a network, its patches, its scan windows, and how data is read."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, create_model
+from pydantic.fields import FieldInfo
 
 from segtrial.settings.types import (
     Count,
@@ -76,26 +78,22 @@ class Window(Section):
     coarse_pass: bool = True
     """First run just enough windows to cover the scan, then run the others only where those found foreground."""
     half_precision: bool = False
-    """Convolve in 16 bits, if that is faster on this machine."""
+    """Convolve in 16 bits on a CPU, if that is faster there. On a GPU, the U-Net does so anyway."""
 
 
-class WindowChange(Frozen):
+def _as_change(field: FieldInfo) -> Any:
+    """The field with None as its default, and without the sentence that says what it means when it is empty."""
+    description = re.sub(r" [^.]* if empty\.$", "", field.description or "")
+    return field.rebuild_annotation() | None, Field(default=None, description=description)
+
+
+_OptionalWindow: Any = create_model(
+    "_OptionalWindow", __base__=Frozen, **{name: _as_change(field) for name, field in Window.model_fields.items()}
+)
+
+
+class WindowChange(_OptionalWindow):
     """Changes to a model's own scan windows. What is empty stays as the model has it."""
-
-    roi: Size | None = None
-    """Window size in voxels."""
-    overlap: Annotated[float, Field(ge=0, le=0.9)] | None = None
-    """The fraction of a window that its neighbour covers too."""
-    batch: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Windows in one call of the network. Changes speed only."""
-    flip_average: bool | None = None
-    """Average over mirrored windows, on the axes that were trained with flips."""
-    skip_air: bool | None = None
-    """Skip windows that hold only air, and count them as background."""
-    coarse_pass: bool | None = None
-    """First run just enough windows to cover the scan, then run the others only where those found foreground."""
-    half_precision: bool | None = None
-    """Convolve in 16 bits, if that is faster on this machine."""
 
     def on(self, window: Window) -> Window:
         return window.model_copy(update=self.model_dump(exclude_none=True))
@@ -124,14 +122,31 @@ class Sweep(Section):
     """A candidate that needs more memory than this is stopped. Four fifths of the free memory if empty."""
 
 
+# `Settings` has these four fields too.
+SubjectPattern = Annotated[
+    Pattern | None,
+    Field(
+        description="A regular expression that finds the subject in a case's name, as its first group. "
+        "Detected if empty."
+    ),
+]
+Segments = Annotated[
+    tuple[Name, ...],
+    Listed,
+    Field(description="Which named segments of the masks to read, later ones on top; `*` is all others. All if empty."),
+]
+UnknownValue = Annotated[
+    IgnoreValue | None, Field(description="Mask voxels of this value are unknown: neither background nor any label.")
+]
+EmptySlices = Annotated[
+    Literal["background", "unknown"], Field(description="What a mask's slices are when nothing is drawn in them.")
+]
+
+
 class Reading(Section):
     """What the data's files leave open. Training takes these from its settings."""
 
-    subject_pattern: Pattern | None = None
-    """A regular expression that finds the subject in a case's name, as its first group. Detected if empty."""
-    segments: Annotated[tuple[Name, ...], Listed] = ()
-    """Which named segments of the masks to read, later ones on top; `*` is all others. All if empty."""
-    ignore_value: IgnoreValue | None = None
-    """Mask voxels of this value are unknown: neither background nor any label."""
-    empty_slices: Literal["background", "unknown"] = "background"
-    """What a mask's slices are when nothing is drawn in them."""
+    subject_pattern: SubjectPattern = None
+    segments: Segments = ()
+    ignore_value: UnknownValue = None
+    empty_slices: EmptySlices = "background"

@@ -6,7 +6,16 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 from pydantic.json_schema import SkipJsonSchema
 
 from segtrial.plugins import catalogue
-from segtrial.settings.groups import Augment, Network, Reading, Window
+from segtrial.settings.groups import (
+    Augment,
+    EmptySlices,
+    Network,
+    Reading,
+    Segments,
+    SubjectPattern,
+    UnknownValue,
+    Window,
+)
 from segtrial.settings.types import (
     ON_DISK,
     Count,
@@ -14,14 +23,12 @@ from segtrial.settings.types import (
     Fold,
     Fraction,
     Frozen,
-    IgnoreValue,
     LabelValues,
     Listed,
     Location,
     ModelName,
     Name,
     NameOf,
-    Pattern,
     Plugins,
     Positive,
     Size,
@@ -67,14 +74,10 @@ class Settings(Frozen):
     """The name in MLflow's model registry. The data folder's name if empty."""
     labels: dict[Name, LabelValues] | None = None
     """Labels to learn, each a name with the mask values that it merges. All in the data if empty."""
-    subject_pattern: Pattern | None = None
-    """A regular expression that finds the subject in a case's name, as its first group. Detected if empty."""
-    segments: Annotated[tuple[Name, ...], Listed] = ()
-    """Which named segments of the masks to read, later ones on top; `*` is all others. All if empty."""
-    ignore_value: IgnoreValue | None = None
-    """Mask voxels of this value are unknown: neither background nor any label."""
-    empty_slices: Literal["background", "unknown"] = "background"
-    """What a mask's slices are when nothing is drawn in them."""
+    subject_pattern: SubjectPattern = None
+    segments: Segments = ()
+    ignore_value: UnknownValue = None
+    empty_slices: EmptySlices = "background"
     tuning_cases: int = Field(default=0, ge=0)
     """How many labelled cases are set aside to choose the post-processing. They count towards `labelled`."""
     dimensions: Annotated[Literal[2, 3], BeforeValidator(whole_number)] = 3

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from segtrial.orchestration.stage import progress, uncached_task
-from segtrial.prediction.predict import Predictions, predict_files
+from segtrial.prediction.predict import Predictions, predict_and_review
 from segtrial.settings import MaskFormat, WindowChange
 from segtrial.storage.workspace import Workspace
 from segtrial.tracking.models import load_segmenters
@@ -17,10 +17,13 @@ def predict(
     window: WindowChange,
     probabilities: bool,
     workspace: Path,
-    part: slice,
+    part: slice | None,
     keep_largest: tuple[int, ...] | None = None,
     format: MaskFormat = "same",
 ) -> Predictions:
-    segmenters = load_segmenters(models, window, Workspace(workspace), keep_largest)
+    space = Workspace(workspace)
+    segmenters = load_segmenters(models, window, space, keep_largest)
     with progress("Predicting") as update:
-        return predict_files(segmenters, scans, out, probabilities, update, part, format)
+        return predict_and_review(
+            segmenters, scans, out, space, update, probabilities=probabilities, format=format, part=part
+        )

@@ -16,9 +16,9 @@ from segtrial.errors import InputError, SegtrialError
 from segtrial.inference.segmenter import Segmenter
 from segtrial.orchestration.artifacts import show_least_trusted, show_table
 from segtrial.orchestration.stage import progress, uncached_task
-from segtrial.prediction.predict import predict_files
+from segtrial.prediction.predict import predict_and_review
 from segtrial.prediction.records import Predictions
-from segtrial.reporting.review import with_review
+from segtrial.prediction.review import with_review
 from segtrial.retraining.challenger import gather_evidence
 from segtrial.retraining.incoming import Incoming
 from segtrial.retraining.results import Evidence
@@ -85,8 +85,10 @@ def segment_incoming(
         with_review(nothing, incoming.masks, store.workspace, scheduled=name)
         return None
     with progress("Predicting") as update:
-        result = predict_files([Segmenter.load(champion)], incoming.scans, incoming.masks, progress=update, only=new)
-    result = with_review(result, incoming.masks, store.workspace, scheduled=name)
+        models = [Segmenter.load(champion)]
+        result = predict_and_review(
+            models, incoming.scans, incoming.masks, store.workspace, update, only=new, scheduled=name
+        )
     show_least_trusted(result)
     return result
 

@@ -4,7 +4,7 @@ import matplotlib.image
 import numpy as np
 from matplotlib.colors import to_rgb
 
-from segtrial.evaluation.pictures import Outlined, colour_of, crop_mm, draw_case
+from segtrial.evaluation.pictures import CaseVolumes, colour_of, crop_mm, draw_case
 from segtrial.reporting.plots import keep_ties_small, new_axes
 
 
@@ -16,8 +16,8 @@ def pair(left=1, right=2):
 
 def test_a_picture_is_cropped_to_the_structures_and_shows_a_swap():
     def pixels(prediction):
-        case = Outlined(np.zeros((200, 200, 20)), pair(), prediction, (1, 1, 1), ["left", "right"])
-        assert crop_mm([case.section(2)]).tolist() == [[80, 75], [120, 115]]
+        case = CaseVolumes(np.zeros((200, 200, 20)), pair(), prediction, (1, 1, 1), ["left", "right"])
+        assert crop_mm([case.best_slice(2)]).tolist() == [[80, 75], [120, 115]]
         return matplotlib.image.imread(io.BytesIO(draw_case("case", case)))[..., :3]
 
     right, swapped = pixels(pair()), pixels(pair(2, 1))

@@ -45,7 +45,7 @@ def logits(windows):
 
 
 def scan(shape, zoom=(1, 1, 1), channels=1, organ=0.3):
-    """Air, a body and an organ of two classes on the model's grid, and the facts of a scan whose grid is `zoom` finer."""
+    """Air, a body and an organ of two classes, and the facts of a scan with `zoom` times as many voxels."""
     places = (np.indices(shape).T + 0.5) / shape
     distance = np.linalg.norm(places - (0.6, 0.5, 0.45), axis=-1).T
     noise = ndimage.gaussian_filter(np.random.default_rng(0).random((*shape, channels)), 0.5)

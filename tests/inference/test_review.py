@@ -9,8 +9,7 @@ from segtrial.data.intensity import CtWindow
 from segtrial.data.labels import Label, LabelEncoding, Region
 from segtrial.data.splits import split_cases
 from segtrial.inference.confidence import Certainty
-from segtrial.prediction.predict import predict_files
-from segtrial.reporting.review import with_review
+from segtrial.prediction.predict import predict_and_review
 from segtrial.runs.leakage import held_out
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
@@ -37,7 +36,7 @@ def scan(*boxes, level=140):
 
 
 def predict(model, scans, out, workspace):
-    return with_review(predict_files([model], scans, out), out, workspace)
+    return predict_and_review([model], scans, out, workspace)
 
 
 USUAL = np.s_[2:4, 2:7, 2:5]

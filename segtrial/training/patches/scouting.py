@@ -34,7 +34,7 @@ _WHOLE_FRACTION = 0.4
 
 
 class Scout:
-    """After each epoch it searches a few unlabelled scans, in turn, at a small fraction of the epoch's cost."""
+    """Runs the teacher on a few whole unlabelled scans after each epoch, at a small fraction of the epoch's cost."""
 
     def __init__(self, patches: Patches, teacher: keras.Layer) -> None:
         method = find_method(patches.settings.method)

@@ -3,13 +3,15 @@
 import hashlib
 import itertools
 import logging
+from importlib import resources
 from pathlib import Path
 
-from segtrial.data.labels import colour
+import jinja2
+
+from segtrial.data.labels import hex_colour
 from segtrial.data.predicted import remember_predictions
 from segtrial.evaluation.thumbnails import SIDE
 from segtrial.prediction.records import RECORDS_FOLDER, Predictions, reviews_in
-from segtrial.reporting.templates import render
 from segtrial.storage.records import atomic_write
 from segtrial.storage.tables import to_csv
 from segtrial.storage.workspace import Workspace
@@ -17,7 +19,7 @@ from segtrial.storage.workspace import Workspace
 logger = logging.getLogger(__name__)
 
 MOST_CASES = 2000
-"""On the page. summary.csv has all."""
+"""The most cases that the page shows. summary.csv has all."""
 
 
 def with_review(result: Predictions, out: Path, workspace: Workspace, scheduled: str = "") -> Predictions:
@@ -30,17 +32,15 @@ def with_review(result: Predictions, out: Path, workspace: Workspace, scheduled:
         return result
     reviews = [review for review in every if not review.is_corrected(out)]
     names = dict.fromkeys((name, index) for review in every for index, name in enumerate(review.legend))
-    page = render(
-        "review.html",
+    source = resources.files(__package__).joinpath("review.html").read_text("utf-8")
+    page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True).render(
         folder=out,
         reviews=reviews[:MOST_CASES],
         count=len(reviews),
         corrected=len(every) - len(reviews),
         flagged=sum(bool(review.flags) for review in reviews),
         legend=list(names),
-        colours=[
-            "#" + bytes(round(255 * part) for part in colour(i)).hex() for i in range(max(i for _, i in names) + 1)
-        ],
+        colours=[hex_colour(index) for index in range(max(index for _, index in names) + 1)],
         side=SIDE,
         scheduled=scheduled,
     )

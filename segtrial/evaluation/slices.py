@@ -12,7 +12,7 @@ _MARGIN, _LEAST_MARGIN_MM = 0.2, 10.0
 
 
 @dataclass(frozen=True)
-class Section:
+class Slice:
     """One slice. The two class maps are on one grid. `grey` covers the same area, but may have another resolution."""
 
     grey: np.ndarray
@@ -24,7 +24,7 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Outlined:
+class CaseVolumes:
     """An image with its reference and predicted class maps, as (x, y, z) volumes."""
 
     image: np.ndarray
@@ -33,7 +33,7 @@ class Outlined:
     spacing_mm: Sequence[float]
     names: Sequence[str] = ()
 
-    def section(self, axis: int | None = None) -> Section:
+    def best_slice(self, axis: int | None = None) -> Slice:
         """The slice along `axis` that shows the reference best. By default, the best of all three axes."""
         shown = self.reference if self.reference.any() else self.prediction
         if axis is None:
@@ -43,12 +43,12 @@ class Outlined:
         grey = np.moveaxis(self.image, axis, 0)[int((index + 0.5) * self.image.shape[axis] / shown.shape[axis])]
         reference, prediction = (np.moveaxis(mask, axis, 0)[index] for mask in (self.reference, self.prediction))
         grey, reference, prediction = grey.copy(), reference.copy(), prediction.copy()
-        return Section(grey, reference, prediction, np.delete(self.spacing_mm, axis), self.names)
+        return Slice(grey, reference, prediction, np.delete(self.spacing_mm, axis), self.names)
 
 
-def crop_mm(sections: Sequence[Section], least_mm: float = 0.0) -> np.ndarray:
+def crop_mm(views: Sequence[Slice], least_mm: float = 0.0) -> np.ndarray:
     """The (low, high) corners of a square that holds all outlines of these views of one slice, with a margin."""
-    spacing, drawn = sections[0].spacing_mm, np.any([(each.reference | each.prediction) for each in sections], axis=0)
+    spacing, drawn = views[0].spacing_mm, np.any([(each.reference | each.prediction) for each in views], axis=0)
     whole = drawn.shape * spacing
     if not drawn.any():
         return np.array([[0, 0], whole])
