@@ -79,7 +79,7 @@ def pair(scans: Sequence[Item], masks: Sequence[Item], fixed: Sequence[Item] = (
 
 
 def pair_channels(scans: Sequence[Item], count: int) -> list[list[Item]]:
-    """CaseFiles scans that have no masks into cases of `count` channels, by the endings of their names.
+    """Group scans that have no masks into cases of `count` channels, by the endings of their names.
 
     A scan that fits no group is a case by itself.
     """
