@@ -1,11 +1,15 @@
-"""Displacement fields as (batch, x, y, z, 3) tensors, in voxels. Voxel `p` of a warped volume is read at `p + u(p)`."""
+"""Displacement fields as (batch, x, y, z, 3) tensors, in voxels. Voxel `p` of a warped volume is read at `p + u(p)`.
+
+Nothing here uses a matrix product or a convolution, whose inputs a GPU may round to 10 bits. The functions that work
+on indices are compiled with XLA, without which TensorFlow would do their int32 arithmetic on the host.
+"""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from segtrial.data.resampling import axis_weights
 from segtrial.networks.runtime import tf
 
 SQUARINGS = 7
@@ -21,7 +25,7 @@ def warp(volume: tf.Tensor, field: tf.Tensor) -> tf.Tensor:
         position = tf.clip_by_value(own + field[..., axis], 0.0, size - 1.0)
         below = tf.minimum(tf.floor(position), max(size - 2.0, 0.0))
         index = index * size + tf.cast(below, tf.int32)
-        fraction, step = (position - below)[..., None], int(np.prod(shape[axis + 1 :])) if size > 1 else 0
+        fraction, step = (position - below)[..., None], math.prod(shape[axis + 1 :]) if size > 1 else 0
         sides.append([(0, 1 - fraction), (step, fraction)])
     voxels = tf.reshape(volume, [-1, channels])
     corners = itertools.product(*sides)
@@ -41,18 +45,29 @@ def integrate(velocity: tf.Tensor) -> tf.Tensor:
     return field
 
 
+@tf.function(jit_compile=True, autograph=False)
 def enlarged(field: tf.Tensor, factors: Sequence[int]) -> tf.Tensor:
     """The same displacement on a grid that is finer by these factors, in that grid's voxels."""
-    matrices = [axis_weights(size, size * factor) for size, factor in zip(field.shape[1:4], factors, strict=True)]
-    return along_axes(field * np.array(factors, np.float32), matrices)
+    field = field * np.array(factors, np.float32)
+    # The last axis goes first, while the field is small, since its rows are the shortest to copy.
+    for axis in (3, 2, 1):
+        field = _upsampled(field, axis, factors[axis - 1])
+    return field
 
 
-def along_axes(volume: tf.Tensor, matrices: Sequence[np.ndarray]) -> tf.Tensor:
-    """Multiply a (batch, x, y, z, channels) volume by a (target, source) matrix along each spatial axis."""
-    for matrix in matrices:
-        # Each product moves its axis to the end, so that the next one is in the same place.
-        volume = tf.tensordot(volume, matrix, [[1], [1]])
-    return tf.transpose(volume, [0, 2, 3, 4, 1])
+def _upsampled(volume: tf.Tensor, axis: int, factor: int) -> tf.Tensor:
+    """Split each voxel into `factor` voxels along one axis, by linear interpolation. The edges continue outwards."""
+    if factor == 1:
+        return volume
+    shape = list(volume.shape)
+    rows = tf.reshape(volume, [math.prod(shape[:axis]), shape[axis], -1])
+    before = tf.concat([rows[:, :1], rows[:, :-1]], 1)
+    after = tf.concat([rows[:, 1:], rows[:, -1:]], 1)
+    # From the centre of a voxel to the centres of its parts.
+    offsets = [(part + 0.5) / factor - 0.5 for part in range(factor)]
+    parts = [(1 - abs(offset)) * rows + abs(offset) * (before if offset < 0 else after) for offset in offsets]
+    shape[axis] *= factor
+    return tf.reshape(tf.concat(parts, 2), shape)
 
 
 @tf.function(jit_compile=True, autograph=False)

@@ -15,7 +15,7 @@ from segtrial.registration.placing import OUTSIDE, Placed, coarser
 
 
 class Fields(NamedTuple):
-    """For each pair of a batch."""
+    """The displacement field of each pair in a batch, and how much it deforms the scan."""
 
     field: np.ndarray
     """(batch, x, y, z, 3) on the field's grid."""
@@ -25,12 +25,14 @@ class Fields(NamedTuple):
 
 
 class Registrar:
+    """Runs a velocity network on pairs of placed scans."""
+
     def __init__(self, card: RegistrationCard, network: Callable[[tf.Tensor], tf.Tensor]) -> None:
         self.card, self._network = card, network
         self._traced = tf.function(self._fields, autograph=False)
 
     def fields(self, batch: PairBatch, inverse: bool = False) -> Fields:
-        """The `inverse` fields lead from the moving scans to the fixed ones."""
+        """The fields from the fixed scans to the moving ones, or with `inverse` the other way."""
         inside = (batch.moving_classes if inverse else batch.fixed_classes) != OUTSIDE
         return Fields(
             *(part.numpy() for part in self._traced(batch.images, inside, tf.constant(-1.0 if inverse else 1.0)))
@@ -42,15 +44,13 @@ class Registrar:
 
     def _fields(self, images: tf.Tensor, inside: tf.Tensor, sign: tf.Tensor) -> tuple[tf.Tensor, ...]:
         field = integrate(sign * self._network(images))
-        determinants, weights = (
-            jacobian_determinants(enlarged(field, self.card.coarsening)),
-            tf.cast(inside, tf.float32),
-        )
+        determinants = jacobian_determinants(enlarged(field, self.card.coarsening))
+        weights = tf.cast(inside, tf.float32)
         total = functools.partial(tf.reduce_sum, axis=[1, 2, 3])
 
         def mean(values: tf.Tensor) -> tf.Tensor:
             return total(values * weights) / tf.maximum(total(weights), 1.0)
 
         logarithms = tf.math.log(tf.maximum(determinants, 1e-3))
-        spread = tf.sqrt(tf.nn.relu(mean(logarithms**2) - mean(logarithms) ** 2))
-        return field, mean(tf.cast(determinants <= 0, tf.float32)), spread
+        deviations = logarithms - mean(logarithms)[:, None, None, None]
+        return field, mean(tf.cast(determinants <= 0, tf.float32)), tf.sqrt(mean(deviations**2))

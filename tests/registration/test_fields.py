@@ -1,7 +1,10 @@
+import re
+
 import numpy as np
 import pytest
 from scipy import ndimage
 
+from segtrial.data.resampling import axis_weights
 from segtrial.networks.runtime import tf
 from segtrial.registration import losses
 from segtrial.registration.fields import compose, enlarged, integrate, jacobian_determinants, warp
@@ -84,3 +87,52 @@ def test_the_losses():
     assert float(
         losses.dice_loss(np.concatenate([mask, mask], -1), np.concatenate([mask, 0 * mask], -1))
     ) == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.parametrize("shape", [SHAPE, (13, 3, 1)])
+def test_the_window_means_and_their_gradient_agree_with_scipy(shape):
+    def box(values):
+        return ndimage.uniform_filter(np.float64(values), (1, 9, 9, 9, 1), mode="constant")
+
+    volume, weights = np.random.default_rng(0).normal(size=(2, 2, *shape, 3)).astype(np.float32)
+    covered, volume = box(np.ones_like(volume)), tf.constant(volume)
+    with tf.GradientTape() as tape:
+        tape.watch(volume)
+        means = losses.window_means(volume)
+    np.testing.assert_allclose(means, box(volume.numpy()) / covered, atol=1e-6)
+    np.testing.assert_allclose(tape.gradient(means, volume, tf.constant(weights)), box(weights / covered), atol=1e-6)
+
+
+def test_a_bright_flat_region_correlates_with_nothing():
+    # With 10 bits, the means of these values and of their products would leave a covariance far over the noise.
+    inside = np.ones((2, *SHAPE, 1), np.float32)
+    assert float(losses.correlation_loss(2.7183 * inside, 3.1416 * inside, inside)) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize(("shape", "factors"), [(SHAPE, (2, 2, 1)), ((5, 1, 4), (3, 2, 4))])
+def test_a_field_is_enlarged_as_a_scan_is_resampled(shape, factors):
+    field = np.random.default_rng(0).normal(size=(2, *shape, 3)).astype(np.float32)
+    matrices = [axis_weights(size, size * factor) for size, factor in zip(shape, factors, strict=True)]
+    expected = np.einsum("bxyzc,ix,jy,kz->bijkc", field * factors, *matrices, optimize=True)
+    np.testing.assert_allclose(enlarged(field, factors), expected, atol=1e-5)
+
+
+def test_the_loss_holds_no_matrix_product_and_compiles_under_xla():
+    moving, fixed, velocity = smooth(0, 1), smooth(1, 1), tf.constant(smooth(2, 3, shape=(5, 6, 4)))
+
+    def loss_and_gradient(velocity):
+        with tf.GradientTape() as tape:
+            tape.watch(velocity)
+            warped = warp(moving, enlarged(integrate(velocity), (2, 2, 2)))
+            loss = losses.correlation_loss(warped, fixed, tf.ones_like(fixed)) + losses.roughness(velocity)
+        return loss, tape.gradient(loss, velocity)
+
+    traced = tf.function(loss_and_gradient, autograph=False)
+    graph = traced.get_concrete_function(velocity).graph.as_graph_def()
+    operations = {node.op for function in graph.library.function for node in function.node_def}
+    operations |= {node.op for node in graph.node}
+    assert {"GatherV2", "Pad"} <= operations, "The nested functions were not searched."
+    assert not [name for name in operations if re.search("MatMul|Einsum|Conv|Dot", name)]
+    compiled = tf.function(loss_and_gradient, jit_compile=True, autograph=False)
+    for found, expected in zip(compiled(velocity), traced(velocity), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-5)
