@@ -12,7 +12,8 @@ from segtrial.settings import Reading, Registration, Settings
 from segtrial.storage.workspace import Workspace
 
 if TYPE_CHECKING:
-    from segtrial.registration.results import Registered, RegistrationTrainResult, RegistrationValidateResult
+    from segtrial.registration.results import Registered
+    from segtrial.runs.results import RegistrationTrainResult, RegistrationValidateResult
 
 
 def registration_train(

@@ -17,11 +17,11 @@ from segtrial.errors import InputError
 from segtrial.settings import Reading
 
 if TYPE_CHECKING:
-    from segtrial.registration.results import RegistrationTrainResult, RegistrationValidateResult
+    from segtrial.runs.results import RegistrationTrainResult, RegistrationValidateResult
 
 Model = Annotated[str, Parameter(help="An MLflow URI such as models:/NAME/1, or an exported folder.")]
 Atlas = Annotated[str | None, Parameter(help="One of the data's scans, onto which the others are registered.")]
-Listed = Annotated[Path | None, Parameter(name="--pairs", help="A CSV file with the columns moving and fixed.")]
+PairsFile = Annotated[Path | None, Parameter(name="--pairs", help="A CSV file with the columns moving and fixed.")]
 
 
 def train(
@@ -30,14 +30,14 @@ def train(
     *given: Pairs,
     flags: One = One(),
     atlas: Atlas = None,
-    pairs: Listed = None,
+    pairs: PairsFile = None,
     dice_weight: Annotated[
         float | None, Parameter(help="Also learn from the masks, with this weight, such as 3. Default: 0.")
     ] = None,
     common: Common = Common(),
 ) -> None:
     """Train a model that aligns pairs of scans. Masks are optional."""
-    own = _pairing(atlas, pairs) | {"registration.dice_weight": dice_weight}
+    own = _pair_settings(atlas, pairs) | {"registration.dice_weight": dice_weight}
     settings = load_settings(
         flags.config, without(given, "compare", "cluster", "tune", "retrain"), flags.flags() | own, flags.plugin
     )
@@ -52,14 +52,14 @@ def validate(
     /,
     *given: Pairs,
     atlas: Atlas = None,
-    pairs: Listed = None,
+    pairs: PairsFile = None,
     batch: Annotated[int | None, Parameter(help="Pairs in one call of the network. Changes speed only.")] = None,
     experiment: Annotated[str | None, Parameter(help="The MLflow experiment.")] = None,
     config: Config = None,
     common: Common = Common(),
 ) -> None:
     """Score a registration model on pairs of scans that it never learned from."""
-    own = _pairing(atlas, pairs) | {"registration.validation_batch": batch, "experiment": experiment}
+    own = _pair_settings(atlas, pairs) | {"registration.validation_batch": batch, "experiment": experiment}
     for pair in given:
         if re.match(r"registration\.(?!(atlas|pairs|validation_batch)=)", pair):
             raise InputError(f"'{pair}' has no effect here, since the model was trained with its own. Leave it out.")
@@ -94,7 +94,7 @@ def apply(
     output.show(result, common, facts={**facts, "Folding": f"{result.folding:.3%} of voxels"})
 
 
-def _pairing(atlas: str | None, pairs: Path | None) -> dict[str, object]:
+def _pair_settings(atlas: str | None, pairs: Path | None) -> dict[str, object]:
     return {"registration.atlas": atlas, "registration.pairs": str(pairs) if pairs else None}
 
 

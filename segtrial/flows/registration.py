@@ -11,19 +11,18 @@ from segtrial.data.survey import Survey
 from segtrial.orchestration.artifacts import describe_run, show_summary
 from segtrial.orchestration.forms import from_form
 from segtrial.orchestration.presence import flow_workspace
-from segtrial.orchestration.runs import tracked
+from segtrial.orchestration.runs import reuse, tracked
 from segtrial.orchestration.stage import TaskTimer
 from segtrial.registration.model import RegistrationModel
 from segtrial.registration.pairs import pair_for_training, pair_for_validation
-from segtrial.registration.results import Registered, RegistrationTrainResult, RegistrationValidateResult
-from segtrial.registration.training import require_fit
-from segtrial.runs.registrations import RegistrationFolder
+from segtrial.registration.results import Registered
+from segtrial.registration.training import require_supported
+from segtrial.runs.results import RegistrationSummary, RegistrationTrainResult, RegistrationValidateResult
+from segtrial.runs.starting import start_registration
 from segtrial.settings import Reading, Registration, Settings
 from segtrial.settings.types import ExperimentName, LabelValues, Name
 from segtrial.tasks import registration as tasks
 from segtrial.tasks.check import check
-from segtrial.tracking.comparisons import parent_run
-from segtrial.tracking.models import current_uri
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.pages import Page, registration_page
 from segtrial.tracking.registry import add_input, model_folder, model_name, pinned, short_name
@@ -46,43 +45,36 @@ def registration_train_flow(
     with flow_workspace() as workspace, Meter() as meter:
         survey_path = check(Path(data), workspace.root, settings.reading, settings.labels, needs_masks=False)
         store, survey, checked = Store.open(workspace), Survey.read(survey_path), time.time() - meter.started
-        pairing = pair_for_training(survey, settings, registration, workspace)
-        require_fit(settings, registration, pairing)
-        folder, source = (
-            RegistrationFolder.of(workspace, survey, pairing, settings, registration),
-            survey.dataset.source,
-        )
+        pairs = pair_for_training(survey, settings, registration, workspace)
+        require_supported(settings, registration, pairs)
+        source = survey.dataset.source
         name = settings.name or f"{model_name(settings, source)}-registration"
-        with folder.claimed():
-            title = (
-                f"registration on {source.name}, fold {settings.fold}, seed {settings.seed} ({folder.path.name[:4]})"
-            )
-            run = parent_run(store, folder.path, settings.experiment, title, meter.started)
-            log, url = RunLog(workspace, run.run_id, run.attempt), store.run_url(run.run_id)
-            if result := folder.result_of(run.run_id):
-                uri = current_uri(store, log, result.model_uri, name, folder.model)
-                result = result.model_copy(update={"run_url": url, "model_uri": uri})
+        with start_registration(store, survey, pairs, settings, registration, meter.started) as (folder, record):
+            log, url = RunLog(workspace, record.run_id, record.attempt), store.run_url(record.run_id)
+            if folder.finished:
+                result = reuse(store, log, folder, RegistrationSummary.read(folder.summary_path), name).result
             else:
-                with tracked(store, log, survey, meter, run.started, url):
-                    timer, pairs = TaskTimer(log, checked), pairing.validation
-                    prepared = timer.run(tasks.prepare, survey_path, pairing, settings, registration, folder.path, log)
+                with tracked(store, log, survey, meter, record.started, url):
+                    timer, batch = TaskTimer(log, checked), registration.validation_batch
+                    prepared = timer.run(tasks.prepare, survey_path, pairs, settings, registration, folder.path, log)
                     done = timer.run(tasks.train, prepared, log)
                     scores = timer.run(
-                        tasks.validate, folder.model, survey_path, pairs, settings, registration.validation_batch, log
+                        tasks.validate, folder.model, survey_path, pairs.validation, settings, batch, log
                     )
-                    uri = timer.run(tasks.log_model, folder.model, name, log)
-                    facts = {
-                        "run_id": run.run_id,
-                        "run_url": url,
-                        "model_uri": uri,
-                        "fold": settings.fold,
-                        "seed": settings.seed,
-                    }
-                    amounts = {"scans": len(pairing.training), "steps": done.step, "train_seconds": done.train_seconds}
-                    result = RegistrationTrainResult.model_validate(dict(scores) | facts | amounts)
-                    describe_run(log, registration_page(result, uri, source.name))
-                folder.finish(result)
-        show_summary(registration_page(result, uri, source.name), url)
+                    result = RegistrationTrainResult(
+                        **dict(scores),
+                        run_id=record.run_id,
+                        run_url=url,
+                        model_uri=timer.run(tasks.log_model, folder.model, name, log),
+                        fold=settings.fold,
+                        seed=settings.seed,
+                        scans=len(pairs.training),
+                        steps=done.step,
+                        train_seconds=done.train_seconds,
+                    )
+                    describe_run(log, registration_page(result, result.model_uri, source.name))
+                RegistrationSummary(result=result).write(folder.summary_path)
+        show_summary(registration_page(result, result.model_uri, source.name), url)
     return result
 
 

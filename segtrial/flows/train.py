@@ -7,13 +7,14 @@ from prefect import flow
 
 from segtrial.data.survey import Survey
 from segtrial.models.saved import SavedModel
-from segtrial.orchestration.artifacts import show_summary
+from segtrial.orchestration.artifacts import show_summary, show_table
 from segtrial.orchestration.forms import from_form
 from segtrial.orchestration.presence import flow_workspace
 from segtrial.orchestration.runs import conclude, open_run, reuse, tracked
 from segtrial.orchestration.stage import TaskTimer
 from segtrial.planning.method import with_method
 from segtrial.plugins.loading import require_loaded
+from segtrial.reporting.tables import label_rows
 from segtrial.runs.folder import RunFolder, RunSpec
 from segtrial.runs.results import TrainResult
 from segtrial.runs.starting import with_ancestor
@@ -22,6 +23,7 @@ from segtrial.tasks.check import check
 from segtrial.tasks.train import log_model, prepare, train, validate
 from segtrial.tracking.models import fetch_ancestor
 from segtrial.tracking.pages import training_page
+from segtrial.tracking.registry import model_name
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
 
@@ -66,7 +68,10 @@ def train_run(
     """Train, resume or reuse the run with these settings, data and code."""
     with open_run(store, survey, spec, meter.started, resume, ancestor, parent_run_id) as run:
         if run.folder.finished:
-            return run.folder, reuse(store, run)
+            name = model_name(spec.settings, run.data.source)
+            result = reuse(store, run.log, run.folder, run.folder.summary(), name).result
+            show_table("scores", label_rows(result))
+            return run.folder, result
         with tracked(store, run.log, survey, meter, run.record.started, run.url):
             timer = TaskTimer(run.log, check_seconds)
             prepared = timer.run(prepare, run)

@@ -4,31 +4,31 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from prefect.runtime import flow_run
 
 from segtrial.data.survey import Survey
 from segtrial.evaluation.scores import Scores
 from segtrial.models.saved import SavedModel
-from segtrial.orchestration.artifacts import describe_run, link_runs, show_table
+from segtrial.orchestration.artifacts import describe_run, link_runs
 from segtrial.orchestration.stage import TaskTimer, member_name
-from segtrial.reporting.tables import label_rows
 from segtrial.runs.folder import RunFolder, RunSpec
 from segtrial.runs.outcome import bottleneck, run_summary, train_result
-from segtrial.runs.results import RunSummary, TrainResult
+from segtrial.runs.results import RegistrationSummary, RunSummary
 from segtrial.runs.starting import StartedRun, start_run
 from segtrial.tracking.live import live_run
 from segtrial.tracking.models import current_uri
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.pages import training_page
 from segtrial.tracking.provenance import hardware, log_origin
-from segtrial.tracking.registry import model_name
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
 from segtrial.training.records import TrainedRun
 
 logger = logging.getLogger(__name__)
 
+Summary = TypeVar("Summary", RunSummary, RegistrationSummary)
 _PARENT = "mlflow.parentRunId"
 _HANDOVER_SECONDS = 120
 """Dask hands a closing worker's task to another while the first still holds the lock."""
@@ -36,7 +36,7 @@ _HANDOVER_SECONDS = 120
 
 @dataclass(frozen=True)
 class OpenRun(StartedRun):
-    """With its place in MLflow."""
+    """A started run, with its log and its address in MLflow."""
 
     log: RunLog
     url: str
@@ -63,19 +63,21 @@ def open_run(
         yield OpenRun(**vars(run), log=log, url=store.run_url(record.run_id))
 
 
-def reuse(store: Store, run: OpenRun) -> TrainResult:
-    """The result of a finished run, with today's address of MLflow and today's URI of its model."""
-    summary, name = run.folder.summary(), model_name(run.spec.settings, run.data.source)
-    uri = current_uri(store, run.log, summary.result.model_uri, name, run.folder.model)
-    result = summary.result.model_copy(update={"run_url": run.url, "model_uri": uri})
-    summary.model_copy(update={"result": result}).write(run.folder.summary_path)
-    logger.info("Reusing the finished run %s (%s).", result.run_id, run.spec.name)
-    show_table("scores", label_rows(result))
+def reuse(store: Store, log: RunLog, folder: RunFolder, summary: Summary, name: str) -> Summary:
+    """Update a finished run's summary with today's address of MLflow and today's URI of its model, and store it.
+
+    If the registry has lost the model, it is logged again as `name`.
+    """
+    logger.info("Reusing the finished run %s.", log.run_id)
+    uri = current_uri(store, log, summary.result.model_uri, name, folder.model)
+    result = summary.result.model_copy(update={"run_url": store.run_url(log.run_id), "model_uri": uri})
+    summary = summary.model_copy(update={"result": result})
+    summary.write(folder.summary_path)
     # A comparison gives all its runs' warnings at its end.
     if not member_name():
         for warning in result.warnings:
             logger.warning("%s", warning)
-    return result
+    return summary
 
 
 @contextmanager

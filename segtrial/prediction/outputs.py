@@ -32,9 +32,9 @@ class Origin:
     models: str
     """Empty if they are unknown. Such outputs are neither reused nor guarded from other models."""
     request: str = ""
-    """Of the scan's files, the scan windows and the post-processing."""
+    """A hash of the scan's files, the scan windows and the post-processing."""
     scan: str = ""
-    """Of the scan's files alone."""
+    """A hash of the scan's files alone."""
 
     @classmethod
     def of_models(cls, models: Sequence[Segmenter]) -> Self:
@@ -47,6 +47,11 @@ class Origin:
         choices = [(model.card, model.window.model_dump(exclude={"batch"})) for model in models]
         scan = digest_of_files(files)
         return cls(cls.of_models(models).models, digest(scan, choices), scan)
+
+    def require_replaces(self, target: Path, earlier: str) -> None:
+        """Refuse to replace an untouched output whose origin, `earlier`, names other models."""
+        if earlier and not earlier.startswith(self.models):
+            raise FileError(target, "is another model's prediction. Give another output folder, or empty this one.")
 
     def __str__(self) -> str:
         return f"{self.models} {self.request}" if self.models else ""
@@ -73,13 +78,12 @@ def is_done(target: Path, origin: Origin) -> bool:
 
 
 def require_replaceable(target: Path, origin: Origin) -> None:
-    """Only the same models' untouched output may be replaced, or one that does not name its models."""
+    """Refuse to replace a file that a person made or edited, or that `origin` has no claim to."""
     if not target.exists():
         return
-    if (found := format_by_name(target).module.origin(target)) is None:
+    if (earlier := format_by_name(target).module.origin(target)) is None:
         raise Edited(target)
-    if found and not found.startswith(origin.models):
-        raise FileError(target, "is another model's prediction. Give another output folder, or empty this one.")
+    origin.require_replaces(target, earlier)
 
 
 def prepare_targets(targets: Sequence[Path], inputs: Sequence[Path], origin: Origin) -> None:
@@ -87,17 +91,20 @@ def prepare_targets(targets: Sequence[Path], inputs: Sequence[Path], origin: Ori
     resolved = {path.resolve() for path in inputs}
     for target in targets:
         if target.resolve() in resolved:
-            raise FileError(target, "is an input, which predict never overwrites. Give another output folder.")
+            raise FileError(target, "is an input, which segtrial never overwrites. Give another output folder.")
         require_replaceable(target, origin)
     for folder in {target.parent for target in targets}:
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except (PermissionError, FileExistsError, NotADirectoryError) as error:
-            raise FileError(folder, f"cannot hold the masks ({error.strerror}). Give a writable folder.") from error
+            raise FileError(folder, f"cannot hold the outputs ({error.strerror}). Give a writable folder.") from error
 
 
 def write_output(target: Path, voxels: np.ndarray, scan: Scan, names: Mapping[int, str], origin: Origin) -> None:
-    """The target is checked at the last moment, since a person or another command may have written it meanwhile."""
+    """Write voxels on a scan's grid, whole or not at all.
+
+    The target is checked at the last moment, since a person or another command may have written it meanwhile.
+    """
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
         output = Output(voxels, scan.header, str(origin), names, scan.canvas.series)
         format_by_name(target).module.write(Path(scratch) / target.name, output)

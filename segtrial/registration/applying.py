@@ -12,13 +12,14 @@ import numpy as np
 from segtrial.data.cache import resample_scan
 from segtrial.data.cases import Case, Dataset, case_name
 from segtrial.data.facts import ImageFacts, image_facts
-from segtrial.data.formats import digest_of_files, format_by_name
-from segtrial.data.formats.volume import LPS, Output
+from segtrial.data.formats import digest_of_files
+from segtrial.data.formats.volume import LPS
 from segtrial.data.intensity import AIR_HU
 from segtrial.data.masks import read_case_mask
 from segtrial.data.scans import Scan, read_image
 from segtrial.data.segments import with_segments
 from segtrial.errors import FileError, InputError
+from segtrial.prediction.outputs import Origin, prepare_targets, write_output
 from segtrial.registration.feed import PairBatch
 from segtrial.registration.mapping import Mapping
 from segtrial.registration.model import RegistrationCard, RegistrationModel
@@ -34,9 +35,24 @@ logger = logging.getLogger(__name__)
 _MUCH_LARGER, _MUCH_FINER = 1.5, 1.5
 
 
+class PairOrigin(Origin):
+    """What made a result of `apply`. `models` is a hash of the model and both scans, and `request` one of the mask."""
+
+    def require_replaces(self, target: Path, earlier: str) -> None:
+        if not earlier.startswith(str(self)):
+            raise FileError(
+                target,
+                "is the result of another model, or of other files of the same name. Give another output folder.",
+            )
+
+    def __str__(self) -> str:
+        return f"{self.models} {self.request}".strip()
+
+
 @dataclass(frozen=True)
 class Alignment:
     forward: Mapping
+    """From the fixed scan's points to the moving scan's."""
     backward: Mapping
     """Its inverse, from the moving scan's points to the fixed scan's."""
     folding: float
@@ -44,6 +60,7 @@ class Alignment:
 
 
 def align(model: RegistrationModel, registrar: Registrar, moving: Scan, fixed: Scan) -> Alignment:
+    """Place both scans on the model's grid, and register them in both directions."""
     card, placed, warnings = model.card, [], []
     for scan in (moving, fixed):
         facts = image_facts(scan, hashed=False)
@@ -51,17 +68,17 @@ def align(model: RegistrationModel, registrar: Registrar, moving: Scan, fixed: S
             place(resample_scan(scan, facts, card.plan.resampling), None, facts, card, model.template, scan.source)
         )
         warnings += [*map(str, scan.warnings), *(f"{scan.source}: {text}" for text in _differences(facts, card))]
-    ours, theirs = placed
-    batch = PairBatch(
-        np.concatenate([ours.image, theirs.image], axis=-1)[None], ours.classes[None], theirs.classes[None]
-    )
+    on_moving, on_fixed = placed
+    images = np.concatenate([on_moving.image, on_fixed.image], axis=-1)
+    batch = PairBatch(images[None], on_moving.classes[None], on_fixed.classes[None])
     there, back = registrar.fields(batch), registrar.fields(batch, inverse=True)
-    forward, backward = registrar.mapping(ours, theirs, there.field[0]), registrar.mapping(theirs, ours, back.field[0])
+    forward = registrar.mapping(on_moving, on_fixed, there.field[0])
+    backward = registrar.mapping(on_fixed, on_moving, back.field[0])
     return Alignment(forward, backward, float(there.folding[0]), tuple(warnings))
 
 
 def warped_image(mapping: Mapping, moving: Scan, fixed: Scan) -> np.ndarray:
-    """In the axis order of the fixed scan's file. Beyond the moving scan it is 0, or air for CT."""
+    """Warp the moving scan into the axis order of the fixed scan's file. Beyond the scan it is 0, or air for CT."""
     outside = np.array([AIR_HU if channel.ct else 0 for channel in image_facts(moving, hashed=False).channels])
     warped = mapping.linear(moving.voxels, moving.grid, fixed.grid, outside)
     return fixed.as_stored(warped if warped.shape[3] > 1 else warped[..., 0])
@@ -77,7 +94,10 @@ def itk_field(mapping: Mapping, fixed: Scan) -> np.ndarray:
 def apply_files(
     model: RegistrationModel, moving: Path, fixed: Path, out: Path, mask: Path | None = None, inverse: bool = False
 ) -> Registered:
-    """`mask` belongs to the moving scan. Only this model's untouched results for these same files are replaced."""
+    """Register two scans, and write the warped scan, its warped `mask` and the displacement fields into `out`.
+
+    Only this model's untouched results for these same files are replaced.
+    """
     scans = [read_image([path]) for path in (moving, fixed)]
     values = _read_mask(mask, scans[0]) if mask else None
     stem = " onto ".join(case_name(path) or path.name for path in (moving, fixed)).replace(" ", "_")
@@ -89,19 +109,21 @@ def apply_files(
         "inverse_field": "_inverse_field.nrrd",
     }
     paths = {name: out / f"{stem}{ending}" for name, ending in endings.items()}
-    origins = dict.fromkeys(paths, digest(model.content(), digest_of_files([moving]), digest_of_files([fixed])))
+    pair = digest(model.content(), digest_of_files([moving]), digest_of_files([fixed]))
+    origins = dict.fromkeys(paths, PairOrigin(pair))
     if values is not None:
-        origins["mask"] += f" {digest(hashlib.sha256(values.tobytes()).hexdigest())}"
+        origins["mask"] = PairOrigin(pair, digest(hashlib.sha256(values.tobytes()).hexdigest()))
     # Also those that were not asked for, which would otherwise seem to belong to the new results.
     for name, path in paths.items():
-        _require_replaceable(path, origins[name])
+        prepare_targets([path], [moving, fixed, *([mask] if mask else [])], origins[name])
     found = align(model, Registrar(model.card, load_network(model)), *scans)
     for warning in found.warnings:
         logger.warning("%s", warning)
     written: dict[str, Path | None] = dict.fromkeys(paths)
 
     def write(name: str, voxels: np.ndarray, like: Scan) -> None:
-        written[name] = _write(paths[name], Output(voxels, like.header, origins[name]))
+        write_output(paths[name], voxels, like, {}, origins[name])
+        written[name] = paths[name]
 
     write("image", warped_image(found.forward, *scans), scans[1])
     write("field", itk_field(found.forward, scans[1]), scans[1])
@@ -115,18 +137,9 @@ def apply_files(
 def field_file(mapping: Mapping, fixed: Scan) -> bytes:
     """The content of the NRRD file that `apply_files` writes."""
     with tempfile.TemporaryDirectory() as scratch:
-        return _write(Path(scratch) / "field.nrrd", Output(itk_field(mapping, fixed), fixed.header, "")).read_bytes()
-
-
-def _require_replaceable(path: Path, origin: str) -> None:
-    if not path.exists():
-        return
-    if (found := format_by_name(path).module.origin(path)) is None:
-        raise FileError(path, "exists and is not an untouched result of segtrial's. Give another output folder.")
-    if not found.startswith(origin):
-        raise FileError(
-            path, "is the result of another model, or of other files of the same name. Give another output folder."
-        )
+        path = Path(scratch) / "field.nrrd"
+        write_output(path, itk_field(mapping, fixed), fixed, {}, Origin(""))
+        return path.read_bytes()
 
 
 def _read_mask(path: Path, scan: Scan) -> np.ndarray:
@@ -138,14 +151,8 @@ def _read_mask(path: Path, scan: Scan) -> np.ndarray:
     return read_case_mask(dataset.cases[0], scan.canvas)[0].values
 
 
-def _write(path: Path, output: Output) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
-        format_by_name(path).module.write(Path(scratch) / path.name, output)
-        return (Path(scratch) / path.name).replace(path)
-
-
 def _differences(facts: ImageFacts, card: RegistrationCard) -> Iterator[str]:
+    """Warnings about how a scan differs from those that the model learned from."""
     extent, grid = np.multiply(facts.shape, facts.spacing), card.spacing * card.plan.patch
     if (extent > _MUCH_LARGER * grid).any():
         yield f"spans {by(extent.round())} mm, of which the model sees the middle {by(grid.round())}. Crop it."

@@ -1,6 +1,5 @@
 """Which scans are registered onto which: between subjects, onto one atlas, or as a CSV file lists them."""
 
-import csv
 import logging
 from collections import Counter
 from collections.abc import Sequence
@@ -13,12 +12,14 @@ from scipy.cluster.hierarchy import DisjointSet
 from segtrial.data.cases import case_name
 from segtrial.data.facts import CaseFacts
 from segtrial.data.folds import stored_folds, subject_groups
+from segtrial.data.layouts.csv_table import FILE_ENDINGS, is_spelling, read_table
 from segtrial.data.splits import split_cases, unseen
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError, InputError
 from segtrial.settings import FOLDS, Registration, Settings
+from segtrial.storage.records import digest
 from segtrial.storage.workspace import Workspace
-from segtrial.text import read_text, some
+from segtrial.text import some
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +31,16 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class Pairing:
+    """The scans and pairs that a registration learns from, and the held-out pairs that it is scored on."""
+
     training: tuple[CaseFacts, ...]
     listed: tuple[Pair, ...]
     """The training pairs. If there are none, any scan is paired with any of another subject."""
     validation: tuple[Pair, ...]
+
+    def digest(self) -> str:
+        """A hash of the pairs, and of where each training scan lies in the world, which its content leaves out."""
+        return digest([(case.name, case.image.affine) for case in self.training], self.listed, self.validation)
 
 
 def pair_for_training(survey: Survey, settings: Settings, options: Registration, workspace: Workspace) -> Pairing:
@@ -46,7 +53,7 @@ def pair_for_training(survey: Survey, settings: Settings, options: Registration,
     elif options.pairs:
         pairs = read_pairs(Path(options.pairs), survey)
         if not survey.dataset.folds:
-            training, held_out = _together(pairs, training, held_out)
+            training, held_out = _keep_pairs_together(pairs, training, held_out)
         names = {case.name for case in training}
         listed = [pair for pair in pairs if names.issuperset(pair)]
         used = {name for pair in listed for name in pair}
@@ -99,32 +106,32 @@ def pairs_among(cases: Sequence[CaseFacts], survey: Survey, options: Registratio
 
 
 def read_pairs(path: Path, survey: Survey) -> list[Pair]:
-    """From the columns `moving` and `fixed`, which hold the names of cases or of their files."""
-    lines = read_text(path.expanduser()).split("\n")
-    for start, line in enumerate(lines[:50]):
-        for delimiter in ",;\t|":
-            headings = [cell.strip(' "').casefold() for cell in line.split(delimiter)]
-            if {"moving", "fixed"} <= set(headings):
-                rows = csv.DictReader(
-                    lines[start + 1 :], headings, restval="", delimiter=delimiter, skipinitialspace=True
-                )
-                cells = [(row["moving"].strip(), row["fixed"].strip()) for row in rows]
-                names = _names(survey)
-                return [Pair(*(_named(names, cell, str(path)) for cell in pair)) for pair in cells if any(pair)]
-    raise FileError(
-        path, "has no columns `moving` and `fixed`. Save a CSV with those, and a pair of cases in each row."
-    )
+    """Read a CSV file whose columns `moving` and `fixed` hold the names of cases or of their files."""
+    table = read_table(path.expanduser(), _pair_columns, required=Pair._fields, example="moving,fixed")
+    names = _case_names(survey)
+    return [Pair(*(_case_named(names, row[column], str(path)) for column in Pair._fields)) for _, row in table.rows]
+
+
+def _pair_columns(headings: list[str]) -> list[str | None]:
+    # With `moving` beside `moving_path`, the plain heading is the one that is meant.
+    plain = [next((name for name in Pair._fields if is_spelling(each, [name], "")), None) for each in headings]
+    if set(Pair._fields) <= set(plain):
+        return plain
+    endings = f"(image|img|scan|volume)?({FILE_ENDINGS})?"
+    return [next((name for name in Pair._fields if is_spelling(each, [name], endings)), None) for each in headings]
 
 
 def find_case(survey: Survey, text: str, source: str) -> CaseFacts:
-    return survey.named([_named(_names(survey), text, source)])[0]
+    return survey.named([_case_named(_case_names(survey), text, source)])[0]
 
 
-def _names(survey: Survey) -> dict[str, str]:
+def _case_names(survey: Survey) -> dict[str, str]:
+    """Each case's name, under that name and under the path of its scan."""
     return {text: case.name for case in survey.cases for text in (str(case.case.images[0]), case.name)}
 
 
-def _named(names: dict[str, str], text: str, source: str) -> str:
+def _case_named(names: dict[str, str], text: str, source: str) -> str:
+    """The name of the case that `text` means. `source` is the file or the setting in which the user wrote it."""
     path = Path(text.replace("\\", "/")).expanduser()
     for form in (text, str(path.resolve()), str((Path(source).parent / path).resolve()), case_name(path)):
         if form in names:
@@ -133,12 +140,13 @@ def _named(names: dict[str, str], text: str, source: str) -> str:
     raise InputError(f"{source} names '{text}', which is not a scan of the data. Add it, or give one of {examples}.")
 
 
-def _together(
+def _keep_pairs_together(
     pairs: Sequence[Pair], training: Sequence[CaseFacts], held_out: Sequence[CaseFacts]
 ) -> tuple[list[CaseFacts], list[CaseFacts]]:
-    """Put subjects that listed pairs connect on the side of the first, by name, so that none of the pairs is lost.
+    """Move subjects between the training and the held-out scans, so that no listed pair has a scan on each side.
 
-    Subjects that over half of the pairs connect stay where they are, or one side would be left with too little.
+    Subjects that pairs connect form a group, which goes to the side of its first case by name. A group with over half
+    of the pairs is not moved, since one side would be left with too little.
     """
     cases = {case.name: case for case in (*training, *held_out)}
     subjects, is_held = subject_groups(list(cases.values())), {case.name for case in held_out}

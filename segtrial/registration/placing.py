@@ -37,7 +37,10 @@ def place(
     template: np.ndarray | None,
     source: object,
 ) -> Placed:
-    """`voxels` are raw, and like `classes` are at the grid's spacing but still along the scan's own axes."""
+    """Normalise a scan and resample it onto the model's grid, with its class map if it has one.
+
+    `voxels` and `classes` already have the grid's spacing, but still lie along the scan's own axes.
+    """
     if voxels.shape[3] != len(card.normalisation):
         raise FileError(
             str(source), f"has {voxels.shape[3]} channel(s), but the model takes {len(card.normalisation)}. Give those."

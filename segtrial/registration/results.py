@@ -1,9 +1,8 @@
-"""What the registration commands return. This module needs no TensorFlow."""
+"""The scores of registered pairs, and the files that `registration apply` wrote. This module needs no TensorFlow."""
 
 from pathlib import Path
 
-from segtrial.settings.types import Fold, Frozen
-from segtrial.storage.records import Stored
+from segtrial.settings.types import Frozen
 from segtrial.storage.tables import Records, Tabular
 
 
@@ -53,33 +52,6 @@ class PairScores(Tabular):
             | {"HD95 mm": "" if each.hd95_mm is None else f"{each.hd95_mm:.2f}"}
             for each in self.labels
         ]
-
-
-class RegistrationValidateResult(PairScores):
-    run_id: str
-    run_url: str
-    left_out: int
-    """Scans that were not scored because the model learned from them or from their subjects."""
-
-
-class RegistrationTrainResult(PairScores):
-    run_id: str
-    run_url: str
-    model_uri: str
-    fold: Fold
-    seed: int
-    scans: int
-    """Those that it learned from."""
-    steps: int
-    train_seconds: float
-
-
-class RegistrationSummary(Stored):
-    """A finished run."""
-
-    VERSION = 1
-
-    result: RegistrationTrainResult
 
 
 class Registered(Frozen):

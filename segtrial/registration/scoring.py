@@ -41,7 +41,7 @@ class PairValidator:
                     pending[-waiting].result()
                 if progress:
                     progress(len(pending) / len(pairs))
-        return _summed([each.result() for each in pending], time.perf_counter() - started)
+        return _summarise([each.result() for each in pending], time.perf_counter() - started)
 
     def fields(self, pairs: Sequence[Pair]) -> Iterator[tuple[Pair, Fields]]:
         size = min(self._batch, len(pairs)) or 1
@@ -93,7 +93,7 @@ class PairValidator:
         return classes if known is None else np.where(known, classes, np.uint8(UNKNOWN_CLASS))
 
 
-def _summed(pairs: Sequence[PairScore], seconds: float) -> PairScores:
+def _summarise(pairs: Sequence[PairScore], seconds: float) -> PairScores:
     def mean(rows: Sequence, field: str) -> float | None:
         values = [value for row in rows if (value := getattr(row, field)) is not None]
         return statistics.mean(values) if values else None
@@ -108,10 +108,10 @@ def _summed(pairs: Sequence[PairScore], seconds: float) -> PairScores:
         name: mean(pairs, name) for name in ("folding", "log_jacobian_sd")
     }
     metrics["seconds_a_pair"] = seconds / len(pairs) if pairs else None
-    return PairScores(metrics=metrics, labels=tuple(labels), pairs=tuple(pairs), warnings=tuple(_doubts(metrics)))
+    return PairScores(metrics=metrics, labels=tuple(labels), pairs=tuple(pairs), warnings=tuple(_warnings(metrics)))
 
 
-def _doubts(metrics: dict[str, float | None]) -> Iterator[str]:
+def _warnings(metrics: dict[str, float | None]) -> Iterator[str]:
     if (metrics["folding"] or 0) > _MUCH_FOLDING:
         yield f"{metrics['folding']:.1%} of the voxels fold. Raise registration.smoothness."
     if (metrics["dice"] or 0) < (metrics["dice_before"] or 0):

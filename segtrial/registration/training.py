@@ -61,7 +61,7 @@ class PreparedRegistration:
         return self.volumes.card
 
 
-def require_fit(settings: Settings, options: Registration, pairing: Pairing) -> None:
+def require_supported(settings: Settings, options: Registration, pairing: Pairing) -> None:
     """Refuse what a registration cannot do, before it leaves a failed run behind."""
     unused = [name for name, default in Settings() if name not in SETTINGS_USED and getattr(settings, name) != default]
     if settings.network.name != UNET:

@@ -22,7 +22,7 @@ _MEMORY_FRACTION = 0.25
 
 @dataclass(frozen=True)
 class Volumes:
-    """`volumes[name]` is a case's `Placed`."""
+    """Cases on a model's grid. `volumes[name]` gives one case's arrays."""
 
     cases: Mapping[str, CaseFacts]
     labels: LabelEncoding
@@ -43,7 +43,7 @@ def place_cases(
     workspace: Workspace,
     progress: Progress | None = None,
 ) -> Volumes:
-    """Only whole masks are placed with their scans."""
+    """Place the scans on the model's grid, or find them in the cache. A partly drawn mask is left out."""
     named = {case.name: case for case in cases}
     grid = digest(card.plan.resampling, card.plan.patch, card.normalisation, _digest_of(template))
 

@@ -10,7 +10,7 @@ from filelock import Timeout
 from segtrial.errors import FileError
 from segtrial.runs.folder import RunFolder
 from segtrial.storage.workspace import Workspace
-from segtrial.training.records import CHECKPOINT_FILE, LOCATOR_FOLDER
+from segtrial.training.records import LOCATOR_FOLDER
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +27,8 @@ def clean_workspace(workspace: Workspace, dry_run: bool = False, unfinished: boo
         else:
             freed += sum(_remove(workspace.cache / part, dry_run) for part in _CACHE_PARTS)
     kept = 0
-    for record in sorted(workspace.runs.glob("*/run.json")):
-        run = RunFolder(folder := record.parent)
+    for run in RunFolder.all_in(workspace):
+        folder = run.path
         with suppress(Timeout), run.lock().acquire(timeout=0):
             try:
                 finished = run.finished
@@ -42,12 +42,6 @@ def clean_workspace(workspace: Workspace, dry_run: bool = False, unfinished: boo
                 freed += _remove(folder, dry_run)
             else:
                 kept += 1
-    # A finished registration removes its own checkpoint.
-    for folder in sorted(workspace.registrations.glob("*")):
-        with suppress(Timeout), workspace.lock(f"registration-{folder.name}").acquire(timeout=0):
-            if (folder / CHECKPOINT_FILE).exists():
-                freed += _remove(folder, dry_run) if unfinished else 0
-                kept += not unfinished
     if kept:
         logger.info("Kept %d stopped run(s) that can still resume. --unfinished removes them.", kept)
     return freed

@@ -91,12 +91,24 @@ class RunRecord(Stored):
 
 @dataclass(frozen=True)
 class RunFolder:
-    """Each stage's outcome is a file of its own, which exists once that stage is done."""
+    """The folder of one training, of a segmentation or a registration model.
+
+    The outcome of each step is a file of its own, which exists once that step is done.
+    """
 
     path: Path
 
     @classmethod
+    def all_in(cls, workspace: Workspace) -> list[Self]:
+        """Every run's folder. One that has no record is not segtrial's, and is left out."""
+        records = [*workspace.runs.glob("*/run.json"), *workspace.registrations.glob("*/run.json")]
+        # Release 1014cda gave a registration the record of a comparison.
+        records += workspace.registrations.glob("*/comparison.json")
+        return [cls(record.parent) for record in sorted(records)]
+
+    @classmethod
     def find(cls, workspace: Workspace, run_id: str) -> Self:
+        """The folder of the segmentation run that has this id in MLflow."""
         for path in workspace.runs.glob("*/run.json"):
             if run_id.encode() in path.read_bytes() and RunRecord.read(path).run_id == run_id:
                 return cls(path.parent)
@@ -149,7 +161,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, name: str, wait_seconds: float = 0) -> Iterator[None]:
-        """Hold the folder for this process alone, in today's format."""
+        """Lock the folder against other processes, and convert its files if they are of an older format."""
         try:
             held = self.lock().acquire(timeout=wait_seconds)
         except Timeout:

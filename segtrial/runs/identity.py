@@ -5,9 +5,11 @@ import hashlib
 from pathlib import Path
 
 from segtrial.data.splits import Split
+from segtrial.data.survey import Survey
 from segtrial.errors import SegtrialError
 from segtrial.models.saved import SavedModel
-from segtrial.settings import Settings
+from segtrial.registration.pairs import Pairing
+from segtrial.settings import Registration, Settings
 from segtrial.storage.records import digest
 from segtrial.training.plugins_used import plugin_digest
 
@@ -16,7 +18,7 @@ PACKAGE = Path(__file__).resolve().parents[1]
 
 @functools.cache
 def source_digest() -> str:
-    """Of segtrial's own code."""
+    """A hash of segtrial's own code."""
     content = hashlib.sha256()
     for path in sorted(PACKAGE.rglob("*.py")):
         content.update(path.relative_to(PACKAGE).as_posix().encode() + path.read_bytes())
@@ -24,7 +26,7 @@ def source_digest() -> str:
 
 
 def code_digest(settings: Settings) -> str:
-    """Of all the code that a run with these settings uses."""
+    """A hash of all the code that a run with these settings uses."""
     return digest(source_digest(), plugin_digest(settings))
 
 
@@ -38,6 +40,13 @@ def require_same_code(settings: Settings, at_start: str) -> None:
 
 
 def run_identity(settings: Settings, data_digest: str, split: Split, ancestor: SavedModel | None = None) -> str:
-    """A plug-in and an ancestor count by their content, and not by where they lie."""
+    """The name of a segmentation run's folder. Plug-ins and the ancestor count by content, and not by their paths."""
     requested = settings.model_dump(mode="json", exclude={"plugins", "start_from"})
     return digest(requested, data_digest, split.digest(), code_digest(settings), ancestor and ancestor.digest())
+
+
+def registration_identity(settings: Settings, options: Registration, survey: Survey, pairs: Pairing) -> str:
+    """The name of a registration run's folder."""
+    # The validation's batch changes only its speed.
+    requested = options.model_dump(mode="json", exclude={"validation_batch"})
+    return digest(settings, requested, survey.digest(), pairs.digest(), source_digest())

@@ -1,32 +1,48 @@
-"""What `train` and `validate` return, and what a report needs to know of a run."""
+"""What a training or a validation returns, of either kind of model, and what a report needs to know of a run."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 from segtrial.evaluation.scores import ScoreResult
+from segtrial.registration.results import PairScores
 from segtrial.settings.types import Fold, Frozen
 from segtrial.storage.records import Stored
 
 
-class ValidateResult(ScoreResult):
+class ValidationFacts(Frozen):
+    """What a validation returns besides its scores."""
+
     run_id: str
     run_url: str
     left_out: int
-    """Labelled cases that were not scored because the model learned from them or from their subjects."""
+    """Cases that were not scored because the model learned from them or from their subjects."""
 
 
-class TrainResult(ScoreResult):
+class TrainingFacts(Frozen):
+    """What a training returns besides its scores."""
+
     run_id: str
     run_url: str
     model_uri: str
-    method: str
     seed: int
     fold: Fold
-    labelled: int
-    unlabelled: int
     steps: int
     train_seconds: float
+
+
+class ValidateResult(ValidationFacts, ScoreResult):
+    """The scores of a segmentation model on cases that it never learned from."""
+
+
+class RegistrationValidateResult(ValidationFacts, PairScores):
+    """The scores of a registration model on pairs of scans that it never learned from."""
+
+
+class TrainResult(TrainingFacts, ScoreResult):
+    method: str
+    labelled: int
+    unlabelled: int
     validation_cases: tuple[str, ...]
     seconds: dict[str, float] = {}
     """Where the time went."""
@@ -35,6 +51,11 @@ class TrainResult(ScoreResult):
 
     def headline(self) -> str:
         return f"{super().headline()}, after {self.steps} steps of {self.method}. The model is {self.model_uri}"
+
+
+class RegistrationTrainResult(TrainingFacts, PairScores):
+    scans: int
+    """How many scans the model learned from."""
 
 
 class Arm(NamedTuple):
@@ -61,7 +82,7 @@ class Cost(Frozen):
 
 
 class RunSummary(Stored):
-    """A finished run."""
+    """A finished training of a segmentation model."""
 
     VERSION = 1
 
@@ -77,6 +98,14 @@ class RunSummary(Stored):
         """A run may be reused by a comparison that has another name for its settings."""
         result = self.result.model_copy(update={"variant": variant})
         return self.model_copy(update={"arm": self.arm._replace(variant=variant), "result": result})
+
+
+class RegistrationSummary(Stored):
+    """A finished training of a registration model."""
+
+    VERSION = 1
+
+    result: RegistrationTrainResult
 
 
 def learning_curve(epochs: Sequence[Mapping[str, float]], start: float = 0.0) -> tuple[tuple[float, float], ...]:

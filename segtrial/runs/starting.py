@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.models.saved import SavedModel
 from segtrial.planning.plan import Plan
+from segtrial.registration.pairs import Pairing
 from segtrial.runs.folder import RunFolder, RunRecord, RunSpec
-from segtrial.runs.identity import run_identity
-from segtrial.settings import BASELINE
+from segtrial.runs.identity import registration_identity, run_identity
+from segtrial.settings import BASELINE, Registration, Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.system.machine import Progress
 from segtrial.training.ancestry import require_unseen_cases, starting_from
@@ -36,7 +38,7 @@ class StartedRun:
     spec: RunSpec
     data: RunData
     plan: Plan
-    """That of the run's first start, else the comparison's, else its own."""
+    """The plan that the run first started with. A new run takes its comparison's, or else makes its own."""
     folder: RunFolder
     record: RunRecord
 
@@ -86,25 +88,55 @@ def start_run(
             known.require_same(data, settings)
         recipe = folder.recipe()
         plan = recipe.card.plan if recipe else spec.plan or plan_for(data, settings, workspace)
-        if known and tracker.has_run(known.run_id):
-            # The files may have moved.
-            record = known.model_copy(update={"data": data.source, "attempt": known.attempt + 1})
-        elif resume:
+        if resume and not (known and tracker.has_run(known.run_id)):
             raise InputError("That run is not in MLflow. Restore it, or name the store that holds it.")
-        else:
-            # A run that this store lacks goes on from its checkpoint, whose epochs are logged again.
-            folder.summary_path.unlink(missing_ok=True)
-            if ancestor:
-                ancestor.write(folder.ancestor)
-            record = RunRecord(
-                data=data.source,
-                data_digest=data.digest,
-                split_digest=data.split.digest(),
-                plugin_digest=plugin_digest(settings),
-                requested=settings,
-                run_id=tracker.create_run(settings.experiment, spec.title(data.source.name, folder.path.name), started),
-                started=started,
-                attempt=0,
-            )
-        record.write(folder.record_path)
+        if ancestor and not known:
+            ancestor.write(folder.ancestor)
+        title = spec.title(data.source.name, folder.path.name)
+        record = _record_start(tracker, folder, title, settings, data.source, data.digest, data.split.digest(), started)
         yield StartedRun(spec, data, plan, folder, record)
+
+
+@contextmanager
+def start_registration(
+    tracker: Tracker, survey: Survey, pairs: Pairing, settings: Settings, options: Registration, started: float
+) -> Iterator[tuple[RunFolder, RunRecord]]:
+    """Find the registration run with these settings, pairs and code, or create it."""
+    folder = RunFolder(tracker.workspace.registrations / registration_identity(settings, options, survey, pairs))
+    source = survey.dataset.source
+    name = f"registration on {source.name}, fold {settings.fold}, seed {settings.seed}"
+    with folder.claimed(name):
+        title = f"{name} ({folder.path.name[:4]})"
+        yield folder, _record_start(tracker, folder, title, settings, source, survey.digest(), pairs.digest(), started)
+
+
+def _record_start(
+    tracker: Tracker,
+    folder: RunFolder,
+    title: str,
+    settings: Settings,
+    data: Path,
+    data_digest: str,
+    split_digest: str,
+    started: float,
+) -> RunRecord:
+    """Count another attempt at the folder's run in MLflow, or create that run if MLflow lacks it."""
+    known = folder.read() if folder.record_path.exists() else None
+    if known and tracker.has_run(known.run_id):
+        # The files may have moved.
+        record = known.model_copy(update={"data": data, "attempt": known.attempt + 1})
+    else:
+        # A run that this store lacks goes on from its checkpoint, whose epochs are logged again.
+        folder.summary_path.unlink(missing_ok=True)
+        record = RunRecord(
+            data=data,
+            data_digest=data_digest,
+            split_digest=split_digest,
+            plugin_digest=plugin_digest(settings),
+            requested=settings,
+            run_id=tracker.create_run(settings.experiment, title, started),
+            started=started,
+            attempt=0,
+        )
+    record.write(folder.record_path)
+    return record

@@ -1,4 +1,4 @@
-"""The stages of a registration, each with what it logs."""
+"""The tasks of the registration flows, each with what it logs."""
 
 import logging
 from pathlib import Path
@@ -67,7 +67,7 @@ def train(prepared: PreparedRegistration, log: RunLog) -> Checkpoint:
 def validate(
     folder: Path, survey: Path, pairs: tuple[Pair, ...], settings: Settings, batch: int, log: RunLog
 ) -> PairScores:
-    """`folder` is the model's."""
+    """Score the model in `folder` on the pairs, and log the scores and pictures."""
     model, data = RegistrationModel.read(folder), Survey.read(survey)
     cases, labels = data.named(name for pair in pairs for name in pair), checked_labels(data, settings)
     with progress("Preparing") as update:

@@ -1,5 +1,6 @@
 import base64
 import gzip
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -20,15 +21,16 @@ from segtrial.registration import placing, planning
 from segtrial.registration.applying import align, warped_image
 from segtrial.registration.model import RegistrationModel
 from segtrial.registration.network import VelocityNetwork
-from segtrial.registration.pairs import pair_for_training
+from segtrial.registration.pairs import pair_for_training, read_pairs
 from segtrial.registration.registrar import Registrar
 from segtrial.registration.training import prepare_registration, train_registration
+from segtrial.runs.folder import RunFolder
 from segtrial.settings import Registration, Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.system import time_limit
 from segtrial.tracking.store import Store
 from segtrial.training.loop import Listener
-from tests.support import assert_same_arrays, load, save, survey
+from tests.support import assert_exit, assert_same_arrays, load, save, survey
 
 SETTINGS = {
     "steps": 120,
@@ -129,10 +131,13 @@ def test_simpleitk_reproduces_the_warp_across_orientations_and_spacings(trained,
     back = transform(written["inverse_field"]).TransformPoint(transform(written["field"]).TransformPoint(point))
     assert back == pytest.approx(point, abs=0.5)
     assert cli(*command).code == 0
+    assert cli(*command[:6]).code == 0
+    other_mask = save(tmp_path / "other mask.nii.gz", 3 * mask, nib.load(moving).affine)
+    assert_exit(cli(*command[:7], other_mask), 2, "_mask.nii.gz: is the result of another model, or of other files")
     namesake = save(tmp_path / "another" / "moving.nii.gz", *ellipsoid(52)[::2])
     assert "other files of the same name" in cli(*command[:3], namesake, *command[4:6]).err
     save(tmp_path / "out" / written["mask"], 0 * warped, affine)
-    assert "not an untouched result" in cli(*command).err
+    assert "not an untouched prediction" in cli(*command).err
 
 
 def test_the_model_loads_in_mlflow(trained, tmp_path):
@@ -193,6 +198,27 @@ def test_pairs_onto_an_atlas_and_from_a_list(data, workspace):
         pair_for_training(found, Settings(), Registration(pairs=data / "pairs.csv"), workspace)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sep=;\nFixed image;Moving_Path\nbody01;body00\n# checked\nN/A;N/A\n",
+        "moving,fixed\nbody00,body01\nmoving,fixed\n",
+        "moving,fixed,moving_path,fixed_path\nbody00,body01,x,y\n",
+    ],
+)
+def test_a_list_of_pairs_is_read_as_a_case_list_is(data, workspace, text):
+    found, path = survey(write_bodies(data, 2), workspace), data / "pairs.csv"
+    path.write_text(text)
+    assert read_pairs(path, found) == [("body00", "body01")]
+    for header, message in (
+        ("moving,other", "no `moving` and `fixed` column"),
+        ("moving,fixed,Fixed", "more than one"),
+    ):
+        path.write_text(f"{header}\nbody00,body01")
+        with pytest.raises(InputError, match=message):
+            read_pairs(path, found)
+
+
 def test_no_listed_pair_of_its_own_is_lost_to_the_split(data, workspace):
     found = survey(write_bodies(data, 20), workspace)
     (data / "pairs.csv").write_text("moving,fixed\n" + "\n".join(f"body{n:02},body{n + 10}" for n in range(10)))
@@ -202,27 +228,32 @@ def test_no_listed_pair_of_its_own_is_lost_to_the_split(data, workspace):
     assert sorted(pair.moving for each in folds for pair in each.validation) == [f"body{n:02}" for n in range(10)]
 
 
-def test_a_stopped_training_resumes_or_is_cleaned_away(data, workspace, tmp_path):
-    found, options = survey(write_bodies(data, 3), workspace), Registration()
+def test_a_stopped_training_resumes_or_is_cleaned_away(data, workspace, tmp_path, prefect_api):
     settings = Settings(steps=4, fold="all", network={"levels": [{"channels": 8}]})
-    pairing = pair_for_training(found, settings, options, workspace)
-
-    def train(name):
-        prepared = prepare_registration(found, pairing, settings, options, workspace, workspace.registrations / name)
-        train_registration(prepared, Listener())
-        return RegistrationModel.read(prepared.folder / "model").weights
-
+    arguments, at = (write_bodies(data, 3), settings), {"workspace": workspace.root}
     time_limit.near.set()
     try:
         with pytest.raises(time_limit.TimeLimit):
-            train("stopped")
+            api.registration_train(*arguments, **at)
     finally:
         time_limit.near.clear()
-    left = shutil.copytree(workspace.registrations / "stopped", workspace.registrations / "left")
-    assert_same_arrays(train("stopped"), train("unbroken"))
+    [run] = RunFolder.all_in(workspace)
+    run_id = run.read().run_id
+    left, of_1014cda = (shutil.copytree(run.path, workspace.registrations / name) for name in ("left", "1014cda"))
+    (of_1014cda / "run.json").unlink()
+    (of_1014cda / "comparison.json").write_text(json.dumps({"format": 1, "run_id": run_id, "started": 0}))
+
+    assert (api.registration_train(*arguments, **at).run_id, run.read().attempt) == (run_id, 1)
+    found, options = survey(data, workspace), Registration()
+    pairs = pair_for_training(found, settings, options, workspace)
+    train_registration(prepare_registration(found, pairs, settings, options, workspace, tmp_path / "once"), Listener())
+    resumed, unbroken = (RegistrationModel.read(folder).weights for folder in (run.model, tmp_path / "once" / "model"))
+    assert_same_arrays(resumed, unbroken)
+
     for unfinished in (False, True):
-        api.clean(unfinished=unfinished, workspace=workspace.root)
-        assert (left / "checkpoint.npz").exists() != unfinished
+        api.clean(unfinished=unfinished, **at)
+        assert [(folder / "checkpoint.npz").exists() for folder in (left, of_1014cda)] == [not unfinished] * 2
+        assert (run.checkpoint.exists(), run.finished) == (False, True)
 
 
 def test_an_affine_fit_finds_a_body_far_from_the_centre_of_its_scan():

@@ -4,19 +4,18 @@ Further channels are in `image2`, `image3` and so on. `label:liver` is the colum
 `drawn` names the labels that are drawn in a mask, if not all are.
 """
 
-import csv
-import io
 import re
 import unicodedata
 from pathlib import Path
 
 from segtrial.data.cases import Case, Dataset, Segment
 from segtrial.data.findings import Finding
+from segtrial.data.layouts.csv_table import FILE_ENDINGS, Table, is_spelling, read_table
 from segtrial.data.layouts.listed import listed_file, listed_folds, name_cases
 from segtrial.errors import FileError
 from segtrial.storage.records import atomic_write
 from segtrial.storage.tables import to_csv
-from segtrial.text import read_text, some
+from segtrial.text import some
 
 _COLUMNS = {
     "image": ("image", "img", "scan", "volume"),
@@ -30,14 +29,12 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_EMPTY = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
-_HEADER_WITHIN_LINES = 50
 
 
 def read_case_list(path: Path, masks: bool = True) -> Dataset:
     rows, more, errors = [], [], []
-    table, unused = _rows(path)
-    for line, cells in table:
+    table = read_table(path, _columns, required=("image",), example="image,label,subject,split")
+    for line, cells in table.rows:
         try:
             if not cells["image"]:
                 raise FileError(path, f"line {line} has no image. Fill it in, or remove the row.")
@@ -69,13 +66,14 @@ def read_case_list(path: Path, masks: bool = True) -> Dataset:
     for number, fold in folds.items():
         maskless = tuple(case.name for case, split in placed.items() if not case.label and split == str(number))
         folds[number] = fold.model_copy(update={"val": fold.val + maskless})
+    misnamed = _misnamed_columns(table)
     return Dataset(
         source=path,
         cases=tuple(sorted(placed, key=lambda case: case.name)),
         folds=folds or None,
         reserved=reserved + tuple(c.name for c, split in placed.items() if not c.label and split in ("val", "test")),
         errors=tuple(errors + clashes),
-        warnings=(Finding(file=str(path), message=unused),) if unused else (),
+        warnings=(Finding(file=str(path), message=misnamed),) if misnamed else (),
     )
 
 
@@ -106,44 +104,16 @@ def _cells(case: Case, folder: Path) -> dict[str, str]:
     return cells | {"subject": case.subject or ""}
 
 
-def _rows(path: Path) -> tuple[list[tuple[int, dict[str, str]]], str]:
-    """Return each row's line number and cells by column, and a warning if some columns may be misnamed."""
-    lines = read_text(path).split("\n")
-    start, delimiter, columns = _header(lines, path)
-    reader = csv.reader(io.StringIO("\n".join(lines[start + 1 :])), delimiter=delimiter, skipinitialspace=True)
-    rows = []
-    try:
-        for cells in reader:
-            cells = ["" if cell.strip().lower() in _EMPTY else cell.strip() for cell in cells]
-            row = {name: cells[index] if index < len(cells) else "" for name, index in columns.items()}
-            comment = bool(cells) and cells[0].startswith("#") and not any(cells[1:]) and ".nii" not in cells[0]
-            # Lists that were joined end to end repeat their header.
-            if any(row.values()) and not comment and _kind(_column(row["image"]) or "") != "image":
-                rows.append((start + 1 + reader.line_num, row))
-    except csv.Error as error:
-        raise FileError(path, f"line {start + 1 + reader.line_num} is not CSV ({error}). Save it again.") from error
-    headings = next(csv.reader([lines[start]], delimiter=delimiter, skipinitialspace=True))
-    unused = [heading.strip() for heading in headings if heading.strip() and not _column(heading)]
-    lacking = " or ".join(name for name in _COLUMNS if name not in ("drawn", *map(_kind, columns)))
-    note = f"has no {lacking} column, and {some(unused)} went unused. Rename a column if it is misnamed."
-    return rows, note if unused and lacking else ""
+def _misnamed_columns(table: Table) -> str:
+    """A warning if the table both lacks a column and has one that was not understood, and otherwise nothing."""
+    lacking = " or ".join(name for name in _COLUMNS if name not in ("drawn", *map(_kind, table.columns)))
+    if not (lacking and table.unused):
+        return ""
+    return f"has no {lacking} column, and {some(table.unused)} went unused. Rename a column if it is misnamed."
 
 
-def _header(lines: list[str], path: Path) -> tuple[int, str, dict[str, int]]:
-    """The header's line index, the delimiter and the columns' positions. A title may stand above it."""
-    candidates = []
-    for start, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-            names = _from_channel_one([_column(cell) for cell in cells])
-            if "image" in names:
-                candidates.append((sum(map(bool, names)), start, delimiter, names))
-    if not candidates:
-        raise FileError(path, "has no `image` column. Save a CSV with the header image,label,subject,split.")
-    _, start, delimiter, names = max(candidates, key=lambda candidate: candidate[0])
-    if twice := sorted({name for name in names if name and names.count(name) > 1}):
-        raise FileError(path, f"has more than one column for {' and '.join(twice)}. Keep one, or rename the rest.")
-    return start, delimiter, {name: index for index, name in enumerate(names) if name}
+def _columns(headings: list[str]) -> list[str | None]:
+    return _from_channel_one([_column(heading) for heading in headings])
 
 
 def _from_channel_one(columns: list[str | None]) -> list[str | None]:
@@ -167,8 +137,7 @@ def _column(heading: str) -> str | None:
     if structure.strip() and kind.strip().lower() in _COLUMNS["label"]:
         return f"label:{structure.strip()}"
     for name, spellings in _COLUMNS.items():
-        ending = "id|name|no|number" if name == "subject" else "path|file|filename|filepath"
-        if re.fullmatch(rf"({'|'.join(spellings)})s?({ending})?", word):
+        if is_spelling(heading, spellings, "id|name|no|number" if name == "subject" else FILE_ENDINGS):
             return name
     return None
 
