@@ -2,6 +2,7 @@
 PYTHON ?= python3
 UV := $(shell command -v uv >/dev/null 2>&1 && uv --version >/dev/null 2>&1 && echo uv || echo .tools/bin/uv)
 BIN := .venv/bin
+PACKAGES := .venv/lib/python*/site-packages
 
 # Extras to add, as in `make install EXTRAS=cuda`. Later installs keep them. uv picks a Python that pyproject.toml admits.
 EXTRAS ?=
@@ -10,10 +11,14 @@ EXTRAS ?=
 DATA ?= $(SEGTRIAL_TEST_DATA)
 STAGES ?=
 
-.PHONY: install demo test test-all lint bench
+.PHONY: install demo test test-long test-all lint bench bench-gpu
 
 install: $(filter .tools/%,$(UV))
 	$(UV) sync --locked --inexact $(addprefix --extra ,$(EXTRAS))
+	@# An inexact sync leaves an earlier onnxruntime in place, and that owns the same files as onnxruntime-gpu.
+	@if ls -d $(PACKAGES)/onnxruntime-*.dist-info $(PACKAGES)/onnxruntime_gpu-*.dist-info >/dev/null 2>&1; then \
+		$(UV) pip uninstall --python $(BIN)/python onnxruntime onnxruntime-gpu && $(UV) sync --locked --inexact; \
+	fi
 
 .tools/bin/uv:
 	$(PYTHON) -m venv .tools
@@ -24,7 +29,8 @@ demo: install
 
 # The tests start many processes, and each would compile the source anew where Python may not write bytecode.
 test: SELECTED = -m "not long"
-test test-all: install
+test-long: SELECTED = -m long
+test test-long test-all: install
 	$(BIN)/python -m compileall -q segtrial
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(SELECTED)
 
@@ -39,15 +45,13 @@ lint: install
 	.bench/venv/bin/python -m pip install --quiet -r $<
 	touch $@
 
-.bench/release: $(filter .tools/%,$(UV))
-	mkdir -p $@
-	git archive 060086c | tar -x -C $@
-	$(UV) sync --locked --no-dev --project $@ || { rm -r $@; exit 1; }
-
-bench: install .bench/installed .bench/release
+bench: install .bench/installed
 	@test -d "$(DATA)" || { echo "Give DATA=FOLDER, with the scans that docs/benchmarks.md lists."; exit 2; }
-	$(BIN)/python -m benchmarks.versus .bench/venv/bin/python .bench/release "$(DATA)" .bench/scratch $(STAGES)
+	$(BIN)/python -m benchmarks.versus .bench/venv/bin/python "$(DATA)" .bench/scratch $(STAGES)
 ifeq ($(STAGES),)
 	$(BIN)/python -m benchmarks.overhead "$(DATA)/Task04_Hippocampus"
 	$(BIN)/python -m benchmarks.ablation .bench/scratch/abdomens/cases.csv .bench/scratch/models/abdomens
 endif
+
+bench-gpu: install .bench/installed
+	$(BIN)/python -m benchmarks.gpu .bench/venv/bin/python "$(DATA)" .bench/scratch

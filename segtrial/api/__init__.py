@@ -9,6 +9,7 @@ pydantic's `ValidationError`. Heavy libraries are imported inside each function,
 """
 
 from segtrial.api.data import check, download, init, score
+from segtrial.api.machine import doctor
 from segtrial.api.prediction import predict, tune, validate
 from segtrial.api.records import clean, export, models, rollback, runs
 from segtrial.api.registration import registration_apply, registration_train, registration_validate
@@ -19,7 +20,7 @@ from segtrial.settings import Cluster, Comparison, Reading, Registration, Retrai
 __all__ = [
     "Cluster", "Comparison", "InputError", "Reading", "Registration", "Retraining", "SegtrialError", "Settings",
     "Sweep", "WindowChange",
-    "check", "clean", "compare", "demo", "download", "export", "init", "models", "predict", "registration_apply",
-    "registration_train", "registration_validate", "report", "resume", "retrain", "rollback", "runs", "score", "train",
-    "tune", "validate",
+    "check", "clean", "compare", "demo", "doctor", "download", "export", "init", "models", "predict",
+    "registration_apply", "registration_train", "registration_validate", "report", "resume", "retrain", "rollback",
+    "runs", "score", "train", "tune", "validate",
 ]  # fmt: skip

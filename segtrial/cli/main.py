@@ -12,7 +12,7 @@ from importlib import metadata
 
 from cyclopts import App, CycloptsError, Parameter
 
-from segtrial.cli import data, inference, records, registration, service, training
+from segtrial.cli import data, inference, machine, records, registration, service, training
 from segtrial.cli.output import print_json
 from segtrial.errors import InputError, SegtrialError, causes, is_disk_full
 from segtrial.system import time_limit
@@ -31,6 +31,7 @@ app = App(
 )
 _COMMANDS: tuple[Callable[..., int | None], ...] = (
     training.demo,
+    machine.doctor,
     data.download,
     data.check,
     data.init,

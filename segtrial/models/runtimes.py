@@ -1,21 +1,30 @@
 """Open a `.keras` or `.onnx` file without running any code from it. Only the runtime that it needs is imported."""
 
+import functools
 import hashlib
+import io
+import logging
 import re
 from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from segtrial.errors import FileError
 from segtrial.models.predictors import in_batches_of
 from segtrial.settings import Window
+from segtrial.system import nvidia
 from segtrial.system.machine import usable_cores
 from segtrial.text import by
 
+logger = logging.getLogger(__name__)
+
 SUFFIXES = (".keras", ".onnx")
 MAX_MODEL_BYTES = 4 * 2**30
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 @dataclass(frozen=True)
@@ -70,7 +79,53 @@ def _keras(path: Path) -> Runtime:
     return Runtime(shape, lambda windows: traced(windows).numpy(), memory_errors=MEMORY_ERRORS)
 
 
-def _onnx(path: Path) -> Runtime:
+def onnx_session(path: Path) -> tuple[Any, str | None]:
+    """Open an ONNX Runtime session, on the GPU if this process is meant to use one.
+
+    Returns:
+        The session, and the cause and the remedy if it is on the CPU although there is a GPU. Otherwise None.
+    """
+    if not nvidia.gpu_offered():
+        return _session(path, [_CPU]), None
+    if not (obstacle := _load_cuda()):
+        try:
+            # TF32 would round each product to 10 bits, and masks would differ from a CPU's.
+            session = _session(path, [(_CUDA, {"use_tf32": "0"}), _CPU])
+            if _CUDA in session.get_providers():
+                return session, None
+            obstacle = "ONNX Runtime could not start CUDA. Run `segtrial doctor`."
+        except Exception as error:  # If the file is at fault, the CPU's session fails too, and that error is raised.
+            obstacle = f"ONNX Runtime could not start CUDA ({str(error)[-200:].strip()}). Run `segtrial doctor`."
+    return _session(path, [_CPU]), obstacle
+
+
+def _load_cuda() -> str | None:
+    """Load NVIDIA's libraries from their wheels, where ONNX Runtime would not look. Returns any obstacle."""
+    import onnxruntime
+
+    if _CUDA not in onnxruntime.get_available_providers():
+        return (
+            "This build of ONNX Runtime has no CUDA. On x86-64 Linux, uninstall both onnxruntime and onnxruntime-gpu, "
+            "and install segtrial again with its `cuda` extra."
+        )
+    # It reports a failure only by printing it.
+    with redirect_stdout(io.StringIO()) as printed:
+        onnxruntime.preload_dlls()
+    if failed := re.search(r"Failed to load (?:\S*/)?(\S+):", printed.getvalue()):
+        return f"{failed[1]} cannot be loaded. Install segtrial with its `cuda` extra."
+    return None
+
+
+@functools.cache
+def _warn_of_idle_gpu(obstacle: str) -> None:
+    logger.warning(
+        "This machine has an NVIDIA GPU, but ONNX files run on its CPU. %s "
+        "To use the CPU without this warning, set CUDA_VISIBLE_DEVICES=-1.",
+        obstacle,
+    )
+
+
+def _session(path: Path, providers: list) -> Any:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -78,8 +133,14 @@ def _onnx(path: Path) -> Runtime:
     options.intra_op_num_threads, options.log_severity_level = usable_cores(), 4
     # Idle threads would otherwise spin, and take the cores that blend windows and write masks.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    local = [name for name in onnxruntime.get_available_providers() if name.startswith(("CUDA", "CPU"))]
-    session = onnxruntime.InferenceSession(path, options, local)
+    # Its own fallback would move to the CPU after any error, and say so on stdout, where JSON may be expected.
+    return onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)
+
+
+def _onnx(path: Path) -> Runtime:
+    session, obstacle = onnx_session(path)
+    if obstacle:
+        _warn_of_idle_gpu(obstacle)
     inputs, output = session.get_inputs(), session.get_outputs()[0].name
 
     def run(windows: np.ndarray, **optional: np.ndarray) -> np.ndarray:
