@@ -12,7 +12,7 @@ jobs:
     container:
       image: python:3.11-bookworm
       options: --init
-    timeout-minutes: 45
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
       - run: .ci/run
