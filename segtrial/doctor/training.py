@@ -16,6 +16,7 @@ from segtrial.models.saved import SavedModel
 from segtrial.networks.devices import training_devices
 from segtrial.networks.runtime import has_gpu, tf
 from segtrial.networks.weights import named_weights, values_of
+from segtrial.plugins.catalogue import find_method
 
 TIMED_FOLDER = "timed"
 _SHARED = {"fold": "all", "batch": 2, "keep_largest": []}
@@ -30,6 +31,8 @@ _COMPILED = {
     "weight_decay": 0,
 }
 """As small as can be, since XLA's convolutions are very slow on a CPU."""
+_UNTIL_MASKS = {"steps": 20, "epoch_steps": 20, "learning_rate": 0.1}
+"""A method that learns from whole-scan masks takes its own step only once the teacher finds something."""
 _TIMED_ON_CPU = {
     "steps": 90,
     "epoch_steps": 30,
@@ -46,12 +49,15 @@ _LEAST_CHANGE = 1e-4
 
 def try_method(method: str, folder: Path) -> DoctorResult:
     """A few steps in the default precision, with XLA and on all devices."""
-    prepared = _prepare(folder, method=method, **_COMPILED)
+    needs_masks = find_method(method).whole_masks
+    prepared = _prepare(folder, method=method, **(_COMPILED | _UNTIL_MASKS if needs_masks else _COMPILED))
     with gradient_placements() as placements:
         trained = library.train_model(prepared, folder / method, library.Listener())
     faults = [*_learning_faults(trained), *placement_faults(placements)]
     devices = ", ".join(sorted(placement.device for placement in placements))
     passed = f"{trained.steps} steps with XLA on {devices}."
+    if needs_masks and not _took_more_patches(trained):
+        passed += " The teacher found nothing, so they used labelled patches only."
     return DoctorResult(checks=(Check(name=method, ok=not faults, detail=" ".join(faults) or passed),))
 
 
@@ -93,6 +99,13 @@ def _learning_faults(trained: library.TrainedRun) -> list[str]:
     elif change < _LEAST_CHANGE:
         faults.append("The weights did not change.")
     return faults
+
+
+def _took_more_patches(trained: library.TrainedRun) -> bool:
+    """Whether the last epoch's steps held more patches than the first's, which are all labelled."""
+    steps = np.diff([0, *(epoch.step for epoch in trained.epochs)])
+    patches = [epoch.metrics["epoch/patches_per_second"] * epoch.metrics["epoch/seconds"] for epoch in trained.epochs]
+    return round(patches[-1] / steps[-1]) > round(patches[0] / steps[0])
 
 
 def _prepare(folder: Path, **settings: Any) -> library.PreparedRun:
