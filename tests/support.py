@@ -60,7 +60,7 @@ def messages(findings):
     return "\n".join(map(str, findings))
 
 
-def set_up(data, workspace, settings):
+def set_up(data, workspace, settings, on_device=False):
     """The split, cache, card and patches of a run, as its tasks would make them."""
     from segtrial import library
     from segtrial.training.patches import Patches
@@ -70,7 +70,7 @@ def set_up(data, workspace, settings):
     split, card = prepared.data.split, prepared.recipe.card
     pools = prepared.cached(split.labelled), prepared.cached(pseudo_labelled(split, settings))
     cache = Cache(workspace, card.plan.resampling, card.labels)
-    return split, cache, card, Patches(*pools, card, prepared.recipe.settings)
+    return split, cache, card, Patches(*pools, card, prepared.recipe.settings, on_device)
 
 
 def assert_exit(done, code, *said):
@@ -84,6 +84,16 @@ def assert_same_arrays(ours, theirs):
     assert ours.keys() == theirs.keys()
     for name in ours:
         np.testing.assert_array_equal(ours[name], theirs[name], name)
+
+
+def state_of(learner):
+    return {name: tensor.numpy() for name, tensor in learner.snapshot().items()}
+
+
+def losses_of(learner, groups, progress, learning_rate):
+    """Make one step."""
+    losses, _ = learner.read([learner.step(groups, progress, learning_rate)])
+    return {name: values[0] for name, values in losses.items()}
 
 
 class Recorder:

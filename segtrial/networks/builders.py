@@ -105,7 +105,10 @@ def _fresh_keras(seed: int, precision: str) -> Iterator[None]:
     """Seed and name new layers alike each time, then give the caller back its random numbers and dtype policy."""
     python_state, numpy_state, policy = random.getstate(), np.random.get_state(), keras.config.dtype_policy()
     # Keras numbers the layers of all models in a process in turn, and weights are stored under the layers' names.
-    keras.backend.clear_session(free_memory=False)
+    # The public `clear_session` would also drop the scope that mirrors the weights over several devices.
+    from keras.src.utils.naming import reset_uids
+
+    reset_uids()
     keras.utils.set_random_seed(seed)
     keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
     try:

@@ -6,9 +6,13 @@ import math
 import os
 from pathlib import Path
 
+import psutil
+
 from segtrial.networks.runtime import has_gpu, tf
 
 logger = logging.getLogger(__name__)
+
+_COHORT_FRACTION = 0.2
 
 
 def training_devices() -> list[str]:
@@ -16,8 +20,18 @@ def training_devices() -> list[str]:
     return [device.name for device in tf.config.list_logical_devices("GPU" if has_gpu() else "CPU")]
 
 
+def cohort_memory() -> float:
+    """The bytes that the training scans may take on each GPU. They are first put together in the host's memory."""
+    return min(_COHORT_FRACTION * _gpu_memory(), psutil.virtual_memory().available / 2)
+
+
+def step_memory() -> float:
+    """The bytes that are left for a training step."""
+    return (1 - _COHORT_FRACTION) * _gpu_memory()
+
+
 @functools.cache
-def gpu_memory() -> float:
+def _gpu_memory() -> float:
     """The bytes that TensorFlow may use on the smallest GPU, and infinity without one.
 
     It is rounded down to whole GiB, so that the little that other programs hold does not change a plan.

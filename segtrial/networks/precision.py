@@ -47,3 +47,16 @@ def gpu_precision(capability: tuple[int, int]) -> str:
     if capability >= (7, 0):
         return "float16"
     return "float32"
+
+
+def full_precision_product(a: tf.Tensor, b: tf.Tensor, transpose_a: bool = False) -> tf.Tensor:
+    """`tf.matmul` of two float32 matrices that a GPU may not round to TF32. It works only in code that XLA compiles.
+
+    TensorFlow's own switch is for the whole process, and would slow down users' float32 networks.
+    """
+    from tensorflow.compiler.tf2xla.python import xla
+    from tensorflow.compiler.xla.xla_data_pb2 import DotDimensionNumbers, PrecisionConfig
+
+    axes = DotDimensionNumbers(lhs_contracting_dimensions=[0 if transpose_a else 1], rhs_contracting_dimensions=[0])
+    product = xla.dot_general(a, b, axes, PrecisionConfig(operand_precision=[PrecisionConfig.HIGHEST] * 2))
+    return tf.ensure_shape(product, [a.shape[1 if transpose_a else 0], b.shape[1]])

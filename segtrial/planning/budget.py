@@ -8,7 +8,7 @@ import numpy as np
 
 from segtrial.data.facts import ImageFacts
 from segtrial.data.splits import Split
-from segtrial.networks.devices import gpu_memory, warn_of_idle_gpu
+from segtrial.networks.devices import step_memory, warn_of_idle_gpu
 from segtrial.networks.runtime import has_gpu, tf
 from segtrial.planning.architecture import training_flops
 from segtrial.planning.plan import BoxSize, Plan, fingerprint, make_plan
@@ -63,14 +63,14 @@ def plan_run(split: Split, settings: Settings, workspace: Workspace, box_mm: Box
         _, settings = divide_budget(settings)
     speed = measured_speed(workspace) if settings.minutes else None
     flops = step_flops(settings, device(), speed)
-    return make_plan(plan_images(split), settings, flops, _CONTEXT_FLOPS[device()], box_mm, gpu_memory())
+    return make_plan(plan_images(split), settings, flops, _CONTEXT_FLOPS[device()], box_mm, step_memory())
 
 
 def plan_locator(split: Split, slices_last: bool, foreground_ml: float) -> Plan:
     """The plan of a locator: the smallest U-Net, on as coarse a grid as leaves the foreground visible."""
     images, settings = plan_images(split), Settings(slices_last=slices_last)
     flops = _LOCATOR_COST * _CONTEXT_FLOPS[device()]
-    plan = make_plan(images, settings, 0, flops, memory_bytes=gpu_memory())
+    plan = make_plan(images, settings, 0, flops, memory_bytes=step_memory())
     coarsest_mm = (1000 * foreground_ml / _LEAST_FOREGROUND_VOXELS) ** (1 / 3)
     limits = np.maximum(fingerprint(images, settings).spacing_mm, coarsest_mm).round(1)
     spacing = tuple(
@@ -78,7 +78,7 @@ def plan_locator(split: Split, slices_last: bool, foreground_ml: float) -> Plan:
     )
     if spacing == plan.resampling.spacing:
         return plan
-    return make_plan(images, settings.model_copy(update={"spacing": spacing}), 0, flops, memory_bytes=gpu_memory())
+    return make_plan(images, settings.model_copy(update={"spacing": spacing}), 0, flops, memory_bytes=step_memory())
 
 
 def divide_budget(settings: Settings) -> tuple[Settings, Settings]:

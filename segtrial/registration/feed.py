@@ -5,13 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from segtrial.data.folds import subject_groups
-from segtrial.data.labels import LabelEncoding
 from segtrial.networks.runtime import tf
 from segtrial.registration.pairs import Pair, Pairing
 from segtrial.registration.volumes import Volumes, has_whole_mask
 from segtrial.settings import Settings
-from segtrial.training.patches.streams import stream
-from segtrial.training.records import PseudoLabels, Sightings
+from segtrial.training.records import Guidance
+from segtrial.training.stream import Feed
 
 _LABELLED_FRACTION = 0.75
 """If masks are learned from, this fraction of the pairs is drawn among the labelled scans alone."""
@@ -31,10 +30,7 @@ def batch_of(volumes: Volumes, pairs: list[Pair]) -> PairBatch:
     return PairBatch(images, np.stack([each.classes for each in moving]), np.stack([each.classes for each in fixed]))
 
 
-class PairFeed:
-    labels = LabelEncoding(())
-    """It has no pseudo-labels to report."""
-
+class PairFeed(Feed):
     def __init__(self, pairing: Pairing, volumes: Volumes, settings: Settings, prefers_masks: bool) -> None:
         self.settings, self._volumes, self._listed = settings, volumes, pairing.listed
         self._groups = subject_groups(pairing.training)
@@ -42,16 +38,10 @@ class PairFeed:
         labelled = [name for name in self._all if prefers_masks and has_whole_mask(volumes.cases[name])]
         self._labelled = labelled if len({self._groups[name] for name in labelled}) > 1 else self._all
 
-    def samples_a_step(self, masks: PseudoLabels) -> int:
-        return self._volumes.card.plan.batch * (self.settings.groups or 1)
+    def samples_a_batch(self, guidance: Guidance) -> int:
+        return self._volumes.card.plan.batch
 
-    def dataset(
-        self, first_step: int, sightings: Sightings | None = None, masks: PseudoLabels | None = None
-    ) -> tf.data.Dataset:
-        specs = PairBatch(*(tf.TensorSpec(array.shape, array.dtype) for array in self.batch(0)))
-        return stream(self.batch, specs, first_step, self.settings.groups or 1)
-
-    def batch(self, index: int) -> PairBatch:
+    def draw(self, index: int, guidance: Guidance) -> PairBatch:
         rng = np.random.default_rng([self.settings.seed, index])
         return batch_of(self._volumes, [self._pair(rng) for _ in range(self._volumes.card.plan.batch)])
 

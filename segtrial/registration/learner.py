@@ -32,7 +32,7 @@ class RegistrationLearner(Descent):
         super().__init__(card.plan, settings, weights)
 
     def new_network(self, sliced: bool, precision: str) -> VelocityNetwork:
-        return VelocityNetwork(self._card, sliced, precision, self._settings.seed)
+        return VelocityNetwork(self._card, sliced, precision, self.settings.seed)
 
     def losses(self, group: PairBatch, progress: tf.Tensor) -> tuple[Losses, Losses]:
         options, velocity = self._options, self.student(group.images)

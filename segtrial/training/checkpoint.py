@@ -2,16 +2,25 @@
 
 import math
 import os
+import time
 import zipfile
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from segtrial.data.arrays import read_arrays
 from segtrial.errors import FileError
 from segtrial.models import format_1
 from segtrial.storage.records import Stored, atomic_write, same_values
-from segtrial.training.records import Epoch, Sightings
+from segtrial.training.records import Epoch, FoundPoints
+
+_LEAST_SECONDS, _MOST_WRITING = 5.0, 0.05
+"""Checkpoints lie at least this far apart, and so far that writing them takes at most this fraction of the time."""
 
 
 class Checkpoint(Stored):
@@ -21,11 +30,59 @@ class Checkpoint(Stored):
 
     epochs: tuple[Epoch, ...] = ()
     train_seconds: float = 0.0
-    sightings: Sightings = {}
+    sightings: FoundPoints = {}
 
     @property
     def step(self) -> int:
         return self.epochs[-1].step if self.epochs else 0
+
+
+class CheckpointWriter:
+    """Writes an epoch's checkpoint in another thread if one is due, and the last epoch's however training ends.
+
+    `on_saved` is told of each new epoch once a checkpoint holds it, so nothing is logged that a resumed run repeats.
+    """
+
+    def __init__(self, path: Path, on_saved: Callable[[Epoch], None]) -> None:
+        self._path, self._on_saved = path, on_saved
+        self._thread, self._due = ThreadPoolExecutor(1, "checkpoint"), 0.0
+        self._unsaved: tuple[Checkpoint, Mapping[str, ArrayLike], list[Epoch]] | None = None
+        self._writing: Future[list[Epoch]] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def offer(self, checkpoint: Checkpoint, state: Mapping[str, ArrayLike]) -> None:
+        """Call this at each epoch's end. `state` must not change afterwards, and may lie on a GPU."""
+        earlier = self._unsaved[2] if self._unsaved else []
+        self._unsaved = (checkpoint, state, [*earlier, checkpoint.epochs[-1]])
+        self.announce()
+        if not self._writing and time.monotonic() >= self._due:
+            self._start()
+
+    def announce(self, wait: bool = False) -> None:
+        """If a checkpoint has been written, pass its epochs on, or raise the error that writing it met."""
+        if (writing := self._writing) and (wait or writing.done()):
+            self._writing = None
+            for epoch in writing.result():
+                self._on_saved(epoch)
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        # An error that ended the training is the one to show, even if it also prevents the checkpoint.
+        with self._thread, suppress(*[Exception] if error else []):
+            self.announce(wait=True)
+            self._start()
+            self.announce(wait=True)
+
+    def _start(self) -> None:
+        if self._unsaved:
+            self._writing, self._unsaved = self._thread.submit(self._write, *self._unsaved), None
+
+    def _write(self, checkpoint: Checkpoint, state: Mapping[str, ArrayLike], epochs: list[Epoch]) -> list[Epoch]:
+        started = time.monotonic()
+        write_checkpoint(self._path, checkpoint, {name: np.asarray(value) for name, value in state.items()})
+        self._due = started + max(_LEAST_SECONDS, (time.monotonic() - started) / _MOST_WRITING)
+        return epochs
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint, state: dict[str, np.ndarray]) -> None:

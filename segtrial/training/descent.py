@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from segtrial.errors import FileError, SegtrialError
 from segtrial.networks.devices import training_devices
@@ -24,6 +25,17 @@ from segtrial.training.plugins_used import plugins_used
 logger = logging.getLogger(__name__)
 
 _MAX_GRADIENT_NORM = 1.0
+_XLA_REFUSALS = ("unsupported operations when trying to compile", "tf2xla conversion failed")
+"""What TensorFlow says when a graph cannot be translated for XLA. Its exceptions' types do not tell."""
+
+StepFigures = dict[tuple[str, ...], tf.Tensor]
+"""One entry: the names of a step's losses and tallies, and a vector of their values that lies on the device."""
+Columns = dict[str, np.ndarray]
+"""By name, a value for each step."""
+
+
+class OutOfMemory(SegtrialError):
+    """A training step does not fit the device's memory."""
 
 
 class Descent(ABC):
@@ -36,11 +48,13 @@ class Descent(ABC):
         weights: Mapping[str, np.ndarray] | None = None,
         devices: Sequence[str] | None = None,
     ) -> None:
-        self._plan, self._settings = plan, settings
-        self._groups, devices = settings.groups or 1, devices or training_devices()
+        self._plan, self.settings = plan, settings
+        self.groups, devices = settings.groups or 1, devices or training_devices()
         # As many devices as get an equal number of groups each.
-        self._replicas = max(count for count in range(1, len(devices) + 1) if self._groups % count == 0)
+        self._replicas = max(count for count in range(1, len(devices) + 1) if self.groups % count == 0)
         mirrored = self._replicas > 1
+        self.input_device = devices[0] if has_gpu() and not mirrored else None
+        """The GPU to which all of a step's input goes, if there is just one."""
         # The default, collective operations, refuses a second network of another size in one process.
         exchange = tf.distribute.ReductionToOneDevice()
         self._strategy = tf.distribute.MirroredStrategy(devices[: self._replicas], exchange) if mirrored else None
@@ -52,19 +66,19 @@ class Descent(ABC):
         self._probing = settings.xla is None and has_gpu()
         self._trace(xla=bool(settings.xla) or self._probing)
 
-    def step(self, groups: Sequence[tuple], progress: float, learning_rate: float) -> list[dict[str, float]]:
-        """Returns the losses, and the tally of any pseudo-labels. Both are means over the groups."""
+    def step(self, groups: Sequence[tuple], progress: ArrayLike, learning_rate: ArrayLike) -> StepFigures:
+        """Queue one update on the device, without waiting for it. The figures are means over the groups."""
         try:
-            parts = self._traced(tuple(groups), np.array(progress, np.float32), np.array(learning_rate, np.float32))
+            figures = self._traced(tuple(groups), tf.cast(progress, tf.float32), tf.cast(learning_rate, tf.float32))
         except tf.errors.ResourceExhaustedError as error:
             plan = self._plan
-            raise SegtrialError(
+            raise OutOfMemory(
                 f"A step of {plan.batch} patches of {by(plan.patch)} ran out of memory. Lower batch or patch, or "
                 "choose a narrower network; `segtrial init` writes the planned values to a file."
             ) from error
         except tf.errors.OpError as error:
-            if not self._probing:
-                if not plugins_used(self._settings):
+            if not (self._probing and any(refusal in error.message for refusal in _XLA_REFUSALS)):
+                if not plugins_used(self.settings):
                     raise
                 cause = " ".join(error.message.strip().splitlines()[-2:])[:400]
                 raise self._fault(f"a step with this plug-in failed with {type(error).__name__}: {cause}") from error
@@ -73,7 +87,20 @@ class Descent(ABC):
             self._trace(xla=False)
             return self.step(groups, progress, learning_rate)
         self._probing = False
-        return [{name: float(value) for name, value in part.items()} for part in parts]
+        return figures
+
+    def read(self, steps: Sequence[StepFigures]) -> tuple[Columns, Columns]:
+        """Wait for these steps, and copy their figures to the host: the losses with their total, and the tallies."""
+        [names] = steps[0]
+        table = tf.stack([step[names] for step in steps], axis=1).numpy().astype(float)
+        columns = dict(zip(names, table, strict=True))
+        losses = {name.removeprefix("loss/"): values for name, values in columns.items() if name.startswith("loss/")}
+        tallies = {name: values for name, values in columns.items() if not name.startswith("loss/")}
+        return losses | {"total": np.sum(list(losses.values()), axis=0)}, tallies
+
+    def tally_metrics(self, tallies: Columns) -> dict[str, float]:
+        """What an epoch logs of its tallies."""
+        return {}
 
     @abstractmethod
     def new_network(self, sliced: bool, precision: str) -> keras.Layer:
@@ -87,14 +114,15 @@ class Descent(ABC):
         """The teacher's, which are the model's."""
         return values_of(named_weights(self.teacher))
 
-    def state(self) -> dict[str, np.ndarray]:
-        return values_of(self._variables())
+    def snapshot(self) -> dict[str, tf.Tensor]:
+        """All that a checkpoint needs, still on the device. Later steps do not change these tensors."""
+        return {name: tf.convert_to_tensor(variable) for name, variable in self._variables().items()}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         assign(self._variables(), state)
 
     def _build(self, weights: Mapping[str, np.ndarray] | None) -> None:
-        settings = self._settings
+        settings = self.settings
         sliced = settings.convolution == "sliced" or (settings.convolution == "auto" and not has_gpu())
         precision = training_precision(settings)
         self.student, self.teacher = (self.new_network(sliced, precision) for _ in range(2))
@@ -128,28 +156,28 @@ class Descent(ABC):
         )
         self._traced = tf.function(self._step, autograph=False)
 
-    def _step(self, groups: tuple[tuple, ...], progress: tf.Tensor, learning_rate: tf.Tensor) -> list[Losses]:
+    def _step(self, groups: tuple[tuple, ...], progress: tf.Tensor, learning_rate: tf.Tensor) -> StepFigures:
         if self._strategy is None:
             return self._on_device(groups, progress, learning_rate)
         portions = self._strategy.experimental_distribute_values_from_function(
             lambda context: groups[context.replica_id_in_sync_group :: self._replicas]
         )
         parts = self._strategy.run(self._on_device, (portions, progress, learning_rate))
-        return tf.nest.map_structure(lambda value: self._strategy.reduce("sum", value, axis=None), parts)
+        return {names: self._strategy.reduce("sum", values, axis=None) for names, values in parts.items()}
 
-    def _on_device(self, groups: tuple[tuple, ...], progress: tf.Tensor, learning_rate: tf.Tensor) -> list[Losses]:
+    def _on_device(self, groups: tuple[tuple, ...], progress: tf.Tensor, learning_rate: tf.Tensor) -> StepFigures:
         """These groups' part of the mean over all. The optimiser adds up the devices' gradients."""
         found = [self._differentiate(group, progress) for group in groups]
-        if self._groups > 1:
-            found = [tf.nest.map_structure(lambda *values: tf.add_n(values) / self._groups, *found)]
-        gradients, *parts = found[0]
+        if self.groups > 1:
+            found = [tf.nest.map_structure(lambda *values: tf.add_n(values) / self.groups, *found)]
+        gradients, figures = found[0]
         if self._strategy:
             # Keras clips, and looks for overflow, on each device before it adds them up. So all must hold the same.
             gradients = tf.distribute.get_replica_context().all_reduce("mean", gradients)
         self._update(gradients, learning_rate)
-        return parts
+        return figures
 
-    def _gradients(self, group: tuple, progress: tf.Tensor) -> tuple[list[tf.Tensor], Losses, Losses]:
+    def _gradients(self, group: tuple, progress: tf.Tensor) -> tuple[list[tf.Tensor], StepFigures]:
         with tf.GradientTape() as tape:
             losses, tallies = self.losses(group, progress)
             total = self.optimiser.scale_loss(tf.add_n(list(losses.values())))
@@ -159,7 +187,9 @@ class Descent(ABC):
             raise self._fault("no loss depends on the student, so nothing would be learned. Check for stop_gradient.")
         # A plug-in's network may hold weights that no loss depends on, or give sparse gradients.
         pairs = zip(gradients, weights, strict=True)
-        return [tf.zeros_like(w) if g is None else tf.convert_to_tensor(g) for g, w in pairs], losses, tallies
+        dense = [tf.zeros_like(w) if g is None else tf.convert_to_tensor(g) for g, w in pairs]
+        figures = {f"loss/{name}": value for name, value in losses.items()} | tallies
+        return dense, {tuple(figures): tf.stack(list(figures.values()))}
 
     def _apply(self, gradients: list[tf.Tensor], learning_rate: tf.Tensor) -> None:
         steps = tf.cast(self._inner.iterations, tf.float32)
@@ -169,5 +199,5 @@ class Descent(ABC):
 
     def _fault(self, message: str) -> FileError:
         """For an error of the step as a whole, which any of the run's plug-ins may have caused."""
-        used = plugins_used(self._settings)
+        used = plugins_used(self.settings)
         return FileError("; ".join(place_of(each.function) for each in used), message)

@@ -12,11 +12,11 @@ from segtrial.networks.weights import named_weights, values_of
 from segtrial.plugins.catalogue import find, find_method, find_network
 from segtrial.settings import BASELINE, Settings
 from segtrial.training.ancestry import inherited_weights
-from segtrial.training.descent import Descent
+from segtrial.training.descent import Columns, Descent
 from segtrial.training.guards import checked_logits, checked_losses
 from segtrial.training.methods import Context, Losses
 from segtrial.training.patches import Group
-from segtrial.training.pseudo_labels import tally
+from segtrial.training.pseudo_labels import pseudo_label_metrics, tally
 
 
 class Learner(Descent):
@@ -36,9 +36,13 @@ class Learner(Descent):
         super().__init__(card.plan, settings, weights, devices)
 
     def new_network(self, sliced: bool, precision: str) -> keras.Layer:
-        return build_network(self._card, sliced, precision, self._settings.seed)
+        return build_network(self._card, sliced, precision, self.settings.seed)
 
     def losses(self, group: Group, progress: tf.Tensor) -> tuple[Losses, Losses]:
+        # These arrive in other types, since TensorFlow keeps int32 tensors on the host unless XLA makes them.
+        group = group._replace(
+            lookup=tf.cast(group.lookup, tf.int32), pseudo_labels=tf.cast(group.pseudo_labels, tf.int32)
+        )
         builder = find_network(self._card.plan.network.name)
         student, teacher = checked_logits(builder, self.student, True), checked_logits(builder, self.teacher, False)
         context = Context(
@@ -46,8 +50,8 @@ class Learner(Descent):
             teacher=lambda images: tf.stop_gradient(teacher(images)),
             progress=progress,
             classes=self._card.labels.classes,
-            unlabelled_weight=self._settings.unlabelled_weight,
-            loss=checked_losses(find("loss", self._settings.loss)),
+            unlabelled_weight=self.settings.unlabelled_weight,
+            loss=checked_losses(find("loss", self.settings.loss)),
         )
         awaits_masks = self._method.whole_masks and not group.views.shape[1]
         losses = checked_losses(find_method(BASELINE) if awaits_masks else self._method)(context, group)
@@ -55,3 +59,6 @@ class Learner(Descent):
             penalty = tf.add_n([tf.cast(each, tf.float32) for each in penalties])
             losses = losses | {"regularisation": losses.get("regularisation", 0.0) + penalty}
         return losses, tally(*context.noted[0], group.classes, group.undrawn) if context.noted else {}
+
+    def tally_metrics(self, tallies: Columns) -> dict[str, float]:
+        return pseudo_label_metrics({name: float(values.mean()) for name, values in tallies.items()}, self._card.labels)

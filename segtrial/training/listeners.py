@@ -1,6 +1,8 @@
 """Listeners that stand between the training loop and a run's own listener."""
 
 import logging
+import math
+import time
 from dataclasses import dataclass
 
 from segtrial.data.labels import LabelEncoding
@@ -37,16 +39,19 @@ class CollapseWarner(Listener):
 
     def __init__(self, inner: Listener, labels: LabelEncoding, epoch_steps: int) -> None:
         self.inner, self.epoch_steps, self.progress = inner, epoch_steps, 0.0
+        self.learned_at = math.inf
         self.not_warned = {label.value: label.name for label in labels}
 
     def on_step(self, progress: float) -> None:
         self.progress = progress
+        if progress >= _LEARNED:
+            self.learned_at = min(self.learned_at, time.time())
         self.inner.on_step(progress)
 
     def on_epoch(self, epoch: Epoch) -> None:
         self.inner.on_epoch(epoch)
         # The run's own warnings cover its last epoch. One that was cut short has too few patches to judge by.
-        if _LEARNED <= self.progress < 1 and epoch.step % self.epoch_steps == 0:
+        if epoch.ended >= self.learned_at and self.progress < 1 and epoch.step % self.epoch_steps == 0:
             for value, doubt in doubts_by_label(epoch.metrics, self.not_warned).items():
                 logger.warning("At step %d: %s", epoch.step, doubt)
                 del self.not_warned[value]

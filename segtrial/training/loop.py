@@ -1,27 +1,23 @@
-"""The one training loop."""
+"""The one training loop. Between the ends of epochs it reads nothing from the device, so a GPU never runs dry."""
 
 import math
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
-from segtrial.data.labels import LabelEncoding
 from segtrial.errors import SegtrialError
 from segtrial.settings import Settings
 from segtrial.system import time_limit
-from segtrial.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from segtrial.training.descent import Descent
-from segtrial.training.patches import Patches
-from segtrial.training.patches.scouting import Scout
-from segtrial.training.pseudo_labels import pseudo_label_metrics
-from segtrial.training.records import Epoch, PseudoLabels, Sightings
+from segtrial.training.checkpoint import Checkpoint, CheckpointWriter, read_checkpoint
+from segtrial.training.descent import Descent, StepFigures
+from segtrial.training.records import Epoch, Guidance
+from segtrial.training.stream import Feed, Stream
 
-_MASK = "pseudo_label/{}"
 _WARM_UP_STEPS = 50
 _LEAST_STEPS_A_MINUTE = 300
 """The warm-up takes at most a tenth of a run. For a budget of minutes, this estimates the run's steps."""
@@ -34,18 +30,14 @@ class Listener:
         """Called after each step, with the fraction of the run that is done."""
 
     def on_epoch(self, epoch: Epoch) -> None:
-        """Called once the epoch is safe in the checkpoint, and again for it when a run resumes."""
+        """Called once the epoch is safe in a checkpoint, which may be seconds later, and again when a run resumes."""
 
 
-class Feed(Protocol):
-    """What the loop learns from: patches, or a registration's pairs."""
+class Search(Protocol):
+    """Looks for foreground in the unlabelled scans between epochs."""
 
-    settings: Settings
-
-    @property
-    def labels(self) -> LabelEncoding: ...
-    def samples_a_step(self, masks: PseudoLabels) -> int: ...
-    def dataset(self, first_step: int, sightings: Sightings, masks: PseudoLabels) -> Iterable[Sequence[tuple]]: ...
+    def first_masks_due(self, before: float, progress: float) -> bool: ...
+    def __call__(self, guidance: Guidance, progress: float) -> Guidance: ...
 
 
 @dataclass(frozen=True)
@@ -67,85 +59,122 @@ class Schedule:
         return self.settings.learning_rate * min(1.0, (step + 1) / warm_up) * decay
 
 
+class _Clock:
+    """Training time in seconds. It stands still while the model is validated."""
+
+    def __init__(self, seconds: float) -> None:
+        # One tuple, so that the threads that draw batches never see half a change.
+        self._state: tuple[float, float | None] = (seconds, time.perf_counter())
+
+    def start(self) -> None:
+        self._state = (self.seconds(), time.perf_counter())
+
+    def stop(self) -> None:
+        self._state = (self.seconds(), None)
+
+    def seconds(self) -> float:
+        counted, since = self._state
+        return counted if since is None else counted + time.perf_counter() - since
+
+
 # NumPy's idle BLAS threads spin, which takes cores from TensorFlow.
 @threadpool_limits.wrap(limits=1, user_api="blas")
 def fit(
     learner: Descent,
-    patches: Feed,
+    feed: Feed,
     checkpoint_path: Path,
     listener: Listener,
     validate: Callable[[int], float | None] = lambda epoch: None,
     validation_cases: int = 0,
+    search: Search | None = None,
 ) -> Checkpoint:
     """Train until the budget is spent, from the checkpoint if there is one.
 
     `validate` gets each epoch's number and may return a Dice over that many cases. Its time is outside the budget.
     """
-    settings, done, masks = patches.settings, Checkpoint(), PseudoLabels()
-    if checkpoint_path.exists():
-        done, state = read_checkpoint(checkpoint_path)
-        masks = {index: state.pop(_MASK.format(index)) for index in done.sightings if _MASK.format(index) in state}
-        learner.restore(state)
-        for epoch in done.epochs:
-            listener.on_epoch(epoch)
-    schedule, scout = Schedule(settings), Scout(patches, learner.teacher) if isinstance(patches, Patches) else None
-    stream = iter(patches.dataset(done.step, done.sightings, masks))
-    step, progress = done.step, schedule.progress(done.step, done.train_seconds)
-    started = time.perf_counter()
-    while progress < 1:
-        totals: Counter[str] = Counter()
-        tallied: Counter[str] = Counter()
-        patches_a_step = patches.samples_a_step(masks)
-        waiting, saving = 0.0, time.perf_counter() - started
-        while True:
-            asked = time.perf_counter()
-            groups = next(stream)
-            waiting += time.perf_counter() - asked
-            rate = schedule.learning_rate(step, progress)
-            losses, tallies = learner.step(groups, progress, rate)
-            step += 1
-            _require_finite(losses, step, rate)
-            totals.update({**losses, "total": sum(losses.values())})
-            tallied.update(tallies)
-            before, progress = progress, schedule.progress(step, done.train_seconds + time.perf_counter() - started)
-            listener.on_step(min(progress, 1.0))
-            whole = step % settings.epoch_steps == 0 or (scout and scout.first_masks_due(before, progress))
-            if whole or progress >= 1 or time_limit.near.is_set():
+    done, guidance = _resume(learner, checkpoint_path, listener)
+    schedule, clock = Schedule(learner.settings), _Clock(done.train_seconds)
+    stream = _stream(learner, feed, guidance, done.step, schedule, clock)
+    step, progress, saving = done.step, schedule.progress(done.step, done.train_seconds), 0.0
+    with CheckpointWriter(checkpoint_path, listener.on_epoch) as writer:
+        while progress < 1:
+            figures: list[StepFigures] = []
+            samples, waiting = learner.groups * feed.samples_a_batch(guidance), 0.0
+            for drawn, planned_progress, rate in stream:
+                figures.append(learner.step(feed.finish(drawn), planned_progress, rate))
+                step, waiting = step + 1, waiting + stream.waited
+                before, progress = progress, schedule.progress(step, clock.seconds())
+                listener.on_step(min(progress, 1.0))
+                writer.announce()
+                whole = step % learner.settings.epoch_steps == 0 or (
+                    search and search.first_masks_due(before, progress)
+                )
+                if whole or progress >= 1 or time_limit.near.is_set():
+                    break
+            losses, tallies = learner.read(figures)
+            _require_finite(losses, done.step, float(rate))
+            if search and whole and (found := search(guidance, progress)) is not guidance:
+                # Batches that were drawn ahead followed the old guidance, and a resumed run would not repeat them.
+                guidance, stream = found, _stream(learner, feed, found, step, schedule, clock)
+            clock.stop()
+            seconds = clock.seconds() - done.train_seconds
+            metrics = {f"loss/{name}": float(values.mean()) for name, values in losses.items()} | {
+                "learning_rate": float(rate),
+                "epoch/seconds": seconds,
+                "epoch/patches_per_second": len(figures) * samples / seconds,
+                "epoch/input_wait_seconds": waiting,
+                "epoch/logging_seconds": saving,
+                **learner.tally_metrics(tallies),
+            }
+            paused = time.perf_counter()
+            if not time_limit.near.is_set() and (dice := validate(len(done.epochs) + 1)) is not None:
+                metrics |= {"validation/dice": dice, "validation/seconds": time.perf_counter() - paused}
+                metrics["validation/cases"] = validation_cases
+            epochs = (*done.epochs, Epoch(step=step, ended=time.time(), metrics=metrics))
+            done = Checkpoint(epochs=epochs, train_seconds=clock.seconds(), sightings=guidance.points)
+            clock.start()
+            writer.offer(done, learner.snapshot() | guidance.named_masks())
+            saving, progress = clock.seconds() - done.train_seconds, schedule.progress(step, done.train_seconds)
+            if time_limit.near.is_set():
                 break
-        sightings, masks = scout(done.sightings, masks, progress) if scout and whole else (done.sightings, masks)
-        if sightings is not done.sightings:
-            # Groups that were drawn ahead knew only the old sightings, and a resumed run would not repeat them.
-            stream = iter(patches.dataset(step, sightings, masks))
-        seconds, steps = time.perf_counter() - started, step - done.step
-        metrics = {f"loss/{name}": total / steps for name, total in totals.items()} | {
-            "learning_rate": rate,
-            "epoch/seconds": seconds,
-            "epoch/patches_per_second": steps * patches_a_step / seconds,
-            "epoch/input_wait_seconds": waiting,
-            "epoch/logging_seconds": saving,
-            **pseudo_label_metrics(tallied, steps, patches.labels),
-        }
-        paused = time.perf_counter()
-        if not time_limit.near.is_set() and (dice := validate(len(done.epochs) + 1)) is not None:
-            metrics |= {"validation/dice": dice, "validation/seconds": time.perf_counter() - paused}
-            metrics["validation/cases"] = validation_cases
-        started = time.perf_counter()
-        epoch = Epoch(step=step, ended=time.time(), metrics=metrics)
-        done = Checkpoint(epochs=(*done.epochs, epoch), train_seconds=done.train_seconds + seconds, sightings=sightings)
-        named_masks = {_MASK.format(index): mask for index, mask in masks.items()}
-        write_checkpoint(checkpoint_path, done, learner.state() | named_masks)
-        listener.on_epoch(epoch)
-        progress = schedule.progress(step, done.train_seconds)
-        if time_limit.near.is_set():
-            raise time_limit.TimeLimit
+    if time_limit.near.is_set():
+        raise time_limit.TimeLimit
     return done
 
 
-def _require_finite(losses: dict[str, float], step: int, rate: float) -> None:
-    for name, loss in losses.items():
-        if not math.isfinite(loss):
-            raise SegtrialError(
-                f"The {name} loss became {loss} at step {step}, at a learning rate of {rate:.3g}, so training "
-                "stopped. Lower learning_rate or unlabelled_weight, and look at the intensities with "
-                "`segtrial check`."
-            )
+def _resume(learner: Descent, path: Path, listener: Listener) -> tuple[Checkpoint, Guidance]:
+    if not path.exists():
+        return Checkpoint(), Guidance()
+    done, arrays = read_checkpoint(path)
+    guidance = Guidance.taken_from(done.sightings, arrays)
+    learner.restore(arrays)
+    for epoch in done.epochs:
+        listener.on_epoch(epoch)
+    return done, guidance
+
+
+def _stream(learner: Descent, feed: Feed, guidance: Guidance, first: int, schedule: Schedule, clock: _Clock) -> Stream:
+    """Each step's batches, progress and learning rate.
+
+    The two numbers travel with the batches, since copying them to a GPU at the step itself would wait for the step
+    before. With a budget of minutes, they are therefore a few steps old.
+    """
+    groups = learner.groups
+
+    def draw(step: int) -> tuple:
+        progress = min(1.0, schedule.progress(step, clock.seconds()))
+        batches = tuple(feed.draw(step * groups + group, guidance) for group in range(groups))
+        return batches, np.array(progress, np.float32), np.array(schedule.learning_rate(step, progress), np.float32)
+
+    return Stream(draw, first, learner.input_device, feed.any_length)
+
+
+def _require_finite(losses: dict[str, np.ndarray], first_step: int, rate: float) -> None:
+    """`losses` has a value for each step of an epoch."""
+    if len(bad := np.flatnonzero(~np.isfinite(losses["total"]))):
+        name = next(name for name, values in losses.items() if not np.isfinite(values[bad[0]]))
+        raise SegtrialError(
+            f"The {name} loss became {losses[name][bad[0]]} at step {first_step + bad[0] + 1}, with the learning rate "
+            f"near {rate:.3g}, so training stopped. Lower learning_rate or unlabelled_weight, and look at the "
+            "intensities with `segtrial check`."
+        )

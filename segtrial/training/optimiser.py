@@ -4,9 +4,10 @@ Keras's own Muon leaves convolution kernels to Adam, and iterates on the whole m
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from segtrial.networks.runtime import keras, tf
+from segtrial.networks.precision import full_precision_product
+from segtrial.networks.runtime import has_gpu, keras, tf
 from segtrial.networks.weights import Variables
 
 _MOMENTUM = 0.85
@@ -21,6 +22,7 @@ class Optimiser(keras.optimizers.AdamW):
     def __init__(self, kernels: Sequence[keras.Variable], weight_decay: float, max_gradient_norm: float) -> None:
         super().__init__(weight_decay=weight_decay, beta_2=0.99, global_clipnorm=max_gradient_norm)
         self.exclude_from_weight_decay(var_names=["scale", "offset", "bias", "gamma", "beta"])
+        self._orthogonalised = orthogonalised_in_full_precision if has_gpu() else orthogonalised
         self._kernel_keys = frozenset(map(self._var_key, kernels))
 
     def state(self, weights: Sequence[str]) -> Variables:
@@ -39,21 +41,27 @@ class Optimiser(keras.optimizers.AdamW):
         self.assign(stored, momentum)
         matrix = tf.reshape(gradient + _MOMENTUM * momentum, [-1, variable.shape[-1]])
         size = learning_rate * _UPDATE_SIZE * math.sqrt(max(matrix.shape))
-        self.assign_sub(variable, size * tf.reshape(orthogonalised(matrix), variable.shape))
+        self.assign_sub(variable, size * tf.reshape(self._orthogonalised(matrix), variable.shape))
 
 
-def orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
+def orthogonalised(matrix: tf.Tensor, product: Callable[..., tf.Tensor] = tf.matmul) -> tf.Tensor:
     """The same singular vectors, with all singular values but the faintest near 1.
 
     The Newton-Schulz rounds run on the small Gram matrix, so that the large one takes part in two products only.
     """
     if matrix.shape[0] < matrix.shape[1]:
-        return tf.transpose(orthogonalised(tf.transpose(matrix)))
-    gram, identity = tf.matmul(matrix, matrix, transpose_a=True), tf.eye(matrix.shape[1])
+        return tf.transpose(orthogonalised(tf.transpose(matrix), product))
+    gram, identity = product(matrix, matrix, transpose_a=True), tf.eye(matrix.shape[1])
     bound = tf.norm(gram) + 1e-16
     gram, whitening = gram / bound, identity * tf.math.rsqrt(bound)
     a, b, c = _POLYNOMIAL
     for _ in range(_ROUNDS):
-        factor = a * identity + b * gram + c * gram @ gram
-        gram, whitening = factor @ gram @ factor, whitening @ factor
-    return matrix @ whitening
+        factor = a * identity + b * gram + product(c * gram, gram)
+        gram, whitening = product(product(factor, gram), factor), product(whitening, factor)
+    return product(matrix, whitening)
+
+
+@tf.function(jit_compile=True, autograph=False)
+def orthogonalised_in_full_precision(matrix: tf.Tensor) -> tf.Tensor:
+    """For a GPU, whose usual products keep 10 bits. Each round would make that error twelve times as large."""
+    return orthogonalised(matrix, full_precision_product)

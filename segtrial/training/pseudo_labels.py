@@ -13,7 +13,7 @@ _EVERY = (slice(None), *[slice(None, None, 2)] * 3)
 def tally(
     pseudo: tf.Tensor, logits: tf.Tensor, target: tf.Tensor, classes: tf.Tensor, undrawn: tf.Tensor | None = None
 ) -> dict[str, tf.Tensor]:
-    """Fractions of the voxels, which add up over steps.
+    """Fractions of the voxels, which can be averaged over steps.
 
     `pseudo` holds the teacher's probabilities for unlabelled patches, `logits` are the student's, and `target` is what
     the student should have given. `classes` are the labelled patches' true ones, and `undrawn` is as in `Group`.
@@ -36,20 +36,20 @@ def tally(
     return {name: tf.reduce_mean(tf.cast(values, tf.float32)) for name, values in voxels.items()}
 
 
-def pseudo_label_metrics(totals: Mapping[str, float], steps: int, labels: Iterable[Label] = ()) -> dict[str, float]:
-    """An epoch's metrics from its summed tallies. Those of the foreground are left out while there is none."""
-    if not totals:
+def pseudo_label_metrics(means: Mapping[str, float], labels: Iterable[Label] = ()) -> dict[str, float]:
+    """An epoch's metrics from its mean tallies. Those of the foreground are left out while there is none."""
+    if not means:
         return {}
     metrics = {
-        "foreground_share": totals["found"] / steps,
-        "labelled_foreground_share": totals["true"] / (totals.get("known") or steps),
+        "foreground_share": means["found"],
+        "labelled_foreground_share": means["true"] / (means.get("known") or 1),
     }
-    if totals["found"]:
-        metrics["confidence"] = totals["confidence"] / totals["found"]
-    if claimed := totals["agreed"] + totals["disputed"]:
-        metrics["agreement"] = totals["agreed"] / claimed
+    if means["found"]:
+        metrics["confidence"] = means["confidence"] / means["found"]
+    if claimed := means["agreed"] + means["disputed"]:
+        metrics["agreement"] = means["agreed"] / claimed
     for index, label in enumerate(labels, start=1):
-        metrics[f"foreground_share/{label.value}"] = totals[f"found {index}"] / steps
-        known = totals.get(f"known {index}") or steps
-        metrics[f"labelled_foreground_share/{label.value}"] = totals[f"true {index}"] / known
+        metrics[f"foreground_share/{label.value}"] = means[f"found {index}"]
+        known = means.get(f"known {index}") or 1
+        metrics[f"labelled_foreground_share/{label.value}"] = means[f"true {index}"] / known
     return {f"guess/{name}": value for name, value in metrics.items()}

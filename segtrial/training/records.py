@@ -1,8 +1,9 @@
 """What one stage of a run hands to the next. This module needs no TensorFlow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -21,10 +22,28 @@ RECIPE_FILE, CHECKPOINT_FILE, MODEL_FOLDER, PROFILE_FOLDER = "recipe.json", "che
 LOCATOR_FOLDER = "locator"
 """What `train_model` writes into its folder. The last holds a locator's checkpoint, and the boxes."""
 
-Sightings = dict[int, tuple[Point, ...]]
-"""Voxels at which the teacher found foreground, by the index of the unlabelled scan. The oldest search is first."""
-PseudoLabels = dict[int, np.ndarray]
-"""Whole scans' pseudo-labels as (x, y, z) class maps, by the same index, cut down to their sightings."""
+FoundPoints = dict[int, tuple[Point, ...]]
+_MASK = "pseudo_label/{}"
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """What the teacher has found in the unlabelled scans, by each scan's index. The oldest search is first."""
+
+    points: FoundPoints = field(default_factory=dict)
+    """Voxels of foreground, near which patches are drawn."""
+    masks: dict[int, np.ndarray] = field(default_factory=dict)
+    """Pseudo-labels of whole scans as (x, y, z) class maps, each cut down to the box round its scan's points."""
+
+    def named_masks(self) -> dict[str, np.ndarray]:
+        """The masks as a checkpoint holds them."""
+        return {_MASK.format(index): mask for index, mask in self.masks.items()}
+
+    @classmethod
+    def taken_from(cls, points: FoundPoints, arrays: dict[str, np.ndarray]) -> Self:
+        """Take the masks out of a checkpoint's arrays."""
+        names = {index: _MASK.format(index) for index in points}
+        return cls(points, {index: arrays.pop(name) for index, name in names.items() if name in arrays})
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from segtrial.training.listeners import CollapseWarner, PartOfRun
 from segtrial.training.locator import run_locator
 from segtrial.training.loop import Listener, fit
 from segtrial.training.patches import Patches
+from segtrial.training.patches.scouting import Scout
 from segtrial.training.plugins_used import require_unchanged
 from segtrial.training.post_processing import choose_post_processing, describe_post_processing
 from segtrial.training.records import (
@@ -57,7 +58,7 @@ def _train(prepared: PreparedRun, folder: Path, listener: Listener) -> TrainedRu
     listener = CollapseWarner(PartOfRun(listener, first.progress, 1.0), card.labels, settings.epoch_steps)
     with tracing(folder / PROFILE_FOLDER, listener) if settings.profile else nullcontext(listener) as listening:
         patches = Patches(first.labelled, first.unlabelled, card, first.settings)
-        done = fit(learner, patches, checkpoint, listening, curve, len(curve.cases))
+        done = fit(learner, patches, checkpoint, listening, curve, len(curve.cases), Scout(patches, learner.teacher))
     if split.tuning and settings.keep_largest is None:
         tuning = prepared.cached(split.tuning)
         card = choose_post_processing(card, learner.teacher, tuning, prepared.workspace, first.locator)

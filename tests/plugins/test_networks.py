@@ -12,7 +12,7 @@ from segtrial.networks.runtime import keras, tf
 from segtrial.plugins import loading
 from segtrial.training.learner import Learner
 from tests.networks.test_layers import assert_same_with_gradients, random
-from tests.support import assert_same_arrays, set_up, tiny, write_plugin
+from tests.support import assert_same_arrays, losses_of, set_up, state_of, tiny, write_plugin
 
 STATEFUL = """
 @extend.network("mine")
@@ -89,11 +89,11 @@ def test_the_fast_layer_dilates_like_the_stock_one():
 def test_batch_norm_dropout_and_frozen_layers_in_student_and_teacher(phantoms, workspace, tmp_path):
     *_, card, patches = set_up(phantoms, workspace, settings := settings_for(tmp_path, STATEFUL, method="mean-teacher"))
     learner, means = Learner(card, settings), []
-    before = learner.state()
+    before = state_of(learner)
     for step in range(3):
-        losses, _ = learner.step([group := patches.group(step)], 0.9, 0.01)
+        losses = losses_of(learner, [group := patches.group(step)], 0.9, 0.01)
         means.append(np.concatenate([group.images, group.views[1]]).mean())
-    after = learner.state()
+    after = state_of(learner)
     assert losses["regularisation"] > 0
     # The statistics are averaged with the decays of the weights: 0, 1/11 and 2/12.
     assert after["teacher/norm/moving_mean"] == pytest.approx(np.average(means, weights=[2, 20, 110]), abs=1e-4)

@@ -16,7 +16,7 @@ from segtrial.storage.records import Stored, digest, same_values
 from segtrial.training.checkpoint import Checkpoint, read_checkpoint
 from segtrial.training.learner import Learner
 from tests.stored import schemas
-from tests.support import assert_same_arrays, set_up, tiny
+from tests.support import assert_same_arrays, set_up, state_of, tiny
 
 
 def test_no_stored_format_changes_without_a_version_and_a_migration():
@@ -87,7 +87,7 @@ def test_a_checkpoint_of_format_1_gets_its_names(phantoms, workspace, tmp_path, 
     np.savez(tmp_path / "old.npz", *(variable.numpy() for variable in in_order), record=record)
     checkpoint, state = read_checkpoint(tmp_path / "old.npz")
     assert checkpoint == Checkpoint()
-    assert_same_arrays(state, learner.state())
+    assert_same_arrays(state, state_of(learner))
 
 
 def test_weights_are_found_by_name_and_a_missing_one_is_named(phantoms, workspace, tmp_path):

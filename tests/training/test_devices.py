@@ -7,16 +7,23 @@ from typing import get_args
 import numpy as np
 import pytest
 
+from segtrial import library
 from segtrial.errors import SegtrialError
 from segtrial.networks.devices import warn_of_idle_gpu
 from segtrial.networks.precision import gpu_precision
 from segtrial.networks.runtime import has_gpu, tf
+from segtrial.plugins.catalogue import find_method
 from segtrial.settings import MethodName
 from segtrial.system.machine import quota_cores, usable_cores
+from segtrial.training import descent
 from segtrial.training.learner import Learner
-from tests.support import set_up, tiny
+from segtrial.training.patches import drawing
+from segtrial.training.records import Guidance
+from segtrial.training.stream import Stream
+from tests.support import EXAMPLES, losses_of, set_up, tiny, write_plugin
 
-METHODS = get_args(MethodName)
+METHODS = [*get_args(MethodName), "self-training"]
+MASKS = Guidance({0: ((5, 5, 5),)}, {0: np.ones((6, 6, 6), np.uint8)})
 
 
 def update(card, settings, patches, steps=1, **options):
@@ -28,9 +35,11 @@ def update(card, settings, patches, steps=1, **options):
             [part.ravel() for net in (learner.student, learner.teacher) for part in net.get_weights()]
         )
 
-    before = weights()
+    before, guidance = weights(), MASKS if find_method(settings.method).whole_masks else None
     for step in range(steps):
-        losses, _ = learner.step([patches.group(step * groups + index) for index in range(groups)], 0.9, 0.01)
+        losses = losses_of(
+            learner, [patches.group(step * groups + index, guidance) for index in range(groups)], 0.9, 0.01
+        )
     return weights() - before, losses
 
 
@@ -61,7 +70,33 @@ def test_float16_skips_a_step_whose_scaled_gradients_overflow(phantoms, workspac
 def test_xla_compiles_the_whole_step(phantoms, workspace, method):
     shared = {"method": method, "batch": 2, "precision": "float32", "convolution": "native"}
     *_, card, patches = set_up(phantoms, workspace, tiny(**shared))
-    assert_alike(*(update(card, tiny(**shared, xla=xla), patches) for xla in (False, True)), 0.02)
+    plain, compiled = (update(card, tiny(**shared, xla=xla), patches) for xla in (False, True))
+    assert_alike(plain, compiled, 0.02)
+    assert ("consistency" in compiled[1]) == (method != "supervised")
+
+
+def test_only_a_step_that_xla_cannot_compile_is_tried_without(
+    phantoms, workspace, tmp_path, monkeypatch, warnings_logged
+):
+    body = """
+        @extend.loss("on-the-host")
+        def on_the_host(logits, targets, valid):
+            return tf.reduce_mean(logits) * tf.reshape(tf.numpy_function(lambda: tf.ones([]), [], tf.float32), [])
+        """
+    settings = tiny(plugins=write_plugin(tmp_path, body), loss="on-the-host", precision="float32")
+    *_, card, patches = set_up(phantoms, workspace, settings)
+    monkeypatch.setattr(descent, "has_gpu", lambda: True)
+    assert np.isfinite(losses_of(Learner(card, settings), [patches.group(0)], 0.5, 0.01)["on-the-host"])
+    assert "XLA cannot compile" in warnings_logged.pop()
+
+    def broken(*_):
+        raise tf.errors.UnknownError(None, None, "cuDNN launch failure")
+
+    learner = Learner(card, tiny(precision="float32"))
+    learner._traced = broken
+    with pytest.raises(tf.errors.UnknownError):
+        learner.step([patches.group(0)], 0.5, 0.01)
+    assert not any("XLA" in text for text in warnings_logged)
 
 
 @pytest.mark.long
@@ -69,7 +104,7 @@ def test_every_method_on_two_devices_gives_the_update_of_one(phantoms, workspace
     """In a process of its own, since devices are laid out before TensorFlow's first operation."""
     command = [sys.executable, "-m", "tests.training.test_devices", phantoms, workspace.root]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.stdout.split() == [*METHODS, "supervised"], done.stderr
+    assert done.stdout.split() == [*METHODS, "supervised", "prefetch", "plug-in"], done.stderr
 
 
 def test_running_out_of_memory_names_the_settings_to_lower(phantoms, workspace):
@@ -146,3 +181,17 @@ if __name__ == "__main__":
         one, two = (update(card, settings, patches, 2, devices=names) for names in (["CPU:0"], ["CPU:0", "CPU:1"]))
         assert_alike(one, two, 0.002)
         print(method)
+
+    stream = Stream(patches.group, 0, device="/CPU:1")
+    assert next(stream).images.device.endswith("CPU:1")
+    assert stream.dataset.options().autotune.enabled is False
+    print("prefetch")
+
+    # With its patches made on both devices too, as on two GPUs.
+    drawing.has_gpu = lambda: True
+    own = {"method": "entropy", "loss": "focal", "network": {"name": "small"}, "plugins": EXAMPLES / "plugin.py"}
+    prepared = library.prepare(sys.argv[1], tiny(**own), workspace=sys.argv[2])
+    trained = library.train_model(prepared, Path(sys.argv[2]) / "plug-in")
+    assert (prepared.recipe.settings.groups, trained.steps) == (2, 4)
+    assert trained.epochs[1].metrics["loss/focal"] < trained.epochs[0].metrics["loss/focal"]
+    print("plug-in")

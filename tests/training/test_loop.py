@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 
@@ -5,13 +7,16 @@ from segtrial.errors import SegtrialError
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
 from segtrial.models.network import as_predictor
+from segtrial.networks.runtime import tf
 from segtrial.settings import Settings
 from segtrial.system import time_limit
+from segtrial.training import checkpoint
 from segtrial.training.checkpoint import read_checkpoint
 from segtrial.training.learner import Learner
 from segtrial.training.loop import Schedule, fit
+from segtrial.training.patches.scouting import Scout
 from segtrial.training.post_processing import choose_post_processing, describe_post_processing
-from tests.support import Recorder, assert_same_arrays, blob, save, set_up, tiny, write_cases
+from tests.support import Recorder, assert_same_arrays, blob, save, set_up, state_of, tiny, write_cases
 
 
 def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(phantoms, workspace, tmp_path):
@@ -27,7 +32,7 @@ def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(phantoms, w
         fit(resumed, patches, tmp_path / "b.npz", Interrupter())
     fit(resumed, patches, tmp_path / "b.npz", recorder)
     assert [epoch.step for epoch in recorder.epochs] == [2, 4, 6, 7]
-    assert_same_arrays(resumed.state(), unbroken.state())
+    assert_same_arrays(state_of(resumed), state_of(unbroken))
 
 
 @pytest.mark.parametrize("method", ["mean-teacher", "copy-paste"])
@@ -43,15 +48,80 @@ def test_scouting_and_a_time_limit_in_mid_epoch_keep_a_run_repeatable(data, work
     )
     *_, card, patches = set_up(data, workspace, settings)
     unbroken, resumed = Learner(card, settings), Learner(card, settings)
-    done = fit(unbroken, patches, tmp_path / "a.npz", Recorder())
+    done = fit(unbroken, patches, tmp_path / "a.npz", Recorder(), search=Scout(patches, unbroken.teacher))
     assert sorted(done.sightings) == [0, 1, 2]
     assert "guess/foreground_share" in done.epochs[-1].metrics
     with pytest.raises(time_limit.TimeLimit):
-        fit(resumed, patches, tmp_path / "b.npz", Clock())
+        fit(resumed, patches, tmp_path / "b.npz", Clock(), search=Scout(patches, resumed.teacher))
     time_limit.near.clear()
     assert read_checkpoint(tmp_path / "b.npz")[0].step == 35
-    fit(resumed, patches, tmp_path / "b.npz", Recorder())
-    assert_same_arrays(resumed.state(), unbroken.state())
+    fit(resumed, patches, tmp_path / "b.npz", Recorder(), search=Scout(patches, resumed.teacher))
+    assert_same_arrays(state_of(resumed), state_of(unbroken))
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_nothing_is_read_from_the_device_between_the_ends_of_epochs(
+    phantoms, workspace, tmp_path, monkeypatch, on_device
+):
+    class Counter(Recorder):
+        steps = 0
+
+        def on_step(self, progress):
+            self.steps += 1
+            if self.steps == 5:
+                float(tf.constant(1.0))  # To show that a read is noticed.
+
+    *_, card, patches = set_up(
+        phantoms, workspace, settings := tiny(method="mean-teacher", steps=12, epoch_steps=6), on_device
+    )
+    learner, counter, reads, tensor = Learner(card, settings), Counter(), set(), type(tf.constant(0))
+
+    def noting(original):
+        def read(*arguments, **options):
+            if threading.current_thread() is threading.main_thread():
+                reads.add(counter.steps)
+            return original(*arguments, **options)
+
+        return read
+
+    for name in ("numpy", "_numpy", "__array__", "__float__", "__int__", "__bool__", "__index__"):
+        monkeypatch.setattr(tensor.__base__, name, noting(getattr(tensor.__base__, name)))
+    fit(learner, patches, tmp_path / "a.npz", counter)
+    # Before the first step, tracing reads constants.
+    assert reads - {0} == {5, 6, 12}
+
+
+def test_checkpoints_go_by_time_in_another_thread_and_no_epoch_is_logged_before_it_is_safe(
+    phantoms, workspace, tmp_path, monkeypatch
+):
+    written, write = [], checkpoint.write_checkpoint
+
+    def noted(path, record, state):
+        write(path, record, state)
+        written.append((record.step, threading.current_thread() is threading.main_thread()))
+
+    class Checker(Recorder):
+        def on_epoch(self, epoch):
+            assert read_checkpoint(tmp_path / "a.npz")[0].step >= epoch.step
+            super().on_epoch(epoch)
+
+    monkeypatch.setattr(checkpoint, "write_checkpoint", noted)
+    monkeypatch.setattr(checkpoint, "_LEAST_SECONDS", 3600)
+    *_, card, patches = set_up(phantoms, workspace, settings := tiny(steps=10))
+    fit(Learner(card, settings), patches, tmp_path / "a.npz", checker := Checker())
+    assert written == [(2, False), (10, False)]
+    assert [epoch.step for epoch in checker.epochs] == [2, 4, 6, 8, 10]
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_later_steps_do_not_change_a_snapshot(phantoms, workspace, xla):
+    *_, card, patches = set_up(phantoms, workspace, settings := tiny(xla=xla, precision="float32"))
+    learner = Learner(card, settings)
+    learner.step([patches.group(0)], 0.5, 0.01)
+    snapshot, before = learner.snapshot(), state_of(learner)
+    learner.step([patches.group(1)], 0.5, 0.01)
+    assert_same_arrays({name: tensor.numpy() for name, tensor in snapshot.items()}, before)
+    assert not np.array_equal(state_of(learner)["student/head/kernel"], before["student/head/kernel"])
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(phantoms, workspace, tmp_path):

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 
@@ -12,7 +14,7 @@ from segtrial.training.methods import Context, copy_paste, mixmatch
 from segtrial.training.patches import Group
 from segtrial.training.patches.sampling import BACKGROUND
 from segtrial.training.pseudo_labels import pseudo_label_metrics, tally
-from segtrial.training.records import Epoch
+from segtrial.training.records import Epoch, Guidance
 from tests.support import Recorder, blob, set_up, tiny, write_cases
 
 BY_PATCH, BY_MASK = ["mean-teacher", "mixmatch"], ["copy-paste", "self-training"]
@@ -27,7 +29,7 @@ def group_of(patches, index):
     """With a made-up mask of the first unlabelled scan, if the method needs one."""
     if patches.settings.method in BY_PATCH:
         return tensors(patches.group(index))
-    return tensors(patches.group(index, {0: ((5, 5, 5),)}, {0: np.ones((6, 6, 6), np.uint8)}))
+    return tensors(patches.group(index, Guidance({0: ((5, 5, 5),)}, {0: np.ones((6, 6, 6), np.uint8)})))
 
 
 def gradients(learner, group, weights):
@@ -116,7 +118,7 @@ def test_voxels_that_are_not_valid_change_no_loss():
 def test_copy_paste_swaps_images_and_pseudo_labels_alike(phantoms, workspace):
     *_, patches = set_up(phantoms, workspace, tiny(method="copy-paste", batch=2))
     own = np.broadcast_to(np.arange(2).reshape(2, 1, 1, 1), (2, 16, 16, 16))
-    group = group_of(patches, 0)._replace(views=np.stack([own[..., None]] * 2).astype("f"), lookup=BACKGROUND - own)
+    group = group_of(patches, 0)._replace(views=np.stack([own[..., None]] * 2).astype("f"), pseudo_labels=own)
     context = Context(lambda x: x * [1, 1, 1], None, tf.constant(0.9), 3, None)
     copy_paste.losses(context, tensors(group))
     _, images, targets = context.noted[0]
@@ -169,7 +171,7 @@ def test_pseudo_labels_are_logged_as_fraction_confidence_and_agreement():
     logits = volume([[0, 1], [1, 0], [0, 1], [1, 0]])
     totals = tally(guess, logits, guess, tf.constant(np.ones((1, 8, 1, 1), np.uint8)))
     expected = {"foreground_share": 0.5, "labelled_foreground_share": 1, "confidence": 0.7, "agreement": 1 / 3}
-    found = pseudo_label_metrics({name: float(value) for name, value in totals.items()}, steps=1)
+    found = pseudo_label_metrics({name: float(value) for name, value in totals.items()})
     assert found == pytest.approx({f"guess/{name}": value for name, value in expected.items()})
 
 
@@ -179,7 +181,9 @@ def test_a_whole_mask_moves_with_the_augmented_view(data, workspace):
     *_, patches = set_up(write_cases(data, 2, shape=(24, 20, 16), values=(1, 2, 1)), workspace, settings)
     assert patches.group(0).views.shape[1] == 0
     mask = blob(shape=(24, 20, 16), values=(1, 2, 1))[1]
-    group = tensors(patches.group(0, {0: tuple(map(tuple, np.argwhere(mask)))}, {0: mask[bounding_box(mask)]}))
+    group = tensors(
+        patches.group(0, Guidance({0: tuple(map(tuple, np.argwhere(mask)))}, {0: mask[bounding_box(mask)]}))
+    )
     classes = np.array(group.pseudo_labels)
     assert set(np.unique(classes)) == {0, 1, 2}
     assert np.corrcoef(classes.ravel() > 0, np.ravel(group.views[1]) > 2)[0, 1] > 0.8
@@ -190,10 +194,10 @@ def test_a_vanishing_label_is_named_once_while_the_run_goes_on(warnings_logged):
     totals = tally(
         tf.one_hot(np.ones((1, 2, 2, 2), int), 3), *[tf.zeros([1, 2, 2, 2, 3])] * 2, np.full((1, 2, 2, 2), 2)
     )
-    metrics = pseudo_label_metrics({name: float(value) for name, value in totals.items()}, 1, labels)
+    metrics = pseudo_label_metrics({name: float(value) for name, value in totals.items()}, labels)
     assert (metrics["guess/foreground_share/1"], metrics["guess/foreground_share/4"]) == (1, 0)
     warner = CollapseWarner(Recorder(), labels, epoch_steps=10)
     for step in (10, 50, 60):
         warner.on_step(step / 100)
-        warner.on_epoch(Epoch(step=step, ended=0, metrics=metrics))
+        warner.on_epoch(Epoch(step=step, ended=time.time(), metrics=metrics))
     assert [text.partition(" collapsed")[0] for text in warnings_logged] == ["At step 50: The pseudo-labels of 'small'"]

@@ -3,7 +3,7 @@ import pytest
 
 from segtrial.networks.runtime import tf
 from segtrial.training.learner import Learner
-from segtrial.training.optimiser import orthogonalised
+from segtrial.training.optimiser import orthogonalised, orthogonalised_in_full_precision
 from tests.support import set_up, tiny
 
 
@@ -20,6 +20,14 @@ def test_singular_values_come_near_one_and_directions_stay(shape, scale):
 @pytest.mark.parametrize("size", [0, 1e-30, 1e-12, 1e-9, 1])
 def test_a_vanishing_gradient_or_one_of_rank_one_gives_a_bounded_update(size):
     assert np.linalg.norm(orthogonalised(tf.fill([50, 8], float(size))), 2) < 1.25
+
+
+@pytest.mark.parametrize("shape", [(200, 16), (16, 200)])
+def test_on_a_gpu_no_product_may_be_rounded(shape):
+    matrix = tf.constant(np.random.default_rng(0).normal(size=shape), tf.float32)
+    np.testing.assert_allclose(orthogonalised_in_full_precision(matrix), orthogonalised(matrix), atol=1e-4)
+    program = orthogonalised_in_full_precision.experimental_get_compiler_ir(matrix)(stage="hlo")
+    assert program.count(" dot(") == program.count("operand_precision={highest,highest}") > 0
 
 
 @pytest.mark.parametrize(("optimiser", "like_adam"), [("muon", False), ("adamw", True)])

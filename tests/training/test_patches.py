@@ -1,3 +1,4 @@
+import itertools
 import shutil
 
 import nibabel as nib
@@ -11,6 +12,8 @@ from segtrial.storage.workspace import Workspace
 from segtrial.training.losses import on_augmented
 from segtrial.training.patches.organ import Organ
 from segtrial.training.patches.sampling import Warp
+from segtrial.training.records import Guidance
+from segtrial.training.stream import Stream
 from tests.support import blob, load, save, set_up, tiny, write_cases
 
 
@@ -20,8 +23,8 @@ def same(first, second):
 
 def test_a_batch_is_a_pure_function_of_seed_and_step(phantoms, workspace):
     *_, patches = set_up(phantoms, workspace, tiny(method="mixmatch"))
-    stream = patches.dataset(first_step=5).take(3).as_numpy_iterator()
-    assert [same(group, patches.group(step)) for step, (group,) in enumerate(stream, start=5)] == [True] * 3
+    stream = itertools.islice(Stream(patches.group, first_step=5), 3)
+    assert [same(group, patches.group(step)) for step, group in enumerate(stream, start=5)] == [True] * 3
     assert not same(patches.group(5), patches.group(6))
     assert not same(patches.group(5), set_up(phantoms, workspace, tiny(method="mixmatch", seed=1))[3].group(5))
     assert same(patches.group(5)[:2], set_up(phantoms, workspace, tiny())[3].group(5)[:2])
@@ -81,7 +84,7 @@ def test_unlabelled_patches_are_drawn_where_the_teacher_found_something(data, wo
     *_, patches = set_up(data, workspace, tiny(method="mixmatch", fold="all", labelled=1, spacing=[1, 1, 1]))
 
     def share_with_the_organ(sightings):
-        views = np.concatenate([patches.group(step, sightings).views[0] for step in range(10)])
+        views = np.concatenate([patches.group(step, Guidance(sightings)).views[0] for step in range(10)])
         return (views > 5).any(axis=(1, 2, 3, 4)).mean()
 
     assert share_with_the_organ({}) < 0.2
@@ -103,7 +106,7 @@ def test_far_from_the_one_organ_that_was_found_a_pseudo_label_is_background(data
     save(data / "images" / "b.nii.gz", np.indices(image.shape, np.int16)[0])
     plain = {"patch": [64, 16, 16], "spacing": [1, 1, 1], "augment": {"spatial_share": 0}}
     *_, patches = set_up(data, workspace, tiny(method="mixmatch", fold="all", one_organ=one_organ, **plain))
-    group = patches.group(0, {0: ((5, 8, 8), (10, 8, 8))})
+    group = patches.group(0, Guidance({0: ((5, 8, 8), (10, 8, 8))}))
     guess = tf.broadcast_to([0.0, 1.0], (*group.lookup.shape, 2))
     moved, known = (np.array(part) for part in on_augmented(guess, tf.constant(group.lookup)))
     # The unlabelled scan's intensity is its x, here z-scored.

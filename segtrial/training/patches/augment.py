@@ -13,6 +13,8 @@ from segtrial.settings import Augment
 
 CONTROL_POINTS = 4
 LEAST_SPAN = 1e-6
+_BLUR_SIGMAS, _MOST_BLUR_RADIUS = 2.5, 7
+"""A blur reaches this many sigmas, which at the highest `augment.intensity` is this many voxels."""
 
 
 def draw_control(
@@ -82,7 +84,7 @@ class IntensityChange:
     def apply(self, image: np.ndarray) -> np.ndarray:
         """Change a normalised (x, y, z, channels) patch."""
         if self.sigma is not None:
-            image = blur(image, (*self.sigma, 0))
+            image = ndimage.gaussian_filter(image, (*self.sigma, 0), truncate=_BLUR_SIGMAS)
         if self.gamma is not None:
             low = image.min(axis=(0, 1, 2))
             span = image.max(axis=(0, 1, 2)) - low + LEAST_SPAN
@@ -93,5 +95,8 @@ class IntensityChange:
         return image
 
 
-def blur(array: np.ndarray, sigma: Sequence[float]) -> np.ndarray:
-    return ndimage.gaussian_filter(array, sigma, truncate=2.5)
+def blur_weights(sigmas: np.ndarray) -> np.ndarray:
+    """The Gaussian kernels that `IntensityChange.apply` uses, along a new last axis. A sigma of 0 changes nothing."""
+    distances, sigmas = np.abs(np.arange(-_MOST_BLUR_RADIUS, _MOST_BLUR_RADIUS + 1)), sigmas[..., None]
+    weights = np.exp(-0.5 * (distances / np.maximum(sigmas, 1e-3)) ** 2) * (distances <= _BLUR_SIGMAS * sigmas + 0.5)
+    return (weights / weights.sum(axis=-1, keepdims=True)).astype(np.float32)

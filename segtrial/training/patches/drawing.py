@@ -1,25 +1,27 @@
 """Training patches. A batch is a pure function of the seed and the step, so a run repeats and resumes exactly."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from segtrial.data.cache import PreparedCase
 from segtrial.data.facts import undrawn_classes
-from segtrial.data.labels import UNKNOWN_CLASS, LabelEncoding
+from segtrial.data.labels import UNKNOWN_CLASS
 from segtrial.models.card import ModelCard
-from segtrial.networks.runtime import has_gpu, tf
+from segtrial.networks.devices import cohort_memory
+from segtrial.networks.runtime import has_gpu
 from segtrial.plugins.catalogue import find_method
 from segtrial.settings import Augment, Settings
 from segtrial.training.patches import on_host
 from segtrial.training.patches.augment import IntensityChange, draw_control
 from segtrial.training.patches.choices import Choice, Choices, Mask, Place, Source
-from segtrial.training.patches.cutting import Cuts, cut_group
-from segtrial.training.patches.group import VIEWS, Group
-from segtrial.training.patches.on_device import Augmenter, specs_like
+from segtrial.training.patches.cutting import Cohort, Cuts, cut_group
+from segtrial.training.patches.group import Group
+from segtrial.training.patches.on_device import Augmenter
 from segtrial.training.patches.organ import Organ
-from segtrial.training.patches.streams import stream
-from segtrial.training.records import PseudoLabels, Sightings
+from segtrial.training.records import FoundPoints, Guidance
+from segtrial.training.stream import Feed
 
 _LABELLED, _UNLABELLED, _METHOD = range(3)
 _JITTER, _OVERHANG = 1 / 4, 1 / 8
@@ -29,7 +31,9 @@ _UNLABELLED_INTENSITY = 0.5
 """A fraction of `augment.intensity`. Unlabelled scans already differ, and more change only blurs the pseudo-labels."""
 
 
-class Patches:
+class Patches(Feed):
+    any_length = ("voxels",)
+
     def __init__(
         self,
         labelled: Sequence[PreparedCase],
@@ -39,64 +43,44 @@ class Patches:
         on_device: bool | None = None,
     ) -> None:
         """`on_device` warps and changes patches in TensorFlow. By default a GPU does that; on a CPU NumPy is faster."""
-        self._augmenter = Augmenter(card.plan.patch) if (has_gpu() if on_device is None else on_device) else None
         self.labelled, self.unlabelled = [*map(Source, labelled)], [*map(Source, unlabelled)]
         self.card, self.settings = card, settings
-        self._dtype = np.result_type(*{source.dtype for source in (*self.labelled, *self.unlabelled)})
         self._scans = len({case.facts.name for case in labelled})
         self._needs_masks = find_method(settings.method).whole_masks
         self.patch = np.array(card.plan.patch)
         self._partial = any(case.facts.mask and case.facts.mask.partial for case in labelled)
         complete = [case for case in labelled if not undrawn_classes(case.facts, card.labels).any()]
         self.organ = Organ.learned_from(complete, card.plan.resampling) if unlabelled and settings.one_organ else None
+        self._augmenter = None
+        if has_gpu() if on_device is None else on_device:
+            self._augmenter = Augmenter(Cohort.of(self.labelled, self.unlabelled, cohort_memory()), card.plan.patch)
 
-    def draws_unlabelled(self, masks: PseudoLabels | None) -> bool:
-        """A method that learns from the teacher's whole masks gets no unlabelled patches before there are any."""
-        return bool(masks if self._needs_masks else self.unlabelled)
+    def samples_a_batch(self, guidance: Guidance) -> int:
+        return self.card.plan.batch * (2 if self._draws_unlabelled(guidance) else 1)
 
-    @property
-    def labels(self) -> LabelEncoding:
-        return self.card.labels
-
-    def samples_a_step(self, masks: PseudoLabels) -> int:
-        return self.card.plan.batch * (self.settings.groups or 1) * (2 if self.draws_unlabelled(masks) else 1)
-
-    def dataset(
-        self, first_step: int, sightings: Sightings | None = None, masks: PseudoLabels | None = None
-    ) -> Iterable[tuple[Group, ...]]:
-        """An endless, ordered stream of each step's groups, from `first_step` on."""
-        count = self.settings.groups or 1
+    def draw(self, index: int, guidance: Guidance) -> Group | Cuts:
         if self._augmenter:
-            like = specs_like(self.cuts(0, sightings, masks))
-            cuts = stream(lambda index: self.cuts(index, sightings, masks), like, first_step, count)
-            return self._augmenter.groups(cuts)
-        batch, channels = self.card.plan.batch, self.card.channels
-        unlabelled = batch if self.draws_unlabelled(masks) else 0
-        specs = Group(
-            tf.TensorSpec((batch, *self.patch, channels), tf.float32),
-            tf.TensorSpec((batch, *self.patch), tf.uint8),
-            tf.TensorSpec((VIEWS, unlabelled, *self.patch, channels), tf.float32),
-            tf.TensorSpec((unlabelled, *self.patch), tf.int32),
-            tf.TensorSpec((2 * batch, 3), tf.float32),
-            tf.TensorSpec((batch, self.card.labels.classes if self._partial else 0), tf.bool),
-        )
-        return stream(lambda index: self.group(index, sightings, masks), specs, first_step, count)
+            return cut_group(self._choose(index, guidance), self.card, self._augmenter.cohort)
+        return self.group(index, guidance)
 
-    def group(self, index: int, sightings: Sightings | None = None, masks: PseudoLabels | None = None) -> Group:
+    def finish(self, drawn: Sequence[Any]) -> Sequence[Group]:
+        return self._augmenter.groups(drawn) if self._augmenter else drawn
+
+    def group(self, index: int, guidance: Guidance | None = None) -> Group:
         """The NumPy arrays of one group. Its labelled patches are the same whatever the method."""
-        return on_host.make_group(self._choose(index, sightings or {}, masks), self.card)
+        return on_host.make_group(self._choose(index, guidance or Guidance()), self.card)
 
-    def cuts(self, index: int, sightings: Sightings | None = None, masks: PseudoLabels | None = None) -> Cuts:
-        """The host's part of a group that the device makes."""
-        return cut_group(self._choose(index, sightings or {}, masks), self.card, self._dtype)
+    def _draws_unlabelled(self, guidance: Guidance) -> bool:
+        """A method that learns from the teacher's whole masks gets no unlabelled patches before there are any."""
+        return bool(guidance.masks if self._needs_masks else self.unlabelled)
 
-    def _choose(self, index: int, sightings: Sightings, masks: PseudoLabels | None) -> Choices:
+    def _choose(self, index: int, guidance: Guidance) -> Choices:
         batch = self.card.plan.batch
         samples = range(index * batch, (index + 1) * batch)
         labelled = [self._labelled(sample) for sample in samples]
         unlabelled = [
-            self._masked(sample, sightings, masks) if masks else self._unlabelled(sample, sightings)
-            for sample in (samples if self.draws_unlabelled(masks) else ())
+            self._masked(sample, guidance) if guidance.masks else self._unlabelled(sample, guidance.points)
+            for sample in (samples if self._draws_unlabelled(guidance) else ())
         ]
         draws = self._rng(_METHOD, index).random((2 * batch, 3), np.float32)
         undrawn = np.stack([undrawn_classes(each.source.case.facts, self.card.labels) for each in labelled])
@@ -122,27 +106,27 @@ class Patches:
             update={"spatial_share": fraction * full.spatial_share, "intensity": fraction * full.intensity}
         )
 
-    def _unlabelled(self, sample: int, sightings: Sightings) -> Choice:
+    def _unlabelled(self, sample: int, searched: FoundPoints) -> Choice:
         rng, augment = self._rng(_UNLABELLED, sample), self.settings.augment
-        if self._at_foreground(sample) and (found := [index for index, points in sightings.items() if points]):
+        if self._at_foreground(sample) and (found := [index for index, points in searched.items() if points]):
             index = found[rng.integers(len(found))]
-            source, points = self.unlabelled[index], np.array(sightings[index])
+            source, points = self.unlabelled[index], np.array(searched[index])
         else:
             source = self.unlabelled[index := int(rng.integers(len(self.unlabelled)))]
             points = source.body
         place, reach = self._place(rng, source, points, augment), None
-        if self.organ and sightings.get(index) and _is_recent(index, sightings):
+        if self.organ and searched.get(index) and _is_recent(index, searched):
             # A teacher that sees one patch takes look-alikes for the organ, and a student would learn them.
-            reach = self.organ.reach(np.array(sightings[index]) - place.start, self.patch, source.case)
+            reach = self.organ.reach(np.array(searched[index]) - place.start, self.patch, source.case)
         return Choice(source, place, self._change(rng, _UNLABELLED_INTENSITY * augment.intensity), reach=reach)
 
-    def _masked(self, sample: int, sightings: Sightings, masks: PseudoLabels) -> Choice:
+    def _masked(self, sample: int, guidance: Guidance) -> Choice:
         """Like `_unlabelled`, from a scan of which the teacher has drawn a mask."""
         rng, augment = self._rng(_UNLABELLED, sample), self.settings.augment
-        index = list(masks)[rng.integers(len(masks))]
-        source, points = self.unlabelled[index], np.array(sightings[index])
+        index = list(guidance.masks)[rng.integers(len(guidance.masks))]
+        source, points = self.unlabelled[index], np.array(guidance.points[index])
         place = self._place(rng, source, points if self._at_foreground(sample) else None, augment)
-        mask = Mask(masks[index], place.start - points.min(axis=0), 0)
+        mask = Mask(guidance.masks[index], place.start - points.min(axis=0), 0)
         return Choice(source, place, self._change(rng, augment.intensity), mask)
 
     def _at_foreground(self, sample: int) -> bool:
@@ -178,6 +162,6 @@ class Patches:
         return np.random.default_rng([self.settings.seed, stream, index])
 
 
-def _is_recent(index: int, sightings: Sightings) -> bool:
+def _is_recent(index: int, searched: FoundPoints) -> bool:
     """In a large pool, a scan may not have been searched since early in the run, when the teacher was poor."""
-    return index in list(sightings)[-max(_RECENT_SEARCHES, len(sightings) // 2) :]
+    return index in list(searched)[-max(_RECENT_SEARCHES, len(searched) // 2) :]

@@ -6,7 +6,6 @@ import numpy as np
 
 from segtrial.data.labels import UNKNOWN_CLASS
 from segtrial.networks.runtime import tf
-from segtrial.training.patches.sampling import BACKGROUND
 
 VIEWS = 2
 
@@ -21,11 +20,13 @@ class Group(NamedTuple):
     views: tf.Tensor
     """(2, batch, x, y, z, channels): unlabelled patches as they are, and augmented."""
     lookup: tf.Tensor
-    """(batch, x, y, z) int32: each augmented voxel's index in the flat plain view, or a code of `sampling`."""
+    """(batch, x, y, z) int32: each augmented voxel's index in the flat plain view, `UNKNOWN` or `BACKGROUND`."""
     draws: tf.Tensor
     """(2 * batch, 3) uniform numbers from 0 to 1. They come from NumPy, so they are the same on every device."""
     undrawn: tf.Tensor = np.zeros((0, 0), bool)
     """(batch, classes) bool: the classes that a labelled patch's background may hide. Empty unless `partial`."""
+    pseudo_labels: tf.Tensor = np.zeros((0, 0, 0, 0), np.uint8)
+    """(batch, x, y, z) int32, for a method with `whole_masks`: the classes to teach on the augmented views."""
 
     @property
     def partial(self) -> bool:
@@ -36,8 +37,3 @@ class Group(NamedTuple):
     def valid(self) -> tf.Tensor:
         """(batch, x, y, z) float32: 1 where a labelled patch's class is known."""
         return tf.ones(self.classes.shape) if not self.partial else tf.cast(self.classes != UNKNOWN_CLASS, "float32")
-
-    @property
-    def pseudo_labels(self) -> tf.Tensor:
-        """(batch, x, y, z) int32, for a method with `whole_masks`: the classes to teach on the augmented views."""
-        return BACKGROUND - self.lookup

@@ -1,17 +1,17 @@
-"""Warp and change the boxes that the host cut, in TensorFlow operations on the training device.
+"""Warp and change the chosen patches on the training device, in one function that XLA compiles.
 
 Only the noise differs from what `on_host` makes. Indices are int64, since TensorFlow does int32 sums on the host.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from segtrial.networks.devices import training_devices
 from segtrial.networks.runtime import tf
 from segtrial.training.patches.augment import CONTROL_POINTS, LEAST_SPAN
-from segtrial.training.patches.cutting import Batch, Boxes, Changes, Cuts
+from segtrial.training.patches.cutting import Batch, Boxes, Changes, Cohort, Cuts
 from segtrial.training.patches.group import VIEWS, Group
 from segtrial.training.patches.sampling import BACKGROUND, UNKNOWN
 
@@ -22,35 +22,58 @@ Taps = list[tuple[tf.Tensor, tf.Tensor]]
 
 
 class Augmenter:
-    """Turns each step's `Cuts` into its `Group`s."""
+    """Turns each step's `Cuts` into its `Group`s. Each device holds the cohort, if that fits."""
 
-    def __init__(self, patch: Sequence[int]) -> None:
-        self._patch, self._devices = tuple(patch), training_devices()
-        self._traced = tf.function(self.group, autograph=False)
+    def __init__(self, cohort: Cohort, patch: Sequence[int]) -> None:
+        self.cohort, self._patch, self._devices = cohort, tuple(patch), training_devices()
+        self.compiled = tf.function(self._group, jit_compile=True, autograph=False)
+        self._held: dict[str, tuple[tf.Tensor, ...]] = {}
+        self._padded_length = 1
 
-    def groups(self, steps: tf.data.Dataset) -> Iterator[tuple[Group, ...]]:
+    def groups(self, step: Sequence[Cuts]) -> list[Group]:
         """Several devices take a step's groups in turn, as the step itself does."""
-        # Traced for the stream's specs, or else each new size of box would be traced again.
-        make = self._traced.get_concrete_function(steps.element_spec[0])
-        for step in steps:
-            groups = []
-            for device, cuts in zip(itertools.cycle(self._devices), step):
-                with tf.device(device):
-                    groups.append(make(cuts))
-            yield tuple(groups)
+        groups = []
+        for device, cuts in zip(itertools.cycle(self._devices), step):
+            with tf.device(device):
+                groups.append(self.compiled(self.with_voxels(cuts, device)))
+        return groups
 
-    def group(self, cuts: Cuts) -> Group:
+    def with_voxels(self, cuts: Cuts, device: str) -> Cuts:
+        """The cuts with the cohort in place of empty voxels, and all others padded to one length.
+
+        XLA compiles anew for each length, so that length is a power of two and only ever grows.
+        """
+        if self.cohort.first and device not in self._held:
+            self._held[device] = tuple(map(tf.identity, self.cohort.arrays()))
+        batches = (cuts.labelled, *cuts.unlabelled)
+        longest = max(boxes.voxels.shape[0] for batch in batches for boxes in (batch.images, *batch.masks))
+        self._padded_length = max(self._padded_length, 2 ** (longest - 1).bit_length())
+
+        def filled(boxes: Boxes, kind: int) -> Boxes:
+            if not (length := boxes.voxels.shape[0]):
+                return boxes._replace(voxels=self._held[device][kind])
+            # A GPU cannot pad integers of 16 bits.
+            voxels = tf.cast(boxes.voxels, tf.float32)
+            return boxes._replace(voxels=tf.pad(voxels, [[0, self._padded_length - length], [0, 0]]))
+
+        labelled, *unlabelled = (
+            batch._replace(images=filled(batch.images, 0), masks=tuple(filled(each, 1) for each in batch.masks))
+            for batch in batches
+        )
+        return cuts._replace(labelled=labelled, unlabelled=tuple(unlabelled))
+
+    def _group(self, cuts: Cuts) -> Group:
         offsets = self._spread(cuts.labelled.control)
         images, classes = _augmented(cuts.labelled, offsets), _nearest(cuts.labelled.masks[0], offsets)
         views, lookup = tf.zeros([VIEWS, 0, *images.shape[1:]]), tf.zeros([0, *self._patch], tf.int64)
+        pseudo_labels = classes[:0]
         for batch in cuts.unlabelled:
             offsets = self._spread(batch.control)
             views = tf.stack([self._plain(batch), _augmented(batch, offsets)])
+            lookup = self._lookup(batch.reach, offsets)
             if batch.masks:
-                lookup = BACKGROUND - tf.cast(_nearest(batch.masks[0], offsets), tf.int64)
-            else:
-                lookup = self._lookup(batch.reach, offsets)
-        return Group(images, tf.cast(classes, tf.uint8), views, tf.cast(lookup, tf.int32), cuts.draws, cuts.undrawn)
+                pseudo_labels = _nearest(batch.masks[0], offsets)
+        return Group(images, classes, views, lookup, cuts.draws, cuts.undrawn, pseudo_labels)
 
     def _spread(self, control: tf.Tensor) -> Offsets:
         # Not by matrix products, which a GPU rounds to ten bits: that would be a quarter of a voxel.
@@ -76,23 +99,12 @@ class Augmenter:
         return tf.where(inside, tf.where(near, flat, np.int64(BACKGROUND)), np.int64(UNKNOWN))
 
 
-def specs_like(example: Cuts) -> Cuts:
-    """Describe all cuts of the example's kind, whatever the sizes of their boxes."""
-    batches = (example.labelled, *example.unlabelled)
-    of_any_length = {id(boxes.voxels) for batch in batches for boxes in (batch.images, *batch.masks)}
-
-    def spec(array: np.ndarray) -> tf.TensorSpec:
-        return tf.TensorSpec((None, *array.shape[1:]) if id(array) in of_any_length else array.shape, array.dtype)
-
-    return tf.nest.map_structure(spec, example)
-
-
 def _augmented(batch: Batch, offsets: Offsets) -> tf.Tensor:
     return _changed(_normalised(_read(batch.images, offsets, _linear_taps), batch.normalisation), batch.changes)
 
 
 def _nearest(masks: Boxes, offsets: Offsets) -> tf.Tensor:
-    return _read(masks, offsets, _nearest_tap)[..., 0]
+    return tf.cast(_read(masks, offsets, _nearest_tap)[..., 0], tf.uint8)
 
 
 def _linear_taps(position: tf.Tensor) -> Taps:
@@ -116,13 +128,12 @@ def _read(boxes: Boxes, offsets: Offsets, taps: Callable[[tf.Tensor], Taps]) -> 
             held = tf.clip_by_value(at, 0.0, tf.cast(size - 1, tf.float32))
             weight = tf.where(held == at, weight, 0.0)[..., None]
             steps[-1].append((tf.cast(held, tf.int64) * strides[axis], weight))
-    # A GPU cannot gather integers of 8 or 16 bits.
-    voxels, fill = tf.cast(boxes.voxels, tf.float32), _by_patch(boxes.fill)
+    fill = _by_patch(boxes.fill)
 
     # Summed as differences from the fill, so that a tap outside the volume needs only a weight of zero.
     def along(axis: int, index: tf.Tensor) -> tf.Tensor:
         if axis == 3:
-            return tf.gather(voxels, index) - fill
+            return tf.cast(tf.gather(boxes.voxels, index), tf.float32) - fill
         return tf.add_n([weight * along(axis + 1, index + step) for step, weight in steps[axis]])
 
     return along(0, _by_patch(boxes.first)) + fill
@@ -134,17 +145,23 @@ def _normalised(images: tf.Tensor, normalisation: tf.Tensor) -> tf.Tensor:
 
 
 def _changed(images: tf.Tensor, changes: Changes) -> tf.Tensor:
-    for name, matrices in zip("xyz", changes.blur, strict=True):
-        # As a difference, so that a GPU's rounding of the product leaves the patches that are not blurred untouched.
-        images += tf.einsum(
-            f"bn{name},bxyzc->{'bxyzc'.replace(name, 'n')}", matrices - tf.eye(matrices.shape[1]), images
-        )
+    for axis, weights in enumerate(tf.unstack(changes.blur, axis=1), start=1):
+        images = _blurred(images, weights, axis)
     low = tf.reduce_min(images, (1, 2, 3), keepdims=True)
     span = tf.reduce_max(images, (1, 2, 3), keepdims=True) - low + LEAST_SPAN
     images = ((images - low) / span) ** _by_patch(changes.gamma) * span + low
     images = images * _by_patch(changes.contrast) + _by_patch(changes.brightness)
     noise = tf.random.stateless_normal(images.shape, changes.noise_seed, alg="philox")
     return images + noise * _by_patch(changes.noise_deviation[:, None])
+
+
+def _blurred(images: tf.Tensor, weights: tf.Tensor, axis: int) -> tf.Tensor:
+    """Convolve each patch along one axis with its own row of (batch, taps) weights, mirroring it at the edges."""
+    side, taps = images.shape[axis], weights.shape[1]
+    neighbours = np.lib.stride_tricks.sliding_window_view(np.pad(np.arange(side), taps // 2, "symmetric"), side)
+    # XLA makes this one loop, so the copy for each tap is never stored.
+    shifted = tf.gather(images, neighbours, axis=axis)
+    return tf.reduce_sum(shifted * tf.reshape(weights, [-1, *[1] * (axis - 1), taps, *[1] * (5 - axis)]), axis)
 
 
 def _by_patch(values: tf.Tensor) -> tf.Tensor:

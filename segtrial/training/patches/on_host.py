@@ -18,7 +18,10 @@ def make_group(choices: Choices, card: ModelCard) -> Group:
         lookup = np.stack([each.lookup() for each in unlabelled])
     else:
         views, lookup = np.empty((VIEWS, 0, *images.shape[1:]), np.float32), np.empty((0, *card.plan.patch), np.int32)
-    return Group(images, classes, views, lookup, choices.draws, choices.undrawn)
+    pseudo_labels = np.array([each.classes() for each in unlabelled if each.choice.mask], np.uint8)
+    return Group(
+        images, classes, views, lookup, choices.draws, choices.undrawn, pseudo_labels.reshape(-1, *card.plan.patch)
+    )
 
 
 class _Patch:
@@ -47,8 +50,6 @@ class _Patch:
         return np.flip(read, self.place.mirrored)
 
     def lookup(self) -> np.ndarray:
-        if self.choice.mask:
-            return BACKGROUND - self.classes().astype(np.int32)
         lookup = nearest_voxels(self.offsets, self.size)
         if self.choice.reach:
             lookup = np.where((lookup >= 0) & outside(self.choice.reach, self.size).ravel()[lookup], BACKGROUND, lookup)

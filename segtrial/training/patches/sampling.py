@@ -5,10 +5,7 @@ import numpy as np
 from segtrial.data.geometry import Box
 
 UNKNOWN, BACKGROUND = -1, -2
-"""In place of a voxel's index: it lies outside the unwarped patch, or it is known to hold no foreground.
-
-For a method with `whole_masks`, a voxel of class `c` has `BACKGROUND - c`.
-"""
+"""In place of a voxel's index: it lies outside the unwarped patch, or it is known to hold no foreground."""
 
 
 def crop(volume: np.ndarray, start: np.ndarray, size: np.ndarray, fill: float) -> np.ndarray:

@@ -15,7 +15,7 @@ from segtrial.networks.runtime import keras
 from segtrial.plugins.catalogue import find_method
 from segtrial.settings import Window
 from segtrial.training.patches.drawing import Patches
-from segtrial.training.records import PseudoLabels, Sightings
+from segtrial.training.records import Guidance
 
 logger = logging.getLogger(__name__)
 
@@ -56,12 +56,12 @@ class Scout:
         """Whether a step between these fractions of the run ends its epoch, so that a short run gets masks too."""
         return self.draws_masks and before < _MASKS_START <= progress
 
-    def __call__(self, known: Sightings, masks: PseudoLabels, progress: float) -> tuple[Sightings, PseudoLabels]:
-        """Both are ordered from the oldest search to the newest. If no scan is searched, they are returned as is."""
+    def __call__(self, guidance: Guidance, progress: float) -> Guidance:
+        """Search the scans whose turn it is. If there are none, `guidance` itself is returned."""
         if not self.count or not (_MASKS_START if self.draws_masks else _START) <= progress < 1:
-            return known, masks
+            return guidance
+        known, masks = dict(guidance.points), dict(guidance.masks)
         due = [index for index in range(len(self.cases)) if index not in known] + list(known)
-        known, masks = dict(known), dict(masks)
         for index in due[: self.count]:
             known.pop(index, None)
             masks.pop(index, None)
@@ -72,7 +72,7 @@ class Scout:
                 masks[index] = classes[box].copy()
         if self.draws_masks and not masks:
             logger.warning("The teacher finds nothing in the unlabelled scans yet, so they are not used. Train longer.")
-        return known, dict(list(masks.items())[-max(self.count, _LEAST_MASKS) :])
+        return Guidance(known, dict(list(masks.items())[-max(self.count, _LEAST_MASKS) :]))
 
     def _likeliest(self, case: PreparedCase) -> np.ndarray:
         """An (x, y, z) class map of each label's likeliest place."""
