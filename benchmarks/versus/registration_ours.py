@@ -15,10 +15,9 @@ from segtrial.data.scans import read_image, read_mask
 from segtrial.evaluation.metrics import dice, measure
 from segtrial.registration.feed import PairBatch
 from segtrial.registration.model import RegistrationModel
-from segtrial.registration.network import load_network
+from segtrial.registration.network import Registrar
 from segtrial.registration.pairs import pair_for_training
 from segtrial.registration.placing import place
-from segtrial.registration.registrar import Registrar
 from segtrial.registration.scoring import PairValidator
 from segtrial.registration.training import prepare_registration, train_registration
 from segtrial.runs.inputs import survey_of
@@ -36,7 +35,7 @@ def _prepared(data: str, scratch: str, settings: Settings) -> tuple:
 
 def _validator(prepared: object) -> PairValidator:
     model = RegistrationModel.read(prepared.folder / "model")
-    registrar = Registrar(model.card, load_network(model))
+    registrar = Registrar.of_model(model)
     return PairValidator(registrar, prepared.volumes, prepared.workspace, prepared.options.validation_batch)
 
 

@@ -51,8 +51,7 @@ class SavedModel:
         return weights_digest(self.weights)
 
     def write(self, folder: Path) -> None:
-        with atomic_write(folder / "weights.npz") as file:
-            np.savez(file, allow_pickle=False, **self.weights)
+        write_weights(folder, self.weights)
         self.card.write(folder / "model.json")
 
     @classmethod
@@ -67,14 +66,23 @@ class SavedModel:
             raise FileError(
                 folder, "is not a segtrial model. Give an exported folder, a URI, or a .keras or .onnx file."
             )
-        card = ModelCard.read(folder / "model.json")
-        try:
-            weights = read_arrays(folder / "weights.npz")
-            if format_1.is_positional(weights):
-                weights = format_1.by_name(weights, format_1.weight_names(len(weights)))
-            return cls(card, weights)
-        except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
-            raise FileError(folder / "weights.npz", f"cannot be read ({error}). Copy the model again.") from error
+        return cls(ModelCard.read(folder / "model.json"), read_weights(folder))
+
+
+def write_weights(folder: Path, weights: dict[str, np.ndarray]) -> None:
+    with atomic_write(folder / "weights.npz") as file:
+        np.savez(file, allow_pickle=False, **weights)
+
+
+def read_weights(folder: Path) -> dict[str, np.ndarray]:
+    """The weights in a model's folder, by name."""
+    try:
+        weights = read_arrays(folder / "weights.npz")
+        if format_1.is_positional(weights):
+            return format_1.by_name(weights, format_1.weight_names(len(weights)))
+        return weights
+    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
+        raise FileError(folder / "weights.npz", f"cannot be read ({error}). Copy the model again.") from error
 
 
 def weights_digest(weights: dict[str, np.ndarray]) -> str:

@@ -23,9 +23,8 @@ from segtrial.prediction.outputs import Origin, prepare_targets, write_output
 from segtrial.registration.feed import PairBatch
 from segtrial.registration.mapping import Mapping
 from segtrial.registration.model import RegistrationCard, RegistrationModel
-from segtrial.registration.network import load_network
+from segtrial.registration.network import Registrar
 from segtrial.registration.placing import place
-from segtrial.registration.registrar import Registrar
 from segtrial.registration.results import Registered
 from segtrial.storage.records import digest
 from segtrial.text import by
@@ -116,7 +115,7 @@ def apply_files(
     # Also those that were not asked for, which would otherwise seem to belong to the new results.
     for name, path in paths.items():
         prepare_targets([path], [moving, fixed, *([mask] if mask else [])], origins[name])
-    found = align(model, Registrar(model.card, load_network(model)), *scans)
+    found = align(model, Registrar.of_model(model), *scans)
     for warning in found.warnings:
         logger.warning("%s", warning)
     written: dict[str, Path | None] = dict.fromkeys(paths)

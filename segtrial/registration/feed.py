@@ -6,7 +6,7 @@ import numpy as np
 
 from segtrial.data.folds import subject_groups
 from segtrial.networks.runtime import tf
-from segtrial.registration.pairs import Pair, Pairing
+from segtrial.registration.pairs import Pair, PairSplit
 from segtrial.registration.volumes import Volumes, has_whole_mask
 from segtrial.settings import Settings
 from segtrial.training.records import Guidance
@@ -31,7 +31,7 @@ def batch_of(volumes: Volumes, pairs: list[Pair]) -> PairBatch:
 
 
 class PairFeed(Feed):
-    def __init__(self, pairing: Pairing, volumes: Volumes, settings: Settings, prefers_masks: bool) -> None:
+    def __init__(self, pairing: PairSplit, volumes: Volumes, settings: Settings, prefers_masks: bool) -> None:
         self.settings, self._volumes, self._listed = settings, volumes, pairing.listed
         self._groups = subject_groups(pairing.training)
         self._all = sorted(self._groups)

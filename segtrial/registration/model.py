@@ -1,18 +1,16 @@
 """A saved registration model: `registration.json` and `weights.npz`. It holds no code."""
 
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
 
-from segtrial.data.arrays import read_arrays
 from segtrial.data.intensity import Normalisation
 from segtrial.errors import FileError
-from segtrial.models.saved import REGISTRATION_CARD, inner_folder, weights_digest
+from segtrial.models.saved import REGISTRATION_CARD, inner_folder, read_weights, weights_digest, write_weights
 from segtrial.planning.plan import Plan
-from segtrial.storage.records import Stored, atomic_write
+from segtrial.storage.records import Stored
 
 _TEMPLATE = "@template"
 
@@ -49,8 +47,7 @@ class RegistrationModel:
 
     def write(self, folder: Path) -> None:
         extra = {} if self.template is None else {_TEMPLATE: self.template}
-        with atomic_write(folder / "weights.npz") as file:
-            np.savez(file, allow_pickle=False, **self.weights, **extra)
+        write_weights(folder, self.weights | extra)
         self.card.write(folder / REGISTRATION_CARD)
 
     @classmethod
@@ -64,10 +61,6 @@ class RegistrationModel:
             )
         if not (folder / REGISTRATION_CARD).is_file():
             raise FileError(folder, "is not a registration model. Give its URI, or an exported folder.")
-        card = RegistrationCard.read(folder / REGISTRATION_CARD)
-        try:
-            weights = read_arrays(folder / "weights.npz")
-        except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
-            raise FileError(folder / "weights.npz", f"cannot be read ({error}). Copy the model again.") from error
+        card, weights = RegistrationCard.read(folder / REGISTRATION_CARD), read_weights(folder)
         template = weights.pop(_TEMPLATE, None)
         return cls(card, weights, template)

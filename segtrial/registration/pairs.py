@@ -30,7 +30,7 @@ class Pair(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pairing:
+class PairSplit:
     """The scans and pairs that a registration learns from, and the held-out pairs that it is scored on."""
 
     training: tuple[CaseFacts, ...]
@@ -43,7 +43,7 @@ class Pairing:
         return digest([(case.name, case.image.affine) for case in self.training], self.listed, self.validation)
 
 
-def pair_for_training(survey: Survey, settings: Settings, options: Registration, workspace: Workspace) -> Pairing:
+def pair_for_training(survey: Survey, settings: Settings, options: Registration, workspace: Workspace) -> PairSplit:
     training, held_out = _split(survey, settings, workspace)
     if options.atlas:
         atlas, groups = find_case(survey, options.atlas, "registration.atlas"), subject_groups(survey.cases)
@@ -67,7 +67,7 @@ def pair_for_training(survey: Survey, settings: Settings, options: Registration,
         logger.warning("%d listed pair(s) have a scan on each side of the split, and are not used.", unused)
     if not validation and settings.fold != "all":
         logger.warning("No pair is held out, so this model will not be scored. Try another --fold, or add scans.")
-    return Pairing(tuple(training), tuple(listed), validation)
+    return PairSplit(tuple(training), tuple(listed), validation)
 
 
 def pair_for_validation(

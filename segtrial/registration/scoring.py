@@ -14,8 +14,8 @@ from segtrial.data.facts import cached_mask, undrawn_classes
 from segtrial.data.labels import UNKNOWN_CLASS
 from segtrial.evaluation.metrics import dice, measure
 from segtrial.registration.feed import batch_of
+from segtrial.registration.network import Fields, Registrar
 from segtrial.registration.pairs import Pair
-from segtrial.registration.registrar import Fields, Registrar
 from segtrial.registration.results import LabelOverlap, PairScore, PairScores
 from segtrial.registration.volumes import Volumes
 from segtrial.storage.workspace import Workspace

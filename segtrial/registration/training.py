@@ -20,9 +20,9 @@ from segtrial.planning.normalisation import ct_channels
 from segtrial.registration.feed import PairFeed
 from segtrial.registration.learner import RegistrationLearner
 from segtrial.registration.model import RegistrationCard, RegistrationModel
-from segtrial.registration.pairs import Pairing
+from segtrial.registration.network import Registrar
+from segtrial.registration.pairs import PairSplit
 from segtrial.registration.planning import plan_grid
-from segtrial.registration.registrar import Registrar
 from segtrial.registration.scoring import PairValidator
 from segtrial.registration.volumes import Volumes, has_whole_mask, place_cases
 from segtrial.settings import UNET, Reading, Registration, Settings
@@ -50,7 +50,7 @@ SETTINGS_USED = (
 class PreparedRegistration:
     settings: Settings
     options: Registration
-    pairing: Pairing
+    pairing: PairSplit
     volumes: Volumes
     template: np.ndarray | None
     workspace: Workspace
@@ -61,7 +61,7 @@ class PreparedRegistration:
         return self.volumes.card
 
 
-def require_supported(settings: Settings, options: Registration, pairing: Pairing) -> None:
+def require_supported(settings: Settings, options: Registration, pairing: PairSplit) -> None:
     """Refuse what a registration cannot do, before it leaves a failed run behind."""
     unused = [name for name, default in Settings() if name not in SETTINGS_USED and getattr(settings, name) != default]
     if settings.network.name != UNET:
@@ -74,7 +74,7 @@ def require_supported(settings: Settings, options: Registration, pairing: Pairin
 
 def prepare_registration(
     survey: Survey,
-    pairing: Pairing,
+    pairing: PairSplit,
     settings: Settings,
     options: Registration,
     workspace: Workspace,
@@ -117,7 +117,7 @@ def train_registration(prepared: PreparedRegistration, listener: Listener) -> Ch
 
 def _new_card(
     survey: Survey,
-    pairing: Pairing,
+    pairing: PairSplit,
     labels: LabelEncoding,
     settings: Settings,
     options: Registration,

@@ -8,7 +8,7 @@ from segtrial.data.splits import Split
 from segtrial.data.survey import Survey
 from segtrial.errors import SegtrialError
 from segtrial.models.saved import SavedModel
-from segtrial.registration.pairs import Pairing
+from segtrial.registration.pairs import PairSplit
 from segtrial.settings import Registration, Settings
 from segtrial.storage.records import digest
 from segtrial.training.plugins_used import plugin_digest
@@ -45,7 +45,7 @@ def run_identity(settings: Settings, data_digest: str, split: Split, ancestor: S
     return digest(requested, data_digest, split.digest(), code_digest(settings), ancestor and ancestor.digest())
 
 
-def registration_identity(settings: Settings, options: Registration, survey: Survey, pairs: Pairing) -> str:
+def registration_identity(settings: Settings, options: Registration, survey: Survey, pairs: PairSplit) -> str:
     """The name of a registration run's folder."""
     # The validation's batch changes only its speed.
     requested = options.model_dump(mode="json", exclude={"validation_batch"})

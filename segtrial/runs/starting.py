@@ -10,7 +10,7 @@ from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.models.saved import SavedModel
 from segtrial.planning.plan import Plan
-from segtrial.registration.pairs import Pairing
+from segtrial.registration.pairs import PairSplit
 from segtrial.runs.folder import RunFolder, RunRecord, RunSpec
 from segtrial.runs.identity import registration_identity, run_identity
 from segtrial.settings import BASELINE, Registration, Settings
@@ -99,7 +99,7 @@ def start_run(
 
 @contextmanager
 def start_registration(
-    tracker: Tracker, survey: Survey, pairs: Pairing, settings: Settings, options: Registration, started: float
+    tracker: Tracker, survey: Survey, pairs: PairSplit, settings: Settings, options: Registration, started: float
 ) -> Iterator[tuple[RunFolder, RunRecord]]:
     """Find the registration run with these settings, pairs and code, or create it."""
     folder = RunFolder(tracker.workspace.registrations / registration_identity(settings, options, survey, pairs))

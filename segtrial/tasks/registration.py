@@ -8,10 +8,9 @@ from segtrial.orchestration.artifacts import may_show_scans, show_picture, show_
 from segtrial.orchestration.stage import progress, uncached_task
 from segtrial.registration.applying import apply_files
 from segtrial.registration.model import RegistrationModel
-from segtrial.registration.network import load_network
-from segtrial.registration.pairs import Pair, Pairing
+from segtrial.registration.network import Registrar
+from segtrial.registration.pairs import Pair, PairSplit
 from segtrial.registration.pictures import draw_pairs
-from segtrial.registration.registrar import Registrar
 from segtrial.registration.results import PairScores, Registered
 from segtrial.registration.scoring import PairValidator
 from segtrial.registration.training import SETTINGS_USED, PreparedRegistration, prepare_registration, train_registration
@@ -34,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 @uncached_task
 def prepare(
-    survey: Path, pairing: Pairing, settings: Settings, options: Registration, folder: Path, log: RunLog
+    survey: Path, pairing: PairSplit, settings: Settings, options: Registration, folder: Path, log: RunLog
 ) -> PreparedRegistration:
     data = Survey.read(survey)
     with progress("Preparing") as update:
@@ -72,7 +71,7 @@ def validate(
     cases, labels = data.named(name for pair in pairs for name in pair), checked_labels(data, settings)
     with progress("Preparing") as update:
         volumes = place_cases(cases, labels, model.card, model.template, log.workspace, update)
-    validator = PairValidator(Registrar(model.card, load_network(model)), volumes, log.workspace, batch)
+    validator = PairValidator(Registrar.of_model(model), volumes, log.workspace, batch)
     with progress("Validating") as update:
         scores = validator.score(pairs, update)
     pictures = draw_pairs(validator, scores)

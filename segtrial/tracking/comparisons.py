@@ -17,7 +17,7 @@ from segtrial.tracking.store import Store, safe_key
 
 
 class ComparisonRecord(Stored):
-    """The parent run of a comparison, or the run of a registration, so that the same command finds it again."""
+    """The parent run of a comparison, so that the same command finds it again."""
 
     VERSION = 1
 

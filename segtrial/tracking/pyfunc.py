@@ -23,8 +23,7 @@ from segtrial.models.saved import REGISTRATION_CARD, SavedModel
 from segtrial.prediction.one_scan import load_scan, predict_scan
 from segtrial.registration.applying import align, field_file, warped_image
 from segtrial.registration.model import RegistrationModel
-from segtrial.registration.network import load_network
-from segtrial.registration.registrar import Registrar
+from segtrial.registration.network import Registrar
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # segtrial is not listed here. Its code is copied into the model, because it may not be installable by name.
@@ -83,7 +82,7 @@ class AligningModel:
 
     def __init__(self, folder: Path) -> None:
         self.model = RegistrationModel.read(folder)
-        self.registrar = Registrar(self.model.card, load_network(self.model))
+        self.registrar = Registrar.of_model(self.model)
 
     def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> list[dict[str, str]]:
         """From a table or dictionary of NIfTI files under `moving` and `fixed`, as bytes or base64 text.

@@ -20,9 +20,8 @@ from segtrial.models.saved import SavedModel
 from segtrial.registration import placing, planning
 from segtrial.registration.applying import align, warped_image
 from segtrial.registration.model import RegistrationModel
-from segtrial.registration.network import VelocityNetwork
+from segtrial.registration.network import Registrar, VelocityNetwork
 from segtrial.registration.pairs import pair_for_training, read_pairs
-from segtrial.registration.registrar import Registrar
 from segtrial.registration.training import prepare_registration, train_registration
 from segtrial.runs.folder import RunFolder
 from segtrial.settings import Registration, Settings
