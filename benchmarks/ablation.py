@@ -28,7 +28,7 @@ from segtrial.models.saved import SavedModel
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.training.learner import Learner
-from segtrial.training.patches import Patches
+from segtrial.training.patches.drawing import Patches
 
 STEPS = 100
 

@@ -13,8 +13,8 @@ from segtrial.networks.fast_layer import Conv3D
 from segtrial.plugins.catalogue import loss, method, network
 from segtrial.plugins.loading import load
 from segtrial.training.losses import on_augmented, pseudo_labels_from, segmentation_losses, squared_error
-from segtrial.training.methods import Context
-from segtrial.training.patches import Group
+from segtrial.training.methods.context import Context
+from segtrial.training.patches.group import Group
 
 __all__ = [
     "Context", "Conv3D", "Group", "load", "loss", "method", "network", "on_augmented", "pseudo_labels_from",

@@ -17,19 +17,17 @@ from pathlib import Path
 from segtrial.errors import FileError, InputError, SegtrialError
 from segtrial.evaluation.scores import ScoreResult, score_fields
 from segtrial.inference.segmenter import load_segmenter
-from segtrial.planning.method import with_method
 from segtrial.prediction.predict import Predictions, predict_and_review
-from segtrial.runs.folder import RunSpec
 from segtrial.runs.inputs import survey_of, with_plugins_loaded, workspace_for
-from segtrial.runs.starting import with_ancestor
 from segtrial.settings import Settings, WindowChange
 from segtrial.storage.workspace import Workspace
 from segtrial.system.machine import Progress
 from segtrial.system.progress import show_messages, show_progress
 from segtrial.training import train
-from segtrial.training.ancestry import read_ancestor
+from segtrial.training.ancestry import keep_ancestor, read_ancestor
 from segtrial.training.loop import Listener
-from segtrial.training.preparation import plan_for, prepare_run, select_data
+from segtrial.training.preparation import prepare_run
+from segtrial.training.recipe import point_out_unused_scans, resolve, select_data
 from segtrial.training.records import Epoch, PreparedRun, TrainedRun
 from segtrial.training.scoring import score_run
 
@@ -51,14 +49,12 @@ def prepare(data: Path | str, settings: Settings = Settings(), *, workspace: Pat
     survey = survey_of(data, space, settings)
     survey.raise_errors()
     survey.log_warnings()
-    spec = RunSpec(settings=settings)
-    if settings.start_from:
-        spec = with_ancestor(spec, read_ancestor(Path(settings.start_from).expanduser()), survey, space)
-    settings = with_method(survey, spec.settings, space)
-    selected = select_data(survey, settings, space)
-    plan = plan_for(selected, settings, space)
+    ancestor = read_ancestor(Path(settings.start_from).expanduser()) if settings.start_from else None
+    recipe, selected = resolve(settings, survey, space, ancestor=ancestor), select_data(survey, settings, space)
+    point_out_unused_scans(recipe, selected.split)
     with show_progress("Preparing") as update:
-        return prepare_run(selected, settings, plan, space, ancestor=spec.ancestor, progress=update)
+        kept = keep_ancestor(ancestor, space) if ancestor else None
+        return prepare_run(recipe, selected, space, ancestor=kept, progress=update)
 
 
 def train_model(prepared: PreparedRun, folder: Path | str, listener: Listener | None = None) -> TrainedRun:

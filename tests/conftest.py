@@ -135,10 +135,10 @@ def stand_in(prefect_api, monkeypatch):
     def train_model(prepared, folder, listener):
         recipe = prepared.recipe
         level = state.level or np.random.default_rng(int(recipe.inputs, 16)).uniform(0.2, 1.1)
-        SavedModel(recipe.card, {"level": np.array([level])}).write(folder / MODEL_FOLDER)
+        SavedModel(prepared.card, {"level": np.array([level])}).write(folder / MODEL_FOLDER)
         state.trainings += 1
         epoch = Epoch(step=2, ended=time.time(), metrics={"epoch/seconds": 1.0, "epoch/input_wait_seconds": 0.0})
-        return TrainedRun(prepared, folder / MODEL_FOLDER, recipe.card.keep_largest, 2, 1.0, (epoch,))
+        return TrainedRun(prepared, folder / MODEL_FOLDER, prepared.card.keep_largest, 2, 1.0, (epoch,))
 
     monkeypatch.setattr("segtrial.tasks.train.train_model", train_model)
     monkeypatch.setattr(

@@ -63,14 +63,14 @@ def messages(findings):
 def set_up(data, workspace, settings, on_device=False):
     """The split, cache, card and patches of a run, as its tasks would make them."""
     from segtrial import library
-    from segtrial.training.patches import Patches
-    from segtrial.training.recipe import pseudo_labelled
+    from segtrial.training.cases import pseudo_labelled
+    from segtrial.training.patches.drawing import Patches
 
     prepared = library.prepare(data, settings, workspace=workspace.root)
-    split, card = prepared.data.split, prepared.recipe.card
-    pools = prepared.cached(split.labelled), prepared.cached(pseudo_labelled(split, settings))
+    split, card = prepared.data.split, prepared.card
+    pools = prepared.cached(split.labelled), prepared.cached(pseudo_labelled(split, prepared.recipe.method))
     cache = Cache(workspace, card.plan.resampling, card.labels)
-    return split, cache, card, Patches(*pools, card, prepared.recipe.settings, on_device)
+    return split, cache, card, Patches(*pools, card, prepared.recipe, on_device)
 
 
 def assert_exit(done, code, *said):
@@ -84,6 +84,17 @@ def assert_same_arrays(ours, theirs):
     assert ours.keys() == theirs.keys()
     for name in ours:
         np.testing.assert_array_equal(ours[name], theirs[name], name)
+
+
+def learner_for(card, settings, *more, **options):
+    """A learner for the card's plan, whatever the settings would plan."""
+    from segtrial.training.learner import Learner
+    from segtrial.training.recipe import optimisation_for
+    from segtrial.training.records import Recipe
+
+    optimisation = optimisation_for(settings, card.plan.network.name, workspace=None)
+    own = {"method": settings.method, "loss": settings.loss, "plan": card.plan, "locator": None, "ct": (), "inputs": ""}
+    return Learner(card, Recipe(**dict(optimisation), **own), *more, **options)
 
 
 def state_of(learner):

@@ -23,8 +23,9 @@ def main(data: str, folder: str, method: str) -> None:
     settings = Settings.model_validate(PLAN | one_stage | {"method": method, "labelled": 6})
     *_, patches = set_up(Path(data), Workspace.open(folder), settings)
     if hasattr(patches, "cuts"):
-        from segtrial.training.patches.on_device import specs_like
         from segtrial.training.patches.streams import stream
+
+        from segtrial.training.patches.on_device import specs_like
 
         steps = stream(patches.cuts, specs_like(patches.cuts(0)), 0, 1)
     else:

@@ -72,7 +72,7 @@ def step(precision: str) -> dict:
 
 def machine() -> dict:
     from segtrial.networks.precision import fastest_precision
-    from segtrial.planning.budget import measured_speed
+    from segtrial.planning.speed import measured_speed
     from segtrial.storage.workspace import Workspace
     from segtrial.system.machine import processor_name, usable_cores
 

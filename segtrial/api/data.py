@@ -108,25 +108,20 @@ def init(
     data: Place, settings: Settings = Settings(), out: Place | None = None, *, workspace: Place | None = None
 ) -> Path:
     """Write the plan as a commented settings file. A file with other content is never replaced."""
-    from segtrial.data.splits import split_cases
-
     if settings.start_from:
         raise InputError("A run that starts from a model has that model's plan. Leave --from out here.")
     settings = with_plugins_loaded(settings)
     survey = survey_of(data, space := workspace_for(data, workspace), settings)
     survey.raise_errors()
-    source, split = survey.dataset.source, split_cases(survey, settings, space)
 
-    from segtrial.planning.budget import plan_run, with_budget
     from segtrial.planning.explain import explain_plan
     from segtrial.planning.stages import choose_stages
-    from segtrial.training.recipe import checked_labels
+    from segtrial.training.recipe import resolve, select_data
 
-    settings = with_budget(settings)
-    stages = choose_stages(split, checked_labels(survey, settings), settings, space)
-    plan = plan_run(split, settings, space, stages.box_mm)
-    text = explain_plan(plan, split, settings, survey.dataset.modalities, stages.reason).encode()
-    path = Path(absolute(out or f"{source.name}.yaml"))
+    recipe, run = resolve(settings, survey, space), select_data(survey, settings, space)
+    reason = choose_stages(run.split, run.labels, settings, recipe.budget, space).reason
+    text = explain_plan(recipe.plan, run.split, settings, recipe.budget, recipe.ct, reason).encode()
+    path = Path(absolute(out or f"{run.source.name}.yaml"))
     if path.is_dir() or (path.exists() and path.read_bytes() != text):
         raise FileError(path, "exists. Remove it, or give another --out.")
     with atomic_write(path) as file:

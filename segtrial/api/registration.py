@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from segtrial.api.places import Place
+from segtrial.api.places import Place, absolute
 from segtrial.runs.inputs import workspace_for
 from segtrial.settings import Reading, Registration, Settings
 from segtrial.storage.workspace import Workspace
@@ -21,15 +21,19 @@ def registration_train(
     settings: Settings = Settings(),
     registration: Registration = Registration(),
     *,
+    resume: str = "",
     workspace: Place | None = None,
 ) -> RegistrationTrainResult:
-    """Train, score and log a model that aligns scans. Masks are optional. The same call again resumes or reuses it."""
+    """Train, score and log a model that aligns scans. Masks are optional. The same call again resumes or reuses it.
+
+    After an upgrade of segtrial, also give the stopped run's id as `resume`.
+    """
     from segtrial.services.session import flow_session
 
     with flow_session(workspace_for(data, workspace)):
         from segtrial.flows.registration import registration_train_flow
 
-        return registration_train_flow(str(Path(data).expanduser().resolve()), settings, registration)
+        return registration_train_flow(absolute(data), settings, registration, resume)
 
 
 def registration_validate(

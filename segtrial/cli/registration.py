@@ -34,6 +34,7 @@ def train(
     dice_weight: Annotated[
         float | None, Parameter(help="Also learn from the masks, with this weight, such as 3. Default: 0.")
     ] = None,
+    resume: Annotated[str, Parameter(help="The id of this same training, if it stopped before an upgrade.")] = "",
     common: Common = Common(),
 ) -> None:
     """Train a model that aligns pairs of scans. Masks are optional."""
@@ -41,7 +42,9 @@ def train(
     settings = load_settings(
         flags.config, without(given, "compare", "cluster", "tune", "retrain"), flags.flags() | own, flags.plugin
     )
-    result = api.registration_train(data, settings.training(), settings.registration, workspace=common.workspace)
+    result = api.registration_train(
+        data, settings.training(), settings.registration, resume=resume, workspace=common.workspace
+    )
     use = f"segtrial registration apply {shlex.quote(result.model_uri)} MOVING FIXED OUT{output.workspace_flag(common)}"
     _show(result, common, {"Model": result.model_uri, "Use it": use})
 

@@ -10,13 +10,17 @@ from segtrial.comparison.results import Failure
 from segtrial.comparison.summary import ComparisonSummary, Picture
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
-from segtrial.plugins.catalogue import find_method
+from segtrial.models.saved import SavedModel
+from segtrial.planning.plan import Plan
 from segtrial.plugins.loading import require_sendable
-from segtrial.runs.folder import RunFolder, RunSpec
+from segtrial.runs.folder import RunFolder
 from segtrial.runs.identity import code_digest
+from segtrial.runs.results import Arm, run_name
 from segtrial.settings import BASELINE, Comparison, Reading, Settings, SettingsFile
 from segtrial.settings.files import merge_settings, to_yaml, validated
+from segtrial.settings.types import Frozen
 from segtrial.storage.records import digest
+from segtrial.training.methods import find_method
 from segtrial.training.plugins_used import plugins_used
 
 MAX_RUNS = 10_000
@@ -38,7 +42,29 @@ _WITH_AND_WITHOUT: dict[str, Any] = {
 """The variants that tell whether the model of `start_from` helps."""
 
 
-def expand(settings: Settings, compare: Comparison) -> list[RunSpec]:
+class RunSpec(Frozen):
+    """What was asked of one of a comparison's runs."""
+
+    settings: Settings
+    variant: str = ""
+    plan: Plan | None = None
+    """A comparison plans once for all its methods, so that workers of any speed train the same network."""
+    ancestor: Path | None = None
+    """A copy, in the workspace, of the model that `start_from` names."""
+
+    def read_ancestor(self) -> SavedModel | None:
+        return SavedModel.read(self.ancestor) if self.ancestor else None
+
+    @property
+    def arm(self) -> Arm:
+        return Arm(self.variant, self.settings.labelled, self.settings.method)
+
+    @property
+    def name(self) -> str:
+        return run_name(self.arm, self.settings.fold, self.settings.seed)
+
+
+def expand(settings: Settings, compare: Comparison, ancestor: Path | None = None) -> list[RunSpec]:
     """Methods vary fastest and seeds slowest, so that an early stop leaves whole sets."""
     if settings.fold == "all" and not compare.folds:
         raise InputError("A comparison needs held-out cases, and --fold all leaves none. Give --folds.")
@@ -59,7 +85,7 @@ def expand(settings: Settings, compare: Comparison) -> list[RunSpec]:
         seeds, folds, (variants or {"": settings}).items(), arms
     ):
         values = dict(base) | {"seed": seed, "fold": fold, "labelled": labelled, "method": method}
-        specs.append(RunSpec(settings=validated(Settings, values, "the comparison"), variant=name))
+        specs.append(RunSpec(settings=validated(Settings, values, "the comparison"), variant=name, ancestor=ancestor))
     for spec in specs:
         require_sendable(plugins_used(spec.settings))
     return specs
@@ -93,11 +119,9 @@ def summarise_comparison(
     """`folders` are those of the finished runs, by their names."""
     done = [spec for spec in specs if spec.name in folders]
     # A default budget depends on the machine, so the settings that repeat the comparison must state it.
-    recipes = [
-        RunFolder(folders[spec.name]).recipe() for spec in done if not (spec.settings.steps or spec.settings.minutes)
-    ]
-    if recipes and recipes[0]:
-        requested = requested.model_copy(update={"minutes": recipes[0].settings.minutes})
+    by_default = [spec for spec in done if not (spec.settings.steps or spec.settings.minutes)]
+    if by_default and (stored := RunFolder(folders[by_default[0].name]).stored_recipe()):
+        requested = requested.model_copy(update={"minutes": stored.recipe.budget.minutes})
     return ComparisonSummary(
         title=comparison_title(survey),
         command=shlex.join(["segtrial", "compare", str(survey.dataset.source), "-c", "settings.yaml"]),

@@ -5,17 +5,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
+from segtrial.comparison.design import RunSpec
 from segtrial.data.cache import Cache
 from segtrial.data.facts import CaseFacts
+from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
-from segtrial.planning.budget import expected_seconds
-from segtrial.planning.plan import BoxSize, Plan
-from segtrial.planning.stages import choose_stages
-from segtrial.runs.folder import RunFolder, RunSpec
+from segtrial.planning.plan import Plan
+from segtrial.planning.sizing import expected_seconds
+from segtrial.runs.folder import RunFolder
 from segtrial.runs.identity import run_identity
 from segtrial.storage.workspace import Workspace
-from segtrial.training.preparation import plan_for, select_data
-from segtrial.training.recipe import cases_to_prepare
+from segtrial.training.cases import cases_to_prepare
+from segtrial.training.methods import find_method
+from segtrial.training.recipe import resolve, select_data
 
 
 @dataclass(frozen=True)
@@ -35,28 +37,29 @@ def plan_comparison(
     survey: Survey, specs: Sequence[RunSpec], workspace: Workspace, is_logged: Callable[[str], bool]
 ) -> PlannedComparison:
     """Refuses the comparison if any of its runs could not start. `is_logged` tells whether MLflow has a run id."""
-    plans: dict[tuple, Plan] = {}
-    boxes: dict[tuple, BoxSize | None] = {}
-    keys, finished, splits = {}, set(), []
+    own_plans: dict[tuple, Plan] = {}
+    shared: dict[tuple, Plan] = {}
+    recipes, finished, splits = [], set(), []
     for spec in specs:
-        data = select_data(survey, spec.settings, workspace)
-        if (subset := (spec.variant, data.split.digest())) not in boxes:
-            boxes[subset] = choose_stages(data.split, data.labels, spec.settings, workspace).box_mm
-        splits.append(data.split.digest())
-        keys[spec.name] = (spec.variant, spec.settings.fold, boxes[subset])
-        run = RunFolder(workspace.runs / run_identity(spec.settings, data.digest, data.split, spec.read_ancestor()))
-        if recipe := run.recipe():
+        splits.append(split_cases(survey, spec.settings, workspace).digest())
+        # Planning reads masks, so it is done once for each set of labelled scans.
+        subset = (spec.variant, splits[-1])
+        recipe = resolve(spec.settings, survey, workspace, ancestor=spec.read_ancestor(), plan=own_plans.get(subset))
+        own_plans[subset] = recipe.plan
+        recipes.append(recipe)
+        run = RunFolder(workspace.runs / run_identity(recipe))
+        if stored := run.stored_recipe():
             # New runs follow those that they are added to, even on a faster machine.
-            plans.setdefault(keys[spec.name], recipe.card.plan)
+            shared.setdefault((spec.variant, spec.settings.fold, recipe.plan.box_mm), stored.recipe.plan)
         if run.finished and is_logged(run.read().run_id):
             finished.add(spec.name)
     planned, seconds = [], {}
-    for spec in specs:
-        if (key := keys[spec.name]) not in plans:
-            plans[key] = plan_for(select_data(survey, spec.settings, workspace), spec.settings, workspace)
-        planned.append(spec.model_copy(update={"plan": plans[key]}))
+    for spec, recipe in zip(specs, recipes, strict=True):
+        plan = shared.setdefault((spec.variant, spec.settings.fold, recipe.plan.box_mm), recipe.plan)
+        planned.append(spec.model_copy(update={"plan": plan}))
         if spec.name not in finished:
-            seconds[spec.name] = expected_seconds(plans[key], survey.channels, spec.settings, workspace)
+            cost = find_method(recipe.method).cost
+            seconds[spec.name] = expected_seconds(plan, survey.channels, recipe.budget, cost, workspace)
     return PlannedComparison(tuple(planned), seconds, tuple(splits))
 
 
@@ -70,7 +73,7 @@ def cases_by_cache(
         data = select_data(survey, spec.settings, workspace)
         plan = cast(Plan, spec.plan)
         cases = wanted[Cache(workspace, plan.resampling, data.labels)]
-        for case in cases_to_prepare(data.split, spec.settings):
+        for case in cases_to_prepare(data.split, spec.settings.method):
             # A case that is labelled in any run is prepared with its mask.
             if case.name in own and (case.mask or case.name not in cases):
                 cases[case.name] = case

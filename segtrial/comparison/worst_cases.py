@@ -7,14 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
+from segtrial.comparison.design import RunSpec
 from segtrial.comparison.summary import Picture, case_dice
 from segtrial.data.survey import Survey
 from segtrial.evaluation.pictures import Slice, draw_side_by_side
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator, prepare_cases
 from segtrial.models.saved import SavedModel
-from segtrial.plugins.catalogue import find_method
-from segtrial.runs.folder import RunFolder, RunSpec
+from segtrial.runs.folder import RunFolder
+from segtrial.training.methods import find_method
 
 _MOST_PICTURES, _CASES = 6, 3
 

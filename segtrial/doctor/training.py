@@ -16,7 +16,7 @@ from segtrial.models.saved import SavedModel
 from segtrial.networks.devices import training_devices
 from segtrial.networks.runtime import has_gpu, tf
 from segtrial.networks.weights import named_weights, values_of
-from segtrial.plugins.catalogue import find_method
+from segtrial.training.methods import find_method
 
 TIMED_FOLDER = "timed"
 _SHARED = {"fold": "all", "batch": 2, "keep_largest": []}

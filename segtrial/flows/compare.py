@@ -20,7 +20,6 @@ from segtrial.orchestration.isolation import shared_start
 from segtrial.orchestration.presence import flow_workspace
 from segtrial.plugins.loading import require_loaded
 from segtrial.runs.identity import code_digest
-from segtrial.runs.starting import with_ancestor
 from segtrial.settings import Comparison, Settings, SettingsFile
 from segtrial.tasks.check import check
 from segtrial.tasks.compare import comparison_run, illustrate, plan_all, prepare_all, report
@@ -28,6 +27,7 @@ from segtrial.tracking.models import fetch_ancestor
 from segtrial.tracking.pages import comparison_page
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
+from segtrial.training.ancestry import keep_ancestor
 
 
 @flow(name="compare", persist_result=False)
@@ -43,12 +43,11 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
     require_loaded(settings.plugins)
     with flow_workspace() as workspace, Meter() as meter:
         settings, ancestor = fetch_ancestor(settings, workspace)
-        specs, requested = expand(settings, compare), SettingsFile(**dict(settings), compare=compare)
+        specs = expand(settings, compare, keep_ancestor(ancestor, workspace) if ancestor else None)
+        requested = SettingsFile(**dict(settings), compare=compare)
         store, root = Store.open(workspace), workspace.root
         survey_path = check(Path(data), root, settings.reading, settings.labels)
         survey, checked = Survey.read(survey_path), time.time()
-        if ancestor:
-            specs = [with_ancestor(spec, ancestor, survey, workspace) for spec in specs]
 
         # On a worker, whose devices the plan must suit.
         [planned] = gather(plan_all, {"plan": (survey_path, specs, root)})

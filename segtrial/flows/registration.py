@@ -33,7 +33,7 @@ from segtrial.tracking.store import Store
 @flow(name="registration-train", persist_result=False)
 @from_form
 def registration_train_flow(
-    data: str, settings: Settings = Settings(), registration: Registration = Registration()
+    data: str, settings: Settings = Settings(), registration: Registration = Registration(), resume: str = ""
 ) -> RegistrationTrainResult:
     """Train a model that aligns pairs of scans, score it on held-out pairs, and log it.
 
@@ -41,6 +41,7 @@ def registration_train_flow(
         data: A data folder or a CSV case list, as this machine sees it. Masks are optional.
         settings: The budget, the split and the optimiser. Those of segmentation alone must stay as they are.
         registration: How scans are paired and aligned, and the losses.
+        resume: The MLflow run id of a stopped training with these settings, if another version of segtrial began it.
     """
     with flow_workspace() as workspace, Meter() as meter:
         survey_path = check(Path(data), workspace.root, settings.reading, settings.labels, needs_masks=False)
@@ -49,7 +50,10 @@ def registration_train_flow(
         require_supported(settings, registration, pairs)
         source = survey.dataset.source
         name = settings.name or f"{model_name(settings, source)}-registration"
-        with start_registration(store, survey, pairs, settings, registration, meter.started) as (folder, record):
+        with start_registration(store, survey, pairs, settings, registration, resume, meter.started) as (
+            folder,
+            record,
+        ):
             log, url = RunLog(workspace, record.run_id, record.attempt), store.run_url(record.run_id)
             if folder.finished:
                 result = reuse(store, log, folder, RegistrationSummary.read(folder.summary_path), name).result

@@ -17,12 +17,11 @@ from segtrial.orchestration.forms import Skipped, from_form, is_scheduled
 from segtrial.orchestration.presence import flow_workspace
 from segtrial.plugins.loading import require_loaded
 from segtrial.prediction.records import Predictions
-from segtrial.retraining.challenger import challenger_settings, request_digest
+from segtrial.retraining.challenger import challenger_recipe, request_digest
 from segtrial.retraining.history import Attempt, History
 from segtrial.retraining.incoming import Incoming
 from segtrial.retraining.results import RetrainResult
-from segtrial.runs.folder import RunSpec
-from segtrial.runs.starting import with_ancestor
+from segtrial.runs.starting import Start
 from segtrial.settings import Retraining, Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.tasks.retrain import collect, judge, load_block, notify, segment_incoming
@@ -118,12 +117,9 @@ def _retrain(
             return ended("unchanged", reason)
         if rules.start == "champion" and not champion:
             logger.warning("'%s' has no champion to start from, so this run starts from random weights.", name)
-        spec = RunSpec(settings=settings.model_copy(update={"name": name}))
-        if given:
-            spec = with_ancestor(spec, given, survey, workspace)
-        spec = spec.model_copy(update={"settings": challenger_settings(champion, survey, spec.settings, workspace)})
-        ancestor = champion if rules.start == "champion" else None
-        run, trained = train_run(store, survey, spec, meter, ancestor=ancestor, check_seconds=checked)
+        ancestor, named = champion if rules.start == "champion" else given, settings.model_copy(update={"name": name})
+        recipe = challenger_recipe(named, survey, workspace, ancestor, champion)
+        run, trained = train_run(store, survey, recipe, Start(ancestor), meter, checked)
         challenger = SavedModel.read(run.model).content()
         if challenger == content:
             moved = last is not None and last.champion != content

@@ -6,18 +6,16 @@ from pathlib import Path
 from prefect import flow
 
 from segtrial.data.survey import Survey
-from segtrial.models.saved import SavedModel
 from segtrial.orchestration.artifacts import show_summary, show_table
 from segtrial.orchestration.forms import from_form
 from segtrial.orchestration.presence import flow_workspace
 from segtrial.orchestration.runs import conclude, open_run, reuse, tracked
 from segtrial.orchestration.stage import TaskTimer
-from segtrial.planning.method import with_method
 from segtrial.plugins.loading import require_loaded
 from segtrial.reporting.tables import label_rows
-from segtrial.runs.folder import RunFolder, RunSpec
+from segtrial.runs.folder import RunFolder
 from segtrial.runs.results import TrainResult
-from segtrial.runs.starting import with_ancestor
+from segtrial.runs.starting import Start, recipe_to_resume
 from segtrial.settings import Settings
 from segtrial.tasks.check import check
 from segtrial.tasks.train import log_model, prepare, train, validate
@@ -26,6 +24,8 @@ from segtrial.tracking.pages import training_page
 from segtrial.tracking.registry import model_name
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
+from segtrial.training.recipe import point_out_unused_scans, resolve
+from segtrial.training.records import Recipe
 
 
 @flow(name="train", persist_result=False)
@@ -44,31 +44,23 @@ def train_flow(data: str, settings: Settings = Settings(), resume: str = "") -> 
         settings, ancestor = (earlier.read().requested, None) if earlier else fetch_ancestor(settings, workspace)
         survey = Survey.read(check(Path(data), workspace.root, settings.reading, settings.labels))
         checked = time.time() - meter.started
-        spec = RunSpec(settings=settings)
-        if ancestor:
-            spec = with_ancestor(spec, ancestor, survey, workspace)
-        if not earlier:
-            spec = spec.model_copy(update={"settings": with_method(survey, spec.settings, workspace)})
-        _, result = train_run(Store.open(workspace), survey, spec, meter, resume=earlier, check_seconds=checked)
-        show_summary(training_page(result, survey.dataset.source.name, spec.settings), result.run_url)
+        recipe = (
+            recipe_to_resume(earlier, survey) if earlier else resolve(settings, survey, workspace, ancestor=ancestor)
+        )
+        _, result = train_run(Store.open(workspace), survey, recipe, Start(ancestor, earlier), meter, checked)
+        show_summary(training_page(result, survey.dataset.source.name, settings), result.run_url)
     return result
 
 
 def train_run(
-    store: Store,
-    survey: Survey,
-    spec: RunSpec,
-    meter: Meter,
-    *,
-    resume: RunFolder | None = None,
-    ancestor: SavedModel | None = None,
-    parent_run_id: str | None = None,
-    check_seconds: float | None = None,
+    store: Store, survey: Survey, recipe: Recipe, start: Start, meter: Meter, check_seconds: float | None = None
 ) -> tuple[RunFolder, TrainResult]:
     """Train, resume or reuse the run with these settings, data and code."""
-    with open_run(store, survey, spec, meter.started, resume, ancestor, parent_run_id) as run:
+    with open_run(store, survey, recipe, start, meter.started) as run:
+        if not (start.resume or start.parent_run_id):
+            point_out_unused_scans(recipe, run.data.split)
         if run.folder.finished:
-            name = model_name(spec.settings, run.data.source)
+            name = model_name(recipe.request, run.data.source)
             result = reuse(store, run.log, run.folder, run.folder.summary(), name).result
             show_table("scores", label_rows(result))
             return run.folder, result

@@ -14,8 +14,9 @@ from segtrial.networks.builders import build, build_trained, sample_logits
 from segtrial.networks.precision import fastest_precision
 from segtrial.networks.runtime import MEMORY_ERRORS, has_gpu, keras, tf
 from segtrial.networks.softmax import softmax
+from segtrial.networks.spec import abilities_of
 from segtrial.networks.weights import assign, named_weights
-from segtrial.settings import UNET, Window
+from segtrial.settings import Window
 from segtrial.text import by
 
 _LOGIT_TOLERANCE = 0.02
@@ -47,11 +48,11 @@ def load_network(model: SavedModel, precision: str = "float32") -> keras.Layer:
 
 def load_predictor(model: SavedModel, window: Window) -> Predictor:
     """The last stage's network, once it is known to follow `window`."""
-    card, name = model.card, model.card.plan.network.name
-    if window.half_precision and name != UNET:
+    card, name, abilities = model.card, model.card.plan.network.name, model.card.plan.network.abilities
+    if window.half_precision and not abilities.half_precision:
         raise InputError(f"The network '{name}' predicts in float32 only. Leave window.half_precision off.")
     network = load_network(model, prediction_precision(name, window))
-    if name != UNET and window.roi and window.roi != card.plan.patch:
+    if not abilities.any_window and window.roi and window.roi != card.plan.patch:
         _require_window(network, name, (*window.roi, card.channels))
     return as_predictor(network)
 
@@ -61,7 +62,7 @@ def prediction_precision(network_name: str, window: Window) -> str:
 
     `half_precision: false` cannot ask for it, since that is the default, which nearly every stored model has.
     """
-    by_default = has_gpu() and network_name == UNET and os.environ.get(FLOAT32_VARIABLE) != "1"
+    by_default = has_gpu() and abilities_of(network_name).half_precision and os.environ.get(FLOAT32_VARIABLE) != "1"
     return fastest_precision() if window.half_precision or by_default else "float32"
 
 

@@ -17,7 +17,6 @@ from segtrial.models.runtimes import open_runtime
 from segtrial.models.saved import SavedModel
 from segtrial.networks.onnx_unet import tensor, unet_graph
 from segtrial.networks.runtime import tf
-from segtrial.settings import UNET
 from segtrial.storage.records import atomic_write
 
 # ONNX Runtime has read these versions since 1.13.
@@ -54,7 +53,7 @@ def write_onnx(model: SavedModel, path: Path) -> None:
 
 def _stage_graph(model: SavedModel) -> onnx.GraphProto:
     spec = model.card.plan.network
-    return unet_graph(spec, model.last_weights) if spec.name == UNET else _converted(model)
+    return unet_graph(spec, model.last_weights) if spec.abilities.any_window else _converted(model)
 
 
 def _converted(model: SavedModel) -> onnx.GraphProto:

@@ -11,7 +11,7 @@ from segtrial.errors import FileError
 from segtrial.models.card import ModelCard
 from segtrial.models.predictors import Predictor, in_smaller_batches
 from segtrial.models.runtimes import Runtime, file_hash, require_window
-from segtrial.settings import UNET, Window
+from segtrial.settings import Window
 
 CARD_KEY = "segtrial"
 """The key in the file's metadata under which it holds what model.json does."""
@@ -35,7 +35,7 @@ class OnnxModel:
     @property
     def fixed_roi(self) -> tuple[int, ...] | None:
         """A plug-in's network is converted for one size of window."""
-        return None if self.card.plan.network.name == UNET else self.card.window.roi or self.card.plan.patch
+        return None if self.card.plan.network.abilities.any_window else self.card.window.roi or self.card.plan.patch
 
     @property
     def locator(self) -> Self | None:

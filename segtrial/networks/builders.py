@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from segtrial.errors import InputError
-from segtrial.networks import fast_layer
+from segtrial.networks import fast_layer, unet  # noqa: F401 - The import adds the U-Net to the catalogue.
 from segtrial.networks.description import describe, foreign_parts, rebuild
 from segtrial.networks.runtime import has_gpu, keras, tf
 from segtrial.networks.spec import NetworkSpec

@@ -5,18 +5,18 @@ import math
 import time
 
 from segtrial.networks.runtime import tf
-from segtrial.settings import UNET, Settings
+from segtrial.networks.spec import Abilities
 from segtrial.system.machine import processor_flags
 
 _INSTRUCTIONS = {"avx512_bf16", "amx_bf16"}
 _TRIES = 12
 
 
-def training_precision(settings: Settings) -> str:
-    """The number type to train in. `auto` gives a plug-in's network float32, as its layers may not support 16 bits."""
-    if settings.precision != "auto":
-        return settings.precision
-    return fastest_precision() if settings.network.name == UNET else "float32"
+def training_precision(asked: str, abilities: Abilities) -> str:
+    """The number type to train in, for the `precision` setting."""
+    if asked != "auto":
+        return asked
+    return fastest_precision() if abilities.half_precision else "float32"
 
 
 @functools.cache

@@ -1,13 +1,40 @@
 """A network as a model stores it. This module needs no TensorFlow."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
+from segtrial.plugins.catalogue import BUILT_IN
 from segtrial.settings import UNET, Level
 from segtrial.settings.types import Frozen, Size
 
 NORM_EPSILON, LEAK = 1e-5, 0.01
 """What the U-Net's norms add to the variance, and the slope of its activation below zero."""
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a kind of network can do. The defaults are all that may be assumed of a plug-in's."""
+
+    planned_levels: bool = False
+    """It takes its levels and its norm from the plan, so its cost and its memory can be estimated."""
+    half_precision: bool = False
+    """It trains and predicts in 16 bits."""
+    any_window: bool = False
+    """It takes windows of any multiple, and has an ONNX graph that does too."""
+    class_weights: tuple[str, ...] = ()
+    """The weights that have entries for each class, with the class varying fastest."""
+
+
+_ABILITIES = {
+    UNET: Abilities(
+        planned_levels=True, half_precision=True, any_window=True, class_weights=("head/kernel", "head/bias")
+    )
+}
+
+
+def abilities_of(network_name: str) -> Abilities:
+    return _ABILITIES.get(network_name, Abilities())
 
 
 class NetworkSpec(Frozen):
@@ -23,8 +50,12 @@ class NetworkSpec(Frozen):
     """What a trained network that needs its plug-in gives for a fixed image, so that changed code is noticed."""
 
     @property
+    def abilities(self) -> Abilities:
+        return abilities_of(self.name)
+
+    @property
     def needs_plugin(self) -> bool:
-        return self.name != UNET and not self.layers
+        return self.name not in BUILT_IN["network"] and not self.layers
 
 
 def axis_order(levels: Sequence[Level]) -> tuple[int, ...]:

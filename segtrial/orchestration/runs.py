@@ -10,13 +10,12 @@ from prefect.runtime import flow_run
 
 from segtrial.data.survey import Survey
 from segtrial.evaluation.scores import Scores
-from segtrial.models.saved import SavedModel
 from segtrial.orchestration.artifacts import describe_run, link_runs
 from segtrial.orchestration.stage import TaskTimer, member_name
-from segtrial.runs.folder import RunFolder, RunSpec
+from segtrial.runs.folder import RunFolder
 from segtrial.runs.outcome import bottleneck, run_summary, train_result
-from segtrial.runs.results import RegistrationSummary, RunSummary
-from segtrial.runs.starting import StartedRun, start_run
+from segtrial.runs.results import Arm, RegistrationSummary, RunSummary
+from segtrial.runs.starting import Start, StartedRun, start_run
 from segtrial.tracking.live import live_run
 from segtrial.tracking.models import current_uri
 from segtrial.tracking.outbox import RunLog
@@ -24,14 +23,12 @@ from segtrial.tracking.pages import training_page
 from segtrial.tracking.provenance import hardware, log_origin
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
-from segtrial.training.records import TrainedRun
+from segtrial.training.records import Recipe, TrainedRun
 
 logger = logging.getLogger(__name__)
 
 Summary = TypeVar("Summary", RunSummary, RegistrationSummary)
 _PARENT = "mlflow.parentRunId"
-_HANDOVER_SECONDS = 120
-"""Dask hands a closing worker's task to another while the first still holds the lock."""
 
 
 @dataclass(frozen=True)
@@ -43,22 +40,13 @@ class OpenRun(StartedRun):
 
 
 @contextmanager
-def open_run(
-    store: Store,
-    survey: Survey,
-    spec: RunSpec,
-    started: float,
-    resume: RunFolder | None,
-    ancestor: SavedModel | None,
-    parent_run_id: str | None,
-) -> Iterator[OpenRun]:
+def open_run(store: Store, survey: Survey, recipe: Recipe, start: Start, started: float) -> Iterator[OpenRun]:
     """Start the run, and place it under its comparison if it has one."""
-    wait_seconds = _HANDOVER_SECONDS if parent_run_id else 0
-    with start_run(store, survey, spec, started, resume, ancestor, wait_seconds) as run:
+    with start_run(store, survey, recipe, start, started) as run:
         record = run.record
         # A reused run stays under the comparison that trained it; later ones list it in their reports.
-        if parent_run_id and _PARENT not in store.client.get_run(record.run_id).data.tags:
-            store.client.set_tag(record.run_id, _PARENT, parent_run_id)
+        if start.parent_run_id and _PARENT not in store.client.get_run(record.run_id).data.tags:
+            store.client.set_tag(record.run_id, _PARENT, start.parent_run_id)
         log = RunLog(store.workspace, record.run_id, record.attempt)
         yield OpenRun(**vars(run), log=log, url=store.run_url(record.run_id))
 
@@ -94,7 +82,8 @@ def conclude(
 ) -> RunSummary:
     """Log where the run's time went, what it cost and its description. The report shows the same figures."""
     result = train_result(trained, scores, timer.seconds, run.log.run_id, run.url, model_uri)
-    summary = run_summary(run.spec.arm, trained, result, meter.cpu_percent(), meter.peak_mb, hardware())
+    arm = Arm(run.variant, run.recipe.request.labelled, run.recipe.method)
+    summary = run_summary(arm, trained, result, meter.cpu_percent(), meter.peak_mb, hardware())
     cost = summary.cost
     run.log.metrics(
         {f"time/{name}": value for name, value in result.seconds.items()}
@@ -102,6 +91,6 @@ def conclude(
         | {"cost/peak_memory_mb": cost.memory_mb}
     )
     run.log.tags({"segtrial.bottleneck": bottleneck(result.seconds)})
-    describe_run(run.log, training_page(result, run.data.source.name, run.spec.settings))
+    describe_run(run.log, training_page(result, run.data.source.name, run.recipe.request))
     logger.info("%s", bottleneck(result.seconds))
     return summary

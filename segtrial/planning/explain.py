@@ -1,32 +1,32 @@
 """The plan as a settings file whose comments say why each value was chosen."""
 
 import textwrap
+from collections.abc import Sequence
 
 import numpy as np
 from pydantic_core import to_jsonable_python
 
 from segtrial.data.splits import Split
 from segtrial.planning.architecture import training_flops
-from segtrial.planning.budget import device, plan_images
-from segtrial.planning.normalisation import ct_channels
-from segtrial.planning.plan import Plan, fingerprint
+from segtrial.planning.budget import Budget
+from segtrial.planning.plan import Plan, fingerprint, plan_images
+from segtrial.planning.speed import device
 from segtrial.settings import Settings
 from segtrial.settings.files import to_yaml
 from segtrial.text import by
 
 
 def explain_plan(
-    plan: Plan, split: Split, settings: Settings, modalities: tuple[str, ...] | None, stages_reason: str = ""
+    plan: Plan, split: Split, settings: Settings, budget: Budget, ct: Sequence[bool], stages_reason: str
 ) -> str:
     found = fingerprint(plan_images(split), settings, plan.box_mm)
     region = "the box" if plan.box_mm else "a median scan"
     spacing = np.array([size or own for size, own in zip(plan.resampling.spacing, found.spacing_mm, strict=True)])
     median = by(found.spacing_mm.round(2))
-    ct = ct_channels(split.labelled, settings, modalities)
-    budget = "steps" if settings.steps else "minutes"
+    unit = "steps" if budget.steps else "minutes"
     entries: dict[str, tuple[object, str]] = {
-        budget: (
-            getattr(settings, budget),
+        unit: (
+            budget.amount,
             f"The values below were planned for this budget on this {device().upper()}, from "
             f"{len(plan_images(split))} training scans. For another budget, run `segtrial init` again or delete them.",
         ),
@@ -67,7 +67,7 @@ def explain_plan(
         )
     given = settings.model_dump(mode="json", exclude_defaults=True)
     blocks = [
-        _block("Set by you." if name in given and name != budget else why, {name: value})
+        _block("Set by you." if name in given and name != unit else why, {name: value})
         for name, (value, why) in entries.items()
     ]
     if others := {name: value for name, value in given.items() if name not in entries}:

@@ -8,7 +8,6 @@ import numpy as np
 
 from segtrial.data.facts import CaseFacts
 from segtrial.errors import InputError
-from segtrial.settings import Settings
 
 logger = logging.getLogger(__name__)
 _LEAST_CT_SPREAD = 50.0
@@ -16,18 +15,18 @@ _LEAST_CT_SPREAD = 50.0
 
 
 def ct_channels(
-    cases: Sequence[CaseFacts], settings: Settings, modalities: Sequence[str] | None, warn: bool = True
+    cases: Sequence[CaseFacts], normalisation: str | None, modalities: Sequence[str] | None, warn: bool = True
 ) -> list[bool]:
     """Which channels are CT: by the setting, else by `dataset.json`, else by most scans' intensities."""
     by_look = np.mean([[channel.ct for channel in case.image.channels] for case in cases], axis=0) > 0.5
     spreads = np.median([[channel.high - channel.low for channel in case.image.channels] for case in cases], axis=0)
     rescaled = spreads < _LEAST_CT_SPREAD
-    if settings.normalisation == "ct" and rescaled.any():
+    if normalisation == "ct" and rescaled.any():
         raise InputError(
             f"normalisation=ct needs Hounsfield units, but the scans span {spreads.min():.3g}. Use zscore."
         )
-    if settings.normalisation:
-        return [settings.normalisation == "ct"] * len(by_look)
+    if normalisation:
+        return [normalisation == "ct"] * len(by_look)
     stated = map(_is_ct, modalities or [""] * len(by_look))
     ct = np.array([look if said is None else said for said, look in zip(stated, by_look, strict=True)])
     if warn and (ct & rescaled).any():

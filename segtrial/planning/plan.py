@@ -7,13 +7,15 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from segtrial.data.facts import ImageFacts
 from segtrial.data.resampling import THICK, Resampling, slice_order
+from segtrial.data.splits import Split
 from segtrial.errors import InputError
-from segtrial.networks.spec import NetworkSpec
+from segtrial.networks.spec import NetworkSpec, abilities_of
 from segtrial.planning.architecture import (
     TIERS,
     Tier,
@@ -24,7 +26,7 @@ from segtrial.planning.architecture import (
     training_flops,
 )
 from segtrial.plugins.catalogue import find_network
-from segtrial.settings import UNET, Level, Settings
+from segtrial.settings import Level, Network, Settings
 from segtrial.settings.types import Frozen, Size
 from segtrial.text import by
 
@@ -52,6 +54,21 @@ class Plan(Frozen):
     @property
     def levels(self) -> tuple[Level, ...]:
         return self.network.levels
+
+    @property
+    def is_2d(self) -> bool:
+        return None in self.resampling.spacing and 1 in self.patch
+
+    def as_settings(self) -> dict[str, Any]:
+        """The values of the settings that ask for this plan."""
+        return {
+            "stages": 2 if self.box_mm else 1,
+            "spacing": self.resampling.spacing,
+            "slices_last": self.resampling.slices_last,
+            "patch": self.patch,
+            "batch": self.batch,
+            "network": Network(name=self.network.name, levels=self.levels or None, norm=self.network.norm),
+        }
 
     def keeping_negative(self, keep: bool) -> "Plan":
         """The plan with this `keep_negative` on its grid."""
@@ -129,7 +146,7 @@ def make_plan(
     affordable = [tier for tier in TIERS if spacing is spacings[0] and fits(spacing, tier)]
     levels, wanted, voxels = design(spacing, affordable[-1] if affordable else TIERS[0])
     network = _network(settings, levels)
-    if found.slice_axis is not None and network.multiple[found.slice_axis] > 1 and network.name != UNET:
+    if found.slice_axis is not None and network.multiple[found.slice_axis] > 1 and not network.abilities.planned_levels:
         raise InputError(
             f"A 2D model takes single slices, but the network '{network.name}' needs multiples of "
             f"{by(network.multiple)}. Give it a multiple of 1 on {'xyz'[found.slice_axis]}, or train in 3D."
@@ -156,7 +173,7 @@ def make_plan(
 
 def _network(settings: Settings, levels: tuple[Level, ...]) -> NetworkSpec:
     name = settings.network.name
-    if name == UNET:
+    if abilities_of(name).planned_levels:
         values = {"multiple": total_stride(levels), "levels": levels, "norm": settings.network.norm or "instance"}
     else:
         values = {"multiple": find_network(name).multiple}
@@ -208,3 +225,7 @@ def _slices_disagree(images: Sequence[ImageFacts]) -> bool:
 
 def _rounded(size_mm: float) -> float:
     return float(f"{size_mm:.2g}")
+
+
+def plan_images(split: Split) -> list[ImageFacts]:
+    return [case.image for case in split.labelled + split.unlabelled + split.tuning]

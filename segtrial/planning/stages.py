@@ -1,6 +1,5 @@
 """One stage or two, and the size of the second one's box. Of all masks, this reads only the run's labelled ones."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,8 +13,8 @@ from segtrial.data.partial import completed
 from segtrial.data.resampling import slice_order
 from segtrial.data.splits import Split
 from segtrial.errors import InputError
-from segtrial.planning.budget import plan_images, with_budget
-from segtrial.planning.plan import BoxSize, fingerprint
+from segtrial.planning.budget import Budget
+from segtrial.planning.plan import BoxSize, fingerprint, plan_images
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.text import by
@@ -45,8 +44,10 @@ class _Foreground:
     """The fraction of its most scattered label that lies in one cluster: the label's own, or that of all labels."""
 
 
-def choose_stages(split: Split, labels: LabelEncoding, settings: Settings, workspace: Workspace) -> StageChoice:
-    if reason := _why_not_to_look(with_budget(settings)):
+def choose_stages(
+    split: Split, labels: LabelEncoding, settings: Settings, budget: Budget, workspace: Workspace
+) -> StageChoice:
+    if reason := _why_not_to_look(settings, budget):
         return StageChoice(None, reason)
     scans = fingerprint(plan_images(split), settings)
     if scans.slice_axis is not None and not settings.stages:
@@ -80,13 +81,13 @@ def foreground_ml(cases: Sequence[CaseFacts], labels: LabelEncoding) -> float:
     return float(np.median(volumes)) if volumes else 0.0
 
 
-def _why_not_to_look(settings: Settings) -> str | None:
+def _why_not_to_look(settings: Settings, budget: Budget) -> str | None:
     """A reason for one stage that needs no look at the masks."""
     if settings.stages:
         return "Set by you." if settings.stages == 1 else None
     if settings.spacing or settings.patch:
         return "You set the spacing or the patch, which are taken to be for whole scans. Set stages=2 for a box."
-    if (settings.steps or math.inf) < _LEAST_STEPS or (settings.minutes or math.inf) < _LEAST_MINUTES:
+    if budget.is_under(_LEAST_STEPS, _LEAST_MINUTES):
         return f"A budget under {_LEAST_STEPS} steps or {_LEAST_MINUTES} minutes is too small to divide."
     return None
 

@@ -1,7 +1,6 @@
 """The methods, losses and networks that this process knows. Built-in ones and users' own use the same decorators."""
 
 import functools
-import importlib
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -17,18 +16,15 @@ Kind = Literal["method", "loss", "network"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 ENTRY_POINTS = "segtrial.plugins"
-BUILT_IN: dict[Kind, dict[str, str]] = {
-    "method": {
-        "supervised": "segtrial.training.methods.supervised",
-        "mean-teacher": "segtrial.training.methods.mean_teacher",
-        "mixmatch": "segtrial.training.methods.mixmatch",
-        "copy-paste": "segtrial.training.methods.copy_paste",
-        "self-training": "segtrial.training.methods.self_training",
-    },
-    "loss": {"dice-ce": "segtrial.training.losses", "plain-dice-ce": "segtrial.training.losses"},
-    "network": {"unet": "segtrial.networks.unet"},
+BUILT_IN: dict[Kind, tuple[str, ...]] = {
+    "method": ("supervised", "mean-teacher", "mixmatch", "copy-paste", "self-training"),
+    "loss": ("dice-ce", "plain-dice-ce"),
+    "network": ("unet",),
 }
-"""The module that defines each. It is imported at its first use, because it brings TensorFlow."""
+"""Settings are checked against these names without TensorFlow, which their definitions need.
+
+Those are added when `training.methods` and `networks.builders` are imported.
+"""
 _TAKEN = "the {} is defined already, in {}. Give it another name."
 _NAME = r"[A-Za-z][\w.-]{0,49}"
 
@@ -131,7 +127,7 @@ def add(definition: Definition) -> None:
     """A module may define a name again, as a notebook does when a cell is run twice. Another module may not."""
     known = _definitions.get((definition.kind, definition.name))
     if definition.built_in:
-        if definition.function.__module__ != BUILT_IN[definition.kind][definition.name]:
+        if not definition.function.__module__.startswith("segtrial."):
             raise fault_at(definition.function, _TAKEN.format(definition, "segtrial"))
     elif known and not _same_origin(known.function, definition.function):
         raise fault_at(definition.function, _TAKEN.format(definition, place_of(known.function)))
@@ -167,13 +163,7 @@ def require_known(kind: Kind, name: str) -> None:
 
 def find(kind: Kind, name: str) -> Definition:
     require_known(kind, name)
-    if name in BUILT_IN[kind]:
-        importlib.import_module(BUILT_IN[kind][name])
     return _definitions[kind, name]
-
-
-def find_method(name: str) -> Method:
-    return cast(Method, find("method", name))
 
 
 def find_network(name: str) -> NetworkBuilder:

@@ -11,9 +11,10 @@ from segtrial.registration.fields import enlarged, integrate, warp
 from segtrial.registration.model import RegistrationCard
 from segtrial.registration.network import VelocityNetwork
 from segtrial.registration.placing import OUTSIDE
-from segtrial.settings import Registration, Settings
+from segtrial.settings import Registration
 from segtrial.training.descent import Descent
-from segtrial.training.methods import Losses
+from segtrial.training.methods.context import Losses
+from segtrial.training.records import Optimisation
 
 _SIMILARITY = {"correlation": losses.correlation_loss, "squared-error": losses.squared_error}
 
@@ -22,17 +23,17 @@ class RegistrationLearner(Descent):
     def __init__(
         self,
         card: RegistrationCard,
-        settings: Settings,
+        optimisation: Optimisation,
         options: Registration,
         labels: int,
         weights: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         """`labels` counts those in the masks."""
         self._card, self._options, self._labels = card, options, labels
-        super().__init__(card.plan, settings, weights)
+        super().__init__(card.plan, optimisation, weights)
 
     def new_network(self, sliced: bool, precision: str) -> VelocityNetwork:
-        return VelocityNetwork(self._card, sliced, precision, self.settings.seed)
+        return VelocityNetwork(self._card, sliced, precision, self.optimisation.request.seed)
 
     def losses(self, group: PairBatch, progress: tf.Tensor) -> tuple[Losses, Losses]:
         options, velocity = self._options, self.student(group.images)
@@ -53,4 +54,4 @@ class RegistrationLearner(Descent):
 
     def _one_hot(self, classes: tf.Tensor) -> tf.Tensor:
         """A channel for each label. The background and `OUTSIDE` have none."""
-        return tf.one_hot(tf.cast(classes, tf.int32) - 1, self._labels)
+        return tf.one_hot(tf.cast(classes, tf.int64) - 1, self._labels)

@@ -10,8 +10,10 @@ import numpy as np
 from segtrial.data.facts import ImageFacts
 from segtrial.data.resampling import Resampling
 from segtrial.planning.architecture import TIERS, design_levels, total_stride, training_flops
-from segtrial.planning.budget import device, measured_speed, step_flops
+from segtrial.planning.budget import Budget
 from segtrial.planning.plan import Plan
+from segtrial.planning.sizing import step_flops
+from segtrial.planning.speed import device, measured_speed
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.system.machine import free_memory
@@ -27,15 +29,17 @@ _MEMORY_FRACTION = 0.6
 _EXTENT_PERCENTILE = 90
 
 
-def plan_grid(images: Sequence[ImageFacts], labels: int, settings: Settings, workspace: Workspace) -> Plan:
+def plan_grid(
+    images: Sequence[ImageFacts], labels: int, settings: Settings, budget: Budget, workspace: Workspace
+) -> Plan:
     """The finest grid that suits the budget, or else the `spacing` that was asked for, as far as memory allows."""
     own = np.median([image.spacing for image in images], axis=0)
     extent = np.percentile([np.multiply(image.shape, image.spacing) for image in images], _EXTENT_PERCENTILE, axis=0)
     flat = np.median([image.shape for image in images], axis=0) == 1
     asked = zip(settings.spacing or (None,) * 3, own, strict=True)
     finest = np.array([size or float(f"{native:.2g}") for size, native in asked])
-    speed = measured_speed(workspace) if settings.minutes else None
-    affordable = math.inf if settings.spacing else max(step_flops(settings, device(), speed), _LEAST_FLOPS[device()])
+    speed = measured_speed(workspace) if budget.minutes else None
+    affordable = math.inf if settings.spacing else max(step_flops(budget, device(), speed), _LEAST_FLOPS[device()])
     channels, memory = 2 * len(images[0].channels), _MEMORY_FRACTION * free_memory()
     too_large = False
     for rung in itertools.count():

@@ -14,8 +14,6 @@ from segtrial.data.splits import training_hashes
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.models.saved import REGISTRATION_CARD
-from segtrial.networks.devices import training_devices
-from segtrial.planning.budget import with_budget
 from segtrial.planning.normalisation import ct_channels
 from segtrial.registration.feed import PairFeed
 from segtrial.registration.learner import RegistrationLearner
@@ -30,8 +28,8 @@ from segtrial.storage.workspace import Workspace
 from segtrial.system.machine import Progress
 from segtrial.training.checkpoint import Checkpoint
 from segtrial.training.loop import Listener, fit
-from segtrial.training.recipe import checked_labels
-from segtrial.training.records import CHECKPOINT_FILE, MODEL_FOLDER
+from segtrial.training.recipe import checked_labels, optimisation_for
+from segtrial.training.records import CHECKPOINT_FILE, MODEL_FOLDER, Optimisation
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +46,7 @@ SETTINGS_USED = (
 
 @dataclass(frozen=True)
 class PreparedRegistration:
-    settings: Settings
+    optimisation: Optimisation
     options: Registration
     pairing: PairSplit
     volumes: Volumes
@@ -82,23 +80,23 @@ def prepare_registration(
     progress: Progress | None = None,
 ) -> PreparedRegistration:
     """Plan the grid, or keep that of the run's first start, and place the scans on it."""
-    settings = with_budget(settings).model_copy(update={"groups": settings.groups or len(training_devices())})
+    optimisation = optimisation_for(settings, UNET, workspace)
     labels = checked_labels(survey, settings)
     if not (path := folder / REGISTRATION_CARD).exists():
-        _new_card(survey, pairing, labels, settings, options, workspace).write(path)
+        _new_card(survey, pairing, labels, optimisation, options, workspace).write(path)
     card, template = RegistrationCard.read(path), None
     if card.align == "affine":
         typical = pairing.training[0] if options.atlas else _typical(pairing.training)
         template = np.array(place_cases([typical], labels, card, None, workspace)[typical.name].image[..., 0])
     held_out = survey.named(name for pair in pairing.validation for name in pair)
     volumes = place_cases([*held_out, *pairing.training], labels, card, template, workspace, progress)
-    return PreparedRegistration(settings, options, pairing, volumes, template, workspace, folder)
+    return PreparedRegistration(optimisation, options, pairing, volumes, template, workspace, folder)
 
 
 def train_registration(prepared: PreparedRegistration, listener: Listener) -> Checkpoint:
     """Train until the budget is spent, from the checkpoint if there is one, and write the averaged weights."""
     options, volumes = prepared.options, prepared.volumes
-    learner = RegistrationLearner(prepared.card, prepared.settings, options, len(volumes.labels))
+    learner = RegistrationLearner(prepared.card, prepared.optimisation, options, len(volumes.labels))
     validator = PairValidator(Registrar(prepared.card, learner.teacher), volumes, prepared.workspace, 1)
     scored = [pair for pair in prepared.pairing.validation if all(volumes.cases[name].is_reference for name in pair)]
     pairs = scored[:_CURVE_PAIRS]
@@ -109,7 +107,7 @@ def train_registration(prepared: PreparedRegistration, listener: Listener) -> Ch
 
     if (prepared.folder / CHECKPOINT_FILE).exists():
         logger.info("Resuming from the last checkpoint.")
-    feed = PairFeed(prepared.pairing, volumes, prepared.settings, prefers_masks=bool(options.dice_weight))
+    feed = PairFeed(prepared.pairing, volumes, prepared.optimisation.request, prefers_masks=bool(options.dice_weight))
     done = fit(learner, feed, prepared.folder / CHECKPOINT_FILE, listener, validate, len(pairs))
     RegistrationModel(prepared.card, learner.weights(), prepared.template).write(prepared.folder / MODEL_FOLDER)
     return done
@@ -119,13 +117,13 @@ def _new_card(
     survey: Survey,
     pairing: PairSplit,
     labels: LabelEncoding,
-    settings: Settings,
+    optimisation: Optimisation,
     options: Registration,
     workspace: Workspace,
 ) -> RegistrationCard:
-    images = [case.image for case in pairing.training]
-    ct = ct_channels(pairing.training, settings, survey.dataset.modalities)
-    plan = plan_grid(images, len(labels) if options.dice_weight else 0, settings, workspace)
+    images, settings = [case.image for case in pairing.training], optimisation.request
+    ct = ct_channels(pairing.training, settings.normalisation, survey.dataset.modalities)
+    plan = plan_grid(images, len(labels) if options.dice_weight else 0, settings, optimisation.budget, workspace)
     return RegistrationCard(
         plan=plan.keeping_negative(not all(ct)),
         normalisation=tuple(CT_WINDOW if is_ct else None for is_ct in ct),

@@ -6,21 +6,17 @@ from segtrial.evaluation.suspicions import partial_references
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator, prepare_cases
 from segtrial.models.saved import SavedModel
-from segtrial.planning.budget import plan_run
-from segtrial.planning.method import with_method
-from segtrial.planning.normalisation import ct_channels
-from segtrial.planning.stages import choose_stages
 from segtrial.retraining.gate import decide
 from segtrial.retraining.lineage import require_comparable, require_same_task
 from segtrial.retraining.results import Evidence
 from segtrial.runs.folder import RunFolder
 from segtrial.runs.leakage import unseen_cases
-from segtrial.settings import UNET, Retraining, Settings
+from segtrial.settings import Retraining, Settings
 from segtrial.storage.records import digest
 from segtrial.storage.workspace import Workspace
-from segtrial.training.ancestry import with_plan_of
 from segtrial.training.plugins_used import plugin_digest
-from segtrial.training.preparation import select_data
+from segtrial.training.recipe import checked_labels, resolve
+from segtrial.training.records import Recipe
 
 
 def request_digest(survey: Survey, settings: Settings, rules: Retraining) -> str:
@@ -37,23 +33,19 @@ def request_digest(survey: Survey, settings: Settings, rules: Retraining) -> str
     return digest(*parts)
 
 
-def challenger_settings(
-    champion: SavedModel | None, survey: Survey, settings: Settings, workspace: Workspace
-) -> Settings:
-    """The settings with the champion's plan and a method. A challenger that could not be compared is refused."""
-    if champion is None:
-        return with_method(survey, settings, workspace)
-    settings = with_plan_of(champion.card, settings, all(1 in case.image.shape for case in survey.cases))
-    settings = with_method(survey, settings, workspace)
-    data = select_data(survey, settings, workspace)
-    ct = None if settings.normalisation else ct_channels(data.split.labelled, settings, data.modalities)
-    require_same_task(champion.card, survey, data.labels, ct)
-    plan = plan_run(data.split, settings, workspace, choose_stages(data.split, data.labels, settings, workspace).box_mm)
-    require_comparable(champion.card, plan, data.labels, survey.channels, settings.window)
-    if champion.card.plan.network.name != UNET:
-        # A plug-in's network may need its plug-in, or take one size only. That must show before the training.
-        Segmenter.load(champion, settings.window.model_copy(update={"roi": settings.window.roi or plan.patch}))
-    return settings
+def challenger_recipe(
+    request: Settings, survey: Survey, workspace: Workspace, ancestor: SavedModel | None, champion: SavedModel | None
+) -> Recipe:
+    """It follows the champion's plan. A challenger that could not be compared with the champion is refused."""
+    recipe = resolve(request, survey, workspace, ancestor=ancestor, champion=champion.card if champion else None)
+    if champion:
+        labels, plan, window = checked_labels(survey, request), recipe.plan, request.window
+        require_same_task(champion.card, survey, labels, None if request.normalisation else recipe.ct)
+        require_comparable(champion.card, plan, labels, survey.channels, window)
+        if not champion.card.plan.network.abilities.any_window:
+            # A plug-in's network may need its plug-in, or take one size only. That must show before the training.
+            Segmenter.load(champion, window.model_copy(update={"roi": window.roi or plan.patch}))
+    return recipe
 
 
 def gather_evidence(

@@ -1,4 +1,4 @@
-"""One run: what was asked, and the folder in which it is kept."""
+"""The folder in which one run is kept, and its record."""
 
 import json
 from collections.abc import Iterator
@@ -11,47 +11,12 @@ from filelock import BaseFileLock, Timeout
 
 from segtrial.data.splits import Split
 from segtrial.errors import InputError
-from segtrial.models.saved import SavedModel
-from segtrial.planning.plan import Plan
-from segtrial.runs.results import Arm, RunSummary, learning_curve, run_name
+from segtrial.runs.results import RunSummary, learning_curve
 from segtrial.settings import Settings
-from segtrial.settings.types import Frozen
 from segtrial.storage.records import Stored, digest
 from segtrial.storage.workspace import Workspace
 from segtrial.training.plugins_used import plugin_digest
-from segtrial.training.records import CHECKPOINT_FILE, MODEL_FOLDER, RECIPE_FILE, Recipe, RunData
-
-_MOST_TITLE = 240
-
-
-class RunSpec(Frozen):
-    """What was asked of one run."""
-
-    settings: Settings
-    variant: str = ""
-    plan: Plan | None = None
-    """A comparison plans once for all its methods, so that workers of any speed train the same network."""
-    ancestor: Path | None = None
-    """A copy, in the workspace, of the model that `start_from` names."""
-
-    def read_ancestor(self) -> SavedModel | None:
-        return SavedModel.read(self.ancestor) if self.ancestor else None
-
-    @property
-    def arm(self) -> Arm:
-        return Arm(self.variant, self.settings.labelled, self.settings.method)
-
-    @property
-    def name(self) -> str:
-        return run_name(self.arm, self.settings.fold, self.settings.seed)
-
-    def title(self, data: str, identity: str) -> str:
-        """Its name in MLflow, where it stands among runs on other data and with other settings."""
-        method, settings = self.settings.method, self.settings
-        parts = [f"{method} on {data}{self.name.removeprefix(method)}"]
-        if settings.steps or settings.minutes:
-            parts.append(f"{settings.steps} steps" if settings.steps else f"{settings.minutes:g} minutes")
-        return f"{', '.join(parts)[:_MOST_TITLE]} ({identity[:4]})"
+from segtrial.training.records import CHECKPOINT_FILE, MODEL_FOLDER, RECIPE_FILE, RecipeFile, RunData
 
 
 def _without_outcomes(run: dict[str, Any]) -> dict[str, Any]:
@@ -101,16 +66,15 @@ class RunFolder:
     @classmethod
     def all_in(cls, workspace: Workspace) -> list[Self]:
         """Every run's folder. One that has no record is not segtrial's, and is left out."""
-        records = [*workspace.runs.glob("*/run.json"), *workspace.registrations.glob("*/run.json")]
-        # Release 1014cda gave a registration the record of a comparison.
-        records += workspace.registrations.glob("*/comparison.json")
-        return [cls(record.parent) for record in sorted(records)]
+        return [
+            cls(record.parent) for parent in (workspace.registrations, workspace.runs) for record in _records(parent)
+        ]
 
     @classmethod
-    def find(cls, workspace: Workspace, run_id: str) -> Self:
-        """The folder of the segmentation run that has this id in MLflow."""
-        for path in workspace.runs.glob("*/run.json"):
-            if run_id.encode() in path.read_bytes() and RunRecord.read(path).run_id == run_id:
+    def find(cls, workspace: Workspace, run_id: str, registration: bool = False) -> Self:
+        """The folder of the run that has this id in MLflow."""
+        for path in _records(workspace.registrations if registration else workspace.runs):
+            if f'"run_id": {json.dumps(run_id)}'.encode() in path.read_bytes():
                 return cls(path.parent)
         raise InputError(f"{workspace.root} holds no training with the run id {run_id}. Check it, and --workspace.")
 
@@ -150,8 +114,8 @@ class RunFolder:
     def read(self) -> RunRecord:
         return RunRecord.read(self.record_path)
 
-    def recipe(self) -> Recipe | None:
-        return Recipe.read(self.recipe_path) if self.recipe_path.exists() else None
+    def stored_recipe(self) -> RecipeFile | None:
+        return RecipeFile.read(self.recipe_path) if self.recipe_path.exists() else None
 
     def summary(self) -> RunSummary:
         return RunSummary.read(self.summary_path)
@@ -187,9 +151,14 @@ class RunFolder:
             # The run goes on with the loss that it began with.
             settings = old["settings"] | {"loss": "plain-dice-ce"}
             recipe = {"settings": settings, "card": old["card"], "inputs": old["data_digest"]}
-            Recipe.loads(json.dumps(recipe), self.record_path).write(self.recipe_path)
+            RecipeFile.loads(json.dumps(recipe), self.record_path).write(self.recipe_path)
         if old.get("result"):
             arm = ["", old["requested"]["labelled"], old["requested"]["method"]]
             curve = learning_curve([epoch["metrics"] for epoch in old["epochs"]])
             summary = {"arm": arm, "result": old["result"], "cost": old["cost"], "curve": curve}
             RunSummary.loads(json.dumps(summary), self.record_path).write(self.summary_path)
+
+
+def _records(parent: Path) -> list[Path]:
+    # Release 1014cda gave a registration the record of a comparison.
+    return sorted([*parent.glob("*/run.json"), *parent.glob("*/comparison.json")])

@@ -4,14 +4,13 @@ import functools
 import hashlib
 from pathlib import Path
 
-from segtrial.data.splits import Split
 from segtrial.data.survey import Survey
 from segtrial.errors import SegtrialError
-from segtrial.models.saved import SavedModel
 from segtrial.registration.pairs import PairSplit
 from segtrial.settings import Registration, Settings
 from segtrial.storage.records import digest
 from segtrial.training.plugins_used import plugin_digest
+from segtrial.training.records import Recipe
 
 PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -39,10 +38,9 @@ def require_same_code(settings: Settings, at_start: str) -> None:
         )
 
 
-def run_identity(settings: Settings, data_digest: str, split: Split, ancestor: SavedModel | None = None) -> str:
-    """The name of a segmentation run's folder. Plug-ins and the ancestor count by content, and not by their paths."""
-    requested = settings.model_dump(mode="json", exclude={"plugins", "start_from"})
-    return digest(requested, data_digest, split.digest(), code_digest(settings), ancestor and ancestor.digest())
+def run_identity(recipe: Recipe) -> str:
+    """The name of a segmentation run's folder."""
+    return digest(recipe.inputs, source_digest())
 
 
 def registration_identity(settings: Settings, options: Registration, survey: Survey, pairs: PairSplit) -> str:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from segtrial.plugins.catalogue import require_known
 from segtrial.plugins.loading import load
-from segtrial.settings import AUTO, Settings
+from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
+from segtrial.training.plugins_used import require_names
 
 if TYPE_CHECKING:
     from segtrial.data.survey import Survey
@@ -17,10 +17,7 @@ if TYPE_CHECKING:
 def with_plugins_loaded(settings: Settings) -> Settings:
     """Load the plug-ins, check the names that the settings use, and give the plug-ins their full paths."""
     loaded = load(*settings.plugins)
-    if settings.method != AUTO:
-        require_known("method", settings.method)
-    require_known("loss", settings.loss)
-    require_known("network", settings.network.name)
+    require_names(settings)
     return settings.model_copy(update={"plugins": loaded})
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from segtrial.evaluation.scores import Scores, score_fields
 from segtrial.runs.results import Arm, Cost, RunSummary, TrainResult, learning_curve
-from segtrial.training.recipe import unlabelled_pool
+from segtrial.training.cases import unlabelled_pool
 from segtrial.training.records import Epoch, TrainedRun
 
 _REMEDIES = {
@@ -21,22 +21,22 @@ _REMEDIES = {
 def train_result(
     trained: TrainedRun, scores: Scores, stage_seconds: Mapping[str, float], run_id: str, run_url: str, model_uri: str
 ) -> TrainResult:
-    settings, split = trained.prepared.recipe.settings, trained.prepared.data.split
+    recipe, split = trained.prepared.recipe, trained.prepared.data.split
     return TrainResult(
         **score_fields(scores),
         run_id=run_id,
         run_url=run_url,
         model_uri=model_uri,
-        method=settings.method,
-        seed=settings.seed,
-        fold=settings.fold,
+        method=recipe.method,
+        seed=recipe.request.seed,
+        fold=recipe.request.fold,
         labelled=len(split.labelled + split.tuning),
-        unlabelled=len(unlabelled_pool(split, settings)),
+        unlabelled=len(unlabelled_pool(split, recipe.method)),
         steps=trained.steps,
         train_seconds=trained.train_seconds,
         validation_cases=scores.scored_cases,
         seconds=breakdown(stage_seconds, trained.epochs, trained.locating_seconds),
-        stages=len(trained.prepared.recipe.card.stages),
+        stages=len(trained.prepared.card.stages),
     )
 
 

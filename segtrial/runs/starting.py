@@ -4,22 +4,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from segtrial.data.splits import training_hashes
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
-from segtrial.models.saved import SavedModel
-from segtrial.planning.plan import Plan
+from segtrial.models.saved import REGISTRATION_CARD, SavedModel
+from segtrial.registration.model import RegistrationCard
 from segtrial.registration.pairs import PairSplit
-from segtrial.runs.folder import RunFolder, RunRecord, RunSpec
+from segtrial.runs.folder import RunFolder, RunRecord
 from segtrial.runs.identity import registration_identity, run_identity
-from segtrial.settings import BASELINE, Registration, Settings
+from segtrial.runs.results import Arm, run_name
+from segtrial.settings import Registration, Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.system.machine import Progress
-from segtrial.training.ancestry import require_unseen_cases, starting_from
-from segtrial.training.plugins_used import plugin_digest
-from segtrial.training.preparation import plan_for, prepare_run, select_data
-from segtrial.training.records import PreparedRun, RunData
+from segtrial.training.plugins_used import plugin_digest, require_names
+from segtrial.training.preparation import prepare_run
+from segtrial.training.recipe import resolve, select_data
+from segtrial.training.records import PreparedRun, Recipe, RecipeFile, RunData
+
+_MOST_TITLE = 240
+_HANDOVER_SECONDS = 120
+"""Dask hands a closing worker's task to another while the first still holds the lock."""
 
 
 class Tracker(Protocol):
@@ -35,106 +41,138 @@ class Tracker(Protocol):
 class StartedRun:
     """A run whose folder this process holds."""
 
-    spec: RunSpec
+    recipe: Recipe
+    """That of the run's first start."""
+    variant: str
     data: RunData
-    plan: Plan
-    """The plan that the run first started with. A new run takes its comparison's, or else makes its own."""
     folder: RunFolder
     record: RunRecord
 
     def prepare(self, progress: Progress) -> PreparedRun:
         """The recipe is stored at once, since the parameters that MLflow is given cannot change when a run resumes."""
-        folder = self.folder
+        folder, stored = self.folder, self.folder.stored_recipe()
         prepared = prepare_run(
+            self.recipe,
             self.data,
-            self.spec.settings,
-            self.plan,
             folder.workspace,
             ancestor=folder.ancestor if folder.ancestor.exists() else None,
-            earlier=folder.recipe(),
+            card=stored.card if stored else None,
             progress=progress,
         )
-        prepared.recipe.write(folder.recipe_path)
+        if not stored:
+            RecipeFile(recipe=self.recipe, card=prepared.card).write(folder.recipe_path)
         return prepared
 
 
-def with_ancestor(spec: RunSpec, model: SavedModel, survey: Survey, workspace: Workspace) -> RunSpec:
-    """The run, set to start from the model that its `start_from` names. One that could not is refused."""
-    settings = starting_from(model.card, spec.settings, survey.channels)
-    data = select_data(survey, settings.model_copy(update={"method": BASELINE}), workspace)
-    require_unseen_cases(data, model.card, settings)
-    if not (copy := workspace.cache / "ancestors" / model.digest() / "model.json").exists():
-        model.write(copy.parent)
-    return spec.model_copy(update={"settings": settings, "ancestor": copy.parent})
+@dataclass(frozen=True)
+class Start:
+    """How a run begins, besides its recipe."""
+
+    ancestor: SavedModel | None = None
+    resume: RunFolder | None = None
+    """The run to go on with, whichever version of segtrial began it."""
+    parent_run_id: str | None = None
+    variant: str = ""
+    """These two are a comparison's."""
+
+
+def recipe_to_resume(folder: RunFolder, survey: Survey) -> Recipe:
+    with folder.claimed(folder.read().run_id):
+        if stored := folder.stored_recipe():
+            require_names(stored.recipe.as_settings())
+            return stored.recipe
+    # It stopped while its scans were prepared.
+    ancestor = SavedModel.read(folder.ancestor) if folder.ancestor.exists() else None
+    return resolve(folder.read().requested, survey, folder.workspace, ancestor=ancestor)
 
 
 @contextmanager
-def start_run(
-    tracker: Tracker,
-    survey: Survey,
-    spec: RunSpec,
-    started: float,
-    resume: RunFolder | None,
-    ancestor: SavedModel | None,
-    wait_seconds: float,
-) -> Iterator[StartedRun]:
-    """Find the run with these settings, data and code, or create it. A bad request is refused before that."""
-    workspace, settings = tracker.workspace, spec.settings
-    data, ancestor = select_data(survey, settings, workspace), ancestor or spec.read_ancestor()
-    folder = resume or RunFolder(workspace.runs / run_identity(settings, data.digest, data.split, ancestor))
-    with folder.claimed(spec.name, wait_seconds):
+def start_run(tracker: Tracker, survey: Survey, recipe: Recipe, start: Start, started: float) -> Iterator[StartedRun]:
+    """Find the run with this recipe's inputs and today's code, or create it."""
+    workspace, request = tracker.workspace, recipe.request
+    data, folder = (
+        select_data(survey, request, workspace),
+        start.resume or RunFolder(workspace.runs / run_identity(recipe)),
+    )
+    name = run_name(Arm(start.variant, request.labelled, recipe.method), request.fold, request.seed)
+    with folder.claimed(name, _HANDOVER_SECONDS if start.parent_run_id else 0):
         known = folder.read() if folder.record_path.exists() else None
         if known:
-            known.require_same(data, settings)
-        recipe = folder.recipe()
-        plan = recipe.card.plan if recipe else spec.plan or plan_for(data, settings, workspace)
-        if resume and not (known and tracker.has_run(known.run_id)):
+            known.require_same(data, recipe.as_settings())
+        if start.resume and not (known and tracker.has_run(known.run_id)):
             raise InputError("That run is not in MLflow. Restore it, or name the store that holds it.")
-        if ancestor and not known:
-            ancestor.write(folder.ancestor)
-        title = spec.title(data.source.name, folder.path.name)
-        record = _record_start(tracker, folder, title, settings, data.source, data.digest, data.split.digest(), started)
-        yield StartedRun(spec, data, plan, folder, record)
+        if start.ancestor and not known:
+            start.ancestor.write(folder.ancestor)
+        # Its name in MLflow, where it stands among runs on other data and with other settings.
+        title = f"{recipe.method} on {data.source.name}{name.removeprefix(recipe.method)}"
+        if request.steps or request.minutes:
+            title += f", {request.steps} steps" if request.steps else f", {request.minutes:g} minutes"
+        inputs = _Inputs(data.source, data.digest, data.split.digest(), plugin_digest(recipe.as_settings()))
+        record = _record_start(tracker, folder, title, request, inputs, started)
+        stored = folder.stored_recipe()
+        yield StartedRun(stored.recipe if stored else recipe, start.variant, data, folder, record)
 
 
 @contextmanager
 def start_registration(
-    tracker: Tracker, survey: Survey, pairs: PairSplit, settings: Settings, options: Registration, started: float
+    tracker: Tracker,
+    survey: Survey,
+    pairs: PairSplit,
+    settings: Settings,
+    options: Registration,
+    resume: str,
+    started: float,
 ) -> Iterator[tuple[RunFolder, RunRecord]]:
-    """Find the registration run with these settings, pairs and code, or create it."""
-    folder = RunFolder(tracker.workspace.registrations / registration_identity(settings, options, survey, pairs))
-    source = survey.dataset.source
+    """Find the registration run with these settings, pairs and code, or create it.
+
+    `resume` may give the MLflow id of a stopped one, which another version of segtrial may have begun.
+    """
+    workspace, source = tracker.workspace, survey.dataset.source
+    folder = RunFolder(workspace.registrations / registration_identity(settings, options, survey, pairs))
+    if resume:
+        folder = _stopped_registration(workspace, resume, pairs, settings)
     name = f"registration on {source.name}, fold {settings.fold}, seed {settings.seed}"
     with folder.claimed(name):
-        title = f"{name} ({folder.path.name[:4]})"
-        yield folder, _record_start(tracker, folder, title, settings, source, survey.digest(), pairs.digest(), started)
+        inputs = _Inputs(source, survey.digest(), pairs.digest(), "")
+        yield folder, _record_start(tracker, folder, name, settings, inputs, started)
+
+
+def _stopped_registration(workspace: Workspace, run_id: str, pairs: PairSplit, settings: Settings) -> RunFolder:
+    folder = RunFolder.find(workspace, run_id, registration=True)
+    if folder.finished:
+        raise InputError(f"Run {run_id} has finished. `segtrial runs {run_id}` shows its model.")
+    if folder.record_path.exists() and folder.read().requested != settings:
+        raise InputError(f"Run {run_id} began with other settings. `segtrial runs {run_id}` shows them.")
+    card = folder.path / REGISTRATION_CARD
+    if card.exists() and set(RegistrationCard.read(card).trained_on) != set(training_hashes(pairs.training)):
+        raise InputError(f"Run {run_id} began with other scans. Give the data and the fold that it had, or train anew.")
+    return folder
+
+
+class _Inputs(NamedTuple):
+    """These fields of a `RunRecord`."""
+
+    data: Path
+    data_digest: str
+    split_digest: str
+    plugin_digest: str
 
 
 def _record_start(
-    tracker: Tracker,
-    folder: RunFolder,
-    title: str,
-    settings: Settings,
-    data: Path,
-    data_digest: str,
-    split_digest: str,
-    started: float,
+    tracker: Tracker, folder: RunFolder, title: str, settings: Settings, inputs: _Inputs, started: float
 ) -> RunRecord:
     """Count another attempt at the folder's run in MLflow, or create that run if MLflow lacks it."""
     known = folder.read() if folder.record_path.exists() else None
     if known and tracker.has_run(known.run_id):
         # The files may have moved.
-        record = known.model_copy(update={"data": data, "attempt": known.attempt + 1})
+        record = known.model_copy(update={"data": inputs.data, "attempt": known.attempt + 1})
     else:
         # A run that this store lacks goes on from its checkpoint, whose epochs are logged again.
         folder.summary_path.unlink(missing_ok=True)
         record = RunRecord(
-            data=data,
-            data_digest=data_digest,
-            split_digest=split_digest,
-            plugin_digest=plugin_digest(settings),
+            **inputs._asdict(),
             requested=settings,
-            run_id=tracker.create_run(settings.experiment, title, started),
+            run_id=tracker.create_run(settings.experiment, f"{title[:_MOST_TITLE]} ({folder.path.name[:4]})", started),
             started=started,
             attempt=0,
         )

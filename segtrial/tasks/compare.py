@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from segtrial.comparison.design import RunSpec
 from segtrial.comparison.shared_plans import PlannedComparison, cases_by_cache, plan_comparison
 from segtrial.comparison.summary import SUMMARY_FILE, ComparisonSummary, Picture
 from segtrial.comparison.worst_cases import draw_worst_cases
@@ -12,13 +13,15 @@ from segtrial.orchestration.isolation import in_process_with_retry
 from segtrial.orchestration.stage import as_member, progress, uncached_task
 from segtrial.reporting.report import report_files, write_report
 from segtrial.reporting.tables import method_rows
-from segtrial.runs.folder import RunFolder, RunSpec
+from segtrial.runs.folder import RunFolder
 from segtrial.runs.identity import require_same_code
+from segtrial.runs.starting import Start
 from segtrial.storage.workspace import Workspace
 from segtrial.tracking.comparisons import log_comparison
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
+from segtrial.training.recipe import resolve
 
 
 @uncached_task
@@ -50,7 +53,12 @@ def _run(chain: Callable, survey: Path, spec: RunSpec, code: str, parent: RunLog
     store = Store.open(parent.workspace)
     store.wait_until_back()
     with Meter() as meter, as_member(spec.name):
-        folder, _ = chain(store, Survey.read(survey), spec, meter, parent_run_id=parent.run_id)
+        data, start = (
+            Survey.read(survey),
+            Start(spec.read_ancestor(), parent_run_id=parent.run_id, variant=spec.variant),
+        )
+        recipe = resolve(spec.settings, data, store.workspace, ancestor=start.ancestor, plan=spec.plan)
+        folder, _ = chain(store, data, recipe, start, meter)
     return folder.path
 
 

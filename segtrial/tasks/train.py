@@ -18,8 +18,8 @@ from segtrial.tracking.models import log_model_folder
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.params import log_preparation
 from segtrial.tracking.registry import model_name
+from segtrial.training.cases import case_counts
 from segtrial.training.loop import Listener
-from segtrial.training.recipe import case_counts
 from segtrial.training.records import PROFILE_FOLDER, Epoch, PreparedRun, TrainedRun
 from segtrial.training.scoring import score_run
 from segtrial.training.train import train_model
@@ -29,16 +29,16 @@ logger = logging.getLogger(__name__)
 
 @uncached_task
 def prepare(run: OpenRun) -> PreparedRun:
-    settings, plan = run.spec.settings, run.plan
-    if run.spec.variant:
-        run.log.tags({"segtrial.variant": run.spec.variant})
+    method, plan = run.recipe.method, run.recipe.plan
+    if run.variant:
+        run.log.tags({"segtrial.variant": run.variant})
     with progress("Preparing") as update:
         prepared = run.prepare(update)
     log_preparation(run.log, prepared)
-    counts = ", ".join(f"{count} {part}" for part, count in case_counts(run.data.split, settings).items() if count)
+    counts = ", ".join(f"{count} {part}" for part, count in case_counts(run.data.split, method).items() if count)
     spacing, patch = by(plan.resampling.spacing), by(plan.patch)
     logger.info("Plan: %s mm, %d patches of %s a step; %s.", spacing, plan.batch, patch, counts)
-    if locator := prepared.recipe.card.locator:
+    if locator := prepared.card.locator:
         coarse = by(locator.plan.resampling.spacing)
         logger.info("That is inside a box of %s mm, which a locator at %s mm places.", by(plan.box_mm or ()), coarse)
     return prepared
@@ -59,7 +59,7 @@ class Reporter(Listener):
 
 @uncached_task
 def train(prepared: PreparedRun, folder: Path, log: RunLog) -> TrainedRun:
-    with progress(f"Training {prepared.recipe.settings.method}") as update:
+    with progress(f"Training {prepared.recipe.method}") as update:
         trained = train_model(prepared, folder, Reporter(log, update))
     if (trace := folder / PROFILE_FOLDER).exists():
         log.files({str(path.relative_to(folder)): path.read_bytes() for path in trace.rglob("*.pb")})
@@ -81,5 +81,5 @@ def validate(trained: TrainedRun, log: RunLog) -> Scores:
 @task(name="register", cache_policy=NO_CACHE, persist_result=False)
 def log_model(trained: TrainedRun, log: RunLog) -> str:
     """Returns the model's URI."""
-    name = model_name(trained.prepared.recipe.settings, trained.prepared.data.source)
+    name = model_name(trained.prepared.recipe.request, trained.prepared.data.source)
     return log_model_folder(trained.model, name, log)

@@ -8,19 +8,23 @@ from segtrial.settings.files import to_yaml
 from segtrial.settings.types import Frozen
 from segtrial.text import by
 from segtrial.tracking.outbox import RunLog
+from segtrial.training.cases import case_counts
 from segtrial.training.plugins_used import plugin_digest, plugin_sources
-from segtrial.training.recipe import case_counts, resolve
 from segtrial.training.records import PreparedRun
 
 
 def log_preparation(log: RunLog, prepared: PreparedRun) -> None:
     """The resolved settings, the split, and the source of the plug-ins."""
-    settings, split = resolve(prepared.recipe.settings, prepared.recipe.card), prepared.data.split
+    recipe, card, split = prepared.recipe, prepared.card, prepared.data.split
+    settings = recipe.as_settings()
+    # What tuning cases will choose stays empty.
+    if not settings.tuning_cases:
+        settings = settings.model_copy(update={"keep_largest": card.keep_largest})
     digests = {"data.digest": prepared.data.digest, "split.digest": split.digest()}
-    counts = {f"cases.{part}": count for part, count in case_counts(split, settings).items()}
+    counts = {f"cases.{part}": count for part, count in case_counts(split, recipe.method).items()}
     log.params(as_params(settings) | digests | counts)
     log.files({"settings.yaml": to_yaml(settings), "split.json": json.dumps(split.names(), indent=1)})
-    if locator := (card := prepared.recipe.card).locator:
+    if locator := card.locator:
         log.params({"box_mm": by(card.plan.box_mm or ()), "locator.spacing": by(locator.plan.resampling.spacing)})
     if sources := plugin_sources(settings):
         log.files({f"plugins/{name}": text for name, text in sources.items()})

@@ -16,9 +16,8 @@ from segtrial.inference.familiarity import unfamiliar
 from segtrial.models.card import ModelCard
 from segtrial.models.saved import SavedModel
 from segtrial.settings import UNET, Network, Settings
+from segtrial.storage.workspace import Workspace
 from segtrial.training.records import RunData
-
-_HEAD = ("head/kernel", "head/bias")
 
 
 def read_ancestor(path: Path) -> SavedModel:
@@ -31,6 +30,13 @@ def read_ancestor(path: Path) -> SavedModel:
     return SavedModel.read(path)
 
 
+def keep_ancestor(model: SavedModel, workspace: Workspace) -> Path:
+    """The folder of a copy in the workspace, which a change to the original cannot reach."""
+    if not (card := workspace.cache / "ancestors" / model.digest() / "model.json").exists():
+        model.write(card.parent)
+    return card.parent
+
+
 def starting_from(ancestor: ModelCard, settings: Settings, channels: int) -> Settings:
     """The settings with the ancestor's plan. What its weights could not fit is refused."""
     if channels != ancestor.channels:
@@ -39,13 +45,13 @@ def starting_from(ancestor: ModelCard, settings: Settings, channels: int) -> Set
             "Give it the channels that it was trained on, or leave --from out."
         )
     plan, asked = ancestor.plan, settings.network
-    network = Network(name=plan.network.name, levels=plan.levels or None, norm=plan.network.norm)
+    network = plan.as_settings()["network"]
     conflicts = {
         "network.name": asked.name not in (UNET, network.name),
         "network.levels": asked.levels not in (None, network.levels),
         "network.norm": asked.norm not in (None, network.norm),
         "stages": settings.stages not in (None, len(ancestor.stages)),
-        "dimensions": settings.dimensions == 2 and not _is_2d(ancestor),
+        "dimensions": settings.dimensions == 2 and not plan.is_2d,
     }
     if differing := [name for name, differs in conflicts.items() if differs]:
         raise InputError(
@@ -53,7 +59,7 @@ def starting_from(ancestor: ModelCard, settings: Settings, channels: int) -> Set
         )
     if len(ancestor.stages) == 2 and settings.steps == 1:
         raise InputError(f"{settings.start_from} has two stages, which need at least 2 steps.")
-    own = settings.model_copy(update={"network": network, "dimensions": 2 if _is_2d(ancestor) else 3})
+    own = settings.model_copy(update={"network": network, "dimensions": 2 if plan.is_2d else 3})
     if not settings.normalisation and not any(ancestor.normalisation):
         own = own.model_copy(update={"normalisation": "zscore"})
     return with_plan_of(ancestor, own, single_slices=False)
@@ -62,23 +68,16 @@ def starting_from(ancestor: ModelCard, settings: Settings, channels: int) -> Set
 def with_plan_of(card: ModelCard, settings: Settings, single_slices: bool) -> Settings:
     """A model's plan, for all that the settings leave open. A change of dimensions or stages plans anew."""
     plan = card.plan
-    if _is_2d(card) != (settings.dimensions == 2 or single_slices) or settings.stages not in (None, len(card.stages)):
+    if plan.is_2d != (settings.dimensions == 2 or single_slices) or settings.stages not in (None, len(card.stages)):
         return settings
-    planned = {
-        "stages": len(card.stages),
-        "spacing": plan.resampling.spacing,
-        "slices_last": plan.resampling.slices_last,
-        "patch": plan.patch,
-        "batch": plan.batch,
-    }
-    unset = {name: value for name, value in planned.items() if getattr(settings, name) is None}
+    unset = {name: value for name, value in plan.as_settings().items() if getattr(settings, name) is None}
     own = settings.network
     network = Network(name=own.name, levels=own.levels or plan.levels or None, norm=own.norm or plan.network.norm)
     return settings.model_copy(update=unset | {"network": network})
 
 
-def descended_from(ancestor: ModelCard, card: ModelCard) -> ModelCard:
-    """The card of a model that starts from another's weights, and so has seen all that the other has."""
+def descended_from(ancestor: ModelCard, card: ModelCard, takes_weights: bool) -> ModelCard:
+    """The card of a model that starts from another. If it takes the weights, it has seen all that the other has."""
 
     def shape(of: ModelCard) -> tuple:
         return len(of.stages), of.plan.network.name, of.plan.levels, of.channels
@@ -90,10 +89,7 @@ def descended_from(ancestor: ModelCard, card: ModelCard) -> ModelCard:
     new_labels = None in matching_classes(ancestor.labels, card.labels)
     windows = tuple(_window(*pair, new_labels) for pair in zip(ancestor.normalisation, card.normalisation, strict=True))
     stages = [stage.model_copy(update={"normalisation": windows}) for stage in card.stages]
-    if ancestor.locator:
-        plan = ancestor.locator.plan.keeping_negative(card.plan.resampling.keep_negative)
-        stages[0] = stages[0].model_copy(update={"plan": plan})
-    seen = tuple(sorted({*ancestor.trained_on, *card.trained_on}))
+    seen = tuple(sorted({*ancestor.trained_on, *card.trained_on})) if takes_weights else card.trained_on
     return card.model_copy(update={"stages": tuple(stages), "trained_on": seen})
 
 
@@ -131,11 +127,11 @@ def inherited_weights(ancestor: SavedModel, card: ModelCard, fresh: Mapping[str,
     old, classes = ancestor.last_weights, matching_classes(ancestor.card.labels, card.labels)
     if classes == list(range(ancestor.card.labels.classes)):
         return old
-    if card.plan.network.name != UNET:
+    if not (class_weights := card.plan.network.abilities.class_weights):
         # Nothing tells which of a plug-in's weights belong to a label, except that their shapes change.
         return old | {name: new for name, new in fresh.items() if name in old and new.shape != old[name].shape}
     weights = dict(old)
-    for name in _HEAD:
+    for name in class_weights:
         new = fresh[name].reshape(-1, card.labels.classes).copy()
         for index, source in enumerate(classes):
             if source is not None:
@@ -173,7 +169,3 @@ def _difference(ancestor: ModelCard, card: ModelCard, cases: tuple[CaseFacts, ..
             return "it takes CT, which these are not" if old else "these are CT, which it does not take"
     odd = [(case.name, found[0]) for case in cases if (found := list(unfamiliar(ancestor, case.image)))]
     return " ".join(odd[0]) if 2 * len(odd) > len(cases) else None
-
-
-def _is_2d(card: ModelCard) -> bool:
-    return None in card.plan.resampling.spacing and 1 in card.plan.patch

@@ -10,17 +10,16 @@ from numpy.typing import ArrayLike
 
 from segtrial.errors import FileError, SegtrialError
 from segtrial.networks.devices import training_devices
-from segtrial.networks.precision import training_precision
 from segtrial.networks.runtime import has_gpu, keras, tf
 from segtrial.networks.weights import Variables, assign, named_variables, named_weights, values_of
 from segtrial.planning.plan import Plan
+from segtrial.plugins.catalogue import Definition
 from segtrial.plugins.faults import place_of
-from segtrial.settings import Settings
 from segtrial.text import by
 from segtrial.training.averaging import Average
-from segtrial.training.methods import Losses
+from segtrial.training.methods.context import Losses
 from segtrial.training.optimiser import Optimiser
-from segtrial.training.plugins_used import plugins_used
+from segtrial.training.records import Optimisation
 
 logger = logging.getLogger(__name__)
 
@@ -37,19 +36,32 @@ Columns = dict[str, np.ndarray]
 class OutOfMemory(SegtrialError):
     """A training step does not fit the device's memory."""
 
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.plan = plan
+
+    def __str__(self) -> str:
+        return (
+            f"A step of {self.plan.batch} patches of {by(self.plan.patch)} ran out of memory. Lower batch or patch, or "
+            "choose a narrower network; `segtrial init` writes the planned values to a file."
+        )
+
 
 class Descent(ABC):
     """`teacher` is the average of the student's weights. It is the model that every method reports."""
 
+    plugins: Sequence[Definition] = ()
+    """Users' code that the step runs, and that its errors are therefore laid to."""
+
     def __init__(
         self,
         plan: Plan,
-        settings: Settings,
+        optimisation: Optimisation,
         weights: Mapping[str, np.ndarray] | None = None,
         devices: Sequence[str] | None = None,
     ) -> None:
-        self._plan, self.settings = plan, settings
-        self.groups, devices = settings.groups or 1, devices or training_devices()
+        self._plan, self.optimisation, settings = plan, optimisation, optimisation.request
+        self.groups, devices = optimisation.groups, devices or training_devices()
         # As many devices as get an equal number of groups each.
         self._replicas = max(count for count in range(1, len(devices) + 1) if self.groups % count == 0)
         mirrored = self._replicas > 1
@@ -71,14 +83,10 @@ class Descent(ABC):
         try:
             figures = self._traced(tuple(groups), tf.cast(progress, tf.float32), tf.cast(learning_rate, tf.float32))
         except tf.errors.ResourceExhaustedError as error:
-            plan = self._plan
-            raise OutOfMemory(
-                f"A step of {plan.batch} patches of {by(plan.patch)} ran out of memory. Lower batch or patch, or "
-                "choose a narrower network; `segtrial init` writes the planned values to a file."
-            ) from error
+            raise OutOfMemory(self._plan) from error
         except tf.errors.OpError as error:
             if not (self._probing and any(refusal in error.message for refusal in _XLA_REFUSALS)):
-                if not plugins_used(self.settings):
+                if not self.plugins:
                     raise
                 cause = " ".join(error.message.strip().splitlines()[-2:])[:400]
                 raise self._fault(f"a step with this plug-in failed with {type(error).__name__}: {cause}") from error
@@ -122,9 +130,8 @@ class Descent(ABC):
         assign(self._variables(), state)
 
     def _build(self, weights: Mapping[str, np.ndarray] | None) -> None:
-        settings = self.settings
+        settings, precision = self.optimisation.request, self.optimisation.precision
         sliced = settings.convolution == "sliced" or (settings.convolution == "auto" and not has_gpu())
-        precision = training_precision(settings)
         self.student, self.teacher = (self.new_network(sliced, precision) for _ in range(2))
         if weights is not None:
             assign(named_weights(self.student), weights)
@@ -199,5 +206,4 @@ class Descent(ABC):
 
     def _fault(self, message: str) -> FileError:
         """For an error of the step as a whole, which any of the run's plug-ins may have caused."""
-        used = plugins_used(self.settings)
-        return FileError("; ".join(place_of(each.function) for each in used), message)
+        return FileError("; ".join(place_of(each.function) for each in self.plugins), message)

@@ -7,7 +7,7 @@ from typing import Any
 from segtrial.networks.runtime import keras, tf
 from segtrial.plugins.catalogue import Definition
 from segtrial.plugins.faults import fault_at, faults_in
-from segtrial.training.methods import Losses
+from segtrial.training.methods.context import Losses
 
 
 def checked_losses(definition: Definition) -> Callable[..., Losses]:

@@ -9,34 +9,38 @@ from segtrial.models.network import build_network
 from segtrial.models.saved import SavedModel
 from segtrial.networks.runtime import keras, tf
 from segtrial.networks.weights import named_weights, values_of
-from segtrial.plugins.catalogue import find, find_method, find_network
-from segtrial.settings import BASELINE, Settings
+from segtrial.plugins.catalogue import find, find_network
+from segtrial.settings import BASELINE
 from segtrial.training.ancestry import inherited_weights
 from segtrial.training.descent import Columns, Descent
 from segtrial.training.guards import checked_logits, checked_losses
-from segtrial.training.methods import Context, Losses
-from segtrial.training.patches import Group
+from segtrial.training.methods import find_method
+from segtrial.training.methods.context import Context, Losses
+from segtrial.training.patches.group import Group
+from segtrial.training.plugins_used import plugins_used
 from segtrial.training.pseudo_labels import pseudo_label_metrics, tally
+from segtrial.training.records import Recipe
 
 
 class Learner(Descent):
     def __init__(
         self,
         card: ModelCard,
-        settings: Settings,
+        recipe: Recipe,
         weights: Mapping[str, np.ndarray] | None = None,
         devices: Sequence[str] | None = None,
         ancestor: SavedModel | None = None,
     ) -> None:
         """It starts from `weights`, or from those of `ancestor` that fit its labels, or else from random ones."""
-        self._card, self._method = card, find_method(settings.method)
+        self._card, self._recipe, self._method = card, recipe, find_method(recipe.method)
+        self.plugins = plugins_used(recipe.as_settings())
         if ancestor:
-            fresh = values_of(named_weights(build_network(card, seed=settings.seed)))
+            fresh = values_of(named_weights(build_network(card, seed=recipe.request.seed)))
             weights = inherited_weights(ancestor, card, fresh)
-        super().__init__(card.plan, settings, weights, devices)
+        super().__init__(card.plan, recipe, weights, devices)
 
     def new_network(self, sliced: bool, precision: str) -> keras.Layer:
-        return build_network(self._card, sliced, precision, self.settings.seed)
+        return build_network(self._card, sliced, precision, self._recipe.request.seed)
 
     def losses(self, group: Group, progress: tf.Tensor) -> tuple[Losses, Losses]:
         # These arrive in other types, since TensorFlow keeps int32 tensors on the host unless XLA makes them.
@@ -50,8 +54,8 @@ class Learner(Descent):
             teacher=lambda images: tf.stop_gradient(teacher(images)),
             progress=progress,
             classes=self._card.labels.classes,
-            unlabelled_weight=self.settings.unlabelled_weight,
-            loss=checked_losses(find("loss", self.settings.loss)),
+            unlabelled_weight=self._recipe.request.unlabelled_weight,
+            loss=checked_losses(find("loss", self._recipe.loss)),
         )
         awaits_masks = self._method.whole_masks and not group.views.shape[1]
         losses = checked_losses(find_method(BASELINE) if awaits_masks else self._method)(context, group)

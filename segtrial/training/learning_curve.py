@@ -8,7 +8,7 @@ import numpy as np
 from segtrial.data.cache import PreparedCase
 from segtrial.inference.validation import Validator
 from segtrial.inference.windows import count_windows
-from segtrial.settings import Settings
+from segtrial.training.records import Recipe
 
 _COST_FRACTION = 0.06
 _LEAST_CASES, _MOST_CASES = 3, 8
@@ -18,11 +18,11 @@ _LEAST_CASES, _MOST_CASES = 3, 8
 class LearningCurve:
     """Scores a fixed subset of the held-out cases, seldom enough to add under a tenth to the training time."""
 
-    def __init__(self, validator: Validator, cases: Sequence[PreparedCase], settings: Settings) -> None:
+    def __init__(self, validator: Validator, cases: Sequence[PreparedCase], recipe: Recipe) -> None:
         self.validator = validator
         segmenter, plan = validator.segmenter, validator.segmenter.card.plan
         # Costs are in voxels through the network. A training step passes each of its voxels three times.
-        steps = min(settings.epoch_steps, settings.steps or settings.epoch_steps)
+        steps = min(recipe.request.epoch_steps, recipe.budget.steps or math.inf)
         allowance = _COST_FRACTION * 3 * steps * plan.batch * math.prod(plan.patch)
         passes = 2 ** len(segmenter.card.flips) if segmenter.window.flip_average else 1
         shapes = [segmenter.searched_shape(case.facts.image) for case in cases[:_MOST_CASES]]

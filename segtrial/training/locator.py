@@ -18,17 +18,15 @@ from segtrial.inference.locating import Locator
 from segtrial.inference.segmenter import load_locator
 from segtrial.models.card import ModelCard
 from segtrial.models.saved import SavedModel
-from segtrial.planning.budget import divide_budget
-from segtrial.planning.plan import Plan
-from segtrial.settings import Settings
+from segtrial.planning.budget import Budget
 from segtrial.storage.records import Stored
 from segtrial.text import some
+from segtrial.training.cases import pseudo_labelled
 from segtrial.training.learner import Learner
 from segtrial.training.listeners import PartOfRun
 from segtrial.training.loop import Listener, fit
-from segtrial.training.patches import Patches
-from segtrial.training.recipe import pseudo_labelled
-from segtrial.training.records import CHECKPOINT_FILE, PreparedRun
+from segtrial.training.patches.drawing import Patches
+from segtrial.training.records import CHECKPOINT_FILE, PreparedRun, Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +54,8 @@ class Located:
 
     labelled: Sequence[PreparedCase]
     unlabelled: Sequence[PreparedCase]
-    settings: Settings
-    """With the budget that is left."""
+    budget: Budget
+    """What is left of it."""
     model: SavedModel | None = None
     locator: Locator | None = None
     steps: int = 0
@@ -68,14 +66,12 @@ class Located:
 
 def run_locator(prepared: PreparedRun, ancestor: SavedModel | None, folder: Path, listener: Listener) -> Located:
     """`ancestor` is the locator of the model that the run starts from. What `folder` holds is not done again."""
-    card, settings, split = prepared.recipe.card, prepared.recipe.settings, prepared.data.split
-    labelled, unlabelled = prepared.cached(split.labelled), prepared.cached(pseudo_labelled(split, settings))
+    recipe, card, split = prepared.recipe, prepared.card, prepared.data.split
+    labelled, unlabelled = prepared.cached(split.labelled), prepared.cached(pseudo_labelled(split, recipe.method))
     if card.locator is None:
-        return Located(labelled, unlabelled, settings)
-    first, second = divide_budget(settings)
-    # Every method and network gets the same locator, so that they differ only in the second stage.
-    first = first.model_copy(update={name: getattr(Settings(), name) for name in ("method", "loss", "network")})
-    progress = (first.steps or first.minutes or 0) / (settings.steps or settings.minutes or 1)
+        return Located(labelled, unlabelled, recipe.budget)
+    first, rest = recipe.for_locator(), recipe.budget.divided()[1]
+    progress = first.budget.amount / recipe.budget.amount
     coarse = prepared.cached(split.labelled, stage=0)
     if not any(case.classes_entry().points for case in coarse):
         raise InputError("The labelled structures are too thin for a coarse locator to see. Set stages=1.")
@@ -86,17 +82,17 @@ def run_locator(prepared: PreparedRun, ancestor: SavedModel | None, folder: Path
     locator = load_locator(model, card)
     assert locator is not None
     if not (path := folder / "boxes.json").exists():
-        _place_boxes(locator, unlabelled, card.plan, settings).write(path)
+        _place_boxes(locator, unlabelled, recipe).write(path)
     placed = PlacedBoxes.read(path)
     seconds = done.train_seconds + placed.seconds
-    if settings.minutes and second.minutes:
+    if recipe.budget.minutes:
         # A slow start must still leave the second stage something to learn in.
-        second = second.model_copy(update={"minutes": max(settings.minutes - seconds / 60, second.minutes / 2)})
+        rest = Budget(minutes=max(recipe.budget.minutes - seconds / 60, rest.amount / 2))
     boxed = [_cut(unlabelled[index], box_between(*box)) for index, box in placed.boxes.items() if box]
     return Located(
         labelled=[_cut(case, _box_of_mask(case, card)) for case in labelled],
         unlabelled=boxed or [unlabelled[index] for index in placed.boxes],
-        settings=second,
+        budget=rest,
         model=model,
         locator=locator,
         steps=done.step,
@@ -107,15 +103,16 @@ def run_locator(prepared: PreparedRun, ancestor: SavedModel | None, folder: Path
 
 # NumPy's idle BLAS threads spin, which takes cores from TensorFlow.
 @threadpool_limits.wrap(limits=1, user_api="blas")
-def _place_boxes(locator: Locator, cases: Sequence[PreparedCase], plan: Plan, settings: Settings) -> PlacedBoxes:
+def _place_boxes(locator: Locator, cases: Sequence[PreparedCase], recipe: Recipe) -> PlacedBoxes:
+    plan, minutes = recipe.plan, recipe.budget.minutes
     boxes: dict[int, Corners | None] = {}
     started = time.perf_counter()
     # In a random order, so that a pool which is cut short is a fair sample.
-    for index in np.random.default_rng(settings.seed).permutation(len(cases)).tolist():
+    for index in np.random.default_rng(recipe.request.seed).permutation(len(cases)).tolist():
         case = cases[index]
         box = locator.place_box(case.image(), model_spacing(case.facts.image, plan.resampling), plan.patch).box
         boxes[index] = (tuple(part.start for part in box), tuple(part.stop for part in box)) if box else None
-        if settings.minutes and time.perf_counter() - started > _PLACING_FRACTION * 60 * settings.minutes:
+        if minutes and time.perf_counter() - started > _PLACING_FRACTION * 60 * minutes:
             break
     if len(boxes) < len(cases):
         logger.warning(

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -11,7 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from segtrial.errors import SegtrialError
-from segtrial.settings import Settings
+from segtrial.planning.budget import Budget
 from segtrial.system import time_limit
 from segtrial.training.checkpoint import Checkpoint, CheckpointWriter, read_checkpoint
 from segtrial.training.descent import Descent, StepFigures
@@ -40,23 +39,12 @@ class Search(Protocol):
     def __call__(self, guidance: Guidance, progress: float) -> Guidance: ...
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """A warm-up and a cosine decay, fitted to a budget of steps or of minutes."""
-
-    settings: Settings
-
-    def progress(self, step: int, seconds: float) -> float:
-        if self.settings.steps:
-            return step / self.settings.steps
-        assert self.settings.minutes is not None
-        return seconds / (60 * self.settings.minutes)
-
-    def learning_rate(self, step: int, progress: float) -> float:
-        steps = self.settings.steps or _LEAST_STEPS_A_MINUTE * (self.settings.minutes or math.inf)
-        warm_up = min(_WARM_UP_STEPS, steps / 10)
-        decay = (1 + math.cos(math.pi * progress)) / 2
-        return self.settings.learning_rate * min(1.0, (step + 1) / warm_up) * decay
+def learning_rate(peak: float, budget: Budget, step: int, progress: float) -> float:
+    """A warm-up and a cosine decay."""
+    steps = budget.steps or _LEAST_STEPS_A_MINUTE * budget.amount
+    warm_up = min(_WARM_UP_STEPS, steps / 10)
+    decay = (1 + math.cos(math.pi * progress)) / 2
+    return peak * min(1.0, (step + 1) / warm_up) * decay
 
 
 class _Clock:
@@ -93,9 +81,10 @@ def fit(
     `validate` gets each epoch's number and may return a Dice over that many cases. Its time is outside the budget.
     """
     done, guidance = _resume(learner, checkpoint_path, listener)
-    schedule, clock = Schedule(learner.settings), _Clock(done.train_seconds)
-    stream = _stream(learner, feed, guidance, done.step, schedule, clock)
-    step, progress, saving = done.step, schedule.progress(done.step, done.train_seconds), 0.0
+    budget, epoch_steps = learner.optimisation.budget, learner.optimisation.request.epoch_steps
+    clock = _Clock(done.train_seconds)
+    stream = _stream(learner, feed, guidance, done.step, clock)
+    step, progress, saving = done.step, budget.progress(done.step, done.train_seconds), 0.0
     with CheckpointWriter(checkpoint_path, listener.on_epoch) as writer:
         while progress < 1:
             figures: list[StepFigures] = []
@@ -103,19 +92,17 @@ def fit(
             for drawn, planned_progress, rate in stream:
                 figures.append(learner.step(feed.finish(drawn), planned_progress, rate))
                 step, waiting = step + 1, waiting + stream.waited
-                before, progress = progress, schedule.progress(step, clock.seconds())
+                before, progress = progress, budget.progress(step, clock.seconds())
                 listener.on_step(min(progress, 1.0))
                 writer.announce()
-                whole = step % learner.settings.epoch_steps == 0 or (
-                    search and search.first_masks_due(before, progress)
-                )
+                whole = step % epoch_steps == 0 or (search and search.first_masks_due(before, progress))
                 if whole or progress >= 1 or time_limit.near.is_set():
                     break
             losses, tallies = learner.read(figures)
             _require_finite(losses, done.step, float(rate))
             if search and whole and (found := search(guidance, progress)) is not guidance:
                 # Batches that were drawn ahead followed the old guidance, and a resumed run would not repeat them.
-                guidance, stream = found, _stream(learner, feed, found, step, schedule, clock)
+                guidance, stream = found, _stream(learner, feed, found, step, clock)
             clock.stop()
             seconds = clock.seconds() - done.train_seconds
             metrics = {f"loss/{name}": float(values.mean()) for name, values in losses.items()} | {
@@ -134,7 +121,7 @@ def fit(
             done = Checkpoint(epochs=epochs, train_seconds=clock.seconds(), sightings=guidance.points)
             clock.start()
             writer.offer(done, learner.snapshot() | guidance.named_masks())
-            saving, progress = clock.seconds() - done.train_seconds, schedule.progress(step, done.train_seconds)
+            saving, progress = clock.seconds() - done.train_seconds, budget.progress(step, done.train_seconds)
             if time_limit.near.is_set():
                 break
     if time_limit.near.is_set():
@@ -153,18 +140,22 @@ def _resume(learner: Descent, path: Path, listener: Listener) -> tuple[Checkpoin
     return done, guidance
 
 
-def _stream(learner: Descent, feed: Feed, guidance: Guidance, first: int, schedule: Schedule, clock: _Clock) -> Stream:
+def _stream(learner: Descent, feed: Feed, guidance: Guidance, first: int, clock: _Clock) -> Stream:
     """Each step's batches, progress and learning rate.
 
     The two numbers travel with the batches, since copying them to a GPU at the step itself would wait for the step
     before. With a budget of minutes, they are therefore a few steps old.
     """
-    groups = learner.groups
+    groups, budget, peak = learner.groups, learner.optimisation.budget, learner.optimisation.request.learning_rate
 
     def draw(step: int) -> tuple:
-        progress = min(1.0, schedule.progress(step, clock.seconds()))
+        progress = min(1.0, budget.progress(step, clock.seconds()))
         batches = tuple(feed.draw(step * groups + group, guidance) for group in range(groups))
-        return batches, np.array(progress, np.float32), np.array(schedule.learning_rate(step, progress), np.float32)
+        return (
+            batches,
+            np.array(progress, np.float32),
+            np.array(learning_rate(peak, budget, step, progress), np.float32),
+        )
 
     return Stream(draw, first, learner.input_device, feed.any_length)
 

@@ -1,31 +1,98 @@
-"""What is decided before a run's first step: its labels and cases, and the card of the model that it will give."""
+"""From what the user asked and what the data is like, to all that a run does. Only `resolve` decides that."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from segtrial.data.cache import Cache, PreparedCase
-from segtrial.data.components import in_one_piece
-from segtrial.data.facts import CaseFacts, volume_ml
-from segtrial.data.intensity import Normalisation, fit_window, shared_window
-from segtrial.data.labels import Label, LabelEncoding, choose_labels
-from segtrial.data.splits import Split, training_hashes
+from segtrial.data.labels import LabelEncoding, choose_labels
+from segtrial.data.splits import Split, split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
-from segtrial.inference.locating import LOCATOR_WINDOW
-from segtrial.models.card import ModelCard, Stage, Usual
+from segtrial.inference.segmenter import require_flips
+from segtrial.models.card import ModelCard
+from segtrial.models.saved import SavedModel
+from segtrial.networks.builders import with_layers
+from segtrial.networks.devices import training_devices
+from segtrial.networks.precision import training_precision
+from segtrial.networks.spec import abilities_of
+from segtrial.planning.budget import Budget
+from segtrial.planning.method import recommended_method
 from segtrial.planning.normalisation import ct_channels
 from segtrial.planning.plan import Plan
-from segtrial.plugins.catalogue import find_method
-from segtrial.settings import Network, Settings
-from segtrial.text import quoted
+from segtrial.planning.sizing import choose_budget, plan_locator, plan_run
+from segtrial.planning.stages import choose_stages, foreground_ml
+from segtrial.settings import AUTO, Settings
+from segtrial.storage.records import digest
+from segtrial.storage.workspace import Workspace
+from segtrial.training.ancestry import require_unseen_cases, starting_from, with_plan_of
+from segtrial.training.cases import pseudo_labelled
+from segtrial.training.memory import plan_that_fits
+from segtrial.training.methods import find_method
+from segtrial.training.plugins_used import plugin_digest, require_names
+from segtrial.training.records import Optimisation, Recipe, RunData
 
 logger = logging.getLogger(__name__)
-_OFTEN = 0.2
-_FEW_CASES, _LIKE_VOLUMES = 5, 4.0
-"""In so few masks lesions may be single by chance. Unlike organs, they are often absent or differ by this factor."""
+
+
+def resolve(
+    request: Settings,
+    survey: Survey,
+    workspace: Workspace,
+    *,
+    ancestor: SavedModel | None = None,
+    champion: ModelCard | None = None,
+    plan: Plan | None = None,
+) -> Recipe:
+    """Decide what the request leaves open. One that cannot work is refused here, before it leaves a failed run behind.
+
+    Args:
+        ancestor: The model that the run starts from. If `start_from` names it, the run has its plan too.
+        champion: A model whose plan the run follows wherever the request is silent.
+        plan: The plan that a comparison gives all its runs, so that workers of any speed train the same network.
+    """
+    fixed = _fixed(request, survey, ancestor, champion)
+    require_names(fixed)
+    data = select_data(survey, request, workspace)
+    optimisation = optimisation_for(request, fixed.network.name, workspace)
+    split, budget = data.split, optimisation.budget
+    if ancestor and request.start_from:
+        require_unseen_cases(data, ancestor.card, request)
+    if request.window.flip_average:
+        require_flips(request.augment.flips)
+    box_mm = plan.box_mm if plan else choose_stages(split, data.labels, fixed, budget, workspace).box_mm
+    method = _method(request, data, budget, two_stages=bool(box_mm))
+    ct = ct_channels(split.labelled, fixed.normalisation, data.modalities)
+
+    def plan_within(memory_bytes: float) -> Plan:
+        return plan_run(split, fixed, budget, workspace, box_mm, memory_bytes).keeping_negative(not all(ct))
+
+    if plan is None:
+        plan = plan_that_fits(plan_within, optimisation, method, data.labels, survey.channels)
+        # A plug-in's network is tried on the planned patch, and refused if it cannot take that.
+        network = with_layers(plan.network, (*plan.patch, survey.channels), data.labels.classes)
+        plan = plan.model_copy(update={"network": network})
+    return Recipe(
+        **dict(optimisation),
+        method=method,
+        loss=request.loss,
+        plan=plan,
+        locator=_locator(plan, data, ancestor) if box_mm else None,
+        ct=tuple(ct),
+        inputs=_inputs(fixed.model_copy(update={"method": method}), data, ancestor),
+    )
+
+
+def optimisation_for(request: Settings, network_name: str, workspace: Workspace) -> Optimisation:
+    """The decisions that depend on this machine alone."""
+    return Optimisation(
+        request=request,
+        budget=choose_budget(request, workspace),
+        groups=request.groups or len(training_devices()),
+        precision=training_precision(request.precision, abilities_of(network_name)),
+    )
+
+
+def select_data(survey: Survey, request: Settings, workspace: Workspace) -> RunData:
+    split, labels = split_cases(survey, request, workspace), checked_labels(survey, request)
+    return RunData(survey.dataset.source, survey.digest(), split, labels, survey.dataset.modalities)
 
 
 def checked_labels(survey: Survey, settings: Settings) -> LabelEncoding:
@@ -39,136 +106,47 @@ def checked_labels(survey: Survey, settings: Settings) -> LabelEncoding:
     return labels
 
 
-def cases_to_prepare(split: Split, settings: Settings) -> tuple[CaseFacts, ...]:
-    return split.labelled + unlabelled_pool(split, settings) + split.tuning + split.validation
-
-
-def unlabelled_pool(split: Split, settings: Settings) -> tuple[CaseFacts, ...]:
-    return split.unlabelled if find_method(settings.method).unlabelled else ()
-
-
-def pseudo_labelled(split: Split, settings: Settings) -> tuple[CaseFacts, ...]:
-    """The scans that the method treats as unlabelled. Those with a partial mask are among them, for the rest."""
-    partial = tuple(case.without_mask() for case in split.labelled if case.mask and case.mask.partial)
-    return split.unlabelled + partial if find_method(settings.method).unlabelled else ()
-
-
-def case_counts(split: Split, settings: Settings) -> dict[str, int]:
-    """How many cases of each part of the split the run uses."""
-    return {part: len(cases) for part, cases in split} | {"unlabelled": len(unlabelled_pool(split, settings))}
-
-
-def make_card(
-    split: Split, plan: Plan, cache: Cache, settings: Settings, modalities: Sequence[str] | None = None
-) -> ModelCard:
-    """Describe the model to be trained. Of all masks, it reads only those of `split.labelled`."""
-    labelled = [cache.locate(case) for case in split.labelled]
-    seen = split.labelled + unlabelled_pool(split, settings)
-    fractions = _main_fractions(labelled, cache.labels)
-    spacings = np.sort([case.image.spacing for case in seen], axis=1)
-    spreads = np.array([[channel.high - channel.low for channel in case.image.channels] for case in seen])
-    normalisation = _normalisation(labelled, ct_channels(split.labelled, settings, modalities))
-    return ModelCard(
-        stages=(Stage(plan=plan, normalisation=normalisation, window=settings.window),),
-        labels=cache.labels,
-        flips=settings.augment.flips,
-        keep_largest=_keep_largest(fractions, split.labelled, cache.labels, settings),
-        usual_spacing=np.median([case.image.spacing for case in seen], axis=0).tolist(),
-        spacing_range=np.stack([spacings.min(axis=0), spacings.max(axis=0)], axis=1).tolist(),
-        contrast_range=np.stack([spreads.min(axis=0), spreads.max(axis=0)], axis=1).tolist(),
-        trained_on=training_hashes(seen + split.tuning),
-        ct=tuple(ct_channels(split.labelled, Settings(), modalities, warn=False)),
-        usual=dict(_usual(split.labelled, cache.labels)),
-    )
-
-
-def with_locator(card: ModelCard, plan: Plan) -> ModelCard:
-    """The card with a locator before its own."""
-    stage = Stage(plan=plan, normalisation=card.normalisation, window=LOCATOR_WINDOW)
-    return card.model_copy(update={"stages": (stage, *card.stages)})
-
-
-def resolve(settings: Settings, card: ModelCard) -> Settings:
-    """The settings with every planned value filled in, as a run logs them. What tuning cases choose stays empty."""
-    plan = card.plan
-    kinds = {"ct" if window else "zscore" for window in card.normalisation}
-    return settings.model_copy(
-        update={
-            "stages": len(card.stages),
-            "spacing": plan.resampling.spacing,
-            "slices_last": plan.resampling.slices_last,
-            "patch": plan.patch,
-            "batch": plan.batch,
-            "network": Network(name=plan.network.name, levels=plan.levels or None, norm=plan.network.norm),
-            "normalisation": kinds.pop() if len(kinds) == 1 else None,
-            "keep_largest": None if settings.tuning_cases and settings.keep_largest is None else card.keep_largest,
-            "window": settings.window.model_copy(update={"roi": settings.window.roi or plan.patch}),
-        }
-    )
-
-
-def _normalisation(labelled: Sequence[PreparedCase], ct: Sequence[bool]) -> Normalisation:
-    if not any(ct):
-        return (None,) * len(ct)
-    samples = defaultdict(list)
-    for case in labelled:
-        for index, points in case.classes_entry().points.items():
-            samples[index].append(case.image()[tuple(np.transpose(points))])
-    by_label = [np.concatenate(parts, dtype=float) for parts in samples.values()]
-    return tuple(
-        shared_window([fit_window(sample[:, channel]) for sample in by_label]) if is_ct else None
-        for channel, is_ct in enumerate(ct)
-    )
-
-
-def _main_fractions(labelled: Sequence[PreparedCase], labels: LabelEncoding) -> dict[int, list[float]]:
-    """For each label's value, the fraction of it that lies in its largest cluster, in each case that has it."""
-    fractions: dict[int, list[float]] = {label.value: [] for label in labels}
-    for case in labelled:
-        for index, fraction in case.classes_entry().main_share.items():
-            fractions[labels[index - 1].value].append(fraction)
-    if not any(fractions.values()):
-        raise InputError(
-            "The labelled training cases hold no foreground at the planned spacing. "
-            "Raise --labelled, try another --seed, or set a finer spacing."
+def point_out_unused_scans(recipe: Recipe, split: Split) -> None:
+    name, _ = recommended_method(split, recipe.budget, two_stages=bool(recipe.locator))
+    if find_method(name).unlabelled and not find_method(recipe.method).unlabelled:
+        logger.info(
+            "This run leaves %d unlabelled scans unused. `--method auto` would learn from them, with %s.",
+            len(split.unlabelled),
+            name,
         )
-    if absent := [label.name for label in labels if not fractions[label.value]]:
-        logger.warning("No labelled training case holds %s, which the model therefore cannot learn.", quoted(absent))
-    return fractions
 
 
-def _keep_largest(
-    fractions: dict[int, list[float]], labelled: Sequence[CaseFacts], labels: LabelEncoding, settings: Settings
-) -> tuple[int, ...]:
-    if settings.keep_largest is not None:
-        return settings.keep_largest
-    chosen = []
-    for label in labels:
-        found, volumes = fractions[label.value], _volumes(labelled, label)
-        like_an_organ = len(found) >= _FEW_CASES or (volumes and max(volumes) <= _LIKE_VOLUMES * min(volumes))
-        if found and in_one_piece(found) and like_an_organ:
-            chosen.append(label.value)
-    return tuple(chosen)
+def _fixed(request: Settings, survey: Survey, ancestor: SavedModel | None, champion: ModelCard | None) -> Settings:
+    """What the planner may not choose: the user's own values, and those of a model whose plan the run follows."""
+    fixed = starting_from(ancestor.card, request, survey.channels) if ancestor and request.start_from else request
+    if champion:
+        fixed = with_plan_of(champion, fixed, single_slices=all(1 in case.image.shape for case in survey.cases))
+    return fixed
 
 
-def _usual(labelled: Sequence[CaseFacts], labels: LabelEncoding) -> Iterator[tuple[int, Usual]]:
-    for region in labels.scored:
-        values = [value for label in labels if label.value in region.values for value in label.values]
-        merged = Label(name=region.name, values=tuple(values))
-        if present := [volume for volume in _volumes(labelled, merged) if volume]:
-            # A small structure may lie between the drawn slices.
-            always = all(_volumes([case for case in labelled if case.mask and case.mask.known_fraction == 1], merged))
-            touching = sum(not set(values).isdisjoint(case.mask.at_edge) for case in labelled if case.mask)
-            yield (
-                region.number,
-                Usual(
-                    volumes_ml=(min(present), max(present)),
-                    always=always,
-                    at_edge=touching > _OFTEN * len(present),
-                ),
-            )
+def _method(request: Settings, data: RunData, budget: Budget, two_stages: bool) -> str:
+    if request.method == AUTO:
+        name, reason = recommended_method(data.split, budget, two_stages)
+        logger.info("The method is %s, because %s.", name, reason)
+        return name
+    if find_method(request.method).unlabelled and not pseudo_labelled(data.split, request.method):
+        raise InputError(
+            f"{request.method} needs unlabelled scans, and {data.source} has none to train on. "
+            "Add images without masks, or hide some masks with --labelled N."
+        )
+    return request.method
 
 
-def _volumes(labelled: Sequence[CaseFacts], label: Label) -> list[float]:
-    """In ml, from the masks in which the label is drawn wherever it occurs."""
-    return [volume_ml(case, label.values) for case in labelled if case.mask and case.mask.covers(label.values)]
+def _locator(plan: Plan, data: RunData, ancestor: SavedModel | None) -> Plan:
+    if ancestor and ancestor.card.locator:
+        coarse = ancestor.card.locator.plan
+    else:
+        coarse = plan_locator(data.split, plan.resampling.slices_last, foreground_ml(data.split.labelled, data.labels))
+    return coarse.keeping_negative(plan.resampling.keep_negative)
+
+
+def _inputs(fixed: Settings, data: RunData, ancestor: SavedModel | None) -> str:
+    """Plug-ins and the ancestor count by their content. Defaults are left out, so a new setting changes no digest."""
+    values = fixed.model_dump(mode="json", exclude_defaults=True, exclude={"plugins", "start_from"})
+    weights = [ancestor.content()] if ancestor else []
+    return digest(data.digest, data.split.digest(), values, plugin_digest(fixed), *weights)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,8 +13,10 @@ from segtrial.data.labels import LabelEncoding
 from segtrial.data.splits import Split
 from segtrial.models.card import ModelCard
 from segtrial.models.saved import SavedModel
-from segtrial.settings import Settings
-from segtrial.settings.types import Frozen
+from segtrial.planning.budget import Budget
+from segtrial.planning.plan import Plan
+from segtrial.settings import BASELINE, Settings
+from segtrial.settings.types import ON_DISK, Frozen
 from segtrial.storage.records import Stored
 from segtrial.storage.workspace import Workspace
 
@@ -58,16 +60,71 @@ class RunData:
     modalities: tuple[str, ...] | None
 
 
-class Recipe(Stored):
-    """All that was decided before the first step. A run that resumes keeps it, even on another machine."""
+class Optimisation(Frozen):
+    """How a network is trained, whether it segments or registers."""
 
-    VERSION = 1
+    request: Settings
+    """What the user asked. It holds the seed, the optimiser and all else that needs no decision."""
+    budget: Budget
+    groups: int
+    precision: str
 
-    settings: Settings
-    """As requested, with the budget, the precision and the number of groups filled in. The plan is in `card`."""
-    card: ModelCard
+
+class Recipe(Optimisation):
+    """All that `resolve` decided for a run. A run that resumes keeps it, even on another machine."""
+
+    method: str
+    loss: str
+    plan: Plan
+    """That of the stage that draws the mask."""
+    locator: Plan | None
+    ct: tuple[bool, ...]
+    """Which channels are normalised as CT."""
     inputs: str
-    """A digest of the data, the split, the requested settings and the plug-ins' source."""
+    """A digest of the data, the split, the settings, the plug-ins' source and any starting weights."""
+
+    def for_locator(self) -> Self:
+        """The recipe of the first of two stages. It is the same for every method and loss, so they compare fairly."""
+        own = {"method": BASELINE, "loss": Settings().loss, "plan": self.locator, "locator": None}
+        return self.model_copy(update=own | {"budget": self.budget.divided()[0]})
+
+    def as_settings(self) -> Settings:
+        """Settings that would repeat the run and leave nothing to decide, as it logs them."""
+        plan, request, kinds = self.plan, self.request, {"ct" if is_ct else "zscore" for is_ct in self.ct}
+        decided = {
+            **dict(self.budget),
+            **{name: getattr(self, name) for name in ("method", "loss", "groups", "precision")},
+            **plan.as_settings(),
+            "dimensions": 2 if request.start_from and plan.is_2d else request.dimensions,
+            "normalisation": kinds.pop() if len(kinds) == 1 else None,
+            "window": request.window.model_copy(update={"roi": request.window.roi or plan.patch}),
+        }
+        return request.model_copy(update=decided)
+
+
+def _decisions_apart(old: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 wrote the decisions into the settings, and had the plans only in the card."""
+    settings, card = old["settings"], ModelCard.model_validate(old["card"], context=ON_DISK)
+    recipe = {
+        "request": settings,
+        "budget": {name: settings[name] for name in ("steps", "minutes")},
+        **{name: settings[name] for name in ("method", "loss", "groups", "precision")},
+        "plan": card.plan,
+        "locator": card.locator and card.locator.plan,
+        "ct": [window is not None for window in card.normalisation],
+        "inputs": old["inputs"],
+    }
+    return {"recipe": recipe, "card": old["card"]}
+
+
+class RecipeFile(Stored):
+    """What a run's folder holds before the first step."""
+
+    VERSION = 2
+    MIGRATIONS = {1: _decisions_apart}
+
+    recipe: Recipe
+    card: ModelCard
 
 
 @dataclass(frozen=True)
@@ -75,6 +132,8 @@ class PreparedRun:
     """A run whose scans are in the cache, and that is ready to train."""
 
     recipe: Recipe
+    card: ModelCard
+    """That of the model that the run will give."""
     data: RunData
     workspace: Workspace
     plugin_digest: str
@@ -84,14 +143,11 @@ class PreparedRun:
 
     def starting_model(self) -> SavedModel | None:
         """The ancestor, if the run takes its weights."""
-        return (
-            SavedModel.read(self.ancestor) if self.ancestor and self.recipe.settings.start_with == "weights" else None
-        )
+        return SavedModel.read(self.ancestor) if self.ancestor and self.recipe.request.start_with == "weights" else None
 
     def cached(self, cases: Sequence[CaseFacts], stage: int = -1) -> list[PreparedCase]:
         """The cases on a stage's grid. Any that `clean` has removed since are prepared again."""
-        card = self.recipe.card
-        return Cache(self.workspace, card.stages[stage].plan.resampling, card.labels).prepare(cases)
+        return Cache(self.workspace, self.card.stages[stage].plan.resampling, self.card.labels).prepare(cases)
 
 
 class Epoch(Frozen):

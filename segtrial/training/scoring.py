@@ -13,7 +13,7 @@ from segtrial.training.records import TrainedRun
 def score_run(trained: TrainedRun, progress: Progress | None = None, *, pictures: bool = False) -> Scores:
     """Scores of the saved model, on whole volumes and their original grids, with all warnings about the run."""
     prepared = trained.prepared
-    settings, split = prepared.recipe.settings, prepared.data.split
+    settings, split = prepared.recipe.request, prepared.data.split
     validator = Validator(Segmenter.load(SavedModel.read(trained.model)), prepared.workspace)
     scores = validator.score(prepared.cached(split.validation), settings.tolerance_mm, progress, pictures=pictures)
     taught = {value for case in split.labelled if case.mask for value in case.mask.counts}

@@ -19,7 +19,7 @@ from segtrial.training.learning_curve import LearningCurve
 from segtrial.training.listeners import CollapseWarner, PartOfRun
 from segtrial.training.locator import run_locator
 from segtrial.training.loop import Listener, fit
-from segtrial.training.patches import Patches
+from segtrial.training.patches.drawing import Patches
 from segtrial.training.patches.scouting import Scout
 from segtrial.training.plugins_used import require_unchanged
 from segtrial.training.post_processing import choose_post_processing, describe_post_processing
@@ -30,7 +30,7 @@ from segtrial.training.records import (
     PROFILE_FOLDER,
     RECIPE_FILE,
     PreparedRun,
-    Recipe,
+    RecipeFile,
     TrainedRun,
 )
 from segtrial.training.tracing import tracing
@@ -41,36 +41,37 @@ logger = logging.getLogger(__name__)
 def train_model(prepared: PreparedRun, folder: Path | str, listener: Listener | None = None) -> TrainedRun:
     """Train until the budget is spent, from the checkpoint in `folder` if there is one. The model is written there."""
     folder = Path(folder).expanduser().absolute()
-    require_unchanged(prepared.recipe.settings, prepared.plugin_digest)
-    with _claimed(folder, prepared) as recipe:
-        return _train(replace(prepared, recipe=recipe), folder, listener or Listener())
+    require_unchanged(prepared.recipe.as_settings(), prepared.plugin_digest)
+    with _claimed(folder, prepared) as stored:
+        return _train(replace(prepared, recipe=stored.recipe, card=stored.card), folder, listener or Listener())
 
 
 def _train(prepared: PreparedRun, folder: Path, listener: Listener) -> TrainedRun:
-    card, settings, split = prepared.recipe.card, prepared.recipe.settings, prepared.data.split
+    card, settings, split = prepared.card, prepared.recipe.request, prepared.data.split
     ancestor = prepared.starting_model()
     if (checkpoint := folder / CHECKPOINT_FILE).exists() or (folder / LOCATOR_FOLDER).exists():
         logger.info("Resuming from the last checkpoint.")
     first = run_locator(prepared, ancestor.locator if ancestor else None, folder / LOCATOR_FOLDER, listener)
-    learner = Learner(card, first.settings, ancestor=ancestor)
+    recipe = prepared.recipe.model_copy(update={"budget": first.budget})
+    learner = Learner(card, recipe, ancestor=ancestor)
     validator = Validator(Segmenter(card, as_predictor(learner.teacher), locator=first.locator), prepared.workspace)
-    curve = LearningCurve(validator, prepared.cached(split.validation), first.settings)
+    curve = LearningCurve(validator, prepared.cached(split.validation), recipe)
     listener = CollapseWarner(PartOfRun(listener, first.progress, 1.0), card.labels, settings.epoch_steps)
     with tracing(folder / PROFILE_FOLDER, listener) if settings.profile else nullcontext(listener) as listening:
-        patches = Patches(first.labelled, first.unlabelled, card, first.settings)
+        patches = Patches(first.labelled, first.unlabelled, card, recipe)
         done = fit(learner, patches, checkpoint, listening, curve, len(curve.cases), Scout(patches, learner.teacher))
     if split.tuning and settings.keep_largest is None:
         tuning = prepared.cached(split.tuning)
         card = choose_post_processing(card, learner.teacher, tuning, prepared.workspace, first.locator)
     with_sample_logits(SavedModel.of_stages(card, learner.weights(), first.model)).write(folder / MODEL_FOLDER)
     steps, seconds = first.steps + done.step, first.seconds + done.train_seconds
-    logger.info("Trained %s for %d steps in %.0f seconds.", settings.method, steps, seconds)
+    logger.info("Trained %s for %d steps in %.0f seconds.", recipe.method, steps, seconds)
     logger.info("%s", describe_post_processing(card, settings, len(split.labelled)))
     return TrainedRun(prepared, folder / MODEL_FOLDER, card.keep_largest, steps, seconds, done.epochs)
 
 
 @contextmanager
-def _claimed(folder: Path, prepared: PreparedRun) -> Iterator[Recipe]:
+def _claimed(folder: Path, prepared: PreparedRun) -> Iterator[RecipeFile]:
     """Hold the folder, and give the recipe to follow: that of the run's first start, even on another machine."""
     with ExitStack() as held:
         try:
@@ -80,7 +81,7 @@ def _claimed(folder: Path, prepared: PreparedRun) -> Iterator[Recipe]:
         if not (path := folder / RECIPE_FILE).exists():
             if taken := [name for name in (CHECKPOINT_FILE, LOCATOR_FOLDER, MODEL_FOLDER) if (folder / name).exists()]:
                 raise FileError(folder, f"already holds '{taken[0]}', which is not this run's. Give another folder.")
-            prepared.recipe.write(path)
-        if (recipe := Recipe.read(path)).inputs != prepared.recipe.inputs:
+            RecipeFile(recipe=prepared.recipe, card=prepared.card).write(path)
+        if (stored := RecipeFile.read(path)).recipe.inputs != prepared.recipe.inputs:
             raise FileError(folder, "holds a run with other data, settings or plug-ins. Give another folder.")
-        yield recipe
+        yield stored

@@ -11,7 +11,6 @@ from segtrial.data.labels import choose_labels
 from segtrial.data.resampling import Resampling, apply_weights, axis_weights
 from segtrial.errors import FileError, InputError
 from segtrial.planning.normalisation import ct_channels
-from segtrial.settings import Settings
 from tests.support import blob, save, survey, write_cases
 
 
@@ -101,10 +100,10 @@ def test_declared_ct_that_is_not_in_hounsfield_units_is_z_scored(data, workspace
     save(data / "images" / "a.nii", np.float32(image / 150))
     save(data / "labels" / "a.nii", mask)
     cases = survey(data, workspace).labelled
-    assert ct_channels(cases, Settings(), ["CT"]) == [False]
+    assert ct_channels(cases, None, ["CT"]) == [False]
     assert "z-scored" in warnings_logged[-1]
     with pytest.raises(InputError, match="needs Hounsfield units"):
-        ct_channels(cases, Settings(normalisation="ct"), None)
+        ct_channels(cases, "ct", None)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -76,7 +76,7 @@ def test_every_format_gives_the_same_arrays_and_a_mask_on_the_scans_own_voxels(t
 
         [scan_path] = case.facts.case.images
         source = sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(scan_path)) if scan_path.is_dir() else str(scan_path)
-        scan, model = sitk.ReadImage(source, sitk.sitkFloat32), thresholding(prepared.recipe.card, level=1.5)
+        scan, model = sitk.ReadImage(source, sitk.sitkFloat32), thresholding(prepared.card, level=1.5)
         bright = sitk.GetArrayFromImage(scan) >= 100
         for wanted in ("same", "seg.nrrd"):
             [written] = predict_files([model], root / "images", tmp_path / "out" / kind, format=wanted).outputs

@@ -67,7 +67,7 @@ def test_odd_voxel_sizes_and_volumes_are_named(data, workspace):
 
 @pytest.mark.parametrize("padding", [None, -2000, -976])
 def test_a_ct_model_warns_of_a_scan_without_its_intercept(data, workspace, tmp_path, padding):
-    model = thresholding(library.prepare(write(data, ct), for_blobs(), workspace=workspace.root).recipe.card)
+    model = thresholding(library.prepare(write(data, ct), for_blobs(), workspace=workspace.root).card)
     stored = ct(9) + 1024
     stored[0] = padding or stored[0]
     for voxels, count in ((ct(9), 0), (stored, 1)):
@@ -86,8 +86,8 @@ def test_signed_mri_is_z_scored_and_never_clipped(data, workspace, told):
         (data / "dataset.json").write_text(json.dumps({"channel_names": {"0": "PSIR"}}))
     settings = for_blobs(normalisation="zscore" if told == "by the setting" else None, fold="all")
     prepared = library.prepare(data, settings, workspace=workspace.root)
-    assert prepared.recipe.card.normalisation == (None,)
-    predicted = load_scan([thresholding(prepared.recipe.card)], read_image([data / "images" / "case0.nii.gz"]))
+    assert prepared.card.normalisation == (None,)
+    predicted = load_scan([thresholding(prepared.card)], read_image([data / "images" / "case0.nii.gz"]))
     for voxels in (prepared.cached(prepared.data.split.labelled)[0].image(), predicted.voxels[0]):
         np.testing.assert_array_equal(voxels[..., 0], signed(0))
 
@@ -100,7 +100,7 @@ def test_regions_are_measured_and_scored_as_unions(data, workspace, tmp_path):
     prepared = library.prepare(data, for_blobs(), workspace=workspace.root)
     assert [label.values for label in prepared.data.labels] == [(1,), (2,)]
     # Both predictions call the whole of it core.
-    validator = Validator(thresholding(prepared.recipe.card, level=1.5), workspace)
+    validator = Validator(thresholding(prepared.card, level=1.5), workspace)
     scores = validator.score(cases := prepared.cached(prepared.data.split.validation), 2.0)
     expected = {"whole": 1, "core": pytest.approx(2 / 3)}
     assert {scores.label_names[row.label]: row.dice for row in scores.cases} == expected

@@ -4,11 +4,12 @@ import pytest
 from segtrial.data.facts import ImageFacts
 from segtrial.errors import InputError
 from segtrial.planning.architecture import total_stride, training_bytes, training_flops
-from segtrial.planning.budget import step_flops
+from segtrial.planning.budget import Budget
 from segtrial.planning.plan import make_plan
+from segtrial.planning.sizing import default_gpu_minutes, step_flops
 from segtrial.settings import Settings
 
-CPU, GPU = step_flops(Settings(minutes=10), "cpu", 112e9), step_flops(Settings(minutes=120), "gpu", 100e12)
+CPU, GPU = step_flops(Budget(minutes=10), "cpu", 112e9), step_flops(Budget(minutes=120), "gpu", 100e12)
 
 
 def image(shape, spacing):
@@ -64,8 +65,8 @@ def test_a_short_time_keeps_the_resolution_but_not_a_wide_network():
 
 
 def test_only_a_timed_run_depends_on_measured_speed():
-    assert step_flops(Settings(steps=3000), "cpu", 1e11) == step_flops(Settings(steps=3000), "cpu", 1e12)
-    assert step_flops(Settings(minutes=15), "cpu", 1e11) < step_flops(Settings(minutes=15), "cpu", 1e12)
+    assert step_flops(Budget(steps=3000), "cpu", 1e11) == step_flops(Budget(steps=3000), "cpu", 1e12)
+    assert step_flops(Budget(minutes=15), "cpu", 1e11) < step_flops(Budget(minutes=15), "cpu", 1e12)
 
 
 def test_an_impossible_window_is_refused_with_the_nearest_sizes():
@@ -80,3 +81,15 @@ def test_a_plan_fits_the_gpu_s_memory(dimensions):
         plan = make_plan([CT], settings, GPU, 300e9, memory_bytes=gib * 2**30)
         assert 0.3 < plan.batch * training_bytes(plan.patch, plan.levels) / (gib * 2**30) <= 1
     assert make_plan([CT], settings, GPU, memory_bytes=80 * 2**30) == unlimited
+
+
+def test_ten_minutes_on_a_fast_gpu_plan_a_network_of_nnunet_s_size():
+    """An A100 multiplies 16-bit matrices at about 250 TFLOP/s."""
+    plan = make_plan([CT], Settings(), step_flops(Budget(minutes=10), "gpu", 250e12), 300e9)
+    assert plan.resampling.spacing == (0.8, 0.8, 2.5)
+    assert [level.channels for level in plan.levels] == [32, 64, 128, 256, 320, 320]
+    assert np.prod(plan.patch) > 0.9 * 128**3
+
+
+def test_a_faster_gpu_gets_a_shorter_default_budget():
+    assert [default_gpu_minutes(speed) for speed in (10e12, 100e12, 250e12, 2000e12)] == [120, 90, 30, 10]

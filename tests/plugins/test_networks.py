@@ -10,9 +10,8 @@ from segtrial.inference.segmenter import Segmenter
 from segtrial.models.saved import SavedModel
 from segtrial.networks.runtime import keras, tf
 from segtrial.plugins import loading
-from segtrial.training.learner import Learner
 from tests.networks.test_layers import assert_same_with_gradients, random
-from tests.support import assert_same_arrays, losses_of, set_up, state_of, tiny, write_plugin
+from tests.support import assert_same_arrays, learner_for, losses_of, set_up, state_of, tiny, write_plugin
 
 STATEFUL = """
 @extend.network("mine")
@@ -88,7 +87,7 @@ def test_the_fast_layer_dilates_like_the_stock_one():
 
 def test_batch_norm_dropout_and_frozen_layers_in_student_and_teacher(phantoms, workspace, tmp_path):
     *_, card, patches = set_up(phantoms, workspace, settings := settings_for(tmp_path, STATEFUL, method="mean-teacher"))
-    learner, means = Learner(card, settings), []
+    learner, means = learner_for(card, settings), []
     before = state_of(learner)
     for step in range(3):
         losses = losses_of(learner, [group := patches.group(step)], 0.9, 0.01)
@@ -187,7 +186,7 @@ def as_predictor_of(saved, settings):
     """From the network as the plug-in builds it."""
     from segtrial.models.network import as_predictor
 
-    return as_predictor(Learner(saved.card, settings, saved.weights).teacher)
+    return as_predictor(learner_for(saved.card, settings, saved.weights).teacher)
 
 
 def test_a_window_that_the_network_cannot_take_is_refused(phantoms, workspace, tmp_path):

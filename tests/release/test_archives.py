@@ -121,11 +121,15 @@ def test_a_registration_model_aligns_and_scores_as_it_did(prefect_api, release, 
 
 
 def test_a_stopped_registration_is_listed_and_its_command_ends_as_it_would_have(prefect_api, release, tmp_path):
-    # Its folder is named after the source that began it, so another version starts from the first step.
     stored = release.registration
     assert api.runs(stored["stopped"], **release.at).runs[0].status == "KILLED"
     settings = api.Settings(**stored["settings"], name="stopped-aligning")
-    result = api.registration_train(release.data, settings, **release.at)
+    with pytest.raises(api.InputError, match="other scans"):
+        api.registration_train(
+            release.data, settings.model_copy(update={"fold": 1}), resume=stored["stopped"], **release.at
+        )
+    result = api.registration_train(release.data, settings, resume=stored["stopped"], **release.at)
+    assert len(list(tmp_path.glob("workspace/registrations/*/model"))) == 2
     assert result.steps == stored["trained"]["steps"]
     for name in ("dice_before", "dice", "log_jacobian_sd"):
         assert result.metrics[name] == pytest.approx(stored["trained"]["metrics"][name], abs=0.02)

@@ -73,16 +73,17 @@ def assert_as_if_unbroken(trained, workspace, result):
 @pytest.mark.parametrize(
     ("fault", "saved_step"),
     [
-        (("segtrial.data.cache", "_store", "7"), None),
-        (("segtrial.training.loop", "_require_finite", "45"), 40),
-        (("numpy", "savez", "2"), 20),
+        (("segtrial.data.cache", "_store", "7"), {None}),
+        # At the last epoch's end. Whether the second one's checkpoint was due depends on the machine.
+        (("segtrial.training.loop", "_require_finite", "3"), {20, 40}),
+        (("numpy", "savez", "2"), {20}),
     ],
     ids=["preparation", "training", "checkpoint write"],
 )
 def test_a_killed_run_resumes_exactly(trained, phantoms, workspace, prefect_api, fault, saved_step):
     done, run = sabotaged(trained, phantoms, workspace, *fault, "kill")
     assert done.returncode == -signal.SIGKILL, done.stderr
-    assert (read_checkpoint(run.checkpoint)[0].step if run.checkpoint.exists() else None) == saved_step
+    assert (read_checkpoint(run.checkpoint)[0].step if run.checkpoint.exists() else None) in saved_step
     (flow_run,) = (marker.name for marker in workspace.flows.glob("*-*-*-*-*"))
     with pytest.raises(api.InputError):
         api.resume("any other command", workspace=workspace.root)

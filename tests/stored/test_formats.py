@@ -14,9 +14,8 @@ from segtrial.settings import Level
 from segtrial.settings.types import Frozen
 from segtrial.storage.records import Stored, digest, same_values
 from segtrial.training.checkpoint import Checkpoint, read_checkpoint
-from segtrial.training.learner import Learner
 from tests.stored import schemas
-from tests.support import assert_same_arrays, set_up, state_of, tiny
+from tests.support import assert_same_arrays, learner_for, set_up, state_of, tiny
 
 
 def test_no_stored_format_changes_without_a_version_and_a_migration():
@@ -79,7 +78,7 @@ def test_format_1_had_the_weights_in_the_order_of_keras(levels):
 @pytest.mark.parametrize(("precision", "levels"), [("float32", 3), ("float16", 1), ("float16", 2)])
 def test_a_checkpoint_of_format_1_gets_its_names(phantoms, workspace, tmp_path, precision, levels):
     settings = tiny(precision=precision, network={"levels": [{"channels": 4}] * levels})
-    learner = Learner(set_up(phantoms, workspace, settings)[2], settings)
+    learner = learner_for(set_up(phantoms, workspace, settings)[2], settings)
     in_order = [*learner.student.weights, *learner.teacher.weights, *learner.optimiser.variables]
     for number, variable in enumerate(in_order):
         variable.assign(np.full(variable.shape, number, variable.dtype))
@@ -92,7 +91,7 @@ def test_a_checkpoint_of_format_1_gets_its_names(phantoms, workspace, tmp_path, 
 
 def test_weights_are_found_by_name_and_a_missing_one_is_named(phantoms, workspace, tmp_path):
     card = set_up(phantoms, workspace, settings := tiny())[2]
-    weights, images = Learner(card, settings).weights(), np.random.default_rng(0).random((1, 16, 16, 16, 1), "f")
+    weights, images = learner_for(card, settings).weights(), np.random.default_rng(0).random((1, 16, 16, 16, 1), "f")
     SavedModel(card, dict(reversed(weights.items()))).write(tmp_path)
     straight, backwards = (Segmenter.load(model) for model in (SavedModel(card, weights), SavedModel.read(tmp_path)))
     np.testing.assert_array_equal(straight.predictor(images), backwards.predictor(images))

@@ -26,16 +26,16 @@ def prepare(data, ancestor, workspace, **settings):
 
 
 def learner_of(prepared):
-    return Learner(prepared.recipe.card, prepared.recipe.settings, ancestor=prepared.starting_model())
+    return Learner(prepared.card, prepared.recipe, ancestor=prepared.starting_model())
 
 
 def test_a_run_has_its_ancestors_plan_and_weights_and_scores_none_of_its_cases(ancestor, data, workspace):
     write_cases(data, 20, values=(1, 2))
     old = SavedModel.read(ancestor)
     prepared = prepare(data, ancestor, workspace)
-    assert prepared.recipe.card.plan == old.card.plan
+    assert prepared.card.plan == old.card.plan
     assert_same_arrays(learner_of(prepared).weights(), old.weights)
-    assert set(old.card.trained_on) < set(prepared.recipe.card.trained_on)
+    assert set(old.card.trained_on) < set(prepared.card.trained_on)
     runs = [prepare(data, ancestor, workspace, fold=fold) for fold in range(5)]
     scored = sorted(int(case.name[4:]) for run in runs for case in run.data.split.validation)
     assert scored == list(range(5, 20))
@@ -108,6 +108,6 @@ def test_a_model_that_z_scored_ct_goes_on_doing_so(data, workspace, tmp_path):
         save(data / "images" / f"{index}.nii", 8 * image - 1000)
         save(data / "labels" / f"{index}.nii", mask)
     first = library.prepare(data, for_blobs(fold="all", normalisation="zscore"), workspace=workspace.root)
-    SavedModel(first.recipe.card, {}).write(tmp_path / "model")
+    SavedModel(first.card, {}).write(tmp_path / "model")
     second = prepare(data, tmp_path / "model", workspace, fold="all")
-    assert (second.recipe.card.normalisation, second.warnings) == ((None,), ())
+    assert (second.card.normalisation, second.warnings) == ((None,), ())

@@ -12,15 +12,14 @@ from segtrial.errors import SegtrialError
 from segtrial.networks.devices import warn_of_idle_gpu
 from segtrial.networks.precision import gpu_precision
 from segtrial.networks.runtime import has_gpu, tf
-from segtrial.plugins.catalogue import find_method
 from segtrial.settings import MethodName
 from segtrial.system.machine import quota_cores, usable_cores
 from segtrial.training import descent
-from segtrial.training.learner import Learner
+from segtrial.training.methods import find_method
 from segtrial.training.patches import drawing
 from segtrial.training.records import Guidance
 from segtrial.training.stream import Stream
-from tests.support import EXAMPLES, losses_of, set_up, tiny, write_plugin
+from tests.support import EXAMPLES, learner_for, losses_of, set_up, tiny, write_plugin
 
 METHODS = [*get_args(MethodName), "self-training"]
 MASKS = Guidance({0: ((5, 5, 5),)}, {0: np.ones((6, 6, 6), np.uint8)})
@@ -28,7 +27,7 @@ MASKS = Guidance({0: ((5, 5, 5),)}, {0: np.ones((6, 6, 6), np.uint8)})
 
 def update(card, settings, patches, steps=1, **options):
     """How the student's and the teacher's weights change, and the last losses."""
-    learner, groups = Learner(card, settings, **options), settings.groups or 1
+    learner, groups = learner_for(card, settings, **options), settings.groups or 1
 
     def weights():
         return np.concatenate(
@@ -58,7 +57,7 @@ def test_sixteen_bits_follow_float32(phantoms, workspace, precision):
 
 def test_float16_skips_a_step_whose_scaled_gradients_overflow(phantoms, workspace):
     *_, card, patches = set_up(phantoms, workspace, settings := tiny(precision="float16", batch=2))
-    learner = Learner(card, settings)
+    learner = learner_for(card, settings)
     learner.optimiser.dynamic_scale.assign(2.0**60)
     before = learner.student.get_weights()[0]
     learner.step([patches.group(0)], 0.5, 0.01)
@@ -86,13 +85,13 @@ def test_only_a_step_that_xla_cannot_compile_is_tried_without(
     settings = tiny(plugins=write_plugin(tmp_path, body), loss="on-the-host", precision="float32")
     *_, card, patches = set_up(phantoms, workspace, settings)
     monkeypatch.setattr(descent, "has_gpu", lambda: True)
-    assert np.isfinite(losses_of(Learner(card, settings), [patches.group(0)], 0.5, 0.01)["on-the-host"])
+    assert np.isfinite(losses_of(learner_for(card, settings), [patches.group(0)], 0.5, 0.01)["on-the-host"])
     assert "XLA cannot compile" in warnings_logged.pop()
 
     def broken(*_):
         raise tf.errors.UnknownError(None, None, "cuDNN launch failure")
 
-    learner = Learner(card, tiny(precision="float32"))
+    learner = learner_for(card, tiny(precision="float32"))
     learner._traced = broken
     with pytest.raises(tf.errors.UnknownError):
         learner.step([patches.group(0)], 0.5, 0.01)
@@ -109,7 +108,7 @@ def test_every_method_on_two_devices_gives_the_update_of_one(phantoms, workspace
 
 def test_running_out_of_memory_names_the_settings_to_lower(phantoms, workspace):
     *_, card, patches = set_up(phantoms, workspace, settings := tiny())
-    learner = Learner(card, settings)
+    learner = learner_for(card, settings)
     learner._traced = lambda *_: tf.fill([2**24, 2**24], 1.0)
     with pytest.raises(SegtrialError, match=r"ran out of memory\. Lower batch or patch"):
         learner.step([patches.group(0)], 0.5, 0.01)
@@ -192,6 +191,6 @@ if __name__ == "__main__":
     own = {"method": "entropy", "loss": "focal", "network": {"name": "small"}, "plugins": EXAMPLES / "plugin.py"}
     prepared = library.prepare(sys.argv[1], tiny(**own), workspace=sys.argv[2])
     trained = library.train_model(prepared, Path(sys.argv[2]) / "plug-in")
-    assert (prepared.recipe.settings.groups, trained.steps) == (2, 4)
+    assert (prepared.recipe.groups, trained.steps) == (2, 4)
     assert trained.epochs[1].metrics["loss/focal"] < trained.epochs[0].metrics["loss/focal"]
     print("plug-in")

@@ -8,15 +8,15 @@ from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
 from segtrial.models.network import as_predictor
 from segtrial.networks.runtime import tf
+from segtrial.planning.budget import Budget
 from segtrial.settings import Settings
 from segtrial.system import time_limit
 from segtrial.training import checkpoint
 from segtrial.training.checkpoint import read_checkpoint
-from segtrial.training.learner import Learner
-from segtrial.training.loop import Schedule, fit
+from segtrial.training.loop import fit, learning_rate
 from segtrial.training.patches.scouting import Scout
 from segtrial.training.post_processing import choose_post_processing, describe_post_processing
-from tests.support import Recorder, assert_same_arrays, blob, save, set_up, state_of, tiny, write_cases
+from tests.support import Recorder, assert_same_arrays, blob, learner_for, save, set_up, state_of, tiny, write_cases
 
 
 def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(phantoms, workspace, tmp_path):
@@ -26,7 +26,7 @@ def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(phantoms, w
                 raise KeyboardInterrupt
 
     *_, card, patches = set_up(phantoms, workspace, settings := tiny(method="mean-teacher", steps=7))
-    unbroken, resumed, recorder = Learner(card, settings), Learner(card, settings), Recorder()
+    unbroken, resumed, recorder = learner_for(card, settings), learner_for(card, settings), Recorder()
     fit(unbroken, patches, tmp_path / "a.npz", Recorder())
     with pytest.raises(KeyboardInterrupt):
         fit(resumed, patches, tmp_path / "b.npz", Interrupter())
@@ -47,7 +47,7 @@ def test_scouting_and_a_time_limit_in_mid_epoch_keep_a_run_repeatable(data, work
         method=method, fold="all", labelled=1, steps=60, epoch_steps=15, spacing=[1, 1, 1], batch=2, learning_rate=0.03
     )
     *_, card, patches = set_up(data, workspace, settings)
-    unbroken, resumed = Learner(card, settings), Learner(card, settings)
+    unbroken, resumed = learner_for(card, settings), learner_for(card, settings)
     done = fit(unbroken, patches, tmp_path / "a.npz", Recorder(), search=Scout(patches, unbroken.teacher))
     assert sorted(done.sightings) == [0, 1, 2]
     assert "guess/foreground_share" in done.epochs[-1].metrics
@@ -74,7 +74,7 @@ def test_nothing_is_read_from_the_device_between_the_ends_of_epochs(
     *_, card, patches = set_up(
         phantoms, workspace, settings := tiny(method="mean-teacher", steps=12, epoch_steps=6), on_device
     )
-    learner, counter, reads, tensor = Learner(card, settings), Counter(), set(), type(tf.constant(0))
+    learner, counter, reads, tensor = learner_for(card, settings), Counter(), set(), type(tf.constant(0))
 
     def noting(original):
         def read(*arguments, **options):
@@ -108,7 +108,7 @@ def test_checkpoints_go_by_time_in_another_thread_and_no_epoch_is_logged_before_
     monkeypatch.setattr(checkpoint, "write_checkpoint", noted)
     monkeypatch.setattr(checkpoint, "_LEAST_SECONDS", 3600)
     *_, card, patches = set_up(phantoms, workspace, settings := tiny(steps=10))
-    fit(Learner(card, settings), patches, tmp_path / "a.npz", checker := Checker())
+    fit(learner_for(card, settings), patches, tmp_path / "a.npz", checker := Checker())
     assert written == [(2, False), (10, False)]
     assert [epoch.step for epoch in checker.epochs] == [2, 4, 6, 8, 10]
 
@@ -116,7 +116,7 @@ def test_checkpoints_go_by_time_in_another_thread_and_no_epoch_is_logged_before_
 @pytest.mark.parametrize("xla", [False, True])
 def test_later_steps_do_not_change_a_snapshot(phantoms, workspace, xla):
     *_, card, patches = set_up(phantoms, workspace, settings := tiny(xla=xla, precision="float32"))
-    learner = Learner(card, settings)
+    learner = learner_for(card, settings)
     learner.step([patches.group(0)], 0.5, 0.01)
     snapshot, before = learner.snapshot(), state_of(learner)
     learner.step([patches.group(1)], 0.5, 0.01)
@@ -127,14 +127,14 @@ def test_later_steps_do_not_change_a_snapshot(phantoms, workspace, xla):
 def test_a_loss_that_is_not_finite_stops_the_run(phantoms, workspace, tmp_path):
     *_, card, patches = set_up(phantoms, workspace, settings := tiny(learning_rate=1e30, steps=20))
     with pytest.raises(SegtrialError, match=r"loss became (nan|inf) at step \d+.*Lower learning_rate"):
-        fit(Learner(card, settings), patches, tmp_path / "a.npz", Recorder())
+        fit(learner_for(card, settings), patches, tmp_path / "a.npz", Recorder())
 
 
 def test_the_schedule_fits_either_budget():
-    timed, counted = Schedule(Settings(minutes=2, learning_rate=1)), Schedule(Settings(steps=100, learning_rate=1))
+    timed, counted = Budget(minutes=2), Budget(steps=100)
     assert timed.progress(7, 60) == counted.progress(50, 1e9) == 0.5
-    assert [counted.learning_rate(step, step / 100) for step in (0, 50, 100)] == pytest.approx([0.1, 0.5, 0])
-    assert Schedule(Settings(minutes=0.5, learning_rate=1)).learning_rate(14, 0) == timed.learning_rate(49, 0) == 1
+    assert [learning_rate(1, counted, step, step / 100) for step in (0, 50, 100)] == pytest.approx([0.1, 0.5, 0])
+    assert learning_rate(1, Budget(minutes=0.5), 14, 0) == learning_rate(1, timed, 49, 0) == 1
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_planned_models_learn_and_are_scored_on_whole_volumes(data, workspace, t
         save(data / "labels" / f"{index}.nii", 4 * mask, np.diag([*spacing, 1]))
     settings = Settings(steps=120, batch=2, epoch_steps=200, **changes)
     split, cache, card, patches = set_up(data, workspace, settings)
-    fit(learner := Learner(card, settings), patches, tmp_path / "a.npz", Recorder())
+    fit(learner := learner_for(card, settings), patches, tmp_path / "a.npz", Recorder())
     scores = Validator(Segmenter(card, as_predictor(learner.teacher)), workspace).score(
         cache.prepare(split.validation), 2
     )

@@ -6,16 +6,15 @@ import pytest
 from segtrial.data.geometry import bounding_box
 from segtrial.data.labels import Label, LabelEncoding
 from segtrial.networks.runtime import tf
-from segtrial.plugins.catalogue import find_method
-from segtrial.training.learner import Learner
 from segtrial.training.listeners import CollapseWarner
 from segtrial.training.losses import on_augmented, segmentation_losses
-from segtrial.training.methods import Context, copy_paste, mixmatch
-from segtrial.training.patches import Group
+from segtrial.training.methods import copy_paste, find_method, mixmatch
+from segtrial.training.methods.context import Context
+from segtrial.training.patches.group import Group
 from segtrial.training.patches.sampling import BACKGROUND
 from segtrial.training.pseudo_labels import pseudo_label_metrics, tally
 from segtrial.training.records import Epoch, Guidance
-from tests.support import Recorder, blob, set_up, tiny, write_cases
+from tests.support import Recorder, blob, learner_for, set_up, tiny, write_cases
 
 BY_PATCH, BY_MASK = ["mean-teacher", "mixmatch"], ["copy-paste", "self-training"]
 SEMI_SUPERVISED = BY_PATCH + BY_MASK
@@ -41,7 +40,7 @@ def gradients(learner, group, weights):
 @pytest.mark.parametrize("method", SEMI_SUPERVISED)
 def test_the_unlabelled_batch_moves_the_student_and_nothing_moves_the_teacher(phantoms, workspace, method):
     *_, card, patches = set_up(phantoms, workspace, settings := tiny(method=method))
-    learner, group = Learner(card, settings), group_of(patches, 0)
+    learner, group = learner_for(card, settings), group_of(patches, 0)
     first, again, other = (
         np.concatenate([np.ravel(part) for part in gradients(learner, batch, learner.student.weights)])
         for batch in (group, group, group._replace(views=group_of(patches, 1).views))
@@ -72,7 +71,7 @@ def test_known_background_overrules_the_teacher(phantoms, workspace, method):
 
 def test_the_teacher_is_the_running_average(phantoms, workspace):
     *_, card, patches = set_up(phantoms, workspace, settings := tiny())
-    learner, students = Learner(card, settings), []
+    learner, students = learner_for(card, settings), []
     for step in range(3):
         learner.step([patches.group(step)], 0.0, 0.01)
         students.append(learner.student.get_weights()[0])

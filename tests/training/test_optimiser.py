@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from segtrial.networks.runtime import tf
-from segtrial.training.learner import Learner
 from segtrial.training.optimiser import orthogonalised, orthogonalised_in_full_precision
-from tests.support import set_up, tiny
+from tests.support import learner_for, set_up, tiny
 
 
 @pytest.mark.parametrize("shape", [(200, 16), (16, 200), (16, 16)])
@@ -34,7 +33,7 @@ def test_on_a_gpu_no_product_may_be_rounded(shape):
 def test_only_hidden_kernels_use_muon(phantoms, workspace, optimiser, like_adam):
     """Adam's first step moves every weight by the learning rate."""
     *_, card, patches = set_up(phantoms, workspace, settings := tiny(optimiser=optimiser, weight_decay=0))
-    learner = Learner(card, settings)
+    learner = learner_for(card, settings)
     kernels = learner.student.first[0].kernel, learner.student.head.kernel
     before = [kernel.numpy() for kernel in kernels]
     learner.step([patches.group(0)], 0.0, 0.01)

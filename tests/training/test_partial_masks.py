@@ -6,11 +6,11 @@ from segtrial.data.labels import UNKNOWN_CLASS
 from segtrial.inference.validation import Validator
 from segtrial.models.saved import SavedModel
 from segtrial.networks.runtime import tf
+from segtrial.planning.budget import Budget
 from segtrial.planning.stages import choose_stages
-from segtrial.training.learner import Learner
 from segtrial.training.losses import one_hot, segmentation_losses, with_undrawn_as_background
 from segtrial.training.pseudo_labels import pseudo_label_metrics, tally
-from tests.support import assert_same_arrays, blob, for_blobs, save, set_up, thresholding, tiny
+from tests.support import assert_same_arrays, blob, for_blobs, learner_for, save, set_up, thresholding, tiny
 
 
 def write_partial(data, hidden_seed):
@@ -34,7 +34,7 @@ def test_what_a_mask_holds_where_it_is_not_drawn_changes_no_weight_and_no_score(
     for seed in range(2):
         prepared = library.prepare(write_partial(tmp_path / f"data{seed}", seed), settings, workspace=workspace.root)
         trained = library.train_model(prepared, tmp_path / f"run{seed}")
-        validator = Validator(thresholding(prepared.recipe.card, level=1.5), workspace)
+        validator = Validator(thresholding(prepared.card, level=1.5), workspace)
         scores = validator.score(prepared.cached(prepared.data.split.validation), 2.0)
         outcomes.append((SavedModel.read(trained.model).weights, scores))
     assert_same_arrays(outcomes[0][0], outcomes[1][0])
@@ -83,7 +83,7 @@ def test_mixmatch_does_not_teach_what_an_unknown_partner_hides(data, workspace):
     group = patches.group(0)
     # Each unlabelled patch is blended with a labelled one.
     draws = np.array([[0.9, 0.8, 0], [0.9, 0.9, 0], [0.9, 0.1, 0], [0.9, 0.2, 0]], np.float32)
-    learner = Learner(card, settings)
+    learner = learner_for(card, settings)
     for fill, is_taught in ((UNKNOWN_CLASS, False), (1, True)):
         filled = tf.nest.map_structure(
             tf.constant, group._replace(classes=np.full_like(group.classes, fill), draws=draws)
@@ -114,7 +114,7 @@ def test_slices_far_apart_still_show_one_organ_and_its_size(data, workspace):
         split, _, card, patches = set_up(
             data / str(step), workspace, tiny(fold="all", ignore_value=9, patch=[16, 16, 2])
         )
-        box_mm = choose_stages(split, card.labels, library.Settings(steps=1000), workspace).box_mm
+        box_mm = choose_stages(split, card.labels, library.Settings(), Budget(steps=1000), workspace).box_mm
         found[step] = card.keep_largest, box_mm, card.usual[1].volumes_ml[0]
     assert found[1][0] == found[8][0] == (1,)
     assert found[8][1] == pytest.approx(found[1][1], abs=16)

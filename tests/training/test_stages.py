@@ -11,13 +11,13 @@ from segtrial import api, library
 from segtrial.data.splits import split_cases
 from segtrial.inference.locating import NOTHING_FOUND
 from segtrial.models.saved import SavedModel
-from segtrial.planning.method import with_method
+from segtrial.planning.sizing import choose_budget
 from segtrial.planning.stages import choose_stages
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.tracking.store import Store
 from segtrial.training.ancestry import with_plan_of
-from segtrial.training.recipe import checked_labels
+from segtrial.training.recipe import checked_labels, point_out_unused_scans, resolve
 from tests.support import TINY_PAIRS, assert_same_arrays, load, save, survey, tiny
 
 SHAPE, AFFINE = (32, 24, 16), np.diag([10.0, 10, 10, 1])
@@ -60,7 +60,11 @@ def train(data, workspace, settings, folder, listener=None):
 def test_the_stages_follow_from_the_masks_and_the_budget(data, workspace, options, changes, box_mm, reason):
     found, settings = survey(write_scans(data, **options), workspace), Settings(**changes)
     choice = choose_stages(
-        split_cases(found, settings, workspace), checked_labels(found, settings), settings, workspace
+        split_cases(found, settings, workspace),
+        checked_labels(found, settings),
+        settings,
+        choose_budget(settings, workspace),
+        workspace,
     )
     assert choice.box_mm == box_mm, choice
     assert reason in choice.reason
@@ -70,7 +74,9 @@ def test_a_speck_of_a_label_apart_and_single_slices_keep_one_stage(data, workspa
     def reason(folder):
         found, settings = survey(folder, workspace), Settings(fold="all")
         split = split_cases(found, settings, workspace)
-        return choose_stages(split, checked_labels(found, settings), settings, workspace).reason
+        return choose_stages(
+            split, checked_labels(found, settings), settings, choose_budget(settings, workspace), workspace
+        ).reason
 
     mask = np.zeros((64, 48, 32), np.uint8)
     mask[2:6, 2:6, 2:6], mask[12, 4, 4] = 1, 2
@@ -85,7 +91,7 @@ def test_init_explains_the_stages_and_its_file_gives_the_same_plan(data, workspa
     text = api.init(write_scans(data), Settings(steps=800), tmp_path / "s.yaml", workspace=workspace.root).read_text()
     assert "A box of 80x80x80 mm" in text
     written, planned = (
-        library.prepare(data, settings, workspace=workspace.root).recipe.card
+        library.prepare(data, settings, workspace=workspace.root).card
         for settings in (Settings(**yaml.safe_load(text)), Settings(steps=800))
     )
     assert (written.stages, len(written.stages)) == (planned.stages, 2)
@@ -198,11 +204,14 @@ def test_a_challenger_starts_from_both_of_the_champions_stages(run):
 )
 def test_auto_follows_the_data_and_the_budget_and_a_supervised_run_names_it(data, workspace, caplog, changes, method):
     found = survey(write_scans(data), workspace)
-    assert with_method(found, Settings(method="auto", **changes), workspace).method == method
-    logging.getLogger("segtrial.planning.method").addHandler(caplog.handler)
-    with caplog.at_level(logging.INFO, "segtrial.planning.method"):
-        with_method(found, Settings(**changes), workspace)
-    logging.getLogger("segtrial.planning.method").removeHandler(caplog.handler)
+    request = Settings(method="auto", **changes)
+    recipe = resolve(request, found, workspace)
+    assert (recipe.method, recipe.request) == (method, request)
+    supervised = resolve(Settings(**changes), found, workspace)
+    logging.getLogger("segtrial.training.recipe").addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, "segtrial.training.recipe"):
+        point_out_unused_scans(supervised, split_cases(found, request, workspace))
+    logging.getLogger("segtrial.training.recipe").removeHandler(caplog.handler)
     assert (f"`--method auto` would learn from them, with {method}" in caplog.text) == (method != "supervised")
 
 

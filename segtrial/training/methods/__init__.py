@@ -1,45 +1,12 @@
-"""The built-in training methods, one a file, and the context that every method is given."""
+"""The built-in training methods, one a file. Importing this package adds them and their losses to the catalogue."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from typing import cast
 
-from segtrial.networks.runtime import tf
-from segtrial.training.losses import one_hot, segmentation_losses, with_undrawn_as_background
-from segtrial.training.patches import Group
+from segtrial.plugins.catalogue import Method, find
+from segtrial.training.methods import copy_paste, mean_teacher, mixmatch, self_training, supervised
 
-Losses = dict[str, tf.Tensor]
+__all__ = ["copy_paste", "find_method", "mean_teacher", "mixmatch", "self_training", "supervised"]
 
 
-@dataclass(frozen=True)
-class Context:
-    student: Callable[[tf.Tensor], tf.Tensor]
-    """From images to logits, in training mode."""
-    teacher: Callable[[tf.Tensor], tf.Tensor]
-    """The same with the averaged weights, in inference mode. No gradient passes through it."""
-    progress: tf.Tensor
-    """The fraction of the run that is done, from 0 to 1."""
-    classes: int
-    """How many there are, with the background."""
-    unlabelled_weight: float | None
-    """The user's choice, or None for the method's own."""
-    noted: list[tuple[tf.Tensor, ...]] = field(default_factory=list)
-    loss: Callable[[tf.Tensor, tf.Tensor, tf.Tensor], Losses] = segmentation_losses
-    """The one that the `loss` setting names."""
-
-    def supervised_losses(self, logits: tf.Tensor, group: Group) -> Losses:
-        """The run's loss, for the student's logits on `group.images`. It asks nothing that a mask leaves unknown."""
-        if group.partial:
-            logits = with_undrawn_as_background(logits, group.classes, group.undrawn)
-        return self.loss(logits, one_hot(group.classes, self.classes), group.valid)
-
-    def note(self, pseudo: tf.Tensor, logits: tf.Tensor, target: tf.Tensor) -> None:
-        """Log figures on the pseudo-labels, the student's logits on unlabelled patches, and the target for those."""
-        self.noted.append((pseudo, tf.stop_gradient(logits), target))
-
-    def weight(self, default: float) -> float:
-        """The `unlabelled_weight` setting, or `default` if that is empty."""
-        return default if self.unlabelled_weight is None else self.unlabelled_weight
-
-    def ramp(self, start: float, end: float) -> tf.Tensor:
-        """Rises linearly from 0 to 1 between two fractions of the run."""
-        return tf.clip_by_value((self.progress - start) / (end - start), 0.0, 1.0)
+def find_method(name: str) -> Method:
+    return cast(Method, find("method", name))

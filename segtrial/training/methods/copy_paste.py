@@ -2,9 +2,9 @@
 
 from segtrial.networks.runtime import tf
 from segtrial.plugins.catalogue import method
-from segtrial.training.methods import Context, Losses
+from segtrial.training.methods.context import Context, Losses
 from segtrial.training.methods.self_training import learn_pseudo_labels
-from segtrial.training.patches import Group
+from segtrial.training.patches.group import Group
 
 BOX_SIDE = 2 / 3
 

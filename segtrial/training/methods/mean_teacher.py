@@ -3,8 +3,8 @@
 from segtrial.networks.runtime import tf
 from segtrial.plugins.catalogue import method
 from segtrial.training.losses import on_augmented, pseudo_labels_from, squared_error
-from segtrial.training.methods import Context, Losses
-from segtrial.training.patches import Group
+from segtrial.training.methods.context import Context, Losses
+from segtrial.training.patches.group import Group
 
 WEIGHT = 0.25
 RAMP = (0.1, 0.4)

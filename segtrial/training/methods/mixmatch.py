@@ -6,8 +6,8 @@ from scipy import special
 from segtrial.networks.runtime import tf
 from segtrial.plugins.catalogue import method
 from segtrial.training.losses import on_augmented, one_hot, pseudo_labels_from, squared_error
-from segtrial.training.methods import Context, Losses
-from segtrial.training.patches import Group
+from segtrial.training.methods.context import Context, Losses
+from segtrial.training.patches.group import Group
 from segtrial.training.patches.sampling import BACKGROUND
 
 WEIGHT = 0.25

@@ -3,8 +3,8 @@
 from segtrial.networks.runtime import tf
 from segtrial.plugins.catalogue import method
 from segtrial.training.losses import one_hot
-from segtrial.training.methods import Context, Losses
-from segtrial.training.patches import Group
+from segtrial.training.methods.context import Context, Losses
+from segtrial.training.patches.group import Group
 
 WEIGHT = 1.0
 RAMP = (0.3, 0.6)

@@ -1,8 +1,8 @@
 """The baseline: labelled patches only."""
 
 from segtrial.plugins.catalogue import method
-from segtrial.training.methods import Context, Losses
-from segtrial.training.patches import Group
+from segtrial.training.methods.context import Context, Losses
+from segtrial.training.patches.group import Group
 
 
 @method("supervised", teacher=False)

@@ -11,8 +11,8 @@ from segtrial.data.labels import UNKNOWN_CLASS
 from segtrial.models.card import ModelCard
 from segtrial.networks.devices import cohort_memory
 from segtrial.networks.runtime import has_gpu
-from segtrial.plugins.catalogue import find_method
-from segtrial.settings import Augment, Settings
+from segtrial.settings import Augment
+from segtrial.training.methods import find_method
 from segtrial.training.patches import on_host
 from segtrial.training.patches.augment import IntensityChange, draw_control
 from segtrial.training.patches.choices import Choice, Choices, Mask, Place, Source
@@ -20,7 +20,7 @@ from segtrial.training.patches.cutting import Cohort, Cuts, cut_group
 from segtrial.training.patches.group import Group
 from segtrial.training.patches.on_device import Augmenter
 from segtrial.training.patches.organ import Organ
-from segtrial.training.records import FoundPoints, Guidance
+from segtrial.training.records import FoundPoints, Guidance, Recipe
 from segtrial.training.stream import Feed
 
 _LABELLED, _UNLABELLED, _METHOD = range(3)
@@ -39,18 +39,19 @@ class Patches(Feed):
         labelled: Sequence[PreparedCase],
         unlabelled: Sequence[PreparedCase],
         card: ModelCard,
-        settings: Settings,
+        recipe: Recipe,
         on_device: bool | None = None,
     ) -> None:
         """`on_device` warps and changes patches in TensorFlow. By default a GPU does that; on a CPU NumPy is faster."""
         self.labelled, self.unlabelled = [*map(Source, labelled)], [*map(Source, unlabelled)]
-        self.card, self.settings = card, settings
+        self.card, self.settings, self.method = card, recipe.request, find_method(recipe.method)
         self._scans = len({case.facts.name for case in labelled})
-        self._needs_masks = find_method(settings.method).whole_masks
         self.patch = np.array(card.plan.patch)
         self._partial = any(case.facts.mask and case.facts.mask.partial for case in labelled)
         complete = [case for case in labelled if not undrawn_classes(case.facts, card.labels).any()]
-        self.organ = Organ.learned_from(complete, card.plan.resampling) if unlabelled and settings.one_organ else None
+        self.organ = (
+            Organ.learned_from(complete, card.plan.resampling) if unlabelled and self.settings.one_organ else None
+        )
         self._augmenter = None
         if has_gpu() if on_device is None else on_device:
             self._augmenter = Augmenter(Cohort.of(self.labelled, self.unlabelled, cohort_memory()), card.plan.patch)
@@ -72,7 +73,7 @@ class Patches(Feed):
 
     def _draws_unlabelled(self, guidance: Guidance) -> bool:
         """A method that learns from the teacher's whole masks gets no unlabelled patches before there are any."""
-        return bool(guidance.masks if self._needs_masks else self.unlabelled)
+        return bool(guidance.masks if self.method.whole_masks else self.unlabelled)
 
     def _choose(self, index: int, guidance: Guidance) -> Choices:
         batch = self.card.plan.batch

@@ -12,7 +12,6 @@ from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.windows import count_windows
 from segtrial.models.network import as_predictor
 from segtrial.networks.runtime import keras
-from segtrial.plugins.catalogue import find_method
 from segtrial.settings import Window
 from segtrial.training.patches.drawing import Patches
 from segtrial.training.records import Guidance
@@ -37,7 +36,7 @@ class Scout:
     """Runs the teacher on a few whole unlabelled scans after each epoch, at a small fraction of the epoch's cost."""
 
     def __init__(self, patches: Patches, teacher: keras.Layer) -> None:
-        method = find_method(patches.settings.method)
+        method = patches.method
         self.cases = [source.case for source in patches.unlabelled] if method.teacher or method.whole_masks else []
         self.organ, self.card, self.count, self.draws_masks = patches.organ, patches.card, 0, method.whole_masks
         shapes, patch = [case.image().shape[:3] for case in self.cases], self.card.plan.patch

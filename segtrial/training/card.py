@@ -1,0 +1,120 @@
+"""The card of the model that a run will give, from its labelled scans."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from segtrial.data.cache import Cache, PreparedCase
+from segtrial.data.components import in_one_piece
+from segtrial.data.facts import CaseFacts, volume_ml
+from segtrial.data.intensity import Normalisation, fit_window, shared_window
+from segtrial.data.labels import Label, LabelEncoding
+from segtrial.data.splits import training_hashes
+from segtrial.errors import InputError
+from segtrial.inference.locating import LOCATOR_WINDOW
+from segtrial.models.card import ModelCard, Stage, Usual
+from segtrial.planning.normalisation import ct_channels
+from segtrial.settings import Settings
+from segtrial.text import quoted
+from segtrial.training.cases import unlabelled_pool
+from segtrial.training.records import Recipe, RunData
+
+logger = logging.getLogger(__name__)
+_OFTEN = 0.2
+_FEW_CASES, _LIKE_VOLUMES = 5, 4.0
+"""In so few masks lesions may be single by chance. Unlike organs, they are often absent or differ by this factor."""
+
+
+def make_card(recipe: Recipe, data: RunData, cache: Cache) -> ModelCard:
+    """Describe the model to be trained. Of all masks, it reads only those of `split.labelled`."""
+    split, settings = data.split, recipe.request
+    labelled = [cache.locate(case) for case in split.labelled]
+    seen = split.labelled + unlabelled_pool(split, recipe.method)
+    fractions = _main_fractions(labelled, cache.labels)
+    spacings = np.sort([case.image.spacing for case in seen], axis=1)
+    spreads = np.array([[channel.high - channel.low for channel in case.image.channels] for case in seen])
+    normalisation = _normalisation(labelled, recipe.ct)
+    stages = [Stage(plan=recipe.plan, normalisation=normalisation, window=settings.window)]
+    if recipe.locator:
+        stages.insert(0, Stage(plan=recipe.locator, normalisation=normalisation, window=LOCATOR_WINDOW))
+    return ModelCard(
+        stages=tuple(stages),
+        labels=cache.labels,
+        flips=settings.augment.flips,
+        keep_largest=_keep_largest(fractions, split.labelled, cache.labels, settings),
+        usual_spacing=np.median([case.image.spacing for case in seen], axis=0).tolist(),
+        spacing_range=np.stack([spacings.min(axis=0), spacings.max(axis=0)], axis=1).tolist(),
+        contrast_range=np.stack([spreads.min(axis=0), spreads.max(axis=0)], axis=1).tolist(),
+        trained_on=training_hashes(seen + split.tuning),
+        ct=tuple(ct_channels(split.labelled, None, data.modalities, warn=False)),
+        usual=dict(_usual(split.labelled, cache.labels)),
+    )
+
+
+def _normalisation(labelled: Sequence[PreparedCase], ct: Sequence[bool]) -> Normalisation:
+    if not any(ct):
+        return (None,) * len(ct)
+    samples = defaultdict(list)
+    for case in labelled:
+        for index, points in case.classes_entry().points.items():
+            samples[index].append(case.image()[tuple(np.transpose(points))])
+    by_label = [np.concatenate(parts, dtype=float) for parts in samples.values()]
+    return tuple(
+        shared_window([fit_window(sample[:, channel]) for sample in by_label]) if is_ct else None
+        for channel, is_ct in enumerate(ct)
+    )
+
+
+def _main_fractions(labelled: Sequence[PreparedCase], labels: LabelEncoding) -> dict[int, list[float]]:
+    """For each label's value, the fraction of it that lies in its largest cluster, in each case that has it."""
+    fractions: dict[int, list[float]] = {label.value: [] for label in labels}
+    for case in labelled:
+        for index, fraction in case.classes_entry().main_share.items():
+            fractions[labels[index - 1].value].append(fraction)
+    if not any(fractions.values()):
+        raise InputError(
+            "The labelled training cases hold no foreground at the planned spacing. "
+            "Raise --labelled, try another --seed, or set a finer spacing."
+        )
+    if absent := [label.name for label in labels if not fractions[label.value]]:
+        logger.warning("No labelled training case holds %s, which the model therefore cannot learn.", quoted(absent))
+    return fractions
+
+
+def _keep_largest(
+    fractions: dict[int, list[float]], labelled: Sequence[CaseFacts], labels: LabelEncoding, settings: Settings
+) -> tuple[int, ...]:
+    if settings.keep_largest is not None:
+        return settings.keep_largest
+    chosen = []
+    for label in labels:
+        found, volumes = fractions[label.value], _volumes(labelled, label)
+        like_an_organ = len(found) >= _FEW_CASES or (volumes and max(volumes) <= _LIKE_VOLUMES * min(volumes))
+        if found and in_one_piece(found) and like_an_organ:
+            chosen.append(label.value)
+    return tuple(chosen)
+
+
+def _usual(labelled: Sequence[CaseFacts], labels: LabelEncoding) -> Iterator[tuple[int, Usual]]:
+    for region in labels.scored:
+        values = [value for label in labels if label.value in region.values for value in label.values]
+        merged = Label(name=region.name, values=tuple(values))
+        if present := [volume for volume in _volumes(labelled, merged) if volume]:
+            # A small structure may lie between the drawn slices.
+            always = all(_volumes([case for case in labelled if case.mask and case.mask.known_fraction == 1], merged))
+            touching = sum(not set(values).isdisjoint(case.mask.at_edge) for case in labelled if case.mask)
+            yield (
+                region.number,
+                Usual(
+                    volumes_ml=(min(present), max(present)),
+                    always=always,
+                    at_edge=touching > _OFTEN * len(present),
+                ),
+            )
+
+
+def _volumes(labelled: Sequence[CaseFacts], label: Label) -> list[float]:
+    """In ml, from the masks in which the label is drawn wherever it occurs."""
+    return [volume_ml(case, label.values) for case in labelled if case.mask and case.mask.covers(label.values)]
