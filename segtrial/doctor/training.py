@@ -92,7 +92,7 @@ def _learning_faults(trained: library.TrainedRun) -> list[str]:
     if not all(math.isfinite(epoch.metrics["loss/total"]) for epoch in trained.epochs):
         faults.append("The loss is not finite.")
     model = SavedModel.read(trained.model)
-    initial = values_of(named_weights(build_network(model.card, seed=trained.prepared.recipe.seed)))
+    initial = values_of(named_weights(build_network(model.card, seed=trained.prepared.recipe.request.seed)))
     change = np.max([np.abs(model.weights[name] - weight).max() for name, weight in initial.items()])
     if not np.isfinite(change):
         faults.append("The weights are not finite.")

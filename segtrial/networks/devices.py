@@ -3,12 +3,11 @@
 import functools
 import logging
 import math
-import os
-from pathlib import Path
 
 import psutil
 
 from segtrial.networks.runtime import has_gpu, tf
+from segtrial.system.nvidia import gpu_offered
 
 logger = logging.getLogger(__name__)
 
@@ -48,13 +47,10 @@ def _gpu_memory() -> float:
 
 
 @functools.cache
-def warn_of_idle_gpu(device_files: Path = Path("/dev")) -> None:
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
-    # A SLURM job that asked for no GPU can see the device files of the node's GPUs, but may not use them.
-    unasked = "SLURM_JOB_ID" in os.environ and "CUDA_VISIBLE_DEVICES" not in os.environ
-    if any(device_files.glob("nvidia[0-9]*")) and not (has_gpu() or hidden or unasked):
+def warn_of_idle_gpu() -> None:
+    if gpu_offered() and not has_gpu():
         logger.warning(
             "THIS MACHINE HAS AN NVIDIA GPU THAT TENSORFLOW CANNOT USE, so this run is on the CPU and far slower. "
-            "Install segtrial with its `cuda` extra, and check the driver with nvidia-smi. "
+            "Install segtrial with its `cuda` extra; `segtrial doctor` says what else is missing. "
             "To use the CPU without this warning, set CUDA_VISIBLE_DEVICES=-1."
         )

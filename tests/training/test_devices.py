@@ -13,6 +13,7 @@ from segtrial.networks.devices import warn_of_idle_gpu
 from segtrial.networks.precision import gpu_precision
 from segtrial.networks.runtime import has_gpu, tf
 from segtrial.settings import MethodName
+from segtrial.system import nvidia
 from segtrial.system.machine import quota_cores, usable_cores
 from segtrial.training import descent
 from segtrial.training.methods import find_method
@@ -122,10 +123,11 @@ def test_a_gpus_generation_decides_its_precision():
 def test_a_gpu_that_tensorflow_cannot_use_gets_a_warning(tmp_path, monkeypatch, warnings_logged):
     for name in ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_ID"):
         monkeypatch.delenv(name, raising=False)
-    warn_of_idle_gpu(tmp_path / "none")
+    monkeypatch.setattr(nvidia, "DEVICE_FILES", tmp_path)
+    warn_of_idle_gpu.__wrapped__()
     assert warnings_logged == []
     (tmp_path / "nvidia0").touch()
-    warn_of_idle_gpu(tmp_path)
+    warn_of_idle_gpu.__wrapped__()
     assert "`cuda` extra" in warnings_logged[0]
 
 
