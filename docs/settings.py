@@ -18,7 +18,7 @@ y, z: right, front, head. A dotted name is a nested key in YAML. `${...}` is not
 segtrial train DATA -c configs/pancreas.yaml --minutes 1 'augment.flips=[x]' window.overlap=0.25
 ```
 
-This page is generated from [`segtrial/config.py`](../segtrial/config.py) by `python docs/settings.py`.
+This page is generated from [`segtrial/settings`](../segtrial/settings) by `python docs/settings.py`.
 """
 
 

@@ -63,7 +63,7 @@ class Settings(Frozen):
     steps: Count | None = None
     """Train for this many steps, repeatably, instead of for a time."""
     minutes: Positive | None = None
-    """Training wall time. Without steps or minutes: 10 on a CPU, 120 on a GPU."""
+    """Training wall time. Without steps or minutes: 10 on a CPU, and 10 to 120 on a GPU, by its speed."""
     start_from: Location | None = None
     """A model to start from, with its plan: an MLflow URI or an exported folder. Its cases are never scored."""
     start_with: Literal["weights", "plan"] = "weights"
@@ -111,7 +111,7 @@ class Settings(Frozen):
     unlabelled_weight: Annotated[float, Field(ge=0)] | None = None
     """Weight of the unlabelled loss. The method's own if empty."""
     epoch_steps: Count = 100
-    """Steps between log entries and checkpoints."""
+    """Steps between log entries. A checkpoint is written at an epoch's end, at most every few seconds."""
     tolerance_mm: Positive = 2.0
     """Distance within which two borders agree, for NSD."""
     convolution: Literal["auto", "sliced", "native"] = "auto"
