@@ -15,6 +15,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 from scipy import ndimage
+from segtrial.training.patches.drawing import Patches
 from threadpoolctl import threadpool_limits
 
 from benchmarks.versus.side import median_seconds
@@ -28,7 +29,6 @@ from segtrial.models.saved import SavedModel
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.training.learner import Learner
-from segtrial.training.patches.drawing import Patches
 
 STEPS = 100
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+from segtrial.training.patches.sampling import Warp
 
 from segtrial.data.cases import Case
 from segtrial.data.formats.nifti import write_nifti
@@ -13,7 +14,6 @@ from segtrial.data.scans import read_image, read_mask
 from segtrial.settings import Augment
 from segtrial.system.machine import map_scans
 from segtrial.training.patches.augment import draw_control, spread
-from segtrial.training.patches.sampling import Warp
 
 PATIENTS = {
     "example": ("example_ct.nii.gz", "example_seg_fast_force_split.nii.gz"),

@@ -9,7 +9,7 @@
 Importing this module imports TensorFlow, with the settings that segtrial needs. So import it before Keras.
 """
 
-from segtrial.networks.fast_layer import Conv3D
+from segtrial.networks.conv3d import Conv3D
 from segtrial.plugins.catalogue import loss, method, network
 from segtrial.plugins.loading import load
 from segtrial.training.losses import on_augmented, pseudo_labels_from, segmentation_losses, squared_error

@@ -43,19 +43,19 @@ def read_text(path: Path) -> str:
     return str(decoded).replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
 
 
-def by(values: Iterable[float | None]) -> str:
+def format_size(values: Iterable[float | None]) -> str:
     """Sizes for a message: `by((96, 96, 2.5))` is '96x96x2.5'."""
     return "x".join("native" if value is None else f"{value:.6g}" for value in values)
 
 
-def some(names: list[str], most: int = 5) -> str:
+def first_few(names: list[str], most: int = 5) -> str:
     """The first few names of a list, for a message."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def quoted(names: Iterable[str]) -> str:
-    """Like `some`, for names that may hold spaces or commas."""
-    return some([f"'{name}'" for name in names])
+    """Like `first_few`, for names that may hold spaces or commas."""
+    return first_few([f"'{name}'" for name in names])
 
 
 def without_passwords(text: str) -> str:

@@ -63,14 +63,14 @@ def messages(findings):
 def set_up(data, workspace, settings, on_device=False):
     """The split, cache, card and patches of a run, as its tasks would make them."""
     from segtrial import library
-    from segtrial.training.cases import pseudo_labelled
-    from segtrial.training.patches.drawing import Patches
+    from segtrial.training.cases import cases_to_pseudo_label
+    from segtrial.training.patches.sampler import PatchSampler
 
     prepared = library.prepare(data, settings, workspace=workspace.root)
     split, card = prepared.data.split, prepared.card
-    pools = prepared.cached(split.labelled), prepared.cached(pseudo_labelled(split, prepared.recipe.method))
+    pools = prepared.cached(split.labelled), prepared.cached(cases_to_pseudo_label(split, prepared.recipe.method))
     cache = Cache(workspace, card.plan.resampling, card.labels)
-    return split, cache, card, Patches(*pools, card, prepared.recipe, on_device)
+    return split, cache, card, PatchSampler(*pools, card, prepared.recipe, on_device)
 
 
 def assert_exit(done, code, *said):

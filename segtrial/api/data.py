@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from segtrial.api.places import Place, absolute
+from segtrial.api.paths import PathOrText, absolute
 from segtrial.errors import FileError, InputError
 from segtrial.runs.inputs import survey_of, with_plugins_loaded, workspace_for
 from segtrial.settings import Reading, Settings
@@ -35,7 +35,7 @@ def check(
         case_list: A CSV file to which the cases are written as they were understood.
         new_split: Replace the stored folds with new ones, by today's subjects.
     """
-    from segtrial.data.checking import with_doubts
+    from segtrial.data.checking import with_data_warnings
     from segtrial.data.findings import Finding
     from segtrial.data.folds import split_anew
     from segtrial.data.layouts import find_cases
@@ -58,7 +58,7 @@ def check(
         if new_split and not survey.errors:
             old = split_anew(survey, space)
             notes.append("Made a new split." + (f" The old one is kept as {old}." if old else ""))
-        result = summarise(with_doubts(survey, labels, space), labels, folds_of(survey, space))
+        result = summarise(with_data_warnings(survey, labels, space), labels, folds_of(survey, space))
     except FileError as error:
         return CheckResult(errors=(Finding.of(error),))
     return result.model_copy(update={"notes": (*result.notes, *notes)})
@@ -95,7 +95,7 @@ def score(
     return ScoreResult(**score_fields(scores))
 
 
-def download(task: str, folder: Place) -> Path:
+def download(task: str, folder: PathOrText) -> Path:
     """Fetch a Decathlon task into `folder`, and return the task's own folder."""
     from segtrial.data.download import download_task
     from segtrial.system.progress import show_progress
@@ -105,7 +105,11 @@ def download(task: str, folder: Place) -> Path:
 
 
 def init(
-    data: Place, settings: Settings = Settings(), out: Place | None = None, *, workspace: Place | None = None
+    data: PathOrText,
+    settings: Settings = Settings(),
+    out: PathOrText | None = None,
+    *,
+    workspace: PathOrText | None = None,
 ) -> Path:
     """Write the plan as a commented settings file. A file with other content is never replaced."""
     if settings.start_from:

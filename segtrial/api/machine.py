@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from segtrial.api.places import Place
+from segtrial.api.paths import PathOrText
 
 if TYPE_CHECKING:
     from segtrial.doctor.results import DoctorResult
 
 
-def doctor(*, workspace: Place | None = None) -> DoctorResult:
+def doctor(*, workspace: PathOrText | None = None) -> DoctorResult:
     """Try training and prediction on this machine, with generated scans. A failed check does not raise: see `ok`.
 
     All work is done in a temporary folder. `workspace` is taken as everywhere, but is neither read nor created.

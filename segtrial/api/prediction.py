@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from segtrial.api.places import Place, absolute
+from segtrial.api.paths import PathOrText, absolute
 from segtrial.errors import FileError
 from segtrial.runs.inputs import workspace_for
 from segtrial.settings import Cluster, MaskFormat, Reading, Sweep, WindowChange
@@ -20,15 +20,15 @@ if TYPE_CHECKING:
 
 
 def validate(
-    model: Place,
-    data: Place,
+    model: PathOrText,
+    data: PathOrText,
     window: WindowChange = WindowChange(),
     *,
     tolerance_mm: float = 2.0,
     keep_largest: Sequence[int] | None = None,
     reading: Reading = Reading(),
     experiment: str = "segtrial",
-    workspace: Place | None = None,
+    workspace: PathOrText | None = None,
 ) -> ValidateResult:
     """Score a model on the labelled cases that it never learned from. `keep_largest` replaces its own."""
     from segtrial.services.session import flow_session
@@ -41,14 +41,14 @@ def validate(
 
 
 def tune(
-    model: Place,
-    data: Place,
+    model: PathOrText,
+    data: PathOrText,
     sweep: Sweep = Sweep(),
     window: WindowChange = WindowChange(),
     *,
     reading: Reading = Reading(),
     experiment: str = "segtrial",
-    workspace: Place | None = None,
+    workspace: PathOrText | None = None,
 ) -> TuneResult:
     """Find the fastest scan windows that keep a model's Dice on held-out cases."""
     from segtrial.services.session import flow_session
@@ -60,16 +60,16 @@ def tune(
 
 
 def predict(
-    model: Place | Sequence[Place],
-    scans: Place,
-    out: Place,
+    model: PathOrText | Sequence[PathOrText],
+    scans: PathOrText,
+    out: PathOrText,
     window: WindowChange = WindowChange(),
     *,
     probabilities: bool = False,
     keep_largest: Sequence[int] | None = None,
     format: MaskFormat = "same",
     cluster: Cluster = Cluster(),
-    workspace: Place | None = None,
+    workspace: PathOrText | None = None,
 ) -> Predictions:
     """Write masks, summary.csv and review.html. Several models are averaged. Bad scans are listed in `errors`."""
     from segtrial.system.progress import show_messages, show_progress
@@ -77,13 +77,13 @@ def predict(
     scans, out = Path(scans).expanduser(), Path(out).expanduser().absolute()
     if not scans.exists():
         raise FileError(scans, "does not exist. Give a scan or a folder of scans.")
-    models = [str(each) for each in ([model] if isinstance(model, Place) else model)]
+    models = [str(each) for each in ([model] if isinstance(model, PathOrText) else model)]
     if cluster.remote or cluster.workers > 1:
         from segtrial.data.cases import case_name
         from segtrial.services.cluster import cluster_session
 
         first, *others = [each if is_model_uri(each) else absolute(each) for each in models]
-        # Made here, so that a worker with a folder of its own at that path is found out.
+        # Create it now, so that a worker that does not share this file system is detected.
         (folder := out.parent if case_name(out) else out).mkdir(parents=True, exist_ok=True)
         with cluster_session(Workspace.open(workspace), cluster, [scans, folder]) as on_workers:
             from segtrial.flows.predict import predict_flow

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from segtrial.api.places import Place
+from segtrial.api.paths import PathOrText
 from segtrial.runs.listing import ModelList, RunList, Sort, select
 from segtrial.storage.workspace import Workspace
 from segtrial.tracking.reading import find_run, read_records, read_settings
@@ -62,7 +62,7 @@ def _reachable(workspace: Workspace) -> Iterator[Workspace]:
         yield workspace
 
 
-def rollback(name: str, *, workspace: Place | None = None) -> Champion:
+def rollback(name: str, *, workspace: PathOrText | None = None) -> Champion:
     """Restore a registered model's previous champion."""
     from segtrial.services.session import open_store, tracking_session
 
@@ -72,7 +72,7 @@ def rollback(name: str, *, workspace: Place | None = None) -> Champion:
         return roll_back(open_store(space), name)
 
 
-def export(model: Place, folder: Place, *, workspace: Place | None = None) -> Path:
+def export(model: PathOrText, folder: PathOrText, *, workspace: PathOrText | None = None) -> Path:
     """Write a model folder that `mlflow.pyfunc.load_model` loads anywhere, or one file if the name ends in .onnx."""
     from segtrial.services.session import tracking_session
 
@@ -82,7 +82,7 @@ def export(model: Place, folder: Place, *, workspace: Place | None = None) -> Pa
         return export_model(str(model), Path(folder).expanduser(), space)
 
 
-def clean(*, dry_run: bool = False, unfinished: bool = False, workspace: Place | None = None) -> int:
+def clean(*, dry_run: bool = False, unfinished: bool = False, workspace: PathOrText | None = None) -> int:
     """Free the cache and checkpoints, and return the bytes. With `unfinished`, stopped runs go too."""
     from segtrial.runs.cleaning import clean_workspace
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from segtrial.api.places import Place, absolute
+from segtrial.api.paths import PathOrText, absolute
 from segtrial.runs.inputs import workspace_for
 from segtrial.settings import Reading, Registration, Settings
 from segtrial.storage.workspace import Workspace
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 
 
 def registration_train(
-    data: Place,
+    data: PathOrText,
     settings: Settings = Settings(),
     registration: Registration = Registration(),
     *,
     resume: str = "",
-    workspace: Place | None = None,
+    workspace: PathOrText | None = None,
 ) -> RegistrationTrainResult:
     """Train, score and log a model that aligns scans. Masks are optional. The same call again resumes or reuses it.
 
@@ -37,14 +37,14 @@ def registration_train(
 
 
 def registration_validate(
-    model: Place,
-    data: Place,
+    model: PathOrText,
+    data: PathOrText,
     registration: Registration = Registration(),
     *,
     reading: Reading = Reading(),
     labels: Mapping[str, Sequence[int]] | None = None,
     experiment: str = "segtrial",
-    workspace: Place | None = None,
+    workspace: PathOrText | None = None,
 ) -> RegistrationValidateResult:
     """Score a registration model on pairs of scans that it never learned from."""
     from segtrial.services.session import flow_session
@@ -53,7 +53,7 @@ def registration_validate(
         from segtrial.flows.registration import registration_validate_flow
 
         return registration_validate_flow(
-            str(Path(data).expanduser().resolve()),
+            absolute(data),
             str(model),
             registration,
             experiment,
@@ -63,14 +63,14 @@ def registration_validate(
 
 
 def registration_apply(
-    model: Place,
-    moving: Place,
-    fixed: Place,
-    out: Place,
+    model: PathOrText,
+    moving: PathOrText,
+    fixed: PathOrText,
+    out: PathOrText,
     *,
-    mask: Place | None = None,
+    mask: PathOrText | None = None,
     inverse: bool = False,
-    workspace: Place | None = None,
+    workspace: PathOrText | None = None,
 ) -> Registered:
     """Write the warped scan, its `mask` and the displacement field into `out`, on the fixed scan's grid.
 

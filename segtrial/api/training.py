@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from segtrial.api.places import Place, absolute
+from segtrial.api.paths import PathOrText, absolute
 from segtrial.errors import FileError
 from segtrial.plugins.catalogue import require_known
 from segtrial.plugins.loading import load
@@ -33,7 +33,7 @@ DEMO_SETTINGS = {
 _DEMO_LABELLED, _DEMO_UNLABELLED = 30, 20
 
 
-def train(data: Place, settings: Settings = Settings(), *, workspace: Place | None = None) -> TrainResult:
+def train(data: PathOrText, settings: Settings = Settings(), *, workspace: PathOrText | None = None) -> TrainResult:
     """Check the data, then prepare, train, validate and log one model. The same call again resumes or reuses it."""
     from segtrial.services.session import flow_session
 
@@ -45,7 +45,11 @@ def train(data: Place, settings: Settings = Settings(), *, workspace: Place | No
 
 
 def resume(
-    run_id: str, data: Place | None = None, *, plugins: Sequence[Place] = (), workspace: Place | None = None
+    run_id: str,
+    data: PathOrText | None = None,
+    *,
+    plugins: Sequence[PathOrText] = (),
+    workspace: PathOrText | None = None,
 ) -> TrainResult:
     """Continue a run that this or an earlier version began. Give `data` or `plugins` only if their files have moved."""
     from segtrial.services.session import flow_session
@@ -60,12 +64,12 @@ def resume(
 
 
 def compare(
-    data: Place,
+    data: PathOrText,
     settings: Settings = Settings(),
     comparison: Comparison = Comparison(),
     cluster: Cluster = Cluster(),
     *,
-    workspace: Place | None = None,
+    workspace: PathOrText | None = None,
 ) -> CompareResult:
     """Train every combination that `comparison` names, on the same splits, labelled scans, network and budget.
 
@@ -87,7 +91,7 @@ def demo(
     comparison: Comparison = Comparison(),
     cluster: Cluster = Cluster(),
     *,
-    workspace: Place | None = None,
+    workspace: PathOrText | None = None,
 ) -> CompareResult:
     """`compare` on phantoms that are generated in the workspace."""
     from segtrial.data.phantoms import write_phantoms
@@ -98,7 +102,7 @@ def demo(
     return compare(data, settings or Settings.model_validate(DEMO_SETTINGS), comparison, cluster, workspace=workspace)
 
 
-def report(run_id: str, out: Place | None = None, *, workspace: Place | None = None) -> CompareResult:
+def report(run_id: str, out: PathOrText | None = None, *, workspace: PathOrText | None = None) -> CompareResult:
     """Rebuild a comparison's report, and its tables, from MLflow alone."""
     from segtrial.services.session import open_store, tracking_session
 
@@ -114,7 +118,11 @@ def report(run_id: str, out: Place | None = None, *, workspace: Place | None = N
 
 
 def retrain(
-    data: Place, settings: Settings = Settings(), rules: Retraining = Retraining(), *, workspace: Place | None = None
+    data: PathOrText,
+    settings: Settings = Settings(),
+    rules: Retraining = Retraining(),
+    *,
+    workspace: PathOrText | None = None,
 ) -> RetrainResult:
     """Train a challenger for the model `settings.name`, and make it the champion only if it is better."""
     from segtrial.data.survey import refuse_workspace_inside

@@ -8,7 +8,15 @@ from cyclopts import Parameter
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common, Config, Data, One, Pairs, load_settings, only
+from segtrial.cli.options import (
+    CommonFlags,
+    Config,
+    Data,
+    SettingOverrides,
+    TrainFlags,
+    load_settings,
+    require_only_keys,
+)
 from segtrial.settings import Reading
 
 logger = logging.getLogger(__name__)
@@ -19,7 +27,7 @@ def download(
     folder: Annotated[Path, Parameter(name="DIR", help="The task's folder is made inside this one.")],
     /,
     *,
-    common: Common = Common(),
+    common: CommonFlags = CommonFlags(),
 ) -> None:
     """Fetch a task of the Medical Segmentation Decathlon (CC BY-SA 4.0)."""
     path = api.download(task, folder)
@@ -29,14 +37,14 @@ def download(
 def check(
     data: Data,
     /,
-    *pairs: Pairs,
+    *pairs: SettingOverrides,
     config: Config = None,
     case_list: Annotated[Path | None, Parameter(help="Write the cases, as understood, to this CSV file.")] = None,
     new_split: Annotated[bool, Parameter(help="Replace the stored folds with new ones.")] = False,
-    common: Common = Common(),
+    common: CommonFlags = CommonFlags(),
 ) -> int:
     """Read every file, list every problem, and summarise the data."""
-    settings = load_settings(config, only(pairs, "labels", *Reading.model_fields), {})
+    settings = load_settings(config, require_only_keys(pairs, "labels", *Reading.model_fields), {})
     result = api.check(
         data,
         labels=settings.labels,
@@ -60,10 +68,10 @@ def check(
 def init(
     data: Data,
     /,
-    *pairs: Pairs,
-    flags: One = One(),
+    *pairs: SettingOverrides,
+    flags: TrainFlags = TrainFlags(),
     out: Annotated[Path | None, Parameter(help="The file to write. Default: named after the data.")] = None,
-    common: Common = Common(),
+    common: CommonFlags = CommonFlags(),
 ) -> None:
     """Write the plan as a settings file that says why each value was chosen."""
     settings = load_settings(flags.config, pairs, flags.flags(), flags.plugin).training()

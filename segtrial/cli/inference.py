@@ -7,7 +7,18 @@ from cyclopts import Parameter
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common, Config, Data, Model, Pairs, Plugin, Windows, Workers, load_settings, only
+from segtrial.cli.options import (
+    CommonFlags,
+    Config,
+    Data,
+    Model,
+    Plugin,
+    SettingOverrides,
+    WindowFlags,
+    Workers,
+    load_settings,
+    require_only_keys,
+)
 from segtrial.settings import MaskFormat, Reading, SettingsFile, WindowChange
 
 _MOST_SHOWN = 5
@@ -18,17 +29,19 @@ def validate(
     model: Model,
     data: Data,
     /,
-    *pairs: Pairs,
-    flags: Windows = Windows(),
+    *pairs: SettingOverrides,
+    flags: WindowFlags = WindowFlags(),
     tolerance_mm: Tolerance = None,
     experiment: Annotated[str | None, Parameter(help="The MLflow experiment.")] = None,
-    common: Common = Common(),
+    common: CommonFlags = CommonFlags(),
 ) -> None:
     """Score a model on the labelled cases that it never learned from."""
     given = flags.flags() | {"tolerance_mm": tolerance_mm, "experiment": experiment}
     settings = load_settings(
         flags.config,
-        only(pairs, "window", "keep_largest", "tolerance_mm", "experiment", "plugins", *Reading.model_fields),
+        require_only_keys(
+            pairs, "window", "keep_largest", "tolerance_mm", "experiment", "plugins", *Reading.model_fields
+        ),
         given,
         flags.plugin,
     )
@@ -49,7 +62,7 @@ def tune(
     model: Model,
     data: Data,
     /,
-    *pairs: Pairs,
+    *pairs: SettingOverrides,
     roi: Annotated[list[str] | None, Parameter(help="A window size to try, such as 96,96,64. May repeat.")] = None,
     overlap: Annotated[str | None, Parameter(help="Overlaps to try. Default: 0,0.25,0.5.")] = None,
     window_batch: Annotated[str | None, Parameter(help="Window batches to try. Default: 1,4,16.")] = None,
@@ -59,13 +72,16 @@ def tune(
     experiment: Annotated[str | None, Parameter(help="The MLflow experiment.")] = None,
     config: Config = None,
     plugin: Plugin = None,
-    common: Common = Common(),
+    common: CommonFlags = CommonFlags(),
 ) -> None:
     """Find the fastest scan windows that keep a model's Dice."""
     sweep = {"rois": roi, "overlaps": overlap, "batches": window_batch, "dice_tolerance": dice_tolerance}
     given = {f"tune.{name}": value for name, value in sweep.items()} | {"experiment": experiment}
     settings = load_settings(
-        config, only(pairs, "tune", "window", "experiment", "plugins", *Reading.model_fields), given, plugin
+        config,
+        require_only_keys(pairs, "tune", "window", "experiment", "plugins", *Reading.model_fields),
+        given,
+        plugin,
     )
     window = _window_change(settings)
     result = api.tune(
@@ -85,20 +101,20 @@ def predict(
     scans: Annotated[Path, Parameter(name="INPUT", help="A scan, a folder of scans, or a CSV case list.")],
     out: Annotated[Path, Parameter(help="The folder for the masks. Each is named after its scan.")],
     /,
-    *pairs: Pairs,
-    flags: Windows = Windows(),
+    *pairs: SettingOverrides,
+    flags: WindowFlags = WindowFlags(),
     ensemble: Annotated[list[str] | None, Parameter(help="Another model to average with. May repeat.")] = None,
     probabilities: Annotated[bool, Parameter(help="Also save class probabilities, in OUT/probabilities.")] = False,
     format: Annotated[
         MaskFormat, Parameter(help="The masks' format. Default: the scan's own, and NIfTI for DICOM.")
     ] = "same",
     workers: Workers = None,
-    common: Common = Common(),
+    common: CommonFlags = CommonFlags(),
 ) -> int:
     """Write masks for a file or a folder, on each scan's own grid, with their volumes and a review page."""
     given = flags.flags() | {"cluster.workers": workers}
     settings = load_settings(
-        flags.config, only(pairs, "window", "keep_largest", "cluster", "plugins"), given, flags.plugin
+        flags.config, require_only_keys(pairs, "window", "keep_largest", "cluster", "plugins"), given, flags.plugin
     )
     models = [model, *(ensemble or [])]
     result = api.predict(
@@ -128,15 +144,15 @@ def score(
     predictions: Annotated[Path, Parameter(help="A folder of masks.")],
     references: Annotated[Path, Parameter(help="A folder of reference masks, or a CSV case list.")],
     /,
-    *pairs: Pairs,
+    *pairs: SettingOverrides,
     tolerance_mm: Tolerance = None,
     csv: Annotated[Path | None, Parameter(help="Write each case's and label's scores to this file.")] = None,
     config: Config = None,
-    common: Common = Common(),
+    common: CommonFlags = CommonFlags(),
 ) -> None:
     """Compute Dice, HD95, ASSD, NSD and volume error between two folders of masks."""
     settings = load_settings(
-        config, only(pairs, "labels", "segments", "ignore_value", "empty_slices", "tolerance_mm"), {}
+        config, require_only_keys(pairs, "labels", "segments", "ignore_value", "empty_slices", "tolerance_mm"), {}
     )
     # The flag bypasses the settings, because they refuse a tolerance of 0, which is valid here.
     tolerance_mm = settings.tolerance_mm if tolerance_mm is None else tolerance_mm

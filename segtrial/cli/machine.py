@@ -5,10 +5,10 @@ import textwrap
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common
+from segtrial.cli.options import CommonFlags
 
 
-def doctor(*, common: Common = Common()) -> int:
+def doctor(*, common: CommonFlags = CommonFlags()) -> int:
     """Try this machine's devices with every method. Paste the output into a bug report."""
     result = api.doctor(workspace=common.workspace)
     columns, longest = shutil.get_terminal_size().columns, max(len(check.name) for check in result.checks)

@@ -12,7 +12,7 @@ from segtrial.errors import InputError
 from segtrial.settings import SettingsFile
 
 Config = Annotated[Path | None, Parameter(name=["--config", "-c"], help="A YAML settings file.")]
-Pairs = Annotated[str, Parameter(name="KEY=VALUE", help="Any setting, such as learning_rate=0.002.")]
+SettingOverrides = Annotated[str, Parameter(name="KEY=VALUE", help="Any setting, such as learning_rate=0.002.")]
 Workers = Annotated[int | None, Parameter(help="Share the work among this many Dask workers.")]
 Plugin = Annotated[
     list[str] | None,
@@ -37,7 +37,7 @@ def load_settings(
     return config_file.load_settings(file, pairs, flags, plugins=plugins or (), **options)
 
 
-def only(pairs: Sequence[str], *keys: str) -> Sequence[str]:
+def require_only_keys(pairs: Sequence[str], *keys: str) -> Sequence[str]:
     """Refuse KEY=VALUE pairs with other keys than these, since this command would ignore them."""
     for pair in pairs:
         if "=" in pair and _key(pair) not in keys:
@@ -45,7 +45,7 @@ def only(pairs: Sequence[str], *keys: str) -> Sequence[str]:
     return pairs
 
 
-def without(pairs: Sequence[str], *keys: str) -> Sequence[str]:
+def refuse_keys(pairs: Sequence[str], *keys: str) -> Sequence[str]:
     """Refuse KEY=VALUE pairs with these keys, since this command would ignore them."""
     for pair in pairs:
         if _key(pair) in keys:
@@ -59,7 +59,7 @@ def _key(pair: str) -> str:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Common:
+class CommonFlags:
     workspace: Path | None = None
     """Where runs are stored. Default: SEGTRIAL_WORKSPACE, or ./segtrial-workspace."""
     json: bool = False
@@ -68,7 +68,7 @@ class Common:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Shared:
+class TrainingFlags:
     """The flags of every command that trains."""
 
     fold: str | None = None
@@ -78,7 +78,7 @@ class Shared:
     steps: int | None = None
     """Train for this many steps, repeatably."""
     minutes: float | None = None
-    """Train for this long. Default: 10 on a CPU, 120 on a GPU."""
+    """Train for this long. Default: 10 on a CPU, and 10 to 120 on a GPU, by its speed."""
     roi: str | None = None
     """Scan window in voxels, such as 96,96,64. Default: the training patch."""
     experiment: str | None = None
@@ -97,9 +97,9 @@ class Shared:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class One(Shared):
+class TrainFlags(TrainingFlags):
     method: str | None = None
-    """supervised (the default), mean-teacher, mixmatch, copy-paste, self-training, atlas, a plug-in's, or auto."""
+    """supervised (the default), mean-teacher, mixmatch, copy-paste, self-training, a plug-in's, or auto."""
     labelled: int | None = None
     """Keep this many training cases' masks and treat the rest as unlabelled."""
 
@@ -109,9 +109,9 @@ class One(Shared):
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Many(Shared):
+class CompareFlags(TrainingFlags):
     methods: Annotated[str | None, Parameter(alias="--method")] = None
-    """Methods to compare, such as supervised,mixmatch. Default: the built-in ones but self-training and atlas."""
+    """Methods to compare, such as supervised,mixmatch. Default: the built-in ones but self-training."""
     seeds: int | None = None
     """How many seeds. Default: 1."""
     folds: str | None = None
@@ -130,7 +130,7 @@ class Many(Shared):
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Windows:
+class WindowFlags:
     roi: str | None = None
     """Scan window in voxels, such as 96,96,64. Default: the model's."""
     window_batch: int | None = None

@@ -16,10 +16,10 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
-from segtrial.cli.options import Common
+from segtrial.cli.options import CommonFlags
 from segtrial.settings import Window
 from segtrial.storage.workspace import Workspace
-from segtrial.text import by
+from segtrial.text import format_size
 
 if TYPE_CHECKING:
     from segtrial.comparison.results import CompareResult
@@ -34,7 +34,7 @@ Rows = Sequence[Mapping[str, str]]
 
 def show(
     result: Any,
-    common: Common,
+    common: CommonFlags,
     tables: Sequence[Rows] = (),
     facts: Mapping[str, object] | None = None,
     notes: Sequence[str] = (),
@@ -61,7 +61,7 @@ def print_json(result: Any) -> None:
 
 
 def scores(
-    result: ScoreResult, common: Common, facts: Mapping[str, object] | None = None, volumes: bool = False
+    result: ScoreResult, common: CommonFlags, facts: Mapping[str, object] | None = None, volumes: bool = False
 ) -> None:
     from segtrial.reporting.tables import label_rows
 
@@ -73,12 +73,12 @@ def scores(
     show(result, common, [label_rows(result, volumes)], {"Scored": scored, **(facts or {})})
 
 
-def training(result: TrainResult, common: Common) -> None:
+def training(result: TrainResult, common: CommonFlags) -> None:
     use = f"segtrial predict {shlex.quote(result.model_uri)} SCANS OUT{workspace_flag(common)}"
     scores(result, common, {"Model": result.model_uri, "Use it": use, **where(result.run_url, common)})
 
 
-def comparison(result: CompareResult, common: Common) -> None:
+def comparison(result: CompareResult, common: CommonFlags) -> None:
     from segtrial.reporting.report import by_heading, reading_notes
     from segtrial.reporting.tables import method_rows
 
@@ -96,7 +96,7 @@ def comparison(result: CompareResult, common: Common) -> None:
     )
 
 
-def tuning(result: TuneResult, common: Common) -> None:
+def tuning(result: TuneResult, common: CommonFlags) -> None:
     own, best = result.candidates[0], result.recommended
     gain = f"; {own.seconds / best.seconds:.1f}x the speed of the first" if own.seconds and best.seconds else ""
     facts = {
@@ -109,7 +109,7 @@ def tuning(result: TuneResult, common: Common) -> None:
 
 def windows(window: Window) -> str:
     switches = [name for name, value in window if value is True]
-    return ", ".join([by(window.roi or ()), f"overlap {window.overlap:g}", *switches])
+    return ", ".join([format_size(window.roi or ()), f"overlap {window.overlap:g}", *switches])
 
 
 def report_errors(errors: Sequence[Finding]) -> int:
@@ -119,12 +119,12 @@ def report_errors(errors: Sequence[Finding]) -> int:
     return 2 if errors else 0
 
 
-def where(run_url: str, common: Common) -> dict[str, str]:
+def where(run_url: str, common: CommonFlags) -> dict[str, str]:
     served = os.environ.get("MLFLOW_TRACKING_URI") or Workspace.locate(common.workspace).running.exists()
     return {"MLflow": run_url} | ({} if served else {"To see it": f"segtrial up{workspace_flag(common)}"})
 
 
-def workspace_flag(common: Common) -> str:
+def workspace_flag(common: CommonFlags) -> str:
     return f" --workspace {shlex.quote(str(common.workspace))}" if common.workspace else ""
 
 

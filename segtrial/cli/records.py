@@ -9,9 +9,9 @@ from cyclopts import Parameter
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common
+from segtrial.cli.options import CommonFlags
 from segtrial.errors import FileError
-from segtrial.runs.listing import Listed, Sort
+from segtrial.runs.listing import ListedEntry, Sort
 from segtrial.storage.tables import Tabular, write_csv
 
 _MOST_SHOWN = 30
@@ -42,7 +42,7 @@ def runs(
     /,
     *,
     filters: Filters = Filters(),
-    common: Common = Common(),
+    common: CommonFlags = CommonFlags(),
 ) -> None:
     """List what was run, with each run's Dice and model."""
     result = api.runs(run_id, **filters.arguments(), workspace=common.workspace)
@@ -55,7 +55,7 @@ def runs(
     _show(result, rows, filters, common, result.settings)
 
 
-def models(*, filters: Filters = Filters(), common: Common = Common()) -> None:
+def models(*, filters: Filters = Filters(), common: CommonFlags = CommonFlags()) -> None:
     """List the versions in the model registry, with their Dice and aliases."""
     result = api.models(**filters.arguments(), workspace=common.workspace)
     rows = [
@@ -66,13 +66,13 @@ def models(*, filters: Filters = Filters(), common: Common = Common()) -> None:
     _show(result, rows, filters, common)
 
 
-def _cells(row: Listed, method: str) -> dict[str, str]:
+def _cells(row: ListedEntry, method: str) -> dict[str, str]:
     dice = "" if row.dice is None else f"{row.dice:.3f}"
     return {"Data": row.data or "", "Method": method, "Labelled scans": str(row.labelled or ""), "Dice": dice}
 
 
 def _show(
-    result: Tabular, rows: Sequence[dict], filters: Filters, common: Common, settings: dict | None = None
+    result: Tabular, rows: Sequence[dict], filters: Filters, common: CommonFlags, settings: dict | None = None
 ) -> None:
     [records] = result.tables().values()
     if filters.csv:

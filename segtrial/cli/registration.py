@@ -12,7 +12,16 @@ from cyclopts import Parameter
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common, Config, Data, One, Pairs, load_settings, only, without
+from segtrial.cli.options import (
+    CommonFlags,
+    Config,
+    Data,
+    SettingOverrides,
+    TrainFlags,
+    load_settings,
+    refuse_keys,
+    require_only_keys,
+)
 from segtrial.errors import InputError
 from segtrial.settings import Reading
 
@@ -27,20 +36,20 @@ PairsFile = Annotated[Path | None, Parameter(name="--pairs", help="A CSV file wi
 def train(
     data: Data,
     /,
-    *given: Pairs,
-    flags: One = One(),
+    *given: SettingOverrides,
+    flags: TrainFlags = TrainFlags(),
     atlas: Atlas = None,
     pairs: PairsFile = None,
     dice_weight: Annotated[
         float | None, Parameter(help="Also learn from the masks, with this weight, such as 3. Default: 0.")
     ] = None,
     resume: Annotated[str, Parameter(help="The id of this same training, if it stopped before an upgrade.")] = "",
-    common: Common = Common(),
+    common: CommonFlags = CommonFlags(),
 ) -> None:
     """Train a model that aligns pairs of scans. Masks are optional."""
     own = _pair_settings(atlas, pairs) | {"registration.dice_weight": dice_weight}
     settings = load_settings(
-        flags.config, without(given, "compare", "cluster", "tune", "retrain"), flags.flags() | own, flags.plugin
+        flags.config, refuse_keys(given, "compare", "cluster", "tune", "retrain"), flags.flags() | own, flags.plugin
     )
     result = api.registration_train(
         data, settings.training(), settings.registration, resume=resume, workspace=common.workspace
@@ -53,20 +62,22 @@ def validate(
     model: Model,
     data: Data,
     /,
-    *given: Pairs,
+    *given: SettingOverrides,
     atlas: Atlas = None,
     pairs: PairsFile = None,
     batch: Annotated[int | None, Parameter(help="Pairs in one call of the network. Changes speed only.")] = None,
     experiment: Annotated[str | None, Parameter(help="The MLflow experiment.")] = None,
     config: Config = None,
-    common: Common = Common(),
+    common: CommonFlags = CommonFlags(),
 ) -> None:
     """Score a registration model on pairs of scans that it never learned from."""
     own = _pair_settings(atlas, pairs) | {"registration.validation_batch": batch, "experiment": experiment}
     for pair in given:
         if re.match(r"registration\.(?!(atlas|pairs|validation_batch)=)", pair):
             raise InputError(f"'{pair}' has no effect here, since the model was trained with its own. Leave it out.")
-    settings = load_settings(config, only(given, "registration", "labels", "experiment", *Reading.model_fields), own)
+    settings = load_settings(
+        config, require_only_keys(given, "registration", "labels", "experiment", *Reading.model_fields), own
+    )
     result = api.registration_validate(
         model,
         data,
@@ -88,7 +99,7 @@ def apply(
     *,
     mask: Annotated[Path | None, Parameter(help="A mask of the moving scan, which is warped too.")] = None,
     inverse: Annotated[bool, Parameter(help="Also write the inverse field, on the moving scan's grid.")] = False,
-    common: Common = Common(),
+    common: CommonFlags = CommonFlags(),
 ) -> None:
     """Write the warped scan and mask, and a displacement field for 3D Slicer and ITK."""
     result = api.registration_apply(model, moving, fixed, out, mask=mask, inverse=inverse, workspace=common.workspace)
@@ -102,7 +113,7 @@ def _pair_settings(atlas: str | None, pairs: Path | None) -> dict[str, object]:
 
 
 def _show(
-    result: RegistrationTrainResult | RegistrationValidateResult, common: Common, facts: Mapping[str, object]
+    result: RegistrationTrainResult | RegistrationValidateResult, common: CommonFlags, facts: Mapping[str, object]
 ) -> None:
     speed = {"Speed": f"{seconds:.3f} s a pair"} if (seconds := result.metrics["seconds_a_pair"]) else {}
     output.show(

@@ -7,7 +7,16 @@ from cyclopts import Parameter
 
 from segtrial import api
 from segtrial.cli import output
-from segtrial.cli.options import Common, Data, Model, One, Pairs, Plugin, load_settings, without
+from segtrial.cli.options import (
+    CommonFlags,
+    Data,
+    Model,
+    Plugin,
+    SettingOverrides,
+    TrainFlags,
+    load_settings,
+    refuse_keys,
+)
 from segtrial.plugins.loading import load
 from segtrial.storage.workspace import Workspace
 
@@ -23,7 +32,7 @@ def up(
         Path | None, Parameter(name=["--config", "-c"], help="A YAML file that says which models to retrain, and when.")
     ] = None,
     plugin: Plugin = None,
-    common: Common = Common(),
+    common: CommonFlags = CommonFlags(),
 ) -> None:
     """Serve the Prefect UI, the MLflow UI and scheduled retraining, until Ctrl-C."""
     from segtrial.services.servers import Address
@@ -42,10 +51,12 @@ def up(
     run_service(Workspace.open(common.workspace), *servers, config, announce, plugin or ())
 
 
-def retrain(data: Data, /, *pairs: Pairs, flags: One = One(), common: Common = Common()) -> None:
+def retrain(
+    data: Data, /, *pairs: SettingOverrides, flags: TrainFlags = TrainFlags(), common: CommonFlags = CommonFlags()
+) -> None:
     """Train a new model, and make it the champion (the model in use) only if it is better."""
     settings = load_settings(
-        flags.config, without(pairs, "compare", "cluster", "tune", "registration"), flags.flags(), flags.plugin
+        flags.config, refuse_keys(pairs, "compare", "cluster", "tune", "registration"), flags.flags(), flags.plugin
     )
     result = api.retrain(data, settings.training(), settings.retrain, workspace=common.workspace)
     champion = f"{result.champion_uri}, version {result.champion_version}" if result.champion_uri else "none yet"
@@ -57,7 +68,10 @@ def retrain(data: Data, /, *pairs: Pairs, flags: One = One(), common: Common = C
 
 
 def rollback(
-    name: Annotated[str, Parameter(help="The model's name in MLflow's registry.")], /, *, common: Common = Common()
+    name: Annotated[str, Parameter(help="The model's name in MLflow's registry.")],
+    /,
+    *,
+    common: CommonFlags = CommonFlags(),
 ) -> None:
     """Restore a model's previous champion."""
     result = api.rollback(name, workspace=common.workspace)
@@ -70,7 +84,7 @@ def export(
     /,
     *,
     plugin: Plugin = None,
-    common: Common = Common(),
+    common: CommonFlags = CommonFlags(),
 ) -> None:
     """Write a model as one ONNX file or as an MLflow folder. Neither needs the workspace."""
     load(*(plugin or ()))
@@ -83,7 +97,7 @@ def clean(
     *,
     dry_run: Annotated[bool, Parameter(help="Only report how much would be freed.")] = False,
     unfinished: Annotated[bool, Parameter(help="Also remove stopped runs, which then cannot resume.")] = False,
-    common: Common = Common(),
+    common: CommonFlags = CommonFlags(),
 ) -> None:
     """Delete the cache and old checkpoints. Models and runs in progress are kept."""
     freed = api.clean(dry_run=dry_run, unfinished=unfinished, workspace=common.workspace)

@@ -12,7 +12,15 @@ from cyclopts import Parameter
 from segtrial import api
 from segtrial.api.training import DEMO_SETTINGS
 from segtrial.cli import output
-from segtrial.cli.options import Common, Data, Many, One, Pairs, load_settings, without
+from segtrial.cli.options import (
+    CommonFlags,
+    CompareFlags,
+    Data,
+    SettingOverrides,
+    TrainFlags,
+    load_settings,
+    refuse_keys,
+)
 from segtrial.errors import InputError
 from segtrial.settings import SettingsFile
 
@@ -21,10 +29,10 @@ _NOT_TRAINED = ("compare", "cluster", "tune", "retrain", "registration")
 _NOT_COMPARED = ("method", "tune", "retrain", "registration")
 
 
-def demo(*pairs: Pairs, flags: Many = Many(), common: Common = Common()) -> int:
+def demo(*pairs: SettingOverrides, flags: CompareFlags = CompareFlags(), common: CommonFlags = CommonFlags()) -> int:
     """Compare the methods on generated phantoms, in a few minutes."""
     settings = load_settings(
-        flags.config, without(pairs, *_NOT_COMPARED), flags.flags(), flags.plugin, defaults=DEMO_SETTINGS
+        flags.config, refuse_keys(pairs, *_NOT_COMPARED), flags.flags(), flags.plugin, defaults=DEMO_SETTINGS
     )
     return _comparing(api.demo, settings, common)
 
@@ -32,27 +40,31 @@ def demo(*pairs: Pairs, flags: Many = Many(), common: Common = Common()) -> int:
 def train(
     data: Annotated[Path | None, Parameter(help="A data folder or a CSV case list.")] = None,
     /,
-    *pairs: Pairs,
-    flags: One = One(),
+    *pairs: SettingOverrides,
+    flags: TrainFlags = TrainFlags(),
     resume: Annotated[str | None, Parameter(help="Continue the training with this MLflow run id.")] = None,
-    common: Common = Common(),
+    common: CommonFlags = CommonFlags(),
 ) -> None:
     """Check the data, then prepare, train, validate and log one model."""
-    if resume and (pairs or replace(flags, plugin=None) != One()):
+    if resume and (pairs or replace(flags, plugin=None) != TrainFlags()):
         raise InputError("A resumed run keeps its own settings. Give --resume without any.")
     if resume:
         result = api.resume(resume, data, plugins=flags.plugin or (), workspace=common.workspace)
     elif data:
-        settings = load_settings(flags.config, without(pairs, *_NOT_TRAINED), flags.flags(), flags.plugin).training()
+        settings = load_settings(
+            flags.config, refuse_keys(pairs, *_NOT_TRAINED), flags.flags(), flags.plugin
+        ).training()
         result = api.train(data, settings, workspace=common.workspace)
     else:
         raise InputError("Give a data folder: segtrial train DATA")
     output.training(result, common)
 
 
-def compare(data: Data, /, *pairs: Pairs, flags: Many = Many(), common: Common = Common()) -> int:
+def compare(
+    data: Data, /, *pairs: SettingOverrides, flags: CompareFlags = CompareFlags(), common: CommonFlags = CommonFlags()
+) -> int:
     """Train several methods on the same splits, labelled scans, network and budget."""
-    settings = load_settings(flags.config, without(pairs, *_NOT_COMPARED), flags.flags(), flags.plugin)
+    settings = load_settings(flags.config, refuse_keys(pairs, *_NOT_COMPARED), flags.flags(), flags.plugin)
     return _comparing(partial(api.compare, data), settings, common)
 
 
@@ -61,13 +73,13 @@ def report(
     /,
     *,
     out: Annotated[Path | None, Parameter(help="The folder to write to. Default: one in the workspace.")] = None,
-    common: Common = Common(),
+    common: CommonFlags = CommonFlags(),
 ) -> None:
     """Rebuild a comparison's report from MLflow."""
     output.comparison(api.report(run_id, out, workspace=common.workspace), common)
 
 
-def _comparing(function: Callable, settings: SettingsFile, common: Common) -> int:
+def _comparing(function: Callable, settings: SettingsFile, common: CommonFlags) -> int:
     from segtrial.comparison.results import RunsFailed
 
     try:

@@ -24,7 +24,7 @@ from segtrial.training.methods import find_method
 from segtrial.training.plugins_used import plugins_used
 
 MAX_RUNS = 10_000
-_CROSSED = (
+_NOT_SET_BY_VARIANTS = (
     "method",
     "fold",
     "seed",
@@ -35,7 +35,7 @@ _CROSSED = (
     "plugins",
     "start_from",
 )
-_WITH_AND_WITHOUT: dict[str, Any] = {
+_FINE_TUNING_VARIANTS: dict[str, Any] = {
     "from scratch": {"start_with": "plan"},
     "from the model": {"start_with": "weights"},
 }
@@ -64,12 +64,12 @@ class RunSpec(Frozen):
         return run_name(self.arm, self.settings.fold, self.settings.seed)
 
 
-def expand(settings: Settings, compare: Comparison, ancestor: Path | None = None) -> list[RunSpec]:
-    """Methods vary fastest and seeds slowest, so that an early stop leaves whole sets."""
+def expand_runs(settings: Settings, compare: Comparison, ancestor: Path | None = None) -> list[RunSpec]:
+    """List a comparison's runs. Methods vary fastest and seeds slowest, so that an early stop leaves whole sets."""
     if settings.fold == "all" and not compare.folds:
         raise InputError("A comparison needs held-out cases, and --fold all leaves none. Give --folds.")
-    named = compare.variants or (_WITH_AND_WITHOUT if settings.start_from else {})
-    variants = {name: _varied(settings, name, changes or {}) for name, changes in named.items()}
+    named = compare.variants or (_FINE_TUNING_VARIANTS if settings.start_from else {})
+    variants = {name: _variant_settings(settings, name, changes or {}) for name, changes in named.items()}
     crossed = itertools.product(compare.labelled or [settings.labelled], compare.methods)
     ceiling = [(None, BASELINE)] if compare.ceiling else []
     arms = list(dict.fromkeys([*crossed, *ceiling]))
@@ -98,7 +98,7 @@ def matched_by(specs: Sequence[RunSpec]) -> Literal["steps", "wall time"]:
 def comparison_identity(
     requested: SettingsFile, specs: Sequence[RunSpec], survey: Survey, splits: Sequence[str]
 ) -> str:
-    """Comparisons of one identity share a folder, a report and a run in MLflow. `splits` are the runs' digests."""
+    """Hash a comparison. Equal ones share a folder, a report and an MLflow run. `splits` are the splits' digests."""
     values = requested.model_dump(mode="json", exclude={"plugins"})
     ancestor = specs[0].ancestor and specs[0].ancestor.name
     return digest(values, survey.digest(), splits, sorted({code_digest(spec.settings) for spec in specs}), ancestor)
@@ -116,7 +116,7 @@ def summarise_comparison(
     failures: Sequence[Failure],
     pictures: Sequence[Picture],
 ) -> ComparisonSummary:
-    """`folders` are those of the finished runs, by their names."""
+    """Collect what the report shows. `folders` maps the name of each finished run to its folder."""
     done = [spec for spec in specs if spec.name in folders]
     # A default budget depends on the machine, so the settings that repeat the comparison must state it.
     by_default = [spec for spec in done if not (spec.settings.steps or spec.settings.minutes)]
@@ -140,7 +140,7 @@ def summarise_comparison(
 
 
 def caveats(specs: Sequence[RunSpec]) -> Iterator[str]:
-    """What makes a variant's verdict mean less than it seems to."""
+    """Yield a warning for each variant whose budget or scan windows differ from the first's."""
     first = specs[0].settings
     for name, own in {spec.variant: spec.settings for spec in specs}.items():
         if (own.steps, own.minutes) != (first.steps, first.minutes):
@@ -149,8 +149,8 @@ def caveats(specs: Sequence[RunSpec]) -> Iterator[str]:
             yield f"The variant '{name}' has scan windows of its own, which change the score and not the model."
 
 
-def _varied(settings: Settings, name: str, changes: dict[str, Any]) -> Settings:
-    if crossed := [key for key in _CROSSED if key in changes]:
+def _variant_settings(settings: Settings, name: str, changes: dict[str, Any]) -> Settings:
+    if crossed := [key for key in _NOT_SET_BY_VARIANTS if key in changes]:
         raise InputError(
             f"The variant '{name}' sets {crossed[0]}, which must be the same for all. Set it outside `variants`."
         )

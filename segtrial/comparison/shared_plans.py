@@ -36,7 +36,7 @@ class PlannedComparison:
 def plan_comparison(
     survey: Survey, specs: Sequence[RunSpec], workspace: Workspace, is_logged: Callable[[str], bool]
 ) -> PlannedComparison:
-    """Refuses the comparison if any of its runs could not start. `is_logged` tells whether MLflow has a run id."""
+    """Plan every run, and raise if any could not start. `is_logged` tells whether MLflow has a run id."""
     own_plans: dict[tuple, Plan] = {}
     shared: dict[tuple, Plan] = {}
     recipes, finished, splits = [], set(), []

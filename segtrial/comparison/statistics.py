@@ -51,7 +51,7 @@ class Difference(Frozen):
 def differences(
     baseline: Mapping[Repeat, float], others: Mapping[str, Mapping[Repeat, float]]
 ) -> dict[str, Difference]:
-    """Each of `others` that shares a repeat with the baseline, with Holm's correction across them."""
+    """Run a paired t-test of each of `others` against the baseline, with Holm's correction across them."""
     found = {name: _paired(baseline, scores) for name, scores in others.items() if scores.keys() & baseline.keys()}
     tested = {name: difference.p for name, difference in found.items() if difference.p is not None}
     corrected = dict(zip(tested, holm(list(tested.values())), strict=True))

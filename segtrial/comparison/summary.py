@@ -102,7 +102,7 @@ class ComparisonSummary(Stored):
         ]
 
     def warnings(self) -> list[str]:
-        """Each once, with the runs that it concerns."""
+        """List each warning once, with the runs that it concerns."""
         concerned = defaultdict(list)
         for run in self.runs:
             for warning in run.result.warnings:
@@ -122,7 +122,7 @@ class ComparisonSummary(Stored):
     def _against(
         self, baseline: Arm, field: Literal["method", "variant"], dice: dict[Arm, dict[Repeat, float]]
     ) -> Iterator[Contrast]:
-        """The arms that differ from `baseline` in `field` alone."""
+        """Compare `baseline` with each arm that differs from it only in `field`."""
         own = getattr(baseline, field)
         rivals = {
             getattr(arm, field): arm for arm in dice if arm != baseline and arm._replace(**{field: own}) == baseline

@@ -24,7 +24,7 @@ from segtrial.errors import FileError
 from segtrial.storage.records import Stored, atomic_write, digest, same_values
 from segtrial.storage.workspace import Workspace
 from segtrial.system.machine import Progress, map_scans
-from segtrial.text import by
+from segtrial.text import format_size
 
 Point = tuple[int, int, int]
 _POINTS = 128
@@ -185,8 +185,9 @@ def _checked_shape(facts: ImageFacts, resampling: Resampling, source: Path) -> t
     if math.prod(shape) * len(facts.channels) > MAX_VOXELS // 2:
         raise FileError(
             source,
-            f"has voxels of {by(facts.spacing)} mm, so it would be {by(shape)} at the model's "
-            f"{by(resampling.spacing)} mm, which is too large. Check the header's units, or set a coarser spacing.",
+            f"has voxels of {format_size(facts.spacing)} mm, so it would be {format_size(shape)} at the model's "
+            f"{format_size(resampling.spacing)} mm, which is too large. "
+            "Check the header's units, or set a coarser spacing.",
         )
     return shape
 

@@ -12,7 +12,7 @@ from nibabel.affines import apply_affine
 from segtrial.data.formats.volume import Series
 from segtrial.data.geometry import Box, Grid, bounding_box, turn
 from segtrial.errors import FileError
-from segtrial.text import by
+from segtrial.text import format_size
 
 GRID_TOLERANCE_VOXELS = 0.2
 """An affine rounded to 1e-4 moves the far corner of a 512x512 scan by up to 0.15 voxels."""
@@ -58,7 +58,8 @@ class Canvas:
         turned = grids[0].turned(grids[0].orientation(like=self.grid))
         raise FileError(
             file,
-            f"is on a different grid from {self.source}: {by(turned.shape)} voxels against {by(self.grid.shape)}, "
+            f"is on a different grid from {self.source}: {format_size(turned.shape)} voxels "
+            f"against {format_size(self.grid.shape)}, "
             f"with corners up to {self.grid.offset(turned)[0]:.3g} mm apart. Resample it to that grid, or copy that "
             "file's header if only the header is wrong.",
         )

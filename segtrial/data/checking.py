@@ -16,9 +16,9 @@ def measured_labels(survey: Survey, labels: Labels | None) -> Labels:
     return labels or regions or {name: [value] for value, name in survey.label_names().items()}
 
 
-def with_doubts(survey: Survey, labels: Labels | None, workspace: Workspace) -> Survey:
-    # Two segments may be two spellings of one name, which nobody has seen side by side.
+def with_data_warnings(survey: Survey, labels: Labels | None, workspace: Workspace) -> Survey:
     """Add warnings of labels with unusual volumes, and of subjects that lie on both sides of the split."""
+    # Two segments may be two spellings of one name, which nobody has seen side by side.
     declared = survey.dataset.label_names and not any(case.case.segments for case in survey.cases)
     declared = declared or any(case.case.drawn for case in survey.cases)
     # The volumes of a mask with unknown voxels are only estimates.

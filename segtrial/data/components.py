@@ -38,7 +38,7 @@ def in_one_piece(fractions: Sequence[float]) -> bool:
     return bool(np.mean(np.greater_equal(fractions, _ONE_PIECE_FRACTION)) >= 0.9)
 
 
-def drop_strays(classes: np.ndarray, indices: Iterable[int], spacing: Sequence[float]) -> None:
+def keep_largest_clusters(classes: np.ndarray, indices: Iterable[int], spacing: Sequence[float]) -> None:
     """Keep only the largest cluster of each of these classes, in place. The others take the class around them."""
     if (box := bounding_box(classes)) is None:
         return

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from segtrial.errors import FileError
 from segtrial.settings.types import Frozen
-from segtrial.text import some
+from segtrial.text import first_few
 
 _PARTICULARS = re.compile(r"(?<!\w)/\S+|-?\d[\d.,]*(e[+-]\d+)?")
 _MOST_NAMED = 10
@@ -36,6 +36,6 @@ def summed(findings: Iterable[Finding], most: int = 1) -> tuple[Finding, ...]:
         if len(others) < most or not files:
             lines += [first, *others]
         else:
-            names = some(["/".join(Path(file).parts[-2:]) for file in files], _MOST_NAMED)
+            names = first_few(["/".join(Path(file).parts[-2:]) for file in files], _MOST_NAMED)
             lines.append(Finding(file=first.file, message=f"{first.message} Likewise {len(files):,} more: {names}."))
     return tuple(lines)

@@ -7,7 +7,7 @@ import numpy as np
 
 from segtrial.data.facts import CaseFacts, volume_ml
 from segtrial.data.findings import Finding
-from segtrial.text import by, some
+from segtrial.text import first_few, format_size
 
 _LEAST_CASES, _LEAST_MASKS = 3, 5
 _FAR_SPACING, _FAR_SPREAD, _FAR_VOLUME = 3.0, 4.0, 5.0
@@ -72,7 +72,7 @@ def _spacings(cases: Sequence[CaseFacts]) -> Iterator[Finding]:
     far |= (sizes == 1).all(axis=1) & (np.abs(np.log(usual)).max() > np.log(1.4))
     if far.any() and far.mean() <= max(_RARE, 1 / len(cases)):
         odd = list(itertools.compress(cases, far))
-        found = f"voxels of {by(odd[0].image.spacing)} mm, where most have about {by(usual.round(2))}"
+        found = f"voxels of {format_size(odd[0].image.spacing)} mm, where most have about {format_size(usual.round(2))}"
         yield from _named(odd, 0, f"unlike most in voxel size: the first has {found}. Check the header, or remove.")
 
 
@@ -99,4 +99,4 @@ def _named(cases: Sequence[CaseFacts], channel: int, what: str) -> Iterator[Find
 
 
 def _names(cases: Sequence[CaseFacts]) -> str:
-    return some([case.name for case in cases], 10)
+    return first_few([case.name for case in cases], 10)

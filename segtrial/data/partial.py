@@ -15,7 +15,7 @@ from segtrial.data.geometry import bounding_box, slice_areas
 from segtrial.data.resampling import slice_order
 from segtrial.errors import FileError
 from segtrial.settings import Reading
-from segtrial.text import some
+from segtrial.text import first_few
 
 IGNORE = "ignore"
 """nnU-Net's name for the value of unknown voxels."""
@@ -55,7 +55,9 @@ def _drawn(case: Case, values: Mapping[str, Sequence[int]], dataset: Dataset) ->
         words = [part] if part in values else re.sub(r"\blabel\b|\.0+\b|^'", "", part).split()
         for word in words:
             if word not in values and not word.isdecimal():
-                choices = f"among {some(list(values), 10)}, or numbers" if values else "as the numbers in the masks"
+                choices = (
+                    f"among {first_few(list(values), 10)}, or numbers" if values else "as the numbers in the masks"
+                )
                 raise FileError(
                     dataset.source,
                     f"says that '{part}' is drawn in {case.name}, which is no label. Give labels {choices}, with "

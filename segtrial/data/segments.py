@@ -21,7 +21,7 @@ from segtrial.data.partial import IGNORE
 from segtrial.data.scans import read_mask, value_counts
 from segtrial.errors import FileError, InputError
 from segtrial.settings import MAX_CLASSES
-from segtrial.text import quoted, some
+from segtrial.text import first_few, quoted
 
 ALL_OTHERS = "*"
 
@@ -73,7 +73,9 @@ def with_segments(
         return dataset.model_copy(update={"cases": tuple(cases), "errors": tuple(errors)})
     spelled = {name_key(each.name): each.name for each in reversed(found)}
     if strict and (unknown := [name for name in order if name != ALL_OTHERS and name_key(name) not in spelled]):
-        raise InputError(f"`segments` names {quoted(unknown)}, but the masks have {some([*spelled.values()], 30)}.")
+        raise InputError(
+            f"`segments` names {quoted(unknown)}, but the masks have {first_few([*spelled.values()], 30)}."
+        )
     keys = _chosen(spelled, order, dataset.source)
     values = _numbered(keys, found, dataset.label_names or known or {}, bool(order), bool(dataset.label_names))
     if not dataset.label_names and any(each.value != values.get(name_key(each.name)) for each in found):
@@ -92,7 +94,7 @@ def with_segments(
             cases[position] = case.model_copy(update={"segments": tuple(own), "may_overlap": bool(order)})
     names = dict(sorted(({values[key]: spelled[key] for key in keys} | (dataset.label_names or {})).items()))
     by_value = sorted(keys, key=values.__getitem__)
-    note = f"The segments have these values: {some([f'{spelled[key]} {values[key]}' for key in by_value], 10)}."
+    note = f"The segments have these values: {first_few([f'{spelled[key]} {values[key]}' for key in by_value], 10)}."
     changes = {"cases": tuple(cases), "errors": tuple(errors), "label_names": names, "notes": (*dataset.notes, note)}
     return dataset.model_copy(update=changes | {"warnings": (*dataset.warnings, *_not_in_all(cases, names))})
 

@@ -12,7 +12,7 @@ from segtrial.settings import FOLDS, Settings
 from segtrial.settings.types import Frozen
 from segtrial.storage.records import digest
 from segtrial.storage.workspace import Workspace
-from segtrial.text import some
+from segtrial.text import first_few
 
 
 class Split(Frozen):
@@ -112,7 +112,7 @@ def _held_out(survey: Survey, settings: Settings, workspace: Workspace) -> set[s
         return set()
     given = survey.dataset.folds
     if settings.fold not in (numbers := given or range(FOLDS)):
-        raise InputError(f"There is no fold {settings.fold}. Give --fold {some([*map(str, numbers)], 10)} or all.")
+        raise InputError(f"There is no fold {settings.fold}. Give --fold {first_few([*map(str, numbers)], 10)} or all.")
     if given:
         names = set(given[settings.fold].val)
     else:
@@ -154,9 +154,11 @@ def parted_subjects(survey: Survey, workspace: Workspace) -> Iterator[Finding]:
     source = str(survey.dataset.source)
     if tested := parted.pop("test", set()):
         left = sorted(name for group in tested for name in members[group] - folds["test"])
-        yield Finding(file=source, message=f"has subjects in its test set too, so {some(left)} are not trained on.")
+        yield Finding(
+            file=source, message=f"has subjects in its test set too, so {first_few(left)} are not trained on."
+        )
     if split := sorted(set().union(*parted.values()) - tested):
-        found = f"parts {len(split)} subject(s), such as the one with {some(sorted(members[split[0]]))}"
+        found = f"parts {len(split)} subject(s), such as the one with {first_few(sorted(members[split[0]]))}"
         if survey.dataset.folds:
             message = f"has a split of its own that {found}, so scores may be too high. Correct that split."
         else:

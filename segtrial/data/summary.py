@@ -11,7 +11,7 @@ from segtrial.data.folds import subject_groups
 from segtrial.data.survey import Survey
 from segtrial.settings.types import Frozen
 from segtrial.storage.tables import Records, Tabular
-from segtrial.text import by, some
+from segtrial.text import first_few, format_size
 
 
 class ValueRange(Frozen):
@@ -24,7 +24,9 @@ class ValueRange(Frozen):
 
     def row(self) -> dict[str, str]:
         columns = {"Least": self.least, "Median": self.median, "Greatest": self.greatest}
-        return {"": self.name} | {name: by(float(f"{v:.4g}") for v in values) for name, values in columns.items()}
+        return {"": self.name} | {
+            name: format_size(float(f"{v:.4g}") for v in values) for name, values in columns.items()
+        }
 
 
 class Fold(Frozen):
@@ -37,7 +39,7 @@ class Fold(Frozen):
 
     def row(self) -> dict[str, str]:
         counts = {"Subjects": str(self.subjects), "Cases": str(len(self.cases))}
-        return {"Fold": self.fold, **counts, "Held out": some(list(self.cases), 2)}
+        return {"Fold": self.fold, **counts, "Held out": first_few(list(self.cases), 2)}
 
 
 class CheckResult(Tabular):
@@ -108,7 +110,7 @@ def _ranges(survey: Survey, labels: Mapping[str, Sequence[int]] | None) -> list[
         else:
             absent.append(name)
     if absent:
-        ranges.append(_range(f"{some(absent)} in 0 cases, ml", [[0]]))
+        ranges.append(_range(f"{first_few(absent)} in 0 cases, ml", [[0]]))
     return ranges
 
 

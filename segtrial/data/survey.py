@@ -15,7 +15,7 @@ from segtrial.errors import FileError, InputError
 from segtrial.storage.records import Stored, digest, same_values
 from segtrial.storage.workspace import Workspace
 from segtrial.system.machine import Progress, map_scans
-from segtrial.text import by
+from segtrial.text import format_size
 
 logger = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ def _case_errors(case: CaseFacts, dataset: Dataset, channels: int, voxel_mm: flo
     if not 1 / _WRONG_UNIT < min(case.image.spacing) / voxel_mm < _WRONG_UNIT:
         yield Finding(
             file=str(case.case.images[0]),
-            message=f"has voxels of {by(case.image.spacing)} mm, where most scans have about {voxel_mm:.2g}. "
+            message=f"has voxels of {format_size(case.image.spacing)} mm, where most scans have about {voxel_mm:.2g}. "
             "Correct the unit in its header.",
         )
     if len(case.image.channels) != channels:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from segtrial.data.facts import CaseFacts
 from segtrial.evaluation.scores import Scores
-from segtrial.text import quoted, some
+from segtrial.text import first_few, quoted
 
 _TOO_GOOD = 0.99
 _FEW_CASES = 5
@@ -13,7 +13,7 @@ _COLLAPSED, _FLOODED = 0.1, 4.0
 """The pseudo-labels' foreground, as a multiple of the true foreground in the labelled patches."""
 
 
-def doubt_scores(scores: Scores) -> Iterator[str]:
+def score_warnings(scores: Scores) -> Iterator[str]:
     count = len(scores.scored_cases)
     if 0 < count < _FEW_CASES:
         yield f"Only {count} case(s) were scored, so the figures may be far off. Hold out at least {_FEW_CASES}."
@@ -52,13 +52,13 @@ def partial_references(cases: Sequence[CaseFacts]) -> Iterator[str]:
         yield f"Dice is partial: {count} of the {len(cases)} references leave voxels or labels unknown."
 
 
-def doubt_pseudo_labels(last_epoch: Mapping[str, float]) -> Iterator[str]:
+def pseudo_label_warnings(last_epoch: Mapping[str, float]) -> Iterator[str]:
     """For the foreground as a whole."""
     if doubt := _doubt_fraction(last_epoch, "", "The pseudo-labels"):
         yield doubt
 
 
-def doubts_by_label(epoch: Mapping[str, float], label_names: Mapping[int, str]) -> dict[int, str]:
+def collapse_warnings_by_label(epoch: Mapping[str, float], label_names: Mapping[int, str]) -> dict[int, str]:
     """The same for each label, by its value."""
     doubts = {
         value: _doubt_fraction(epoch, f"/{value}", f"The pseudo-labels of '{name}'")
@@ -80,10 +80,10 @@ def _doubt_fraction(epoch: Mapping[str, float], suffix: str, subject: str) -> st
 def _doubt_boxes(scores: Scores) -> Iterator[str]:
     for note in dict.fromkeys(box.note for box in scores.boxes if box.note):
         cases = [box.case for box in scores.boxes if box.note == note]
-        yield f"{some(cases)}: {'each ' if len(cases) > 1 else 'it '}{note}"
+        yield f"{first_few(cases)}: {'each ' if len(cases) > 1 else 'it '}{note}"
     missed = [box.case for box in scores.boxes if box.reference_in_box is not None and box.reference_in_box < _IN_BOX]
     if missed:
         yield (
-            f"In {some(missed)}, over {1 - _IN_BOX:.0%} of the reference lay outside the box that the locator "
+            f"In {first_few(missed)}, over {1 - _IN_BOX:.0%} of the reference lay outside the box that the locator "
             "placed. Train longer, or set stages=1."
         )

@@ -6,18 +6,18 @@ from pathlib import Path
 
 from prefect import flow
 
-from segtrial.comparison.design import expand, summarise_comparison
+from segtrial.comparison.design import expand_runs, summarise_comparison
 from segtrial.comparison.results import CompareResult, RunsFailed
 from segtrial.comparison.summary import SUMMARY_FILE
 from segtrial.comparison.worst_cases import runs_to_draw
 from segtrial.data.survey import Survey
 from segtrial.flows.train import train_run
 from segtrial.orchestration.artifacts import describe_run, show_summary
-from segtrial.orchestration.comparisons import announce, open_comparison, run_all
+from segtrial.orchestration.comparisons import log_time_estimate, open_comparison, run_all
 from segtrial.orchestration.fan_out import gather, scan_parts
+from segtrial.orchestration.flow_states import flow_workspace
 from segtrial.orchestration.forms import from_form
-from segtrial.orchestration.isolation import shared_start
-from segtrial.orchestration.presence import flow_workspace
+from segtrial.orchestration.isolation import shared_imports
 from segtrial.plugins.loading import require_loaded
 from segtrial.runs.identity import code_digest
 from segtrial.settings import Comparison, Settings, SettingsFile
@@ -43,7 +43,7 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
     require_loaded(settings.plugins)
     with flow_workspace() as workspace, Meter() as meter:
         settings, ancestor = fetch_ancestor(settings, workspace)
-        specs = expand(settings, compare, keep_ancestor(ancestor, workspace) if ancestor else None)
+        specs = expand_runs(settings, compare, keep_ancestor(ancestor, workspace) if ancestor else None)
         requested = SettingsFile(**dict(settings), compare=compare)
         store, root = Store.open(workspace), workspace.root
         survey_path = check(Path(data), root, settings.reading, settings.labels)
@@ -51,7 +51,7 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
 
         # On a worker, whose devices the plan must suit.
         [planned] = gather(plan_all, {"plan": (survey_path, specs, root)})
-        announce(planned)
+        log_time_estimate(planned)
         parts = scan_parts("prepare", len(survey.cases))
         gather(prepare_all, {name: (survey_path, planned.specs, root, part) for name, part in parts.items()})
         stages = {"stage/check_seconds": checked - meter.started, "stage/prepare_seconds": time.time() - checked}
@@ -63,7 +63,7 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
                 spec.name: (train_run, survey_path, spec, code_digest(spec.settings), log, planned.is_finished(spec))
                 for spec in planned.specs
             }
-            with shared_start(train_run, len(planned.seconds)):
+            with shared_imports(train_run, len(planned.seconds)):
                 folders, failures = run_all(store, comparison_run, runs)
 
             groups = runs_to_draw(specs, folders)

@@ -9,8 +9,8 @@ from segtrial.data.layouts.scans_only import find_scans
 from segtrial.errors import FileError, InputError
 from segtrial.orchestration.artifacts import show_least_trusted, show_summary
 from segtrial.orchestration.fan_out import gather, scan_parts
+from segtrial.orchestration.flow_states import flow_workspace
 from segtrial.orchestration.forms import from_form
-from segtrial.orchestration.presence import flow_workspace
 from segtrial.prediction.records import Predictions
 from segtrial.prediction.review import with_review
 from segtrial.settings import MaskFormat, WindowChange

@@ -9,10 +9,10 @@ from prefect.runtime import flow_run
 
 from segtrial.data.survey import Survey
 from segtrial.orchestration.artifacts import describe_run, show_summary
+from segtrial.orchestration.flow_states import flow_workspace
 from segtrial.orchestration.forms import from_form
-from segtrial.orchestration.presence import flow_workspace
-from segtrial.orchestration.runs import reuse, tracked
-from segtrial.orchestration.stage import TaskTimer
+from segtrial.orchestration.runs import model_run, reuse_finished_run, tracked_run
+from segtrial.orchestration.task_support import TaskTimer
 from segtrial.registration.model import RegistrationModel
 from segtrial.registration.pairs import pair_for_training, pair_for_validation
 from segtrial.registration.results import Registered
@@ -25,7 +25,7 @@ from segtrial.tasks import registration as tasks
 from segtrial.tasks.check import check
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.pages import Page, registration_page
-from segtrial.tracking.registry import add_input, model_folder, model_name, pinned, short_name
+from segtrial.tracking.registry import model_folder, model_name, pinned
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
 
@@ -56,9 +56,11 @@ def registration_train_flow(
         ):
             log, url = RunLog(workspace, record.run_id, record.attempt), store.run_url(record.run_id)
             if folder.finished:
-                result = reuse(store, log, folder, RegistrationSummary.read(folder.summary_path), name).result
+                result = reuse_finished_run(
+                    store, log, folder, RegistrationSummary.read(folder.summary_path), name
+                ).result
             else:
-                with tracked(store, log, survey, meter, record.started, url):
+                with tracked_run(store, log, survey, meter, record.started, url):
                     timer, batch = TaskTimer(log, checked), registration.validation_batch
                     prepared = timer.run(tasks.prepare, survey_path, pairs, settings, registration, folder.path, log)
                     done = timer.run(tasks.train, prepared, log)
@@ -108,17 +110,12 @@ def registration_validate_flow(
         card = RegistrationModel.read(folder).card
         survey = Survey.read(survey_path := check(Path(data), workspace.root, reading, labels, needs_masks=False))
         pairs, left_out = pair_for_validation(survey, card.trained_on, registration)
-        data_name = survey.dataset.source.name
-        run_id = store.create_run(experiment, f"validate {short_name(model)} on {data_name}", meter.started)
-        log, url = RunLog(workspace, run_id), store.run_url(run_id)
-        with tracked(store, log, survey, meter, meter.started, url):
-            add_input(store, run_id, model)
-            log.params({"model": model, "data.digest": survey.digest(), "cases.left_out": left_out})
+        with model_run(store, experiment, "validate", model, survey, left_out, meter) as (log, url):
             scores = TaskTimer(log, None).run(
                 tasks.validate, folder, survey_path, pairs, Settings(labels=labels), registration.validation_batch, log
             )
-            result = RegistrationValidateResult(**dict(scores), run_id=run_id, run_url=url, left_out=left_out)
-            describe_run(log, page := registration_page(result, model, data_name))
+            result = RegistrationValidateResult(**dict(scores), run_id=log.run_id, run_url=url, left_out=left_out)
+            describe_run(log, page := registration_page(result, model, survey.dataset.source.name))
         show_summary(page, url)
     return result
 

@@ -13,15 +13,15 @@ from segtrial.errors import InputError, SegtrialError
 from segtrial.flows.train import train_run
 from segtrial.models.saved import SavedModel
 from segtrial.orchestration.artifacts import show_summary
+from segtrial.orchestration.flow_states import flow_workspace
 from segtrial.orchestration.forms import Skipped, from_form, is_scheduled
-from segtrial.orchestration.presence import flow_workspace
 from segtrial.plugins.loading import require_loaded
 from segtrial.prediction.records import Predictions
 from segtrial.retraining.challenger import challenger_recipe, request_digest
 from segtrial.retraining.history import Attempt, History
-from segtrial.retraining.incoming import Incoming
+from segtrial.retraining.incoming import IncomingFolders
 from segtrial.retraining.results import RetrainResult
-from segtrial.runs.starting import Start
+from segtrial.runs.starting import StartOptions
 from segtrial.settings import Retraining, Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.tasks.retrain import collect, judge, load_block, notify, segment_incoming
@@ -50,7 +50,7 @@ def retrain_flow(data: str, settings: Settings = Settings(), retrain: Retraining
         load_block(retrain.notify)
     try:
         with flow_workspace() as workspace, sole_access(workspace, name):
-            incoming = Incoming.of(retrain, name, Path(data), workspace)
+            incoming = IncomingFolders.of(retrain, name, Path(data), workspace)
             try:
                 result = _retrain(workspace, Path(data), name, settings, retrain, incoming)
             except Exception:
@@ -82,7 +82,7 @@ def _announce(name: str, result: RetrainResult, rules: Retraining) -> None:
 
 
 def _segment(
-    workspace: Workspace, data: Path, name: str, settings: Settings, rules: Retraining, incoming: Incoming | None
+    workspace: Workspace, data: Path, name: str, settings: Settings, rules: Retraining, incoming: IncomingFolders | None
 ) -> Predictions | None:
     masks = segment_incoming(incoming, data, name, settings, rules, workspace.root) if incoming else None
     if masks and rules.notify:
@@ -92,7 +92,7 @@ def _segment(
 
 
 def _retrain(
-    workspace: Workspace, data: Path, name: str, settings: Settings, rules: Retraining, incoming: Incoming | None
+    workspace: Workspace, data: Path, name: str, settings: Settings, rules: Retraining, incoming: IncomingFolders | None
 ) -> RetrainResult:
     if settings.fold == "all":
         raise InputError("The gate needs held-out cases, and --fold all leaves none. Give a fold.")
@@ -119,7 +119,7 @@ def _retrain(
             logger.warning("'%s' has no champion to start from, so this run starts from random weights.", name)
         ancestor, named = champion if rules.start == "champion" else given, settings.model_copy(update={"name": name})
         recipe = challenger_recipe(named, survey, workspace, ancestor, champion)
-        run, trained = train_run(store, survey, recipe, Start(ancestor), meter, checked)
+        run, trained = train_run(store, survey, recipe, StartOptions(ancestor), meter, checked)
         challenger = SavedModel.read(run.model).content()
         if challenger == content:
             moved = last is not None and last.champion != content

@@ -7,15 +7,15 @@ from prefect import flow
 
 from segtrial.data.survey import Survey
 from segtrial.orchestration.artifacts import show_summary, show_table
+from segtrial.orchestration.flow_states import flow_workspace
 from segtrial.orchestration.forms import from_form
-from segtrial.orchestration.presence import flow_workspace
-from segtrial.orchestration.runs import conclude, open_run, reuse, tracked
-from segtrial.orchestration.stage import TaskTimer
+from segtrial.orchestration.runs import log_run_summary, open_run, reuse_finished_run, tracked_run
+from segtrial.orchestration.task_support import TaskTimer
 from segtrial.plugins.loading import require_loaded
 from segtrial.reporting.tables import label_rows
 from segtrial.runs.folder import RunFolder
 from segtrial.runs.results import TrainResult
-from segtrial.runs.starting import Start, recipe_to_resume
+from segtrial.runs.starting import StartOptions, recipe_to_resume
 from segtrial.settings import Settings
 from segtrial.tasks.check import check
 from segtrial.tasks.train import log_model, prepare, train, validate
@@ -47,13 +47,13 @@ def train_flow(data: str, settings: Settings = Settings(), resume: str = "") -> 
         recipe = (
             recipe_to_resume(earlier, survey) if earlier else resolve(settings, survey, workspace, ancestor=ancestor)
         )
-        _, result = train_run(Store.open(workspace), survey, recipe, Start(ancestor, earlier), meter, checked)
+        _, result = train_run(Store.open(workspace), survey, recipe, StartOptions(ancestor, earlier), meter, checked)
         show_summary(training_page(result, survey.dataset.source.name, settings), result.run_url)
     return result
 
 
 def train_run(
-    store: Store, survey: Survey, recipe: Recipe, start: Start, meter: Meter, check_seconds: float | None = None
+    store: Store, survey: Survey, recipe: Recipe, start: StartOptions, meter: Meter, check_seconds: float | None = None
 ) -> tuple[RunFolder, TrainResult]:
     """Train, resume or reuse the run with these settings, data and code."""
     with open_run(store, survey, recipe, start, meter.started) as run:
@@ -61,16 +61,16 @@ def train_run(
             point_out_unused_scans(recipe, run.data.split)
         if run.folder.finished:
             name = model_name(recipe.request, run.data.source)
-            result = reuse(store, run.log, run.folder, run.folder.summary(), name).result
+            result = reuse_finished_run(store, run.log, run.folder, run.folder.summary(), name).result
             show_table("scores", label_rows(result))
             return run.folder, result
-        with tracked(store, run.log, survey, meter, run.record.started, run.url):
+        with tracked_run(store, run.log, survey, meter, run.record.started, run.url):
             timer = TaskTimer(run.log, check_seconds)
             prepared = timer.run(prepare, run)
             trained = timer.run(train, prepared, run.folder.path, run.log)
             scores = timer.run(validate, trained, run.log)
             model_uri = timer.run(log_model, trained, run.log)
-            summary = conclude(run, trained, scores, model_uri, timer, meter)
+            summary = log_run_summary(run, trained, scores, model_uri, timer, meter)
         # From here on, the same request reuses the run.
         summary.write(run.folder.summary_path)
     return run.folder, summary.result

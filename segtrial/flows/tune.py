@@ -10,18 +10,17 @@ from segtrial.evaluation.suspicions import partial_references
 from segtrial.inference.segmenter import Segmenter
 from segtrial.models.loading import read_model
 from segtrial.orchestration.artifacts import describe_run, show_summary
+from segtrial.orchestration.flow_states import flow_workspace
 from segtrial.orchestration.forms import from_form
-from segtrial.orchestration.presence import flow_workspace
-from segtrial.orchestration.runs import tracked
+from segtrial.orchestration.runs import model_run
 from segtrial.settings import Reading, Sweep, WindowChange
 from segtrial.settings.types import ExperimentName
 from segtrial.tasks.check import check
 from segtrial.tasks.tune import sweep
 from segtrial.tracking.models import newest_model
-from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.pages import tuning_page
 from segtrial.tracking.params import as_params
-from segtrial.tracking.registry import add_input, model_folder, pinned, short_name
+from segtrial.tracking.registry import model_folder, pinned
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.scores import log_warnings
 from segtrial.tracking.store import Store
@@ -59,18 +58,12 @@ def tune_flow(
         survey = Survey.read(survey_path)
         cases, left_out = cases_for_sweep(survey, segmenter, tune)
         names = [case.name for case in cases]
-        run_id = store.create_run(
-            experiment, f"tune {short_name(model)} on {survey.dataset.source.name}", meter.started
-        )
-        log, url = RunLog(workspace, run_id), store.run_url(run_id)
-        with tracked(store, log, survey, meter, meter.started, url):
-            add_input(store, run_id, model)
-            log.params({"model": model, "data.digest": survey.digest(), "cases.left_out": left_out})
+        with model_run(store, experiment, "tune", model, survey, left_out, meter) as (log, url):
             log.params(as_params(tune, "tune.") | as_params(segmenter.window, "window."))
             log_warnings(log, warnings := [*loaded.card.caveats(), *partial_references(cases)])
             candidates, best, path = sweep(folder, survey_path, names, segmenter.window, tune, log)
             result = TuneResult(
-                run_id=run_id,
+                run_id=log.run_id,
                 run_url=url,
                 validation_cases=tuple(names),
                 left_out=left_out,

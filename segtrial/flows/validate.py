@@ -9,20 +9,19 @@ from segtrial.data.survey import Survey
 from segtrial.evaluation.scores import score_fields
 from segtrial.models.loading import read_model
 from segtrial.orchestration.artifacts import describe_run, show_summary
+from segtrial.orchestration.flow_states import flow_workspace
 from segtrial.orchestration.forms import from_form
-from segtrial.orchestration.presence import flow_workspace
-from segtrial.orchestration.runs import tracked
+from segtrial.orchestration.runs import model_run
 from segtrial.planning.architecture import require_multiple
-from segtrial.runs.leakage import held_out
+from segtrial.runs.leakage import scorable_cases
 from segtrial.runs.results import ValidateResult
 from segtrial.settings import Reading, WindowChange
 from segtrial.settings.types import ExperimentName, Positive
 from segtrial.tasks.check import check
 from segtrial.tasks.validate import evaluate
 from segtrial.tracking.models import newest_model
-from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.pages import validation_page
-from segtrial.tracking.registry import add_input, model_folder, pinned, short_name
+from segtrial.tracking.registry import model_folder, pinned
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
 
@@ -59,19 +58,12 @@ def validate_flow(
         require_multiple("window", window.roi or card.plan.patch, card.plan.network.multiple)
         survey_path = check(Path(data), workspace.root, reading, card.labels.setting, card.labels.names)
         survey = Survey.read(survey_path)
-        cases, left_out = held_out(survey, card, testing=True)
+        cases, left_out = scorable_cases(survey, card, testing=True)
         names = [case.name for case in cases]
-        data_name = survey.dataset.source.name
-        run_id = store.create_run(experiment, f"validate {short_name(model)} on {data_name}", meter.started)
-        log, url = RunLog(workspace, run_id), store.run_url(run_id)
-        with tracked(store, log, survey, meter, meter.started, url):
-            add_input(store, run_id, model)
-            counts = {"cases.validation": len(names), "cases.left_out": left_out}
-            log.params(
-                {"model": model, "data.digest": survey.digest(), "keep_largest": list(card.keep_largest), **counts}
-            )
+        with model_run(store, experiment, "validate", model, survey, left_out, meter) as (log, url):
+            log.params({"keep_largest": list(card.keep_largest), "cases.validation": len(names)})
             scores = evaluate(folder, survey_path, names, window.on(card.window), tolerance_mm, log, card.keep_largest)
-            result = ValidateResult(**score_fields(scores), run_id=run_id, run_url=url, left_out=left_out)
-            describe_run(log, page := validation_page(result, model, data_name))
+            result = ValidateResult(**score_fields(scores), run_id=log.run_id, run_url=url, left_out=left_out)
+            describe_run(log, page := validation_page(result, model, survey.dataset.source.name))
         show_summary(page, url)
     return result

@@ -6,7 +6,7 @@ import numpy as np
 
 from segtrial.data.facts import ImageFacts
 from segtrial.models.card import ModelCard
-from segtrial.text import by
+from segtrial.text import format_size
 
 _FAR_SPACING, _FAR_CONTRAST = 2.0, 10.0
 
@@ -18,7 +18,8 @@ def unfamiliar(card: ModelCard, facts: ImageFacts) -> Iterator[str]:
     least, most = np.transpose(card.spacing_range)
     sizes = np.sort(facts.spacing)
     if (sizes < least / _FAR_SPACING).any() or (sizes > most * _FAR_SPACING).any():
-        yield f"has voxels of {by(sizes)} mm; the model was trained on {by(least)} to {by(most)}"
+        trained = f"{format_size(least)} to {format_size(most)}"
+        yield f"has voxels of {format_size(sizes)} mm; the model was trained on {trained}"
     for channel, window, (least, most) in zip(facts.channels, card.normalisation, card.contrast_range, strict=True):
         if window:
             far = channel.high <= window.low or channel.low >= window.mean or channel.high > 10_000

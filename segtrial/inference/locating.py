@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from segtrial.data.boxes import box_around, centre_of_most, corners, grown
-from segtrial.data.components import drop_strays
+from segtrial.data.components import keep_largest_clusters
 from segtrial.data.geometry import Box, bounding_box
 from segtrial.data.resampling import Resampling
 from segtrial.settings import Window
@@ -79,7 +79,7 @@ def outline(
     for widenings in range(_WIDENINGS + 1):
         classes, result = segment(box)
         # A stray speck at the edge is no reason to look further.
-        drop_strays(classes, range(1, int(classes.max()) + 1), spacing_mm)
+        keep_largest_clusters(classes, range(1, int(classes.max()) + 1), spacing_mm)
         if (found := bounding_box(classes)) is None:
             return Search(box, NOTHING_IN_BOX), result
         low, high = corners(found)

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from segtrial.data.cache import model_spacing
-from segtrial.data.components import drop_strays
+from segtrial.data.components import keep_largest_clusters
 from segtrial.data.facts import ImageFacts
 from segtrial.data.geometry import Box
 from segtrial.data.intensity import Intensity, background, describe, normalise
@@ -30,7 +30,7 @@ from segtrial.models.predictors import DevicePredictor, Predictor
 from segtrial.models.saved import SavedModel
 from segtrial.planning.architecture import require_multiple
 from segtrial.settings import Window, WindowChange
-from segtrial.text import by
+from segtrial.text import format_size
 
 logger = logging.getLogger(__name__)
 
@@ -241,7 +241,7 @@ class Segmenter:
         if (results := self.device.run(grid, window, chosen, outputs)) is None:
             logger.warning(
                 "Blending %s voxels with %d classes does not fit the GPU's memory, so the CPU does it, more slowly.",
-                by(voxels.shape[:3]),
+                format_size(voxels.shape[:3]),
                 self.card.labels.classes,
             )
         return results
@@ -260,7 +260,7 @@ class Segmenter:
 
     def post_processed(self, classes: np.ndarray, facts: ImageFacts) -> np.ndarray:
         if chosen := self.card.kept_classes:
-            drop_strays(classes, chosen, facts.spacing)
+            keep_largest_clusters(classes, chosen, facts.spacing)
         return classes
 
     def require_channels(self, facts: ImageFacts, file: str) -> None:

@@ -14,7 +14,7 @@ from segtrial.data.labels import LabelEncoding, Region
 from segtrial.evaluation.metrics import dice
 from segtrial.evaluation.pictures import CaseVolumes, draw_case
 from segtrial.evaluation.scores import BoxScore, CaseScore, Scores, score_case
-from segtrial.evaluation.suspicions import doubt_scores
+from segtrial.evaluation.suspicions import score_warnings
 from segtrial.inference.locating import Search
 from segtrial.inference.segmenter import Segmenter
 from segtrial.storage.workspace import Workspace
@@ -63,7 +63,7 @@ class Validator:
         boxes = tuple(self.searches[name] for name in scored if name in self.searches)
         scores = Scores(cases=tuple(rows), label_names=names, scored_cases=scored, boxes=boxes, undrawn=undrawn)
         drawn = self.pictures(cases, scores, packed) if pictures else {}
-        return scores.model_copy(update={"warnings": tuple(doubt_scores(scores)), "pictures": drawn})
+        return scores.model_copy(update={"warnings": tuple(score_warnings(scores)), "pictures": drawn})
 
     def dice_by_label(self, cases: Sequence[PreparedCase], regions: bool = True) -> dict[int, float]:
         """Each region's or else each label's mean Dice, without the cost of the distances."""

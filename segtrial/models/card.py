@@ -25,7 +25,7 @@ class Stage(Frozen):
     window: Window
 
 
-class Usual(Frozen):
+class LabelStatistics(Frozen):
     """The size and place of a label or region in the training masks, against which predictions are flagged."""
 
     volumes_ml: Range
@@ -60,7 +60,7 @@ class ModelCard(Stored):
     """Hashes that mark the cases, and their subjects, that this model and its ancestors learned from."""
     ct: tuple[bool, ...] = ()
     """Which channels of the training scans were CT, however they were normalised. Empty if that is unknown."""
-    usual: dict[int, Usual] = {}
+    usual: dict[int, LabelStatistics] = {}
     """By the numbers of `labels.scored`. Models of format 1 and of other tools have none."""
 
     @property

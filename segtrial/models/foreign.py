@@ -22,7 +22,7 @@ from segtrial.settings import Window
 from segtrial.settings.files import read_yaml, validated
 from segtrial.settings.types import Frozen, LabelValues, Name, Size, Spacing
 from segtrial.storage.records import digest
-from segtrial.text import by
+from segtrial.text import format_size
 
 _DIRECTIONS = ("RL", "AP", "SI")
 _EXAMPLE = "spacing: [1.5, 1.5, 2]\n  normalisation: zscore\n  axes: RAS\n  outputs: logits\n  roi: [96, 96, 96]"
@@ -95,7 +95,7 @@ class ForeignModel:
         )
         fixed = tuple(sides[axis] or 0 for axis in np.argsort(told.order())) if all(sides) else None
         if not (roi := told.roi or fixed) or not channels:
-            found = f"takes tensors of {by(network.shape).replace('native', 'any')}"
+            found = f"takes tensors of {format_size(network.shape).replace('native', 'any')}"
             raise FileError(path, f"{found}. In {beside.name}, give the window as roi, and check channels_first.")
         classes = _test_prediction(path, told, network, (1, *roi, channels)).shape[-1]
         values = told.labels or {f"label {value}": (value,) for value in range(1, classes)}
@@ -141,9 +141,13 @@ def _test_prediction(path: Path, told: Description, network: Runtime, shape: tup
     try:
         scores = told.run(network, np.random.default_rng(0).standard_normal(shape, np.float32))
     except Exception as error:  # Each runtime has exceptions of its own.
-        raise FileError(path, f"cannot take a window of {by(shape[1:4])} ({str(error)[:200]}). {remedy}") from error
+        raise FileError(
+            path, f"cannot take a window of {format_size(shape[1:4])} ({str(error)[:200]}). {remedy}"
+        ) from error
     if scores.shape[:4] != shape[:4]:
-        raise FileError(path, f"gives {by(scores.shape[1:4])} scores for a window of {by(shape[1:4])}. {remedy}")
+        raise FileError(
+            path, f"gives {format_size(scores.shape[1:4])} scores for a window of {format_size(shape[1:4])}. {remedy}"
+        )
     if not (scores.min() > -1e-3 and np.allclose(scores.sum(axis=-1), 1, atol=0.01)):
         raise FileError(path, f"gives scores that are not probabilities of classes. {remedy}")
     return scores

@@ -17,7 +17,7 @@ from segtrial.networks.softmax import softmax
 from segtrial.networks.spec import abilities_of
 from segtrial.networks.weights import assign, named_weights
 from segtrial.settings import Window
-from segtrial.text import by
+from segtrial.text import format_size
 
 _LOGIT_TOLERANCE = 0.02
 """A fraction of the largest logit. It allows for another processor's rounding."""
@@ -102,4 +102,4 @@ def _require_window(network: Callable, name: str, shape: tuple[int, ...]) -> Non
     except ValueError:
         fits = False
     if not fits:
-        raise InputError(f"The network '{name}' cannot take a window of {by(shape[:3])}. Leave --roi out.")
+        raise InputError(f"The network '{name}' cannot take a window of {format_size(shape[:3])}. Leave --roi out.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from segtrial.errors import SegtrialError
-from segtrial.text import by
+from segtrial.text import format_size
 
 logger = logging.getLogger(__name__)
 Predictor = Callable[[np.ndarray], np.ndarray]
@@ -38,7 +38,9 @@ def in_smaller_batches(predictor: Predictor, memory_errors: tuple[type[Exception
             parts = [predictor(windows[first : first + size]) for first in range(0, len(windows), size)]
         except memory_errors as error:
             if size == 1:
-                raise SegtrialError(f"A window of {by(windows.shape[1:4])} ran out of memory. Lower --roi.") from error
+                raise SegtrialError(
+                    f"A window of {format_size(windows.shape[1:4])} ran out of memory. Lower --roi."
+                ) from error
             most = size // 2
             logger.warning("%d windows at once ran out of memory, so it is %d from here on.", size, most)
             return predict(windows)

@@ -18,7 +18,7 @@ from segtrial.models.predictors import in_batches_of
 from segtrial.settings import Window
 from segtrial.system import nvidia
 from segtrial.system.machine import usable_cores
-from segtrial.text import by
+from segtrial.text import format_size
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def open_runtime(path: Path) -> Runtime:
 def require_window(path: Path, window: Window, fixed_roi: tuple[int, ...] | None) -> None:
     """Refuse the settings that a network in a file cannot follow."""
     if window.roi and fixed_roi and window.roi != fixed_roi:
-        raise FileError(path, f"takes only windows of {by(fixed_roi)}. Leave --roi out.")
+        raise FileError(path, f"takes only windows of {format_size(fixed_roi)}. Leave --roi out.")
     if window.half_precision:
         raise FileError(path, "runs in the precision that it was saved in. Leave window.half_precision off.")
 

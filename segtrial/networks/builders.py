@@ -8,14 +8,14 @@ from contextlib import contextmanager
 import numpy as np
 
 from segtrial.errors import InputError
-from segtrial.networks import fast_layer, unet  # noqa: F401 - The import adds the U-Net to the catalogue.
+from segtrial.networks import conv3d as fast_layer
 from segtrial.networks.description import describe, foreign_parts, rebuild
 from segtrial.networks.runtime import has_gpu, keras, tf
 from segtrial.networks.spec import NetworkSpec
 from segtrial.networks.weights import assign, named_weights, sublayers, values_of
 from segtrial.plugins import catalogue
 from segtrial.plugins.faults import fault_at, faults_in, place_of
-from segtrial.text import some
+from segtrial.text import first_few
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def build_trained(spec: NetworkSpec, shape: Sequence[int], classes: int, precisi
     return build(spec, shape, classes, precision=precision)
 
 
-def with_layers(spec: NetworkSpec, shape: Sequence[int], classes: int) -> NetworkSpec:
+def with_layer_description(spec: NetworkSpec, shape: Sequence[int], classes: int) -> NetworkSpec:
     """Try a plug-in's network, warn of its drawbacks, and add its description if that alone can rebuild it."""
     builder = catalogue.find_network(spec.name)
     if builder.built_in:
@@ -130,7 +130,7 @@ def _why_not_portable(model: keras.Layer, shape: Sequence[int]) -> str | None:
     try:
         description = describe(model)
         if foreign := foreign_parts(description):
-            return f"holds {some(foreign)}, which segtrial cannot store"
+            return f"holds {first_few(foreign)}, which segtrial cannot store"
         copy = rebuild(description)
         assign(named_weights(copy), values_of(named_weights(model)))
         same = np.allclose(copy(images, training=False), model(images, training=False), rtol=1e-2, atol=1e-3)

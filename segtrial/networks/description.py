@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from segtrial.errors import InputError
-from segtrial.networks import fast_layer
+from segtrial.networks import conv3d as fast_layer
 from segtrial.networks.runtime import keras
-from segtrial.text import some
+from segtrial.text import first_few
 
 _MODELS = {("keras", "Sequential"), ("keras", "DTypePolicy"), ("keras.src.models.functional", "Functional")}
 _MODULES = {
@@ -25,7 +25,7 @@ _VALUES = {f"__{name}__" for name in ("keras_tensor", "tuple", "slice", "ellipsi
 
 
 def describe(model: keras.Model) -> dict[str, Any]:
-    """It holds no weights. `foreign_parts` tells whether it can be rebuilt."""
+    """Serialise a model's layers without their weights. `foreign_parts` tells whether it can be rebuilt."""
     text = json.dumps(keras.saving.serialize_keras_object(model))
     return json.loads(text, object_hook=_as_built_in)
 
@@ -36,10 +36,10 @@ def foreign_parts(description: Any) -> list[str]:
 
 
 def rebuild(description: dict[str, Any]) -> keras.Model:
-    """Keras's safe mode alone would still import modules that a description names."""
+    """Rebuild a model from built-in layers only. Keras's safe mode alone would still import the modules named."""
     if foreign := foreign_parts(description):
         raise InputError(
-            f"The model's network names {some(foreign)}, and segtrial runs no code from a model. "
+            f"The model's network names {first_few(foreign)}, and segtrial runs no code from a model. "
             "Its model.json was altered; copy the model again."
         )
     try:

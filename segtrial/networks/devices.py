@@ -11,7 +11,7 @@ from segtrial.system.nvidia import gpu_offered
 
 logger = logging.getLogger(__name__)
 
-_COHORT_FRACTION = 0.2
+_RESIDENT_FRACTION = 0.2
 
 
 def training_devices() -> list[str]:
@@ -19,14 +19,14 @@ def training_devices() -> list[str]:
     return [device.name for device in tf.config.list_logical_devices("GPU" if has_gpu() else "CPU")]
 
 
-def cohort_memory() -> float:
+def resident_scan_bytes() -> float:
     """The bytes that the training scans may take on each GPU. They are first put together in the host's memory."""
-    return min(_COHORT_FRACTION * _gpu_memory(), psutil.virtual_memory().available / 2)
+    return min(_RESIDENT_FRACTION * _gpu_memory(), psutil.virtual_memory().available / 2)
 
 
-def step_memory() -> float:
+def step_memory_bytes() -> float:
     """The bytes that are left for a training step."""
-    return (1 - _COHORT_FRACTION) * _gpu_memory()
+    return (1 - _RESIDENT_FRACTION) * _gpu_memory()
 
 
 @functools.cache

@@ -42,7 +42,7 @@ class NetworkSpec(Frozen):
     multiple: Size
     """What the sides of a patch or window must be multiples of."""
     levels: tuple[Level, ...] = ()
-    """The U-Net's, as is `norm`."""
+    """Only the U-Net has `levels` and `norm`."""
     norm: Literal["instance", "channel"] | None = None
     layers: dict[str, Any] | None = None
     """Keras's description of a plug-in's network, if that has only built-in layers. It then needs no plug-in."""
@@ -59,5 +59,5 @@ class NetworkSpec(Frozen):
 
 
 def axis_order(levels: Sequence[Level]) -> tuple[int, ...]:
-    """The U-Net's own. The slice axis goes first, where a kernel of size 1 makes the convolution a 2D one."""
+    """Return the U-Net's internal axis order. The slice axis is first, so that a kernel of 1 there is 2D."""
     return tuple(sorted(range(3), key=lambda axis: (levels[0].kernel[axis], axis)))

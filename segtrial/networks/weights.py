@@ -7,7 +7,7 @@ import numpy as np
 
 from segtrial.errors import InputError
 from segtrial.networks.runtime import keras
-from segtrial.text import some
+from segtrial.text import first_few
 
 Variables = dict[str, keras.Variable]
 
@@ -46,8 +46,8 @@ def assign(variables: Variables, values: Mapping[str, np.ndarray]) -> None:
     if expected != received:
         raise InputError(
             f"The stored weights do not fit the network. Only the network has: "
-            f"{some(sorted(expected - received), 3) or 'nothing'}. Only the file has: "
-            f"{some(sorted(received - expected), 3) or 'nothing'}. If a plug-in builds it, give the version that "
+            f"{first_few(sorted(expected - received), 3) or 'nothing'}. Only the file has: "
+            f"{first_few(sorted(received - expected), 3) or 'nothing'}. If a plug-in builds it, give the version that "
             "trained these weights. Otherwise copy the file again."
         )
     for name, variable in variables.items():

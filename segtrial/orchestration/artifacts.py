@@ -17,8 +17,8 @@ from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
 
 from segtrial.evaluation.scores import ScoreResult, Scores, score_fields
-from segtrial.orchestration.presence import prefect_answers, prefect_ui
-from segtrial.orchestration.stage import member_name
+from segtrial.orchestration.flow_states import prefect_answers, prefect_ui
+from segtrial.orchestration.task_support import comparison_run_name
 from segtrial.prediction.records import CaseReview, Predictions
 from segtrial.reporting.tables import Row, label_rows
 from segtrial.storage.records import digest
@@ -42,7 +42,7 @@ def link_runs(log: RunLog, run_url: str) -> None:
     """Point the current flow run and an MLflow run at each other."""
     log.tags({"prefect.flow_run_id": flow_run.id, "prefect.flow_run_url": _flow_url()})
     describe_run(log, Page(""))
-    if not member_name():
+    if not comparison_run_name():
         _show(create_link_artifact, run_url, "mlflow-run", link_text=_IN_MLFLOW, description="Metrics and resource use")
 
 
@@ -132,7 +132,7 @@ def _with_advice(page: Page) -> Page:
 
 def _show(create: Callable[..., object], content: str, key: str, description: str, **texts: str) -> None:
     """Create an artifact in Prefect. If Prefect is down, only warn, so that a finished training is not lost."""
-    if member := member_name():
+    if member := comparison_run_name():
         # Prefect allows only these characters in a key. The digest keeps apart the names that lose others.
         words = re.sub(r"[^a-z0-9]+", "-", member.lower()).strip("-")
         key, description = f"{key}-{words}-{digest(member)[:4]}", markdown_text(member)

@@ -15,7 +15,7 @@ from segtrial.comparison.shared_plans import PlannedComparison
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError, SegtrialError, is_disk_full
 from segtrial.orchestration.fan_out import fan_out, has_workers
-from segtrial.orchestration.runs import tracked
+from segtrial.orchestration.runs import tracked_run
 from segtrial.settings import SettingsFile
 from segtrial.text import without_passwords
 from segtrial.tracking.comparisons import parent_run
@@ -48,7 +48,7 @@ def open_comparison(
     if workspace.is_locked(f"run-{parent.run_id}"):
         raise InputError(f"This comparison is already running in {workspace.root}. Wait for it, or change --seed.")
     log, url = RunLog(workspace, parent.run_id, parent.attempt), store.run_url(parent.run_id)
-    with tracked(store, log, survey, meter, parent.started, url):
+    with tracked_run(store, log, survey, meter, parent.started, url):
         params = as_params(requested) | {"data.digest": survey.digest()}
         # With a method, this run would count as one of that method's when runs are grouped.
         del params["method"]
@@ -56,7 +56,7 @@ def open_comparison(
         yield OpenComparison(folder, log, url)
 
 
-def announce(planned: PlannedComparison) -> None:
+def log_time_estimate(planned: PlannedComparison) -> None:
     count, seconds = len(planned.specs), timedelta(seconds=round(sum(planned.seconds.values())))
     left = f"They should take about {seconds}" if planned.seconds else "Nothing is left to train"
     if has_workers():

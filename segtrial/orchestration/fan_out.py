@@ -9,7 +9,7 @@ from prefect.context import FlowRunContext
 from prefect.futures import as_completed
 from prefect.task_runners import ThreadPoolTaskRunner
 
-_SCANS_A_TASK = 8
+_SCANS_PER_TASK = 8
 
 
 def has_workers() -> bool:
@@ -45,7 +45,7 @@ def gather(task: Task, calls: Mapping[str, tuple]) -> list[Any]:
 
 def scan_parts(verb: str, scans: int) -> dict[str, slice]:
     """Divide a list of scans among tasks. Return each task's name, and the slice of the list that it gets."""
-    count = max(1, math.ceil(scans / _SCANS_A_TASK)) if has_workers() else 1
+    count = max(1, math.ceil(scans / _SCANS_PER_TASK)) if has_workers() else 1
     return {f"{verb} {part + 1} of {count}" if count > 1 else verb: slice(part, None, count) for part in range(count)}
 
 

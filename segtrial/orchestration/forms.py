@@ -52,7 +52,10 @@ def from_form(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
         for name in ("prefect.flow_runs", "prefect.task_runs"):
             logging.getLogger(name).addFilter(_DropRepeats())
         try:
-            return function(*map(tidied, arguments), **{name: tidied(value) for name, value in keywords.items()})
+            return function(
+                *map(strip_pasted_text, arguments),
+                **{name: strip_pasted_text(value) for name, value in keywords.items()},
+            )
         except Skipped as reason:
             return Cancelled(message=str(reason))
         except SegtrialError as error:
@@ -67,10 +70,10 @@ def is_scheduled() -> bool:
     return bool(context and context.flow_run and context.flow_run.auto_scheduled)
 
 
-def tidied(value: Any) -> Any:
+def strip_pasted_text(value: Any) -> Any:
     """Remove the white space and the quotes that come with a pasted path or URI."""
     if isinstance(value, tuple | list):
-        return type(value)(map(tidied, value))
+        return type(value)(map(strip_pasted_text, value))
     if not isinstance(value, str):
         return value
     quoted = re.fullmatch(r"(['\"])(.*)\1", value.strip(), re.DOTALL)

@@ -13,13 +13,13 @@ from prefect.context import hydrated_context, serialize_context
 from prefect.runtime import flow_run
 
 from segtrial.orchestration.fan_out import has_workers
-from segtrial.orchestration.presence import end_tasks
+from segtrial.orchestration.flow_states import mark_tasks_crashed
 from segtrial.system.processes import ProcessDied, in_own_process, sharing_imports
 
 T = TypeVar("T")
 
 
-def shared_start(function: Callable, runs: int) -> AbstractContextManager:
+def shared_imports(function: Callable, runs: int) -> AbstractContextManager:
     """Import `function`'s module once for all the runs that this process starts inside the block."""
     return sharing_imports(function) if runs > 1 and not has_workers() else nullcontext()
 
@@ -34,7 +34,7 @@ def in_process_with_retry(run_name: str, function: Callable[..., T], *arguments:
         try:
             return in_own_process(_in_context, serialize_context(), function, arguments)
         except ProcessDied:
-            end_tasks(str(flow_run.id), f": {run_name}")
+            mark_tasks_crashed(str(flow_run.id), f": {run_name}")
             raise
 
     try:

@@ -11,16 +11,17 @@ from prefect.runtime import flow_run
 from segtrial.data.survey import Survey
 from segtrial.evaluation.scores import Scores
 from segtrial.orchestration.artifacts import describe_run, link_runs
-from segtrial.orchestration.stage import TaskTimer, member_name
+from segtrial.orchestration.task_support import TaskTimer, comparison_run_name
 from segtrial.runs.folder import RunFolder
 from segtrial.runs.outcome import bottleneck, run_summary, train_result
 from segtrial.runs.results import Arm, RegistrationSummary, RunSummary
-from segtrial.runs.starting import Start, StartedRun, start_run
+from segtrial.runs.starting import StartedRun, StartOptions, start_run
 from segtrial.tracking.live import live_run
 from segtrial.tracking.models import current_uri
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.pages import training_page
 from segtrial.tracking.provenance import hardware, log_origin
+from segtrial.tracking.registry import add_input, short_name
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
 from segtrial.training.records import Recipe, TrainedRun
@@ -40,7 +41,7 @@ class OpenRun(StartedRun):
 
 
 @contextmanager
-def open_run(store: Store, survey: Survey, recipe: Recipe, start: Start, started: float) -> Iterator[OpenRun]:
+def open_run(store: Store, survey: Survey, recipe: Recipe, start: StartOptions, started: float) -> Iterator[OpenRun]:
     """Start the run, and place it under its comparison if it has one."""
     with start_run(store, survey, recipe, start, started) as run:
         record = run.record
@@ -51,7 +52,7 @@ def open_run(store: Store, survey: Survey, recipe: Recipe, start: Start, started
         yield OpenRun(**vars(run), log=log, url=store.run_url(record.run_id))
 
 
-def reuse(store: Store, log: RunLog, folder: RunFolder, summary: Summary, name: str) -> Summary:
+def reuse_finished_run(store: Store, log: RunLog, folder: RunFolder, summary: Summary, name: str) -> Summary:
     """Update a finished run's summary with today's address of MLflow and today's URI of its model, and store it.
 
     If the registry has lost the model, it is logged again as `name`.
@@ -62,14 +63,14 @@ def reuse(store: Store, log: RunLog, folder: RunFolder, summary: Summary, name: 
     summary = summary.model_copy(update={"result": result})
     summary.write(folder.summary_path)
     # A comparison gives all its runs' warnings at its end.
-    if not member_name():
+    if not comparison_run_name():
         for warning in result.warnings:
             logger.warning("%s", warning)
     return summary
 
 
 @contextmanager
-def tracked(store: Store, log: RunLog, survey: Survey, meter: Meter, started: float, url: str) -> Iterator[None]:
+def tracked_run(store: Store, log: RunLog, survey: Survey, meter: Meter, started: float, url: str) -> Iterator[None]:
     """Keep an MLflow run alive for the length of the block, linked with its data and the current flow run."""
     with live_run(store, log, meter, started):
         link_runs(log, url)
@@ -77,7 +78,21 @@ def tracked(store: Store, log: RunLog, survey: Survey, meter: Meter, started: fl
         yield
 
 
-def conclude(
+@contextmanager
+def model_run(
+    store: Store, experiment: str, action: str, model: str, survey: Survey, left_out: int, meter: Meter
+) -> Iterator[tuple[RunLog, str]]:
+    """A new MLflow run that tries a trained model on the survey's cases. Yields its log and its address."""
+    title = f"{action} {short_name(model)} on {survey.dataset.source.name}"
+    run_id = store.create_run(experiment, title, meter.started)
+    log, url = RunLog(store.workspace, run_id), store.run_url(run_id)
+    with tracked_run(store, log, survey, meter, meter.started, url):
+        add_input(store, run_id, model)
+        log.params({"model": model, "data.digest": survey.digest(), "cases.left_out": left_out})
+        yield log, url
+
+
+def log_run_summary(
     run: OpenRun, trained: TrainedRun, scores: Scores, model_uri: str, timer: TaskTimer, meter: Meter
 ) -> RunSummary:
     """Log where the run's time went, what it cost and its description. The report shows the same figures."""

@@ -6,29 +6,29 @@ from typing import NamedTuple
 
 from segtrial.errors import InputError
 from segtrial.settings import Level
-from segtrial.text import by
+from segtrial.text import format_size
 
 
-class Tier(NamedTuple):
+class NetworkSize(NamedTuple):
     channels: tuple[int, ...]
     folded: bool
     """Whether the stem folds voxels into channels, so that no convolution runs at full resolution."""
 
 
-TIERS = (
-    Tier((32, 64, 96, 128, 160), folded=True),
-    Tier((16, 32, 64, 128, 192, 256), folded=False),
-    Tier((32, 64, 128, 256, 320, 320), folded=False),
+NETWORK_SIZES = (
+    NetworkSize((32, 64, 96, 128, 160), folded=True),
+    NetworkSize((16, 32, 64, 128, 192, 256), folded=False),
+    NetworkSize((32, 64, 128, 256, 320, 320), folded=False),
 )
 """From the cheapest network to one of nnU-Net's size. Full resolution gains more than a wider folded network does."""
 _LEAST_FEATURE_SIDE = 3
 _POOL_WITHIN, _CONVOLVE_WITHIN = 1.5, 2.05
 _LEAST_LEVELS = 3
 _BYTES_PER_FEATURE, _BYTES_PER_VOXEL = 70, 300
-"""For what the network keeps for its gradient, and for the patches, losses and augmentation."""
+"""Bytes for each activation kept for the gradient, and for each voxel's patches, losses and augmentation."""
 
 
-def design_levels(size: Sequence[float], spacing: Sequence[float], tier: Tier, exact: bool) -> tuple[Level, ...]:
+def design_levels(size: Sequence[float], spacing: Sequence[float], tier: NetworkSize, exact: bool) -> tuple[Level, ...]:
     """Levels for a patch of about `size` voxels, or of exactly that.
 
     A coarse axis is neither pooled nor convolved until the others have caught up with it.
@@ -46,7 +46,7 @@ def design_levels(size: Sequence[float], spacing: Sequence[float], tier: Tier, e
         pooled = [axis for axis in roomy if steps[axis] < _POOL_WITHIN * finest and (levels or tier.folded)]
         for axis in pooled:
             sides[axis], steps[axis] = sides[axis] / 2, steps[axis] * 2
-        # Against the second finest axis, so that a kernel is never a mere line.
+        # Compare with the second finest axis, so that a kernel always spans at least two axes.
         fine = sorted(steps[axis] for axis in axes)[:2]
         kernel = [3 if axis in axes and steps[axis] <= _CONVOLVE_WITHIN * fine[-1] else 1 for axis in range(3)]
         stride = [2 if axis in pooled else 1 for axis in range(3)]
@@ -85,6 +85,6 @@ def require_multiple(what: str, size: Sequence[int], stride: Sequence[int]) -> N
         above = [math.ceil(side / step) * step for side, step in zip(size, stride, strict=True)]
         nearest = " or ".join(dict.fromkeys(",".join(map(str, sides)) for sides in (below, above)))
         raise InputError(
-            f"The network cannot take a {what} of {by(size)}: its sides must be multiples of {by(stride)}. "
-            f"Use {nearest}."
+            f"The network cannot take a {what} of {format_size(size)}: its sides must be multiples of "
+            f"{format_size(stride)}. Use {nearest}."
         )

@@ -5,6 +5,7 @@ from typing import Self
 
 from segtrial.settings.types import Frozen
 
+SHORT_STEPS, SHORT_MINUTES = 600, 3
 _LOCATOR_STEPS, _LOCATOR_MINUTES = 0.2, 0.15
 """The locator's fraction of a budget of steps, and of one of minutes."""
 _MOST_LOCATOR_STEPS, _MOST_LOCATOR_MINUTES = 4000, 10.0
@@ -25,8 +26,10 @@ class Budget(Frozen):
         """The fraction that is spent after these steps, which took these seconds."""
         return step / self.amount if self.steps else seconds / (60 * self.amount)
 
-    def is_under(self, steps: int, minutes: float) -> bool:
-        return self.amount < (steps if self.steps else minutes)
+    @property
+    def is_short(self) -> bool:
+        """Whether it is too small to divide between two stages, and for a teacher to learn in time."""
+        return self.amount < (SHORT_STEPS if self.steps else SHORT_MINUTES)
 
     def divided(self) -> tuple[Self, Self]:
         """The locator's part, and the second stage's."""

@@ -9,26 +9,27 @@ from pydantic_core import to_jsonable_python
 from segtrial.data.splits import Split
 from segtrial.planning.architecture import training_flops
 from segtrial.planning.budget import Budget
-from segtrial.planning.plan import Plan, fingerprint, plan_images
+from segtrial.planning.plan import Plan, fingerprint, training_images
 from segtrial.planning.speed import device
 from segtrial.settings import Settings
 from segtrial.settings.files import to_yaml
-from segtrial.text import by
+from segtrial.text import format_size
 
 
 def explain_plan(
     plan: Plan, split: Split, settings: Settings, budget: Budget, ct: Sequence[bool], stages_reason: str
 ) -> str:
-    found = fingerprint(plan_images(split), settings, plan.box_mm)
+    found = fingerprint(training_images(split), settings, plan.box_mm)
     region = "the box" if plan.box_mm else "a median scan"
     spacing = np.array([size or own for size, own in zip(plan.resampling.spacing, found.spacing_mm, strict=True)])
-    median = by(found.spacing_mm.round(2))
+    median = format_size(found.spacing_mm.round(2))
     unit = "steps" if budget.steps else "minutes"
     entries: dict[str, tuple[object, str]] = {
         unit: (
             budget.amount,
             f"The values below were planned for this budget on this {device().upper()}, from "
-            f"{len(plan_images(split))} training scans. For another budget, run `segtrial init` again or delete them.",
+            f"{len(training_images(split))} training scans. "
+            "For another budget, run `segtrial init` again or delete them.",
         ),
         "stages": (
             2 if plan.box_mm else 1,
@@ -54,7 +55,8 @@ def explain_plan(
         ),
         "patch": (
             plan.patch,
-            f"It spans {by((spacing * plan.patch).round())} mm, where {region} spans {by(found.extent_mm.round())} mm.",
+            f"It spans {format_size((spacing * plan.patch).round())} mm, "
+            f"where {region} spans {format_size(found.extent_mm.round())} mm.",
         ),
         "batch": (plan.batch, "The budget affords this many patches in a step of the U-Net."),
     }

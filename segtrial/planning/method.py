@@ -1,25 +1,23 @@
 """The method that suits a data set and a budget. docs/methods.md has the measurements behind the rule."""
 
 from segtrial.data.splits import Split
-from segtrial.planning.budget import Budget
+from segtrial.planning.budget import SHORT_MINUTES, SHORT_STEPS, Budget
 from segtrial.settings import BASELINE
 
 _IN_A_BOX, _IN_WHOLE_SCANS = "self-training", "mean-teacher"
 _MANY_LABELLED = 20
 """With more masks than this, a run's time is better spent on them alone."""
-_LEAST_STEPS, _LEAST_MINUTES = 600, 3
-"""In a shorter run the teacher learns too late to be of use."""
 
 
 def recommended_method(split: Split, budget: Budget, two_stages: bool) -> tuple[str, str]:
-    """Its name, and the reason for it."""
+    """Choose the method for `--method auto`. Return its name and the reason for it."""
     labelled, unlabelled = len(split.labelled), len(split.unlabelled)
     if not unlabelled:
         return BASELINE, "no scan is unlabelled"
     if labelled > _MANY_LABELLED or unlabelled < labelled:
         return BASELINE, f"with {labelled} labelled scans, {unlabelled} unlabelled ones are not worth their time"
-    if budget.is_under(_LEAST_STEPS, _LEAST_MINUTES):
-        return BASELINE, f"unlabelled scans seldom help in under {_LEAST_STEPS} steps or {_LEAST_MINUTES} minutes"
+    if budget.is_short:
+        return BASELINE, f"unlabelled scans seldom help in under {SHORT_STEPS} steps or {SHORT_MINUTES} minutes"
     counts = f"{labelled} scans are labelled, {unlabelled} are not"
     if two_stages:
         return _IN_A_BOX, f"{counts}, and the model has two stages"

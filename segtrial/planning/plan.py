@@ -17,8 +17,8 @@ from segtrial.data.splits import Split
 from segtrial.errors import InputError
 from segtrial.networks.spec import NetworkSpec, abilities_of
 from segtrial.planning.architecture import (
-    TIERS,
-    Tier,
+    NETWORK_SIZES,
+    NetworkSize,
     design_levels,
     require_multiple,
     total_stride,
@@ -28,7 +28,7 @@ from segtrial.planning.architecture import (
 from segtrial.plugins.catalogue import find_network
 from segtrial.settings import Level, Network, Settings
 from segtrial.settings.types import Frozen, Size
-from segtrial.text import by
+from segtrial.text import format_size
 
 CONTEXT_FRACTION, CONTEXT_MM = 0.45, 200.0
 """A patch should span this fraction of the scan on each axis, but need not exceed these millimetres."""
@@ -70,7 +70,7 @@ class Plan(Frozen):
             "network": Network(name=self.network.name, levels=self.levels or None, norm=self.network.norm),
         }
 
-    def keeping_negative(self, keep: bool) -> "Plan":
+    def with_keep_negative(self, keep: bool) -> "Plan":
         """The plan with this `keep_negative` on its grid."""
         return self.model_copy(update={"resampling": self.resampling.model_copy(update={"keep_negative": keep})})
 
@@ -91,7 +91,7 @@ class Fingerprint:
 
 
 def fingerprint(images: Sequence[ImageFacts], settings: Settings, box_mm: BoxSize | None = None) -> Fingerprint:
-    """With a box, it describes only as much of each scan as the box holds."""
+    """Summarise the training images' spacings and sizes. With a box, each size is clipped to the box's."""
     slices_last = _slices_disagree(images) if settings.slices_last is None else settings.slices_last
     orders = np.array([slice_order(image.spacing) if slices_last else (0, 1, 2) for image in images])
     spacings = np.take_along_axis(np.array([image.spacing for image in images]), orders, axis=1)
@@ -128,28 +128,28 @@ def make_plan(
         raise InputError(f"dimensions=2 needs a patch of 1 on {axis}; received {list(settings.patch)}.")
     least_batch, most_batch = _BATCH[3 if found.slice_axis is None else 2]
 
-    def design(spacing: np.ndarray, tier: Tier) -> tuple[tuple[Level, ...], np.ndarray, float]:
+    def design(spacing: np.ndarray, tier: NetworkSize) -> tuple[tuple[Level, ...], np.ndarray, float]:
         """The levels, the wanted patch, and how many voxels a patch may have."""
         wanted = np.array(settings.patch) if settings.patch else _wanted_patch(found, spacing)
         levels = settings.network.levels or design_levels(wanted.tolist(), spacing.tolist(), tier, bool(settings.patch))
         voxel_flops = (settings.batch or least_batch) * training_flops((1, 1, 1), levels, found.channels)
-        needed = min(wanted.prod(), needed_flops / voxel_flops) if tier is TIERS[0] else 0
+        needed = min(wanted.prod(), needed_flops / voxel_flops) if tier is NETWORK_SIZES[0] else 0
         room = memory_bytes / (_ROUNDING_SLACK * (settings.batch or least_batch) * training_bytes((1, 1, 1), levels))
         return levels, wanted, min(max(step_flops / voxel_flops, needed), room)
 
-    def fits(spacing: np.ndarray, tier: Tier) -> bool:
+    def fits(spacing: np.ndarray, tier: NetworkSize) -> bool:
         _, wanted, voxels = design(spacing, tier)
         return bool(wanted.prod() <= voxels)
 
     spacings = list(_spacings(found, settings))
-    spacing = next((spacing for spacing in spacings if fits(spacing, TIERS[0])), spacings[-1])
-    affordable = [tier for tier in TIERS if spacing is spacings[0] and fits(spacing, tier)]
-    levels, wanted, voxels = design(spacing, affordable[-1] if affordable else TIERS[0])
+    spacing = next((spacing for spacing in spacings if fits(spacing, NETWORK_SIZES[0])), spacings[-1])
+    affordable = [tier for tier in NETWORK_SIZES if spacing is spacings[0] and fits(spacing, tier)]
+    levels, wanted, voxels = design(spacing, affordable[-1] if affordable else NETWORK_SIZES[0])
     network = _network(settings, levels)
     if found.slice_axis is not None and network.multiple[found.slice_axis] > 1 and not network.abilities.planned_levels:
         raise InputError(
             f"A 2D model takes single slices, but the network '{network.name}' needs multiples of "
-            f"{by(network.multiple)}. Give it a multiple of 1 on {'xyz'[found.slice_axis]}, or train in 3D."
+            f"{format_size(network.multiple)}. Give it a multiple of 1 on {'xyz'[found.slice_axis]}, or train in 3D."
         )
     # A plug-in's network gets the U-Net's patch wherever it can take that, so that the two compare fairly.
     stride = np.lcm(total_stride(levels), network.multiple)
@@ -227,5 +227,5 @@ def _rounded(size_mm: float) -> float:
     return float(f"{size_mm:.2g}")
 
 
-def plan_images(split: Split) -> list[ImageFacts]:
+def training_images(split: Split) -> list[ImageFacts]:
     return [case.image for case in split.labelled + split.unlabelled + split.tuning]

@@ -5,17 +5,17 @@ import math
 import numpy as np
 
 from segtrial.data.splits import Split
-from segtrial.networks.devices import step_memory
+from segtrial.networks.devices import step_memory_bytes
 from segtrial.planning.architecture import training_flops
 from segtrial.planning.budget import Budget
-from segtrial.planning.plan import BoxSize, Plan, fingerprint, make_plan, plan_images
+from segtrial.planning.plan import BoxSize, Plan, fingerprint, make_plan, training_images
 from segtrial.planning.speed import device, measured_speed
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
 
 _CPU_MINUTES = 10.0
 _GPU_STEPS, _GPU_MINUTES = 25_000, (10.0, 15.0, 20.0, 30.0, 45.0, 60.0, 90.0, 120.0)
-"""By default a GPU gets the least of these times in which it makes this many steps of the largest plan."""
+"""A GPU's default budget is the shortest of these times that allows this many steps of the largest plan."""
 _CONTEXT_FLOPS = {"cpu": 14e9, "gpu": 300e9}
 """The operations that a supervised step may cost however small the budget, so that a patch sees enough."""
 _MOST_FLOPS = {"cpu": 250e9, "gpu": 4500e9}
@@ -53,14 +53,14 @@ def plan_run(
     if box_mm:
         _, budget = budget.divided()
     flops = step_flops(budget, device(), measured_speed(workspace) if budget.minutes else None)
-    return make_plan(plan_images(split), fixed, flops, _CONTEXT_FLOPS[device()], box_mm, memory_bytes)
+    return make_plan(training_images(split), fixed, flops, _CONTEXT_FLOPS[device()], box_mm, memory_bytes)
 
 
 def plan_locator(split: Split, slices_last: bool, foreground_ml: float) -> Plan:
     """The plan of a locator: the smallest U-Net, on as coarse a grid as leaves the foreground visible."""
-    images, settings = plan_images(split), Settings(slices_last=slices_last)
+    images, settings = training_images(split), Settings(slices_last=slices_last)
     flops = _LOCATOR_COST * _CONTEXT_FLOPS[device()]
-    plan = make_plan(images, settings, 0, flops, memory_bytes=step_memory())
+    plan = make_plan(images, settings, 0, flops, memory_bytes=step_memory_bytes())
     coarsest_mm = (1000 * foreground_ml / _LEAST_FOREGROUND_VOXELS) ** (1 / 3)
     limits = np.maximum(fingerprint(images, settings).spacing_mm, coarsest_mm).round(1)
     spacing = tuple(
@@ -68,7 +68,9 @@ def plan_locator(split: Split, slices_last: bool, foreground_ml: float) -> Plan:
     )
     if spacing == plan.resampling.spacing:
         return plan
-    return make_plan(images, settings.model_copy(update={"spacing": spacing}), 0, flops, memory_bytes=step_memory())
+    return make_plan(
+        images, settings.model_copy(update={"spacing": spacing}), 0, flops, memory_bytes=step_memory_bytes()
+    )
 
 
 def step_flops(budget: Budget, kind: str, speed: float | None) -> float:

@@ -28,7 +28,7 @@ def device() -> str:
 
 
 def measured_speed(workspace: Workspace) -> float:
-    """Measured once for each machine and kept, so that all runs of a workspace are planned alike."""
+    """Return this machine's operations per second. They are measured once, so that all runs are planned alike."""
     gpus = [tf.config.experimental.get_device_details(gpu) for gpu in tf.config.get_visible_devices("GPU")]
     side, precision = (8192, fastest_precision()) if gpus else (1024, "float32")
     path = workspace.root / "machines" / f"{digest(processor_name(), usable_cores(), gpus and [gpus, precision])}.json"

@@ -13,20 +13,19 @@ from segtrial.data.partial import completed
 from segtrial.data.resampling import slice_order
 from segtrial.data.splits import Split
 from segtrial.errors import InputError
-from segtrial.planning.budget import Budget
-from segtrial.planning.plan import BoxSize, fingerprint, plan_images
+from segtrial.planning.budget import SHORT_MINUTES, SHORT_STEPS, Budget
+from segtrial.planning.plan import BoxSize, fingerprint, training_images
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
-from segtrial.text import by
+from segtrial.text import format_size
 
 _MOST_INSPECTED = 30
 _ROOM_FACTOR, _ROOM_MM = 1.15, 40.0
-"""The box exceeds the largest labelled foreground by both, for larger patients and a locator that is off centre."""
+"""The box is the largest foreground times this factor, plus these mm, for larger patients and locator error."""
 _ROUNDING_MM = 16
 _MOST_OF_SCAN = 0.35
 _LEAST_OF_FOREGROUND = 0.05
-"""A smaller label that lies apart from the others would not move the box, which ignores specks."""
-_LEAST_STEPS, _LEAST_MINUTES = 600, 3
+"""A label under this fraction of the foreground counts as scattered if it lies apart, since the box ignores it."""
 
 
 @dataclass(frozen=True)
@@ -47,9 +46,9 @@ class _Foreground:
 def choose_stages(
     split: Split, labels: LabelEncoding, settings: Settings, budget: Budget, workspace: Workspace
 ) -> StageChoice:
-    if reason := _why_not_to_look(settings, budget):
+    if reason := _reason_for_one_stage(settings, budget):
         return StageChoice(None, reason)
-    scans = fingerprint(plan_images(split), settings)
+    scans = fingerprint(training_images(split), settings)
     if scans.slice_axis is not None and not settings.stages:
         return StageChoice(None, "A 2D model sees whole slices at full resolution.")
     inspected = [case for case in split.labelled if foreground_ml([case], labels)]
@@ -64,7 +63,8 @@ def choose_stages(
     largest = np.max([each.extent_mm for each in found], axis=0)
     box_mm = tuple((np.ceil((_ROOM_FACTOR * largest + _ROOM_MM) / _ROUNDING_MM) * _ROUNDING_MM).tolist())
     of_scan = np.prod(np.minimum(box_mm, scans.extent_mm) / scans.extent_mm)
-    box = f"A box of {by(box_mm)} mm holds the labelled structures with room to spare, and is {of_scan:.0%} of a scan"
+    size = format_size(box_mm)
+    box = f"A box of {size} mm holds the labelled structures with room to spare, and is {of_scan:.0%} of a scan"
     if settings.stages == 2:
         return StageChoice(box_mm, f"Set by you. {box}.")
     if not in_one_piece([each.compact for each in found]):
@@ -81,14 +81,14 @@ def foreground_ml(cases: Sequence[CaseFacts], labels: LabelEncoding) -> float:
     return float(np.median(volumes)) if volumes else 0.0
 
 
-def _why_not_to_look(settings: Settings, budget: Budget) -> str | None:
+def _reason_for_one_stage(settings: Settings, budget: Budget) -> str | None:
     """A reason for one stage that needs no look at the masks."""
     if settings.stages:
         return "Set by you." if settings.stages == 1 else None
     if settings.spacing or settings.patch:
         return "You set the spacing or the patch, which are taken to be for whole scans. Set stages=2 for a box."
-    if budget.is_under(_LEAST_STEPS, _LEAST_MINUTES):
-        return f"A budget under {_LEAST_STEPS} steps or {_LEAST_MINUTES} minutes is too small to divide."
+    if budget.is_short:
+        return f"A budget under {SHORT_STEPS} steps or {SHORT_MINUTES} minutes is too small to divide."
     return None
 
 

@@ -124,7 +124,7 @@ def network(name: str, *, multiple: int | Sequence[int] = 1) -> Callable[[Functi
 
 
 def add(definition: Definition) -> None:
-    """A module may define a name again, as a notebook does when a cell is run twice. Another module may not."""
+    """Register a definition. Only the module that defined a name may redefine it, as a notebook's cell does."""
     known = _definitions.get((definition.kind, definition.name))
     if definition.built_in:
         if not definition.function.__module__.startswith("segtrial."):
@@ -200,6 +200,6 @@ def _adding(name: str, define: Callable[[Callable[..., Any]], Definition]) -> Ca
 
 
 def _same_origin(*functions: Callable[..., Any]) -> bool:
-    """One file is two modules when it is loaded as a plug-in and is also imported by name."""
+    """Whether the functions share a file or a module. A file may be both loaded as a plug-in and imported."""
     files = {Path(inspect.unwrap(function).__code__.co_filename).resolve() for function in functions}
     return len(files) == 1 or len({function.__module__ for function in functions}) == 1

@@ -15,7 +15,7 @@ from segtrial.evaluation.slices import CaseVolumes
 from segtrial.evaluation.thumbnails import draw_views
 from segtrial.inference.familiarity import unfamiliar
 from segtrial.inference.locating import CUT_OFF
-from segtrial.models.card import ModelCard, Usual
+from segtrial.models.card import LabelStatistics, ModelCard
 from segtrial.prediction.one_scan import LoadedScan, Prediction
 from segtrial.prediction.outputs import Origin
 from segtrial.prediction.records import CaseReview, Flag, LabelReview
@@ -93,7 +93,7 @@ def _ends_at_edge(own: np.ndarray, box: Box, shape: Sequence[int]) -> bool:
     return False
 
 
-def _flags(volume_ml: float, usual: Usual | None, is_cut: bool, is_unfamiliar: bool) -> Iterator[Flag]:
+def _flags(volume_ml: float, usual: LabelStatistics | None, is_cut: bool, is_unfamiliar: bool) -> Iterator[Flag]:
     if not volume_ml:
         yield "empty"
     elif _plausibility(volume_ml, usual) < 1:
@@ -104,7 +104,7 @@ def _flags(volume_ml: float, usual: Usual | None, is_cut: bool, is_unfamiliar: b
         yield "unfamiliar scan"
 
 
-def _plausibility(volume_ml: float, usual: Usual | None) -> float:
+def _plausibility(volume_ml: float, usual: LabelStatistics | None) -> float:
     """The highest Dice that a mask of this volume can have with one whose volume is not unusual."""
     if not volume_ml:
         return float(usual is not None and not usual.always)

@@ -19,7 +19,7 @@ from segtrial.settings import Window
 from segtrial.settings.types import Frozen
 from segtrial.storage.records import Stored, digest
 from segtrial.storage.tables import Records, Tabular
-from segtrial.text import some
+from segtrial.text import first_few
 
 RECORDS_FOLDER = ".review"
 
@@ -160,5 +160,5 @@ def _flags_in_words(labels: Sequence[LabelReview]) -> str:
         for flag in label.flags:
             named[flag].append(label.label_name)
     return "; ".join(
-        flag if len(names) == len(labels) else f"{flag} ({some(names, 3)})" for flag, names in named.items()
+        flag if len(names) == len(labels) else f"{flag} ({first_few(names, 3)})" for flag, names in named.items()
     )

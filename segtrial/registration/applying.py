@@ -27,7 +27,7 @@ from segtrial.registration.network import Registrar
 from segtrial.registration.placing import place
 from segtrial.registration.results import Registered
 from segtrial.storage.records import digest
-from segtrial.text import by
+from segtrial.text import format_size
 
 logger = logging.getLogger(__name__)
 
@@ -154,8 +154,10 @@ def _differences(facts: ImageFacts, card: RegistrationCard) -> Iterator[str]:
     """Warnings about how a scan differs from those that the model learned from."""
     extent, grid = np.multiply(facts.shape, facts.spacing), card.spacing * card.plan.patch
     if (extent > _MUCH_LARGER * grid).any():
-        yield f"spans {by(extent.round())} mm, of which the model sees the middle {by(grid.round())}. Crop it."
+        whole, seen = format_size(extent.round()), format_size(grid.round())
+        yield f"spans {whole} mm, of which the model sees the middle {seen}. Crop it."
     if (card.spacing > _MUCH_FINER * np.array(facts.spacing)).any():
-        yield f"has voxels of {by(facts.spacing)} mm, and is registered at the model's coarser {by(card.spacing)} mm."
+        own, coarser = format_size(facts.spacing), format_size(card.spacing)
+        yield f"has voxels of {own} mm, and is registered at the model's coarser {coarser} mm."
     if any(window and not channel.ct for window, channel in zip(card.normalisation, facts.channels, strict=True)):
         yield "is not in Hounsfield units, but the model learned from CT. Check the result with care."

@@ -9,7 +9,7 @@ from segtrial.networks.runtime import tf
 from segtrial.registration.pairs import Pair, PairSplit
 from segtrial.registration.volumes import Volumes, has_whole_mask
 from segtrial.settings import Settings
-from segtrial.training.records import Guidance
+from segtrial.training.records import TeacherFindings
 from segtrial.training.stream import Feed
 
 _LABELLED_FRACTION = 0.75
@@ -38,10 +38,10 @@ class PairFeed(Feed):
         labelled = [name for name in self._all if prefers_masks and has_whole_mask(volumes.cases[name])]
         self._labelled = labelled if len({self._groups[name] for name in labelled}) > 1 else self._all
 
-    def samples_a_batch(self, guidance: Guidance) -> int:
+    def samples_per_batch(self, guidance: TeacherFindings) -> int:
         return self._volumes.card.plan.batch
 
-    def draw(self, index: int, guidance: Guidance) -> PairBatch:
+    def draw(self, index: int, guidance: TeacherFindings) -> PairBatch:
         rng = np.random.default_rng([self.settings.seed, index])
         return batch_of(self._volumes, [self._pair(rng) for _ in range(self._volumes.card.plan.batch)])
 

@@ -12,14 +12,14 @@ from segtrial.registration.model import RegistrationCard
 from segtrial.registration.network import VelocityNetwork
 from segtrial.registration.placing import OUTSIDE
 from segtrial.settings import Registration
-from segtrial.training.descent import Descent
+from segtrial.training.base_learner import BaseLearner
 from segtrial.training.methods.context import Losses
 from segtrial.training.records import Optimisation
 
 _SIMILARITY = {"correlation": losses.correlation_loss, "squared-error": losses.squared_error}
 
 
-class RegistrationLearner(Descent):
+class RegistrationLearner(BaseLearner):
     def __init__(
         self,
         card: RegistrationCard,

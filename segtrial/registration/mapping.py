@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from segtrial.data.geometry import Grid
-from segtrial.training.patches.sampling import Warp
+from segtrial.training.patches.interpolation import Warp
 
 _SLAB_VOXELS = 2**19
 

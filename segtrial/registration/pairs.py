@@ -19,7 +19,7 @@ from segtrial.errors import FileError, InputError
 from segtrial.settings import FOLDS, Registration, Settings
 from segtrial.storage.records import digest
 from segtrial.storage.workspace import Workspace
-from segtrial.text import some
+from segtrial.text import first_few
 
 logger = logging.getLogger(__name__)
 
@@ -136,7 +136,7 @@ def _case_named(names: dict[str, str], text: str, source: str) -> str:
     for form in (text, str(path.resolve()), str((Path(source).parent / path).resolve()), case_name(path)):
         if form in names:
             return names[form]
-    examples = some(list(dict.fromkeys(names.values())), 3)
+    examples = first_few(list(dict.fromkeys(names.values())), 3)
     raise InputError(f"{source} names '{text}', which is not a scan of the data. Add it, or give one of {examples}.")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from segtrial.data.facts import ImageFacts
 from segtrial.data.resampling import Resampling
-from segtrial.planning.architecture import TIERS, design_levels, total_stride, training_flops
+from segtrial.planning.architecture import NETWORK_SIZES, design_levels, total_stride, training_flops
 from segtrial.planning.budget import Budget
 from segtrial.planning.plan import Plan
 from segtrial.planning.sizing import step_flops
@@ -17,7 +17,7 @@ from segtrial.planning.speed import device, measured_speed
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.system.machine import free_memory
-from segtrial.text import by
+from segtrial.text import format_size
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,9 @@ def plan_grid(
     for rung in itertools.count():
         spacing = np.where(flat, finest, np.maximum(finest, float(f"{finest.min() * 2 ** (rung / 6):.2g}")))
         sides = np.where(flat, 1, extent / spacing)
-        levels = settings.network.levels or design_levels(sides.tolist(), spacing.tolist(), TIERS[0], exact=False)
+        levels = settings.network.levels or design_levels(
+            sides.tolist(), spacing.tolist(), NETWORK_SIZES[0], exact=False
+        )
         stride = total_stride(levels)
         shape = tuple(max(1, round(side / step)) * step for side, step in zip(sides, stride, strict=True))
         voxels = (settings.batch or 1) * math.prod(shape)
@@ -55,7 +57,9 @@ def plan_grid(
         too_large = not fits
     if rung:
         remedy = "They would not fit in memory" if too_large else "Train longer, or set spacing, for a finer grid"
-        logger.info("The scans are registered at %s mm, not at %s. %s.", by(spacing), by(finest), remedy)
+        logger.info(
+            "The scans are registered at %s mm, not at %s. %s.", format_size(spacing), format_size(finest), remedy
+        )
     network = {"multiple": stride, "levels": levels, "norm": settings.network.norm or "instance"}
     grid = Resampling(spacing=spacing.tolist(), thick_as_thin=True)
     return Plan.model_validate({"resampling": grid, "patch": shape, "batch": settings.batch or 1, "network": network})

@@ -125,7 +125,7 @@ def _new_card(
     ct = ct_channels(pairing.training, settings.normalisation, survey.dataset.modalities)
     plan = plan_grid(images, len(labels) if options.dice_weight else 0, settings, optimisation.budget, workspace)
     return RegistrationCard(
-        plan=plan.keeping_negative(not all(ct)),
+        plan=plan.with_keep_negative(not all(ct)),
         normalisation=tuple(CT_WINDOW if is_ct else None for is_ct in ct),
         align=options.align,
         trained_on=training_hashes(pairing.training),

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 
 from segtrial.comparison.summary import ComparisonSummary, case_dice, labelled_scans, mean_by_case
 from segtrial.runs.results import Arm, RunSummary
-from segtrial.settings import MethodName
-from segtrial.text import by
+from segtrial.settings import DefaultMethod
+from segtrial.text import format_size
 from segtrial.tuning.candidates import Candidate
 
 Plot = tuple[str, bytes]
@@ -92,7 +92,7 @@ def plot_sweep(candidates: Sequence[Candidate], recommended: Candidate) -> bytes
     measured = [each for each in candidates if not each.error]
     for index, roi in enumerate(dict.fromkeys(each.roi for each in measured)):
         points = [(each.seconds, each.dice) for each in measured if each.roi == roi]
-        axes.plot(*zip(*points, strict=True), "os^DvP"[index % 6], label=by(roi))
+        axes.plot(*zip(*points, strict=True), "os^DvP"[index % 6], label=format_size(roi))
     chosen = np.array([recommended.seconds, recommended.dice])
     axes.plot(*chosen, "o", markersize=15, fillstyle="none", color="black", label="recommended")
     axes.set_xlim(left=0)
@@ -152,7 +152,7 @@ def _dice(runs: Sequence[RunSummary]) -> list[float]:
 
 def _style(summary: ComparisonSummary, method: str, **changes: Any) -> dict[str, Any]:
     """A built-in method has the same style in every report. Methods from plug-ins take the next styles in order."""
-    index = list(dict.fromkeys([*get_args(MethodName), *summary.titles])).index(method)
+    index = list(dict.fromkeys([*get_args(DefaultMethod), *summary.titles])).index(method)
     choices = {"color": _COLOURS, "marker": _MARKERS, "linestyle": _LINES}
     style = {name: values[index % len(values)] for name, values in choices.items()}
     return {**style, "label": summary.titles[method], **changes}

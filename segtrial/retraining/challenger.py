@@ -1,26 +1,33 @@
 """Retraining: what was asked, how the challenger is set up, and the evidence for the gate."""
 
-from segtrial.data.splits import split_cases
+from collections.abc import Sequence
+
+from segtrial.data.labels import LabelEncoding
+from segtrial.data.splits import content_hashes, split_cases
 from segtrial.data.survey import Survey
+from segtrial.errors import InputError
 from segtrial.evaluation.suspicions import partial_references
-from segtrial.inference.segmenter import Segmenter
+from segtrial.inference.segmenter import Segmenter, require_flips
 from segtrial.inference.validation import Validator, prepare_cases
+from segtrial.models.card import ModelCard
 from segtrial.models.saved import SavedModel
+from segtrial.planning.architecture import require_multiple
+from segtrial.planning.plan import Plan
 from segtrial.retraining.gate import decide
-from segtrial.retraining.lineage import require_comparable, require_same_task
 from segtrial.retraining.results import Evidence
 from segtrial.runs.folder import RunFolder
 from segtrial.runs.leakage import unseen_cases
-from segtrial.settings import Retraining, Settings
+from segtrial.settings import Retraining, Settings, Window
 from segtrial.storage.records import digest
 from segtrial.storage.workspace import Workspace
+from segtrial.text import first_few
 from segtrial.training.plugins_used import plugin_digest
 from segtrial.training.recipe import checked_labels, resolve
 from segtrial.training.records import Recipe
 
 
 def request_digest(survey: Survey, settings: Settings, rules: Retraining) -> str:
-    """It leaves out defaults and unused plug-ins, so that what a later version adds does not count as a change."""
+    """Hash a retraining's data and settings. Defaults and unused plug-ins are left out, so upgrades change nothing."""
     parts = [
         survey.digest(),
         survey.dataset.folds,
@@ -36,7 +43,7 @@ def request_digest(survey: Survey, settings: Settings, rules: Retraining) -> str
 def challenger_recipe(
     request: Settings, survey: Survey, workspace: Workspace, ancestor: SavedModel | None, champion: SavedModel | None
 ) -> Recipe:
-    """It follows the champion's plan. A challenger that could not be compared with the champion is refused."""
+    """Make the challenger's recipe from the champion's plan, and refuse one that could not be compared with it."""
     recipe = resolve(request, survey, workspace, ancestor=ancestor, champion=champion.card if champion else None)
     if champion:
         labels, plan, window = checked_labels(survey, request), recipe.plan, request.window
@@ -74,3 +81,39 @@ def gather_evidence(
         champion_dice=champion_dice,
         rules=rules,
     )
+
+
+def require_same_task(champion: ModelCard, survey: Survey, labels: LabelEncoding, ct: Sequence[bool] | None) -> None:
+    """Refuse data that has nothing to do with the champion. `ct` tells which channels are CT, if that is known."""
+    remedy = "Give another --name, or remove the champion alias in MLflow to start anew."
+    names = {label.values: label.name for label in labels}
+    for label in champion.labels:
+        # Earlier versions called a part of a region by the region's name alone.
+        part = f" (value {label.value})"
+        both = label.name.removesuffix(part), names.get(label.values, label.name).removesuffix(part)
+        # A label that was never named is called after its value.
+        if f"label {label.value}" not in both and both[0].casefold() != both[1].casefold():
+            raise InputError(f"The champion's label {label.value} is '{both[0]}', but here it is '{both[1]}'. {remedy}")
+    if ct and any(window and not is_ct for window, is_ct in zip(champion.normalisation, ct, strict=False)):
+        raise InputError(f"The champion learned from CT, which {survey.dataset.source} is not. {remedy}")
+    known = set(champion.trained_on)
+    if not any(content_hashes(case) & known for case in survey.cases):
+        raise InputError(
+            f"{survey.dataset.source} holds no scan or mask that the champion learned from, so it is another data "
+            f"set. {remedy}"
+        )
+
+
+def require_comparable(champion: ModelCard, plan: Plan, labels: LabelEncoding, channels: int, window: Window) -> None:
+    """Refuse, before it is trained, a challenger that the gate could not score like the champion."""
+    remedy = "Change that back, or train under another --name."
+    if lost := [label.name for label in champion.labels if label.values not in [own.values for own in labels]]:
+        raise InputError(f"The champion's {first_few(lost)} would be missing or defined otherwise. {remedy}")
+    if channels != champion.channels:
+        raise InputError(f"The scans have {channels} channel(s), the champion {champion.channels}. {remedy}")
+    try:
+        require_multiple("window", window.roi or plan.patch, champion.plan.network.multiple)
+        if window.flip_average:
+            require_flips(champion.flips)
+    except InputError as error:
+        raise InputError(f"The champion must be scored with the challenger's window. {error}") from error

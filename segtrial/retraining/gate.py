@@ -14,7 +14,7 @@ class Decision(Frozen):
 
 
 def decide(challenger: Mapping[int, float], champion: Mapping[int, float] | None, rules: Retraining) -> Decision:
-    """Both give each label's mean Dice on the same cases. A label that only one has scores 0 for the other."""
+    """Decide on promotion from each label's mean Dice on the same cases. A label that a model lacks scores 0."""
     if not challenger:
         return Decision(promote=False, reason="No held-out case with a label is new to both models.")
     labels = sorted({*challenger, *(champion or {})})

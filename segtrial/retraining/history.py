@@ -33,7 +33,7 @@ class Attempt(Stored):
     decision: str
     challenger: str
     champion: str | None
-    """The content of the champion that it left, if it left one."""
+    """The content digest of the model that was champion after this attempt, if there was one."""
 
 
 class RolledBack(Stored):
@@ -76,7 +76,7 @@ class History:
             RolledBack(contents=tuple(sorted(more))).write(self._path("rolled-back.json"))
 
     def note_rollback(self, removed: str, restored: str) -> None:
-        """The last attempt would only give the removed model again, so this alone is no reason to repeat it."""
+        """Record a rollback in the last attempt, so that the change of champion alone does not start a retraining."""
         if (last := self.last_attempt()) and last.challenger == removed:
             self.record(last.model_copy(update={"champion": restored, "decision": "rolled back"}))
 

@@ -20,7 +20,7 @@ from segtrial.storage.workspace import Workspace
 
 
 @dataclass(frozen=True)
-class Incoming:
+class IncomingFolders:
     scans: Path
     masks: Path
 
@@ -56,7 +56,7 @@ class Incoming:
         return cases, problems + [Finding(file=str(p), message=message) for p in others if p.name not in predicted]
 
     def new_scans(self, channels: int, settle_seconds: float, labelled: Iterable[Path]) -> dict[str, str]:
-        """The names of the scans to segment, each with that for its mask. `labelled` have a mask in the data.
+        """Map the name of each scan to segment to the name for its mask. The scans in `labelled` are skipped.
 
         An uncorrected mask is removed if its scan has changed since, as when more slices of a series arrived.
         """

@@ -137,7 +137,7 @@ class RunFolder:
             yield
 
     def _format_1(self) -> dict[str, Any]:
-        """The values in run.json if that is of format 1, and otherwise none."""
+        """Return the values in run.json if it has format 1, and otherwise an empty dict."""
         if not self.record_path.exists():
             return {}
         self.read()  # It explains a damaged record.

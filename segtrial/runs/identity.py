@@ -30,7 +30,7 @@ def code_digest(settings: Settings) -> str:
 
 
 def require_same_code(settings: Settings, at_start: str) -> None:
-    """Each run of a comparison imports the code anew. `at_start` is the comparison's own `code_digest`."""
+    """Refuse to run if the code has changed since the comparison began, when its digest was `at_start`."""
     if code_digest(settings) != at_start:
         raise SegtrialError(
             "segtrial's or a plug-in's source changed during the comparison, so this run would not match the others. "

@@ -31,11 +31,11 @@ def workspace_for(data: Path | str, workspace: Path | str | None) -> Workspace:
 
 
 def survey_of(data: Path | str, workspace: Workspace, settings: Settings) -> Survey:
-    from segtrial.data.checking import with_doubts
+    from segtrial.data.checking import with_data_warnings
     from segtrial.data.layouts import find_cases
     from segtrial.data.survey import survey_data
     from segtrial.system.progress import show_progress
 
     with show_progress("Checking") as update:
         survey = survey_data(find_cases(Path(data), settings.reading, labels=settings.labels), workspace, update)
-    return with_doubts(survey, settings.labels, workspace)
+    return with_data_warnings(survey, settings.labels, workspace)

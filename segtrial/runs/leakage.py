@@ -17,10 +17,10 @@ def unseen_cases(cases: Sequence[CaseFacts], cards: Sequence[ModelCard]) -> list
     return unseen(cases, (mark for card in cards for mark in card.trained_on))
 
 
-def held_out(survey: Survey, card: ModelCard, testing: bool) -> tuple[list[CaseFacts], int]:
-    """The labelled cases that the model never learned from, and how many it did.
+def scorable_cases(survey: Survey, card: ModelCard, testing: bool) -> tuple[list[CaseFacts], int]:
+    """Return the labelled cases that the model never learned from, and the number left out because it did.
 
-    If the data sets test cases apart, these are the only ones when `testing`, and otherwise none of them is.
+    If the data has test cases, only those are used when `testing`, and only the others when not.
     """
     reserved = set(survey.dataset.reserved)
     candidates = [case for case in survey.cases if case.is_reference]

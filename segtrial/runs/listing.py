@@ -12,7 +12,7 @@ from segtrial.storage.tables import Records, Tabular
 Sort = Literal["newest", "dice"]
 
 
-class Listed(Frozen):
+class ListedEntry(Frozen):
     """What a run and a model version have in common. What does not apply is None."""
 
     name: str
@@ -27,7 +27,7 @@ class Listed(Frozen):
     run_id: str | None
 
 
-class ListedRun(Listed):
+class ListedRun(ListedEntry):
     status: str
     experiment: str
     steps: int | None
@@ -36,7 +36,7 @@ class ListedRun(Listed):
     """The model that it trained, or that it scored."""
 
 
-class ListedModel(Listed):
+class ListedModel(ListedEntry):
     version: int
     model_uri: str
     aliases: tuple[str, ...]
@@ -66,13 +66,13 @@ class ModelList(Tabular):
         return {"models": [dict(model) | {"aliases": " ".join(model.aliases)} for model in self.models]}
 
 
-Row = TypeVar("Row", bound=Listed)
+Row = TypeVar("Row", bound=ListedEntry)
 
 
 def select(
     rows: Sequence[Row], data: str | None, method: str | None, name: str | None, sort: Sort, limit: int | None
 ) -> tuple[Row, ...]:
-    """`data` and `name` match any part, in any case. A run also matches by the name of its model."""
+    """Filter and sort the rows. `data` and `name` match substrings in any case; `name` also the model's URI."""
     if sort not in get_args(Sort):
         raise InputError(f"Cannot sort by '{sort}'. Give newest or dice.")
     if limit is not None and limit < 1:

@@ -35,7 +35,7 @@ def train_result(
         steps=trained.steps,
         train_seconds=trained.train_seconds,
         validation_cases=scores.scored_cases,
-        seconds=breakdown(stage_seconds, trained.epochs, trained.locating_seconds),
+        seconds=seconds_by_activity(stage_seconds, trained.epochs, trained.locating_seconds),
         stages=len(trained.prepared.card.stages),
     )
 
@@ -51,7 +51,9 @@ def run_summary(
     return RunSummary(arm=arm, result=result, cost=cost, curve=curve, curve_cases=cases)
 
 
-def breakdown(stages: Mapping[str, float], epochs: Sequence[Epoch], locating_seconds: float = 0.0) -> dict[str, float]:
+def seconds_by_activity(
+    stages: Mapping[str, float], epochs: Sequence[Epoch], locating_seconds: float = 0.0
+) -> dict[str, float]:
     """Seconds by kind of work, from the seconds of each stage and the metrics of each epoch."""
 
     def total(key: str) -> float:

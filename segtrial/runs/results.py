@@ -66,7 +66,7 @@ class Arm(NamedTuple):
     method: str
 
     def setting(self, labelled_scans: int = 0) -> str:
-        """If the number of labelled scans is given, it is shown where all were used."""
+        """Name the variant and the label count, such as 'all 20 labelled' if `labelled_scans` is 20."""
         count = self.labelled or (f"all {labelled_scans}" if labelled_scans else "all")
         return ", ".join(filter(None, [self.variant, f"{count} labelled"]))
 
@@ -95,7 +95,7 @@ class RunSummary(Stored):
     """How many those are. It is 0 if unknown."""
 
     def in_variant(self, variant: str) -> Self:
-        """A run may be reused by a comparison that has another name for its settings."""
+        """Return a copy under this variant's name, since another comparison may have trained the run."""
         result = self.result.model_copy(update={"variant": variant})
         return self.model_copy(update={"arm": self.arm._replace(variant=variant), "result": result})
 

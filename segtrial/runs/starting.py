@@ -49,7 +49,7 @@ class StartedRun:
     record: RunRecord
 
     def prepare(self, progress: Progress) -> PreparedRun:
-        """The recipe is stored at once, since the parameters that MLflow is given cannot change when a run resumes."""
+        """Prepare the run and store its recipe, since MLflow's parameters must not change when it resumes."""
         folder, stored = self.folder, self.folder.stored_recipe()
         prepared = prepare_run(
             self.recipe,
@@ -65,7 +65,7 @@ class StartedRun:
 
 
 @dataclass(frozen=True)
-class Start:
+class StartOptions:
     """How a run begins, besides its recipe."""
 
     ancestor: SavedModel | None = None
@@ -73,7 +73,7 @@ class Start:
     """The run to go on with, whichever version of segtrial began it."""
     parent_run_id: str | None = None
     variant: str = ""
-    """These two are a comparison's."""
+    """`parent_run_id` and `variant` are set only for a run of a comparison."""
 
 
 def recipe_to_resume(folder: RunFolder, survey: Survey) -> Recipe:
@@ -87,7 +87,9 @@ def recipe_to_resume(folder: RunFolder, survey: Survey) -> Recipe:
 
 
 @contextmanager
-def start_run(tracker: Tracker, survey: Survey, recipe: Recipe, start: Start, started: float) -> Iterator[StartedRun]:
+def start_run(
+    tracker: Tracker, survey: Survey, recipe: Recipe, start: StartOptions, started: float
+) -> Iterator[StartedRun]:
     """Find the run with this recipe's inputs and today's code, or create it."""
     workspace, request = tracker.workspace, recipe.request
     data, folder = (
@@ -150,7 +152,7 @@ def _stopped_registration(workspace: Workspace, run_id: str, pairs: PairSplit, s
 
 
 class _Inputs(NamedTuple):
-    """These fields of a `RunRecord`."""
+    """The fields of a `RunRecord` that identify a run's data and plug-ins."""
 
     data: Path
     data_digest: str

@@ -21,7 +21,7 @@ from prefect.runner import Runner, _scheduled_run_poller
 from prefect.states import Cancelled
 from prefect.utilities.services import critical_service_loop
 
-from segtrial.orchestration.presence import prefect_answers, reconcile_flows
+from segtrial.orchestration.flow_states import prefect_answers, reconcile_flows
 from segtrial.plugins.loading import load_served
 from segtrial.services.deployments import claim, is_own_schedule, make_deployments, owner_tag
 from segtrial.services.environment import OWN_SERVER

@@ -47,7 +47,7 @@ def flow_session(workspace: Workspace) -> Iterator[None]:
         named = os.environ.get("PREFECT_API_URL")
         url = named or _start_embedded(workspace, stack)
 
-        from segtrial.orchestration.presence import reconcile_flows
+        from segtrial.orchestration.flow_states import reconcile_flows
         from segtrial.tracking.live import reconcile
 
         reconcile(open_store(workspace))

@@ -79,7 +79,7 @@ def run_service(
             stack.callback(workspace.running.unlink, missing_ok=True)
             servers.append(_start_runner(workspace, file, service.plugins, "PREFECT_API_URL" in shared, stack))
 
-            from segtrial.orchestration.presence import ui_of
+            from segtrial.orchestration.flow_states import ui_of
             from segtrial.tracking.live import reconcile
 
             prefect_ui = os.environ.get("SEGTRIAL_PREFECT_UI_URL") or ui_of(os.environ["PREFECT_API_URL"])

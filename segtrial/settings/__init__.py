@@ -3,8 +3,8 @@
 from segtrial.settings.commands import (
     Cluster,
     Comparison,
+    DefaultMethod,
     MaskFormat,
-    MethodName,
     Registration,
     Retraining,
     SettingsFile,
@@ -14,7 +14,25 @@ from segtrial.settings.groups import UNET, Augment, Level, Network, Reading, Swe
 from segtrial.settings.run import AUTO, BASELINE, FOLDS, MAX_CLASSES, Settings
 
 __all__ = [
-    "AUTO", "BASELINE", "FOLDS", "MAX_CLASSES", "UNET",
-    "Augment", "Cluster", "Comparison", "Level", "MaskFormat", "MethodName", "Network", "Reading", "Registration",
-    "Retraining", "Settings", "SettingsFile", "Slurm", "Sweep", "Window", "WindowChange",
+    "AUTO",
+    "BASELINE",
+    "FOLDS",
+    "MAX_CLASSES",
+    "UNET",
+    "Augment",
+    "Cluster",
+    "Comparison",
+    "DefaultMethod",
+    "Level",
+    "MaskFormat",
+    "Network",
+    "Reading",
+    "Registration",
+    "Retraining",
+    "Settings",
+    "SettingsFile",
+    "Slurm",
+    "Sweep",
+    "Window",
+    "WindowChange",
 ]  # fmt: skip

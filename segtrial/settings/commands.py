@@ -6,25 +6,37 @@ from pydantic import Field, model_validator
 
 from segtrial.settings.groups import Sweep
 from segtrial.settings.run import Settings
-from segtrial.settings.types import Count, Fraction, Frozen, Listed, Location, Name, NameOf, Positive, Section
+from segtrial.settings.types import (
+    CommaSeparated,
+    Count,
+    Fraction,
+    Frozen,
+    Location,
+    Name,
+    NameOf,
+    Positive,
+    SettingsSection,
+)
 
-MethodName = Literal["supervised", "mean-teacher", "mixmatch", "copy-paste"]
+DefaultMethod = Literal["supervised", "mean-teacher", "mixmatch", "copy-paste"]
 """The methods that `compare` runs unless others are named."""
 
 MaskFormat = Literal["same", "nifti", "seg.nrrd", "dicom-seg"]
 """What `predict` writes. `same` is the scan's own format, and NIfTI for DICOM."""
 
 
-class Comparison(Section):
+class Comparison(SettingsSection):
     """What varies in a comparison. Each combination is one run."""
 
-    methods: Annotated[tuple[Annotated[str, NameOf("method")], ...], Listed, Field(min_length=1)] = get_args(MethodName)
+    methods: Annotated[tuple[Annotated[str, NameOf("method")], ...], CommaSeparated, Field(min_length=1)] = get_args(
+        DefaultMethod
+    )
     """Methods to compare. A plug-in's method takes part only if it is named here."""
     seeds: int = Field(default=1, ge=1, le=1000)
     """How many seeds, counted up from `seed`."""
-    folds: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Listed] = ()
+    folds: Annotated[tuple[Annotated[int, Field(ge=0)], ...], CommaSeparated] = ()
     """Folds to hold out in turn. `fold` if empty."""
-    labelled: Annotated[tuple[Count, ...], Listed] = ()
+    labelled: Annotated[tuple[Count, ...], CommaSeparated] = ()
     """The numbers of labelled scans to train with, in turn. `labelled` if empty."""
     ceiling: bool = False
     """Also train supervised on all labelled scans, to show what more masks would give."""
@@ -53,7 +65,7 @@ class Slurm(Frozen):
     """The network interface between nodes, such as ib0."""
 
 
-class Cluster(Section):
+class Cluster(SettingsSection):
     """Where `compare` and `predict` work. By default on this machine, one run or scan at a time."""
 
     workers: int = Field(default=1, ge=1, le=1000)
@@ -76,7 +88,7 @@ class Cluster(Section):
         return self
 
 
-class Retraining(Section):
+class Retraining(SettingsSection):
     """When a challenger replaces the champion."""
 
     margin: Fraction = 0.005
@@ -103,7 +115,7 @@ class Retraining(Section):
         return self
 
 
-class Registration(Section):
+class Registration(SettingsSection):
     """How scans are paired and aligned by `segtrial registration`."""
 
     atlas: Location | None = None

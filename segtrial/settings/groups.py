@@ -7,16 +7,16 @@ from pydantic import Field, create_model
 from pydantic.fields import FieldInfo
 
 from segtrial.settings.types import (
+    CommaSeparated,
     Count,
     Fraction,
     Frozen,
     IgnoreValue,
-    Listed,
     Name,
     NameOf,
     Pattern,
     Positive,
-    Section,
+    SettingsSection,
     Size,
 )
 
@@ -30,11 +30,11 @@ class Level(Frozen):
     """Feature channels."""
     stride: Size = (2, 2, 2)
     """The factor by which each axis shrinks on the way into this level."""
-    kernel: Annotated[tuple[Literal[1, 3, 5], Literal[1, 3, 5], Literal[1, 3, 5]], Listed] = (3, 3, 3)
+    kernel: Annotated[tuple[Literal[1, 3, 5], Literal[1, 3, 5], Literal[1, 3, 5]], CommaSeparated] = (3, 3, 3)
     """Convolution size."""
 
 
-class Network(Section):
+class Network(SettingsSection):
     """The network. `levels` and `norm` shape the U-Net, and mean nothing to a plug-in's network."""
 
     name: Annotated[str, NameOf("network")] = UNET
@@ -45,7 +45,7 @@ class Network(Section):
     """`instance` normalises each channel over the window, `channel` each voxel. Planned if empty."""
 
 
-class Augment(Section):
+class Augment(SettingsSection):
     """Random changes to training patches."""
 
     spatial_share: Fraction = 0.9
@@ -58,11 +58,11 @@ class Augment(Section):
     """How far patches are bent: the standard deviation of the displacement, as a fraction of the patch's side."""
     intensity: float = Field(default=1.6, ge=0, le=3)
     """Strength of noise, blur, brightness, contrast and gamma; half of it for unlabelled patches. 0 turns them off."""
-    flips: Annotated[tuple[Literal["x", "y", "z"], ...], Listed] = ()
+    flips: Annotated[tuple[Literal["x", "y", "z"], ...], CommaSeparated] = ()
     """Axes to mirror. Leave out x if labels tell left from right."""
 
 
-class Window(Section):
+class Window(SettingsSection):
     """Scan windows for validation and prediction."""
 
     roi: Size | None = None
@@ -99,20 +99,24 @@ class WindowChange(_OptionalWindow):
         return window.model_copy(update=self.model_dump(exclude_none=True))
 
 
-class Sweep(Section):
+class Sweep(SettingsSection):
     """The scan windows that `tune` tries."""
 
     rois: Annotated[tuple[Size, ...], Field(max_length=20)] = ()
     """Window sizes in voxels. If empty, from the model's own up to the whole scan."""
     overlaps: Annotated[
-        tuple[Annotated[float, Field(ge=0, le=0.9)], ...], Listed, Field(min_length=1, max_length=10)
+        tuple[Annotated[float, Field(ge=0, le=0.9)], ...], CommaSeparated, Field(min_length=1, max_length=10)
     ] = (
         0.0,
         0.25,
         0.5,
     )
     """Overlaps, each tried with every size."""
-    batches: Annotated[tuple[Annotated[int, Field(ge=1, le=1024)], ...], Listed, Field(max_length=10)] = (1, 4, 16)
+    batches: Annotated[tuple[Annotated[int, Field(ge=1, le=1024)], ...], CommaSeparated, Field(max_length=10)] = (
+        1,
+        4,
+        16,
+    )
     """Window batches, tried with the best size and overlap."""
     dice_tolerance: Fraction = 0.002
     """How far below the best Dice the recommended candidate may be."""
@@ -132,10 +136,10 @@ SubjectPattern = Annotated[
 ]
 Segments = Annotated[
     tuple[Name, ...],
-    Listed,
+    CommaSeparated,
     Field(description="Which named segments of the masks to read, later ones on top; `*` is all others. All if empty."),
 ]
-UnknownValue = Annotated[
+IgnoreValueSetting = Annotated[
     IgnoreValue | None, Field(description="Mask voxels of this value are unknown: neither background nor any label.")
 ]
 EmptySlices = Annotated[
@@ -143,10 +147,10 @@ EmptySlices = Annotated[
 ]
 
 
-class Reading(Section):
+class Reading(SettingsSection):
     """What the data's files leave open. Training takes these from its settings."""
 
     subject_pattern: SubjectPattern = None
     segments: Segments = ()
-    ignore_value: UnknownValue = None
+    ignore_value: IgnoreValueSetting = None
     empty_slices: EmptySlices = "background"

@@ -9,22 +9,22 @@ from segtrial.plugins import catalogue
 from segtrial.settings.groups import (
     Augment,
     EmptySlices,
+    IgnoreValueSetting,
     Network,
     Reading,
     Segments,
     SubjectPattern,
-    UnknownValue,
     Window,
 )
 from segtrial.settings.types import (
     ON_DISK,
+    CommaSeparated,
     Count,
     ExperimentName,
     Fold,
     Fraction,
     Frozen,
     LabelValues,
-    Listed,
     Location,
     ModelName,
     Name,
@@ -76,7 +76,7 @@ class Settings(Frozen):
     """Labels to learn, each a name with the mask values that it merges. All in the data if empty."""
     subject_pattern: SubjectPattern = None
     segments: Segments = ()
-    ignore_value: UnknownValue = None
+    ignore_value: IgnoreValueSetting = None
     empty_slices: EmptySlices = "background"
     tuning_cases: int = Field(default=0, ge=0)
     """How many labelled cases are set aside to choose the post-processing. They count towards `labelled`."""
@@ -100,7 +100,7 @@ class Settings(Frozen):
     """The fraction of patches that are centred on foreground: on a mask, or on what the teacher found."""
     one_organ: bool = True
     """If each mask's foreground lies in one place, count voxels far from it in unlabelled scans as background."""
-    keep_largest: Annotated[tuple[Count, ...], Listed] | None = None
+    keep_largest: Annotated[tuple[Count, ...], CommaSeparated] | None = None
     """Mask values for which post-processing keeps only the largest cluster. Chosen from the training masks if empty."""
     optimiser: Literal["muon", "adamw"] = "muon"
     """The optimiser of the hidden layers' kernels. All other weights use AdamW."""
@@ -133,7 +133,7 @@ class Settings(Frozen):
     @field_validator("method", "loss", "network")
     @classmethod
     def _known(cls, value: Any, info: ValidationInfo) -> Any:
-        """A stored record must open without its plug-ins, and those that these settings name may not be loaded yet."""
+        """Refuse an unknown name, except in a stored record or in settings whose plug-ins may not be loaded yet."""
         kind: Any = info.field_name
         name = value.name if kind == "network" else value
         if (kind, name) == ("method", AUTO):

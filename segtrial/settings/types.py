@@ -49,7 +49,7 @@ def _not_blank(name: str, info: ValidationInfo) -> str:
 
 
 def _fit_for_a_uri(name: str, info: ValidationInfo) -> str:
-    """A stored run may hold a name that MLflow went on to refuse, and must still open."""
+    """Refuse a model name that cannot be part of a URI. Stored runs are exempt, so that they still open."""
     if info.context != ON_DISK and (name == "." or name.startswith("..") or set(name) & set("/:@\\%#?")):
         raise ValueError("a model's name cannot be a dot, begin with two dots, or hold any of / : @ \\ % # ?")
     return name
@@ -80,13 +80,13 @@ class NameOf:
         return handler(schema) | {"enum": [*catalogue.names(self.kind), *self.also]}
 
 
-Listed = BeforeValidator(_listed)
+CommaSeparated = BeforeValidator(_listed)
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_yes_or_no)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 Side = Annotated[int, Field(ge=1, le=2048)]
-Size = Annotated[tuple[Side, Side, Side], Listed]
-Spacing = Annotated[tuple[Positive | None, Positive | None, Positive | None], Listed]
+Size = Annotated[tuple[Side, Side, Side], CommaSeparated]
+Spacing = Annotated[tuple[Positive | None, Positive | None, Positive | None], CommaSeparated]
 Fold = Annotated[Annotated[int, Field(ge=0)] | Literal["all"], BeforeValidator(whole_number)]
 Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
 ExperimentName = Annotated[Name, AfterValidator(_not_blank)]
@@ -94,7 +94,7 @@ ModelName = Annotated[ExperimentName, AfterValidator(_fit_for_a_uri)]
 Pattern = Annotated[Name, AfterValidator(_compiles)]
 IgnoreValue = Annotated[int, BeforeValidator(_not_yes_or_no), AfterValidator(_not_zero)]
 Location = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True), BeforeValidator(_path_as_text)]
-LabelValues = Annotated[tuple[Count, ...], Listed, Field(min_length=1)]
+LabelValues = Annotated[tuple[Count, ...], CommaSeparated, Field(min_length=1)]
 Plugins = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
 
 
@@ -102,7 +102,7 @@ class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
 
-class Section(Frozen):
+class SettingsSection(Frozen):
     """A group of settings. In YAML, a heading with nothing under it reads as null."""
 
     @model_validator(mode="before")

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from segtrial.data.checking import Labels, with_doubts
+from segtrial.data.checking import Labels, with_data_warnings
 from segtrial.data.layouts import find_cases
 from segtrial.data.survey import keep_survey, survey_data
-from segtrial.orchestration.stage import progress, uncached_task
+from segtrial.orchestration.task_support import progress, uncached_task
 from segtrial.settings import Reading
 from segtrial.storage.workspace import Workspace
 
@@ -20,9 +20,9 @@ def check(
     known: Mapping[int, str] | None = None,
     needs_masks: bool = True,
 ) -> Path:
-    """Returns the path of the survey. `labels` is the setting, and `known` are a model's label names."""
+    """Check the data and return the survey's path. `labels` is the setting; `known` are a model's label names."""
     dataset = find_cases(data, reading, known, labels)
     with progress("Checking") as update:
         survey = survey_data(dataset, Workspace(workspace), update, needs_masks)
     survey.raise_errors()
-    return keep_survey(with_doubts(survey, labels, Workspace(workspace)), Workspace(workspace))
+    return keep_survey(with_data_warnings(survey, labels, Workspace(workspace)), Workspace(workspace))

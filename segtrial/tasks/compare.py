@@ -10,12 +10,12 @@ from segtrial.comparison.worst_cases import draw_worst_cases
 from segtrial.data.survey import Survey
 from segtrial.orchestration.artifacts import show_table
 from segtrial.orchestration.isolation import in_process_with_retry
-from segtrial.orchestration.stage import as_member, progress, uncached_task
+from segtrial.orchestration.task_support import as_comparison_run, progress, uncached_task
 from segtrial.reporting.report import report_files, write_report
 from segtrial.reporting.tables import method_rows
 from segtrial.runs.folder import RunFolder
 from segtrial.runs.identity import require_same_code
-from segtrial.runs.starting import Start
+from segtrial.runs.starting import StartOptions
 from segtrial.storage.workspace import Workspace
 from segtrial.tracking.comparisons import log_comparison
 from segtrial.tracking.outbox import RunLog
@@ -52,10 +52,10 @@ def _run(chain: Callable, survey: Path, spec: RunSpec, code: str, parent: RunLog
     require_same_code(spec.settings, code)
     store = Store.open(parent.workspace)
     store.wait_until_back()
-    with Meter() as meter, as_member(spec.name):
+    with Meter() as meter, as_comparison_run(spec.name):
         data, start = (
             Survey.read(survey),
-            Start(spec.read_ancestor(), parent_run_id=parent.run_id, variant=spec.variant),
+            StartOptions(spec.read_ancestor(), parent_run_id=parent.run_id, variant=spec.variant),
         )
         recipe = resolve(spec.settings, data, store.workspace, ancestor=start.ancestor, plan=spec.plan)
         folder, _ = chain(store, data, recipe, start, meter)

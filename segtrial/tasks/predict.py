@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from segtrial.orchestration.stage import progress, uncached_task
+from segtrial.orchestration.task_support import progress, uncached_task
 from segtrial.prediction.predict import Predictions, predict_and_review
 from segtrial.settings import MaskFormat, WindowChange
 from segtrial.storage.workspace import Workspace

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from segtrial.data.survey import Survey
 from segtrial.orchestration.artifacts import may_show_scans, show_picture, show_table
-from segtrial.orchestration.stage import progress, uncached_task
+from segtrial.orchestration.task_support import progress, uncached_task
 from segtrial.registration.applying import apply_files
 from segtrial.registration.model import RegistrationModel
 from segtrial.registration.network import Registrar
@@ -18,8 +18,8 @@ from segtrial.registration.volumes import has_whole_mask, place_cases
 from segtrial.settings import Registration, Settings
 from segtrial.settings.files import to_yaml
 from segtrial.storage.tables import to_csv
-from segtrial.tasks.train import Reporter
-from segtrial.text import by
+from segtrial.tasks.train import LoggingListener
+from segtrial.text import format_size
 from segtrial.tracking.models import log_model_folder
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.params import as_params
@@ -43,12 +43,12 @@ def prepare(
     log.params(
         {key: value for key, value in as_params(settings).items() if key.split(".")[0] in SETTINGS_USED}
         | as_params(options, "registration.")
-        | {"method": "registration", "data.digest": data.digest(), "grid": by(plan.patch)}
-        | {"grid.spacing": by(plan.resampling.spacing), "pairs.validation": len(pairing.validation)}
+        | {"method": "registration", "data.digest": data.digest(), "grid": format_size(plan.patch)}
+        | {"grid.spacing": format_size(plan.resampling.spacing), "pairs.validation": len(pairing.validation)}
         | {"cases.labelled": masks, "cases.unlabelled": scans - masks}
     )
     log.files({"settings.yaml": to_yaml(settings.model_dump(mode="json") | {"registration": options.model_dump()})})
-    grid = f"{by(plan.patch)} voxels of {by(plan.resampling.spacing)} mm"
+    grid = f"{format_size(plan.patch)} voxels of {format_size(plan.resampling.spacing)} mm"
     logger.info("Plan: a grid of %s; %d scans, and %d pairs held out.", grid, scans, len(pairing.validation))
     return prepared
 
@@ -56,7 +56,7 @@ def prepare(
 @uncached_task
 def train(prepared: PreparedRegistration, log: RunLog) -> Checkpoint:
     with progress("Training") as update:
-        done = train_registration(prepared, Reporter(log, update))
+        done = train_registration(prepared, LoggingListener(log, update))
     log.metrics({"steps": done.step, "train_seconds": done.train_seconds})
     logger.info("Trained for %d steps in %.0f seconds.", done.step, done.train_seconds)
     return done

@@ -8,19 +8,19 @@ from prefect.blocks.core import Block
 from prefect.blocks.notifications import AppriseNotificationBlock, CustomWebhookNotificationBlock  # noqa: F401
 
 from segtrial.data.arrivals import survey_usable
-from segtrial.data.checking import with_doubts
+from segtrial.data.checking import with_data_warnings
 from segtrial.data.findings import Finding
 from segtrial.data.layouts import find_cases
 from segtrial.data.survey import Survey, keep_survey
 from segtrial.errors import InputError, SegtrialError
 from segtrial.inference.segmenter import Segmenter
 from segtrial.orchestration.artifacts import show_least_trusted, show_table
-from segtrial.orchestration.stage import progress, uncached_task
+from segtrial.orchestration.task_support import progress, uncached_task
 from segtrial.prediction.predict import predict_and_review
 from segtrial.prediction.records import Predictions
 from segtrial.prediction.review import with_review
 from segtrial.retraining.challenger import gather_evidence
-from segtrial.retraining.incoming import Incoming
+from segtrial.retraining.incoming import IncomingFolders
 from segtrial.retraining.results import Evidence
 from segtrial.runs.folder import RunFolder
 from segtrial.settings import Retraining, Settings
@@ -39,9 +39,9 @@ def collect(
     settle_seconds: float,
     workspace: Path,
     settings: Settings = Settings(),
-    incoming: Incoming | None = None,
+    incoming: IncomingFolders | None = None,
 ) -> tuple[Path, list[Finding]]:
-    """Returns the path of the survey, and what was skipped."""
+    """Survey the usable cases, with corrected masks. Return the survey's path, and what was skipped."""
     corrected, unusable = incoming.corrections() if incoming else ([], [])
     dataset = find_cases(data, settings.reading, labels=settings.labels, corrected=corrected)
     with progress("Checking") as update:
@@ -49,12 +49,12 @@ def collect(
     skipped += unusable
     for finding in skipped:
         logger.warning("Skipped %s", finding)
-    return keep_survey(with_doubts(survey, settings.labels, Workspace(workspace)), Workspace(workspace)), skipped
+    return keep_survey(with_data_warnings(survey, settings.labels, Workspace(workspace)), Workspace(workspace)), skipped
 
 
 @uncached_task
 def judge(survey: Path, challenger: RunFolder, champion: str | None, name: str, rules: Retraining) -> Evidence:
-    """`champion` is its version."""
+    """Score the challenger against the champion, whose version is `champion`, and promote or reject it."""
     store, run_id = Store.open(challenger.workspace), challenger.read().run_id
     if (version := find_version(store, name, run_id)) is None:
         raise SegtrialError(
@@ -69,9 +69,9 @@ def judge(survey: Path, challenger: RunFolder, champion: str | None, name: str, 
 
 @uncached_task
 def segment_incoming(
-    incoming: Incoming, data: Path, name: str, settings: Settings, rules: Retraining, workspace: Path
+    incoming: IncomingFolders, data: Path, name: str, settings: Settings, rules: Retraining, workspace: Path
 ) -> Predictions | None:
-    """None if there is no champion, or no new scan."""
+    """Segment the new incoming scans with the champion. Return None if there is no champion or no new scan."""
     store = Store.open(Workspace(workspace))
     if not (version := current_champion(store, name).champion_version):
         logger.warning("'%s' has no champion yet, so the scans in %s wait.", name, incoming.scans)
@@ -94,7 +94,7 @@ def segment_incoming(
 
 
 def load_block(slug: str) -> NotificationBlock:
-    """Prefect finds only the kinds of block whose module was imported, hence the import above."""
+    """Load a notification block. Prefect finds only the kinds whose module was imported, hence the import above."""
     try:
         block = Block.load(slug)
     except (ValueError, KeyError) as error:
@@ -109,7 +109,7 @@ def load_block(slug: str) -> NotificationBlock:
 
 @uncached_task
 def notify(slug: str, subject: str, body: str) -> None:
-    """A webhook that is down changes no decision, so its failure is only a warning."""
+    """Post a message through a notification block. A failure is only a warning, as it changes no decision."""
     try:
         block = load_block(slug)
         with block.raise_on_failure():

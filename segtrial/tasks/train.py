@@ -11,9 +11,9 @@ from prefect.cache_policies import NO_CACHE
 from segtrial.evaluation.scores import Scores
 from segtrial.orchestration.artifacts import show_scores
 from segtrial.orchestration.runs import OpenRun
-from segtrial.orchestration.stage import progress, uncached_task
+from segtrial.orchestration.task_support import progress, uncached_task
 from segtrial.system.machine import Progress
-from segtrial.text import by
+from segtrial.text import format_size
 from segtrial.tracking.models import log_model_folder
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.params import log_preparation
@@ -36,16 +36,18 @@ def prepare(run: OpenRun) -> PreparedRun:
         prepared = run.prepare(update)
     log_preparation(run.log, prepared)
     counts = ", ".join(f"{count} {part}" for part, count in case_counts(run.data.split, method).items() if count)
-    spacing, patch = by(plan.resampling.spacing), by(plan.patch)
+    spacing, patch = format_size(plan.resampling.spacing), format_size(plan.patch)
     logger.info("Plan: %s mm, %d patches of %s a step; %s.", spacing, plan.batch, patch, counts)
     if locator := prepared.card.locator:
-        coarse = by(locator.plan.resampling.spacing)
-        logger.info("That is inside a box of %s mm, which a locator at %s mm places.", by(plan.box_mm or ()), coarse)
+        coarse = format_size(locator.plan.resampling.spacing)
+        logger.info(
+            "That is inside a box of %s mm, which a locator at %s mm places.", format_size(plan.box_mm or ()), coarse
+        )
     return prepared
 
 
 @dataclass(frozen=True)
-class Reporter(Listener):
+class LoggingListener(Listener):
     log: RunLog
     update: Progress
 
@@ -60,7 +62,7 @@ class Reporter(Listener):
 @uncached_task
 def train(prepared: PreparedRun, folder: Path, log: RunLog) -> TrainedRun:
     with progress(f"Training {prepared.recipe.method}") as update:
-        trained = train_model(prepared, folder, Reporter(log, update))
+        trained = train_model(prepared, folder, LoggingListener(log, update))
     if (trace := folder / PROFILE_FOLDER).exists():
         log.files({str(path.relative_to(folder)): path.read_bytes() for path in trace.rglob("*.pb")})
         shutil.rmtree(trace)

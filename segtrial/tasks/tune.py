@@ -4,7 +4,7 @@ from pathlib import Path
 
 from segtrial.data.survey import Survey
 from segtrial.orchestration.artifacts import show_picture, show_table
-from segtrial.orchestration.stage import progress, uncached_task
+from segtrial.orchestration.task_support import progress, uncached_task
 from segtrial.reporting.plots import plot_sweep
 from segtrial.settings import Sweep, Window
 from segtrial.storage.tables import to_csv

@@ -8,7 +8,7 @@ from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import prepare_cases, validate_model
 from segtrial.models.loading import read_model
 from segtrial.orchestration.artifacts import show_scores
-from segtrial.orchestration.stage import progress, timed, uncached_task
+from segtrial.orchestration.task_support import progress, timed, uncached_task
 from segtrial.settings import Window
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.params import as_params

@@ -6,7 +6,7 @@ from typing import Any
 
 from segtrial.settings.files import to_yaml
 from segtrial.settings.types import Frozen
-from segtrial.text import by
+from segtrial.text import format_size
 from segtrial.tracking.outbox import RunLog
 from segtrial.training.cases import case_counts
 from segtrial.training.plugins_used import plugin_digest, plugin_sources
@@ -25,7 +25,12 @@ def log_preparation(log: RunLog, prepared: PreparedRun) -> None:
     log.params(as_params(settings) | digests | counts)
     log.files({"settings.yaml": to_yaml(settings), "split.json": json.dumps(split.names(), indent=1)})
     if locator := card.locator:
-        log.params({"box_mm": by(card.plan.box_mm or ()), "locator.spacing": by(locator.plan.resampling.spacing)})
+        log.params(
+            {
+                "box_mm": format_size(card.plan.box_mm or ()),
+                "locator.spacing": format_size(locator.plan.resampling.spacing),
+            }
+        )
     if sources := plugin_sources(settings):
         log.files({f"plugins/{name}": text for name, text in sources.items()})
         log.tags({"version.plugin_digest": plugin_digest(settings)})

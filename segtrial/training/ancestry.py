@@ -31,14 +31,14 @@ def read_ancestor(path: Path) -> SavedModel:
 
 
 def keep_ancestor(model: SavedModel, workspace: Workspace) -> Path:
-    """The folder of a copy in the workspace, which a change to the original cannot reach."""
+    """Copy the model into the workspace, where changes to the original cannot affect it, and return its folder."""
     if not (card := workspace.cache / "ancestors" / model.digest() / "model.json").exists():
         model.write(card.parent)
     return card.parent
 
 
-def starting_from(ancestor: ModelCard, settings: Settings, channels: int) -> Settings:
-    """The settings with the ancestor's plan. What its weights could not fit is refused."""
+def settings_from_ancestor(ancestor: ModelCard, settings: Settings, channels: int) -> Settings:
+    """Fill the settings from the ancestor's plan, and refuse those that its weights would not fit."""
     if channels != ancestor.channels:
         raise InputError(
             f"The scans have {channels} channel(s), but {settings.start_from} takes {ancestor.channels}. "
@@ -66,7 +66,7 @@ def starting_from(ancestor: ModelCard, settings: Settings, channels: int) -> Set
 
 
 def with_plan_of(card: ModelCard, settings: Settings, single_slices: bool) -> Settings:
-    """A model's plan, for all that the settings leave open. A change of dimensions or stages plans anew."""
+    """Fill the empty settings from a model's plan, unless they ask for other dimensions or stages."""
     plan = card.plan
     if plan.is_2d != (settings.dimensions == 2 or single_slices) or settings.stages not in (None, len(card.stages)):
         return settings
@@ -76,8 +76,8 @@ def with_plan_of(card: ModelCard, settings: Settings, single_slices: bool) -> Se
     return settings.model_copy(update=unset | {"network": network})
 
 
-def descended_from(ancestor: ModelCard, card: ModelCard, takes_weights: bool) -> ModelCard:
-    """The card of a model that starts from another. If it takes the weights, it has seen all that the other has."""
+def card_after_ancestor(ancestor: ModelCard, card: ModelCard, takes_weights: bool) -> ModelCard:
+    """Adapt a new card to its ancestor: take over the CT windows and, with the weights, the cases trained on."""
 
     def shape(of: ModelCard) -> tuple:
         return len(of.stages), of.plan.network.name, of.plan.levels, of.channels
@@ -87,14 +87,16 @@ def descended_from(ancestor: ModelCard, card: ModelCard, takes_weights: bool) ->
             "The champion has other channels, stages or network, so its weights do not fit. Set retrain.start=scratch."
         )
     new_labels = None in matching_classes(ancestor.labels, card.labels)
-    windows = tuple(_window(*pair, new_labels) for pair in zip(ancestor.normalisation, card.normalisation, strict=True))
+    windows = tuple(
+        _inherited_ct_window(*pair, new_labels) for pair in zip(ancestor.normalisation, card.normalisation, strict=True)
+    )
     stages = [stage.model_copy(update={"normalisation": windows}) for stage in card.stages]
     seen = tuple(sorted({*ancestor.trained_on, *card.trained_on})) if takes_weights else card.trained_on
     return card.model_copy(update={"stages": tuple(stages), "trained_on": seen})
 
 
 def without_seen_cases(data: RunData, ancestor: ModelCard) -> RunData:
-    """Of the cases that would be scored, only those that the ancestor never learned from."""
+    """Remove the validation and tuning cases that the ancestor learned from."""
     split = data.split
     kept = {part: tuple(unseen(getattr(split, part), ancestor.trained_on)) for part in ("validation", "tuning")}
     return replace(data, split=split.model_copy(update=kept))
@@ -112,10 +114,10 @@ def require_unseen_cases(data: RunData, ancestor: ModelCard, settings: Settings)
 
 
 def ancestry_warnings(data: RunData, ancestor: ModelCard, card: ModelCard) -> Iterator[str]:
-    """`card` is the run's own."""
+    """Warn of held-out cases that the ancestor has seen, and of scans unlike its own. `card` is the new model's."""
     if left_out := len(data.split.validation) - len(without_seen_cases(data, ancestor).split.validation):
         yield f"{left_out} held-out case(s) are not scored, since the starting model has learned from them."
-    if difference := _difference(ancestor, card, data.split.labelled):
+    if difference := _domain_shift(ancestor, card, data.split.labelled):
         yield (
             f"The model that this run starts from learned from another kind of scan: {difference}. It may not help, "
             "and its plan may not suit. `compare --from` shows whether it does."
@@ -156,14 +158,14 @@ def matching_classes(old: LabelEncoding, new: LabelEncoding) -> list[int | None]
     return [0, *map(match, new)]
 
 
-def _window(old: CtWindow | None, new: CtWindow | None, new_labels: bool) -> CtWindow | None:
-    """The weights expect the old scale, but a new label may need intensities that the old window clipped."""
+def _inherited_ct_window(old: CtWindow | None, new: CtWindow | None, new_labels: bool) -> CtWindow | None:
+    """Keep the old CT window, which the weights expect. For new labels, widen its limits to cover the new one."""
     if not (old and new):
         return new
     return old.model_copy(update={"low": min(old.low, new.low), "high": max(old.high, new.high)}) if new_labels else old
 
 
-def _difference(ancestor: ModelCard, card: ModelCard, cases: tuple[CaseFacts, ...]) -> str | None:
+def _domain_shift(ancestor: ModelCard, card: ModelCard, cases: tuple[CaseFacts, ...]) -> str | None:
     for old, new in zip(ancestor.ct or ancestor.normalisation, card.ct or card.normalisation, strict=True):
         if bool(old) != bool(new):
             return "it takes CT, which these are not" if old else "these are CT, which it does not take"

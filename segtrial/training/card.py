@@ -14,7 +14,7 @@ from segtrial.data.labels import Label, LabelEncoding
 from segtrial.data.splits import training_hashes
 from segtrial.errors import InputError
 from segtrial.inference.locating import LOCATOR_WINDOW
-from segtrial.models.card import ModelCard, Stage, Usual
+from segtrial.models.card import LabelStatistics, ModelCard, Stage
 from segtrial.planning.normalisation import ct_channels
 from segtrial.settings import Settings
 from segtrial.text import quoted
@@ -22,9 +22,9 @@ from segtrial.training.cases import unlabelled_pool
 from segtrial.training.records import Recipe, RunData
 
 logger = logging.getLogger(__name__)
-_OFTEN = 0.2
-_FEW_CASES, _LIKE_VOLUMES = 5, 4.0
-"""In so few masks lesions may be single by chance. Unlike organs, they are often absent or differ by this factor."""
+_AT_EDGE_FRACTION = 0.2
+_FEW_CASES, _ORGAN_VOLUME_RATIO = 5, 4.0
+"""With fewer masks, a label counts as an organ only if each mask has it, at volumes within this factor."""
 
 
 def make_card(recipe: Recipe, data: RunData, cache: Cache) -> ModelCard:
@@ -32,7 +32,7 @@ def make_card(recipe: Recipe, data: RunData, cache: Cache) -> ModelCard:
     split, settings = data.split, recipe.request
     labelled = [cache.locate(case) for case in split.labelled]
     seen = split.labelled + unlabelled_pool(split, recipe.method)
-    fractions = _main_fractions(labelled, cache.labels)
+    fractions = _largest_cluster_fractions(labelled, cache.labels)
     spacings = np.sort([case.image.spacing for case in seen], axis=1)
     spreads = np.array([[channel.high - channel.low for channel in case.image.channels] for case in seen])
     normalisation = _normalisation(labelled, recipe.ct)
@@ -67,7 +67,7 @@ def _normalisation(labelled: Sequence[PreparedCase], ct: Sequence[bool]) -> Norm
     )
 
 
-def _main_fractions(labelled: Sequence[PreparedCase], labels: LabelEncoding) -> dict[int, list[float]]:
+def _largest_cluster_fractions(labelled: Sequence[PreparedCase], labels: LabelEncoding) -> dict[int, list[float]]:
     """For each label's value, the fraction of it that lies in its largest cluster, in each case that has it."""
     fractions: dict[int, list[float]] = {label.value: [] for label in labels}
     for case in labelled:
@@ -91,13 +91,13 @@ def _keep_largest(
     chosen = []
     for label in labels:
         found, volumes = fractions[label.value], _volumes(labelled, label)
-        like_an_organ = len(found) >= _FEW_CASES or (volumes and max(volumes) <= _LIKE_VOLUMES * min(volumes))
+        like_an_organ = len(found) >= _FEW_CASES or (volumes and max(volumes) <= _ORGAN_VOLUME_RATIO * min(volumes))
         if found and in_one_piece(found) and like_an_organ:
             chosen.append(label.value)
     return tuple(chosen)
 
 
-def _usual(labelled: Sequence[CaseFacts], labels: LabelEncoding) -> Iterator[tuple[int, Usual]]:
+def _usual(labelled: Sequence[CaseFacts], labels: LabelEncoding) -> Iterator[tuple[int, LabelStatistics]]:
     for region in labels.scored:
         values = [value for label in labels if label.value in region.values for value in label.values]
         merged = Label(name=region.name, values=tuple(values))
@@ -107,10 +107,10 @@ def _usual(labelled: Sequence[CaseFacts], labels: LabelEncoding) -> Iterator[tup
             touching = sum(not set(values).isdisjoint(case.mask.at_edge) for case in labelled if case.mask)
             yield (
                 region.number,
-                Usual(
+                LabelStatistics(
                     volumes_ml=(min(present), max(present)),
                     always=always,
-                    at_edge=touching > _OFTEN * len(present),
+                    at_edge=touching > _AT_EDGE_FRACTION * len(present),
                 ),
             )
 

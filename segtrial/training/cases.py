@@ -13,8 +13,8 @@ def unlabelled_pool(split: Split, method: str) -> tuple[CaseFacts, ...]:
     return split.unlabelled if find_method(method).unlabelled else ()
 
 
-def pseudo_labelled(split: Split, method: str) -> tuple[CaseFacts, ...]:
-    """The scans that the method treats as unlabelled. Those with a partial mask are among them, for the rest."""
+def cases_to_pseudo_label(split: Split, method: str) -> tuple[CaseFacts, ...]:
+    """Return the scans that get pseudo-labels: the unlabelled ones, and those with only a partial mask."""
     partial = tuple(case.without_mask() for case in split.labelled if case.mask and case.mask.partial)
     return split.unlabelled + partial if find_method(method).unlabelled else ()
 

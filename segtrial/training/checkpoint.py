@@ -19,8 +19,8 @@ from segtrial.models import format_1
 from segtrial.storage.records import Stored, atomic_write, same_values
 from segtrial.training.records import Epoch, FoundPoints
 
-_LEAST_SECONDS, _MOST_WRITING = 5.0, 0.05
-"""Checkpoints lie at least this far apart, and so far that writing them takes at most this fraction of the time."""
+_LEAST_SECONDS, _MAX_WRITING_FRACTION = 5.0, 0.05
+"""The shortest time between checkpoints, and the largest fraction of the time that writing them may take."""
 
 
 class Checkpoint(Stored):
@@ -81,7 +81,7 @@ class CheckpointWriter:
     def _write(self, checkpoint: Checkpoint, state: Mapping[str, ArrayLike], epochs: list[Epoch]) -> list[Epoch]:
         started = time.monotonic()
         write_checkpoint(self._path, checkpoint, {name: np.asarray(value) for name, value in state.items()})
-        self._due = started + max(_LEAST_SECONDS, (time.monotonic() - started) / _MOST_WRITING)
+        self._due = started + max(_LEAST_SECONDS, (time.monotonic() - started) / _MAX_WRITING_FRACTION)
         return epochs
 
 

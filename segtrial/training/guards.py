@@ -11,7 +11,7 @@ from segtrial.training.methods.context import Losses
 
 
 def checked_losses(definition: Definition) -> Callable[..., Losses]:
-    """A method's or a loss's function. A single loss that it returns is given the function's name in the catalogue."""
+    """Wrap a method or a loss so that its result is checked. A single unnamed loss is named after the plug-in."""
     if definition.built_in:
         return definition.function
 

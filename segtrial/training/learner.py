@@ -12,17 +12,17 @@ from segtrial.networks.weights import named_weights, values_of
 from segtrial.plugins.catalogue import find, find_network
 from segtrial.settings import BASELINE
 from segtrial.training.ancestry import inherited_weights
-from segtrial.training.descent import Columns, Descent
+from segtrial.training.base_learner import BaseLearner, MetricColumns
 from segtrial.training.guards import checked_logits, checked_losses
 from segtrial.training.methods import find_method
 from segtrial.training.methods.context import Context, Losses
 from segtrial.training.patches.group import Group
 from segtrial.training.plugins_used import plugins_used
-from segtrial.training.pseudo_labels import pseudo_label_metrics, tally
+from segtrial.training.pseudo_label_metrics import pseudo_label_fractions, pseudo_label_metrics
 from segtrial.training.records import Recipe
 
 
-class Learner(Descent):
+class Learner(BaseLearner):
     def __init__(
         self,
         card: ModelCard,
@@ -43,7 +43,7 @@ class Learner(Descent):
         return build_network(self._card, sliced, precision, self._recipe.request.seed)
 
     def losses(self, group: Group, progress: tf.Tensor) -> tuple[Losses, Losses]:
-        # These arrive in other types, since TensorFlow keeps int32 tensors on the host unless XLA makes them.
+        # Cast to int32 only here, since TensorFlow keeps int32 tensors on the host unless XLA creates them.
         group = group._replace(
             lookup=tf.cast(group.lookup, tf.int32), pseudo_labels=tf.cast(group.pseudo_labels, tf.int32)
         )
@@ -62,7 +62,7 @@ class Learner(Descent):
         if penalties := self.student.losses:
             penalty = tf.add_n([tf.cast(each, tf.float32) for each in penalties])
             losses = losses | {"regularisation": losses.get("regularisation", 0.0) + penalty}
-        return losses, tally(*context.noted[0], group.classes, group.undrawn) if context.noted else {}
+        return losses, pseudo_label_fractions(*context.noted[0], group.classes, group.undrawn) if context.noted else {}
 
-    def tally_metrics(self, tallies: Columns) -> dict[str, float]:
+    def tally_metrics(self, tallies: MetricColumns) -> dict[str, float]:
         return pseudo_label_metrics({name: float(values.mean()) for name, values in tallies.items()}, self._card.labels)

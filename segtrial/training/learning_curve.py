@@ -31,7 +31,7 @@ class LearningCurve:
             # Placing the box costs about as much as outlining in it.
             passes += 1
         costs = np.cumsum([passes * math.prod(segmenter.roi) * count for count in windows])
-        # Two epochs' allowance buys a steadier curve than one's.
+        # Score as many cases as two epochs' allowance pays for, since more cases give a steadier curve.
         self.cases = cases[: max(_LEAST_CASES, int(np.sum(costs <= 2 * allowance)))]
         self.every = math.ceil(costs[len(self.cases) - 1] / allowance) if cases else 0
 

@@ -6,18 +6,18 @@ import time
 from dataclasses import dataclass
 
 from segtrial.data.labels import LabelEncoding
-from segtrial.evaluation.suspicions import doubts_by_label
+from segtrial.evaluation.suspicions import collapse_warnings_by_label
 from segtrial.training.loop import Listener
 from segtrial.training.records import Epoch
 
 logger = logging.getLogger(__name__)
 
-_LEARNED = 0.35
+_COLLAPSE_CHECK_START = 0.35
 """The fraction of a stage after which the teacher should find every label."""
 
 
 @dataclass(frozen=True)
-class PartOfRun(Listener):
+class StageListener(Listener):
     """Tells a run's listener of one stage, which lies between two fractions of the run."""
 
     inner: Listener
@@ -44,7 +44,7 @@ class CollapseWarner(Listener):
 
     def on_step(self, progress: float) -> None:
         self.progress = progress
-        if progress >= _LEARNED:
+        if progress >= _COLLAPSE_CHECK_START:
             self.learned_at = min(self.learned_at, time.time())
         self.inner.on_step(progress)
 
@@ -52,6 +52,6 @@ class CollapseWarner(Listener):
         self.inner.on_epoch(epoch)
         # The run's own warnings cover its last epoch. One that was cut short has too few patches to judge by.
         if epoch.ended >= self.learned_at and self.progress < 1 and epoch.step % self.epoch_steps == 0:
-            for value, doubt in doubts_by_label(epoch.metrics, self.not_warned).items():
+            for value, doubt in collapse_warnings_by_label(epoch.metrics, self.not_warned).items():
                 logger.warning("At step %d: %s", epoch.step, doubt)
                 del self.not_warned[value]

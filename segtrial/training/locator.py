@@ -20,17 +20,17 @@ from segtrial.models.card import ModelCard
 from segtrial.models.saved import SavedModel
 from segtrial.planning.budget import Budget
 from segtrial.storage.records import Stored
-from segtrial.text import some
-from segtrial.training.cases import pseudo_labelled
+from segtrial.text import first_few
+from segtrial.training.cases import cases_to_pseudo_label
 from segtrial.training.learner import Learner
-from segtrial.training.listeners import PartOfRun
+from segtrial.training.listeners import StageListener
 from segtrial.training.loop import Listener, fit
-from segtrial.training.patches.drawing import Patches
+from segtrial.training.patches.sampler import PatchSampler
 from segtrial.training.records import CHECKPOINT_FILE, PreparedRun, Recipe
 
 logger = logging.getLogger(__name__)
 
-_JITTER = 0.1
+_BOX_MARGIN = 0.1
 """Training boxes grow by this fraction on each side, so that they hold all that a box placed off centre would show."""
 _PLACING_FRACTION = 0.12
 """The most of a budget of minutes that goes on placing boxes in unlabelled scans."""
@@ -39,7 +39,7 @@ Corners = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class PlacedBoxes(Stored):
-    """Kept, so that a resumed run learns from the same boxes."""
+    """The boxes that the locator placed in the unlabelled scans. A resumed run learns from the same ones."""
 
     VERSION = 1
 
@@ -49,7 +49,7 @@ class PlacedBoxes(Stored):
 
 
 @dataclass(frozen=True)
-class Located:
+class LocatorOutcome:
     """What a run has when its second stage begins. With one stage, that is the whole scans and the whole budget."""
 
     labelled: Sequence[PreparedCase]
@@ -64,20 +64,25 @@ class Located:
     """The fraction of the run that is done."""
 
 
-def run_locator(prepared: PreparedRun, ancestor: SavedModel | None, folder: Path, listener: Listener) -> Located:
-    """`ancestor` is the locator of the model that the run starts from. What `folder` holds is not done again."""
+def train_locator_stage(
+    prepared: PreparedRun, ancestor: SavedModel | None, folder: Path, listener: Listener
+) -> LocatorOutcome:
+    """Train the locator if the model has one, and crop the training scans to their boxes.
+
+    `ancestor` is the locator of the model that the run starts from. Work that `folder` holds is not repeated.
+    """
     recipe, card, split = prepared.recipe, prepared.card, prepared.data.split
-    labelled, unlabelled = prepared.cached(split.labelled), prepared.cached(pseudo_labelled(split, recipe.method))
+    labelled, unlabelled = prepared.cached(split.labelled), prepared.cached(cases_to_pseudo_label(split, recipe.method))
     if card.locator is None:
-        return Located(labelled, unlabelled, recipe.budget)
+        return LocatorOutcome(labelled, unlabelled, recipe.budget)
     first, rest = recipe.for_locator(), recipe.budget.divided()[1]
     progress = first.budget.amount / recipe.budget.amount
     coarse = prepared.cached(split.labelled, stage=0)
     if not any(case.classes_entry().points for case in coarse):
         raise InputError("The labelled structures are too thin for a coarse locator to see. Set stages=1.")
     learner = Learner(card.locator, first, ancestor=ancestor)
-    patches = Patches(coarse, [], card.locator, first)
-    done = fit(learner, patches, folder / CHECKPOINT_FILE, PartOfRun(listener, 0, progress, "locator/"))
+    patches = PatchSampler(coarse, [], card.locator, first)
+    done = fit(learner, patches, folder / CHECKPOINT_FILE, StageListener(listener, 0, progress, "locator/"))
     model = SavedModel(card.locator, learner.weights())
     locator = load_locator(model, card)
     assert locator is not None
@@ -89,7 +94,7 @@ def run_locator(prepared: PreparedRun, ancestor: SavedModel | None, folder: Path
         # A slow start must still leave the second stage something to learn in.
         rest = Budget(minutes=max(recipe.budget.minutes - seconds / 60, rest.amount / 2))
     boxed = [_cut(unlabelled[index], box_between(*box)) for index, box in placed.boxes.items() if box]
-    return Located(
+    return LocatorOutcome(
         labelled=[_cut(case, _box_of_mask(case, card)) for case in labelled],
         unlabelled=boxed or [unlabelled[index] for index in placed.boxes],
         budget=rest,
@@ -124,12 +129,12 @@ def _place_boxes(locator: Locator, cases: Sequence[PreparedCase], recipe: Recipe
     if lost := [cases[index].facts.name for index, box in boxes.items() if box is None]:
         # The second stage knows only the inside of boxes, so it would teach itself the look-alikes in such scans.
         outcome = "they are not used" if any(boxes.values()) else "training uses these scans whole"
-        logger.warning("The locator found nothing in %s, so %s.", some(lost), outcome)
+        logger.warning("The locator found nothing in %s, so %s.", first_few(lost), outcome)
     return PlacedBoxes(boxes=boxes, seconds=time.perf_counter() - started)
 
 
 def _box_of_mask(case: PreparedCase, card: ModelCard) -> Box | None:
-    """None for a mask without foreground, whose whole scan then teaches what the background is."""
+    """Return the training box round a mask's foreground, or None if it has none, so that the whole scan is used."""
     plan = card.plan
     if (found := bounding_box(classes := case.estimated_classes(plan.resampling))) is None or plan.box_mm is None:
         return None
@@ -145,5 +150,5 @@ def _cut(case: PreparedCase, box: Box | None) -> PreparedCase:
     if not box:
         return case
     low, high = corners(box)
-    margin = _JITTER * (high - low)
+    margin = _BOX_MARGIN * (high - low)
     return replace(case, box=grown(box, margin, margin, case.image().shape[:3]))

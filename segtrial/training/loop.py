@@ -12,13 +12,13 @@ from threadpoolctl import threadpool_limits
 from segtrial.errors import SegtrialError
 from segtrial.planning.budget import Budget
 from segtrial.system import time_limit
+from segtrial.training.base_learner import BaseLearner, StepMetrics
 from segtrial.training.checkpoint import Checkpoint, CheckpointWriter, read_checkpoint
-from segtrial.training.descent import Descent, StepFigures
-from segtrial.training.records import Epoch, Guidance
+from segtrial.training.records import Epoch, TeacherFindings
 from segtrial.training.stream import Feed, Stream
 
 _WARM_UP_STEPS = 50
-_LEAST_STEPS_A_MINUTE = 300
+_MIN_STEPS_PER_MINUTE = 300
 """The warm-up takes at most a tenth of a run. For a budget of minutes, this estimates the run's steps."""
 
 
@@ -32,16 +32,16 @@ class Listener:
         """Called once the epoch is safe in a checkpoint, which may be seconds later, and again when a run resumes."""
 
 
-class Search(Protocol):
+class SearchHook(Protocol):
     """Looks for foreground in the unlabelled scans between epochs."""
 
     def first_masks_due(self, before: float, progress: float) -> bool: ...
-    def __call__(self, guidance: Guidance, progress: float) -> Guidance: ...
+    def __call__(self, guidance: TeacherFindings, progress: float) -> TeacherFindings: ...
 
 
 def learning_rate(peak: float, budget: Budget, step: int, progress: float) -> float:
     """A warm-up and a cosine decay."""
-    steps = budget.steps or _LEAST_STEPS_A_MINUTE * budget.amount
+    steps = budget.steps or _MIN_STEPS_PER_MINUTE * budget.amount
     warm_up = min(_WARM_UP_STEPS, steps / 10)
     decay = (1 + math.cos(math.pi * progress)) / 2
     return peak * min(1.0, (step + 1) / warm_up) * decay
@@ -68,13 +68,13 @@ class _Clock:
 # NumPy's idle BLAS threads spin, which takes cores from TensorFlow.
 @threadpool_limits.wrap(limits=1, user_api="blas")
 def fit(
-    learner: Descent,
+    learner: BaseLearner,
     feed: Feed,
     checkpoint_path: Path,
     listener: Listener,
     validate: Callable[[int], float | None] = lambda epoch: None,
     validation_cases: int = 0,
-    search: Search | None = None,
+    search: SearchHook | None = None,
 ) -> Checkpoint:
     """Train until the budget is spent, from the checkpoint if there is one.
 
@@ -87,8 +87,8 @@ def fit(
     step, progress, saving = done.step, budget.progress(done.step, done.train_seconds), 0.0
     with CheckpointWriter(checkpoint_path, listener.on_epoch) as writer:
         while progress < 1:
-            figures: list[StepFigures] = []
-            samples, waiting = learner.groups * feed.samples_a_batch(guidance), 0.0
+            figures: list[StepMetrics] = []
+            samples, waiting = learner.groups * feed.samples_per_batch(guidance), 0.0
             for drawn, planned_progress, rate in stream:
                 figures.append(learner.step(feed.finish(drawn), planned_progress, rate))
                 step, waiting = step + 1, waiting + stream.waited
@@ -129,18 +129,18 @@ def fit(
     return done
 
 
-def _resume(learner: Descent, path: Path, listener: Listener) -> tuple[Checkpoint, Guidance]:
+def _resume(learner: BaseLearner, path: Path, listener: Listener) -> tuple[Checkpoint, TeacherFindings]:
     if not path.exists():
-        return Checkpoint(), Guidance()
+        return Checkpoint(), TeacherFindings()
     done, arrays = read_checkpoint(path)
-    guidance = Guidance.taken_from(done.sightings, arrays)
+    guidance = TeacherFindings.taken_from(done.sightings, arrays)
     learner.restore(arrays)
     for epoch in done.epochs:
         listener.on_epoch(epoch)
     return done, guidance
 
 
-def _stream(learner: Descent, feed: Feed, guidance: Guidance, first: int, clock: _Clock) -> Stream:
+def _stream(learner: BaseLearner, feed: Feed, guidance: TeacherFindings, first: int, clock: _Clock) -> Stream:
     """Each step's batches, progress and learning rate.
 
     The two numbers travel with the batches, since copying them to a GPU at the step itself would wait for the step
@@ -157,11 +157,11 @@ def _stream(learner: Descent, feed: Feed, guidance: Guidance, first: int, clock:
             np.array(learning_rate(peak, budget, step, progress), np.float32),
         )
 
-    return Stream(draw, first, learner.input_device, feed.any_length)
+    return Stream(draw, first, learner.input_device, feed.variable_length_fields)
 
 
 def _require_finite(losses: dict[str, np.ndarray], first_step: int, rate: float) -> None:
-    """`losses` has a value for each step of an epoch."""
+    """Stop the training if a loss is NaN or infinite. `losses` has a value for each step of an epoch."""
     if len(bad := np.flatnonzero(~np.isfinite(losses["total"]))):
         name = next(name for name, values in losses.items() if not np.isfinite(values[bad[0]]))
         raise SegtrialError(

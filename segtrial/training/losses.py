@@ -3,25 +3,25 @@
 from segtrial.networks.runtime import tf
 from segtrial.networks.softmax import classes_first, log_softmax, softmax
 from segtrial.plugins import catalogue
-from segtrial.training.patches.sampling import UNKNOWN
+from segtrial.training.patches.interpolation import UNKNOWN
 
 _SMOOTHING_VOXELS = 1.0
 _LOG_DICE_WEIGHT = 0.15
-"""The logarithm alone makes the first hundred steps slower."""
+"""The weight of -log(Dice), which is added to 1 - Dice. Used alone, it slows the first hundred steps."""
 _LEAST_FOREGROUND = 0.002
-_NEVER = -1e4
+_MASKED_LOGIT = -1e4
 """A logit whose probability is 0, and whose product with a target of 0 is still finite."""
 
 
 @catalogue.loss("dice-ce")
 @tf.function(jit_compile=True, autograph=False)
 def segmentation_losses(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
-    """Cross-entropy, and the shortfall of soft Dice for the labels that the targets hold.
+    """Compute cross-entropy, and a soft Dice loss with a log term for the labels that the targets hold.
 
     Targets are probabilities, hard or soft. `valid` is (batch, x, y, z): 1 for the voxels that count and 0 for the
     others. All count if it is not given.
     """
-    cross_entropy, dice, present = _agreement(logits, targets, valid)
+    cross_entropy, dice, present = _cross_entropy_and_dice(logits, targets, valid)
     # The gradient of Dice fades as a label's probabilities do, so a small organ that falls behind would be lost for
     # good. That of its logarithm does not fade (Wong et al. 2018).
     shortfall = 1 - dice - _LOG_DICE_WEIGHT * tf.math.log(dice)
@@ -32,11 +32,11 @@ def segmentation_losses(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor 
 @tf.function(jit_compile=True, autograph=False)
 def plain_losses(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
     """Cross-entropy and 1 - soft Dice, as most papers have them."""
-    cross_entropy, dice, _ = _agreement(logits, targets, valid)
+    cross_entropy, dice, _ = _cross_entropy_and_dice(logits, targets, valid)
     return {"cross_entropy": cross_entropy, "dice": 1 - tf.reduce_mean(dice)}
 
 
-def _agreement(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
+def _cross_entropy_and_dice(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
     """The mean cross-entropy, each label's soft Dice, and whether the targets hold each label."""
     valid = tf.ones(logits.shape[:-1]) if valid is None else valid
     counts = tf.reshape(valid > 0, [-1])
@@ -68,14 +68,14 @@ def squared_error(logits: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor | No
 
 @tf.function(jit_compile=True, autograph=False)
 def with_undrawn_as_background(logits: tf.Tensor, classes: tf.Tensor, undrawn: tf.Tensor) -> tf.Tensor:
-    """Logits for which any loss asks of a mask's zeros only that they are none of its drawn labels.
+    """Merge the logits of undrawn labels into the background's, wherever the mask is 0.
 
-    At those voxels, the background takes over the probabilities of the (batch, classes) `undrawn` ones.
+    A 0 in a partial mask may hide such a label, so no loss should punish it. `undrawn` is (batch, classes).
     """
     hidden = undrawn[:, None, None, None, :] & (classes == 0)[..., None]
     is_background = tf.range(logits.shape[-1]) == 0
-    merged = tf.reduce_logsumexp(tf.where(hidden | is_background, logits, _NEVER), -1, keepdims=True)
-    return tf.where(is_background, merged, tf.where(hidden, _NEVER, logits))
+    merged = tf.reduce_logsumexp(tf.where(hidden | is_background, logits, _MASKED_LOGIT), -1, keepdims=True)
+    return tf.where(is_background, merged, tf.where(hidden, _MASKED_LOGIT, logits))
 
 
 def pseudo_labels_from(logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:

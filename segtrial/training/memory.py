@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 from segtrial.data.labels import LabelEncoding
 from segtrial.models.card import ModelCard, Stage
-from segtrial.networks.devices import cohort_memory, step_memory
+from segtrial.networks.devices import resident_scan_bytes, step_memory_bytes
 from segtrial.networks.runtime import has_gpu, tf
 from segtrial.planning.architecture import training_bytes
 from segtrial.planning.plan import Plan
 from segtrial.settings import Window
 from segtrial.system.processes import in_own_process
-from segtrial.text import by
-from segtrial.training.descent import OutOfMemory
+from segtrial.text import format_size
+from segtrial.training.base_learner import OutOfMemory
 from segtrial.training.learner import Learner
 from segtrial.training.methods import find_method
 from segtrial.training.patches.group import VIEWS, Group
@@ -21,7 +21,7 @@ from segtrial.training.records import Optimisation, Recipe
 logger = logging.getLogger(__name__)
 
 _MOST_DEMANDING = "mixmatch"
-"""Of the built-in methods. They all get the plan that fits this one, so that they compare fairly."""
+"""The built-in method that needs the most memory. All get the plan that fits it, so that they compare fairly."""
 _SURELY_FITS = 1 / 3
 """A plan that is estimated at under this fraction of the memory is not tried, since compiling a step takes long."""
 _SHRINKING, _LEAST_BYTES = 0.6, 2**24
@@ -31,14 +31,14 @@ def plan_that_fits(
     plan_within: Callable[[float], Plan], optimisation: Optimisation, method: str, labels: LabelEncoding, channels: int
 ) -> Plan:
     """The largest plan whose first steps do not run out of memory. `plan_within` plans for a number of bytes."""
-    plan = plan_within(memory := step_memory())
+    plan = plan_within(memory := step_memory_bytes())
     built_in = find_method(method).built_in
     estimated = built_in and plan.network.abilities.planned_levels
     if not has_gpu() or (estimated and plan.batch * training_bytes(plan.patch, plan.levels) < _SURELY_FITS * memory):
         return plan
     tried = _MOST_DEMANDING if built_in else method
     # In a process of its own, since TensorFlow never gives memory back.
-    while not in_own_process(steps_fit, plan, optimisation, tried, labels, channels, int(cohort_memory())):
+    while not in_own_process(steps_fit, plan, optimisation, tried, labels, channels, int(resident_scan_bytes())):
         failed = plan
         while plan == failed:
             if (memory := _SHRINKING * memory) < _LEAST_BYTES:
@@ -46,7 +46,13 @@ def plan_that_fits(
             plan = plan_within(memory)
         logger.warning(
             "A step of %d patches of %s ran out of the GPU's memory, so the plan is made smaller: %d of %s, at %s mm.",
-            *(failed.batch, by(failed.patch), plan.batch, by(plan.patch), by(plan.resampling.spacing)),
+            *(
+                failed.batch,
+                format_size(failed.patch),
+                plan.batch,
+                format_size(plan.patch),
+                format_size(plan.resampling.spacing),
+            ),
         )
     return plan
 

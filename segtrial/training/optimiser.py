@@ -45,7 +45,7 @@ class Optimiser(keras.optimizers.AdamW):
 
 
 def orthogonalised(matrix: tf.Tensor, product: Callable[..., tf.Tensor] = tf.matmul) -> tf.Tensor:
-    """The same singular vectors, with all singular values but the faintest near 1.
+    """Orthogonalise a matrix: keep its singular vectors, and bring all but the smallest singular values near 1.
 
     The Newton-Schulz rounds run on the small Gram matrix, so that the large one takes part in two products only.
     """
@@ -63,5 +63,5 @@ def orthogonalised(matrix: tf.Tensor, product: Callable[..., tf.Tensor] = tf.mat
 
 @tf.function(jit_compile=True, autograph=False)
 def orthogonalised_in_full_precision(matrix: tf.Tensor) -> tf.Tensor:
-    """For a GPU, whose usual products keep 10 bits. Each round would make that error twelve times as large."""
+    """Orthogonalise in full float32. A GPU's TF32 keeps 10 bits, and each round multiplies that error by 12."""
     return orthogonalised(matrix, full_precision_product)

@@ -19,7 +19,7 @@ def plugins_used(settings: Settings) -> list[catalogue.Definition]:
 
 
 def plugin_sources(settings: Settings) -> dict[str, str]:
-    """Their texts, by file name."""
+    """Return the source code of the plug-ins that the run uses, by file name."""
     texts: dict[str, str] = {}
     for definition in plugins_used(settings):
         for name, text in sources(definition.function).items():
@@ -29,13 +29,13 @@ def plugin_sources(settings: Settings) -> dict[str, str]:
 
 
 def plugin_digest(settings: Settings) -> str:
-    """It covers their texts, but not where the files lie. It is empty for a run without plug-ins."""
+    """Hash the source code of the run's plug-ins, but not their paths. Without plug-ins, the result is empty."""
     texts = sorted(plugin_sources(settings).values())
     return digest(texts) if texts else ""
 
 
 def require_unchanged(settings: Settings, prepared_with: str) -> None:
-    """In a notebook, a cell may be edited between `prepare` and `train_model`."""
+    """Refuse a plug-in that has changed since `prepare`, as happens when a notebook's cell is edited."""
     for definition in plugins_used(settings):
         refresh_sources(definition.function)
     if plugin_digest(settings) != prepared_with:

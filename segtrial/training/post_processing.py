@@ -10,12 +10,12 @@ from segtrial.models.card import ModelCard
 from segtrial.models.network import as_predictor
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
-from segtrial.text import some
+from segtrial.text import first_few
 
 
 def describe_post_processing(card: ModelCard, settings: Settings, masks: int) -> str:
     """What the post-processing does and why, for the user. `masks` counts the labelled scans."""
-    names = some([label.name for label in card.labels if label.value in card.keep_largest])
+    names = first_few([label.name for label in card.labels if label.value in card.keep_largest])
     keeps = f"Post-processing keeps only the largest cluster of {names}" if names else "There is no post-processing"
     if settings.keep_largest is not None:
         return f"{keeps}, as keep_largest says."

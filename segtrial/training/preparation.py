@@ -8,7 +8,7 @@ from segtrial.models.card import ModelCard
 from segtrial.models.saved import SavedModel
 from segtrial.storage.workspace import Workspace
 from segtrial.system.machine import Progress
-from segtrial.training.ancestry import ancestry_warnings, descended_from, without_seen_cases
+from segtrial.training.ancestry import ancestry_warnings, card_after_ancestor, without_seen_cases
 from segtrial.training.card import make_card
 from segtrial.training.cases import cases_to_prepare
 from segtrial.training.plugins_used import plugin_digest
@@ -38,7 +38,7 @@ def prepare_run(
     if card is None:
         card = make_card(recipe, data, cache)
         if old:
-            card = descended_from(old, card, takes_weights=recipe.request.start_with == "weights")
+            card = card_after_ancestor(old, card, takes_weights=recipe.request.start_with == "weights")
     if recipe.locator:
         Cache(workspace, recipe.locator.resampling, data.labels).prepare(data.split.labelled, progress)
     warnings = tuple(ancestry_warnings(data, old, card)) if old else ()

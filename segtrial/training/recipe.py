@@ -1,4 +1,4 @@
-"""From what the user asked and what the data is like, to all that a run does. Only `resolve` decides that."""
+"""Turn the settings and the data into a run's recipe. `resolve` is the only function that decides it."""
 
 import logging
 
@@ -9,7 +9,7 @@ from segtrial.errors import InputError
 from segtrial.inference.segmenter import require_flips
 from segtrial.models.card import ModelCard
 from segtrial.models.saved import SavedModel
-from segtrial.networks.builders import with_layers
+from segtrial.networks.builders import with_layer_description
 from segtrial.networks.devices import training_devices
 from segtrial.networks.precision import training_precision
 from segtrial.networks.spec import abilities_of
@@ -22,8 +22,8 @@ from segtrial.planning.stages import choose_stages, foreground_ml
 from segtrial.settings import AUTO, Settings
 from segtrial.storage.records import digest
 from segtrial.storage.workspace import Workspace
-from segtrial.training.ancestry import require_unseen_cases, starting_from, with_plan_of
-from segtrial.training.cases import pseudo_labelled
+from segtrial.training.ancestry import require_unseen_cases, settings_from_ancestor, with_plan_of
+from segtrial.training.cases import cases_to_pseudo_label
 from segtrial.training.memory import plan_that_fits
 from segtrial.training.methods import find_method
 from segtrial.training.plugins_used import plugin_digest, require_names
@@ -48,7 +48,7 @@ def resolve(
         champion: A model whose plan the run follows wherever the request is silent.
         plan: The plan that a comparison gives all its runs, so that workers of any speed train the same network.
     """
-    fixed = _fixed(request, survey, ancestor, champion)
+    fixed = _fixed_settings(request, survey, ancestor, champion)
     require_names(fixed)
     data = select_data(survey, request, workspace)
     optimisation = optimisation_for(request, fixed.network.name, workspace)
@@ -62,12 +62,12 @@ def resolve(
     ct = ct_channels(split.labelled, fixed.normalisation, data.modalities)
 
     def plan_within(memory_bytes: float) -> Plan:
-        return plan_run(split, fixed, budget, workspace, box_mm, memory_bytes).keeping_negative(not all(ct))
+        return plan_run(split, fixed, budget, workspace, box_mm, memory_bytes).with_keep_negative(not all(ct))
 
     if plan is None:
         plan = plan_that_fits(plan_within, optimisation, method, data.labels, survey.channels)
         # A plug-in's network is tried on the planned patch, and refused if it cannot take that.
-        network = with_layers(plan.network, (*plan.patch, survey.channels), data.labels.classes)
+        network = with_layer_description(plan.network, (*plan.patch, survey.channels), data.labels.classes)
         plan = plan.model_copy(update={"network": network})
     return Recipe(
         **dict(optimisation),
@@ -76,7 +76,7 @@ def resolve(
         plan=plan,
         locator=_locator(plan, data, ancestor) if box_mm else None,
         ct=tuple(ct),
-        inputs=_inputs(fixed.model_copy(update={"method": method}), data, ancestor),
+        inputs=_inputs_digest(fixed.model_copy(update={"method": method}), data, ancestor),
     )
 
 
@@ -116,9 +116,13 @@ def point_out_unused_scans(recipe: Recipe, split: Split) -> None:
         )
 
 
-def _fixed(request: Settings, survey: Survey, ancestor: SavedModel | None, champion: ModelCard | None) -> Settings:
+def _fixed_settings(
+    request: Settings, survey: Survey, ancestor: SavedModel | None, champion: ModelCard | None
+) -> Settings:
     """What the planner may not choose: the user's own values, and those of a model whose plan the run follows."""
-    fixed = starting_from(ancestor.card, request, survey.channels) if ancestor and request.start_from else request
+    fixed = (
+        settings_from_ancestor(ancestor.card, request, survey.channels) if ancestor and request.start_from else request
+    )
     if champion:
         fixed = with_plan_of(champion, fixed, single_slices=all(1 in case.image.shape for case in survey.cases))
     return fixed
@@ -129,7 +133,7 @@ def _method(request: Settings, data: RunData, budget: Budget, two_stages: bool) 
         name, reason = recommended_method(data.split, budget, two_stages)
         logger.info("The method is %s, because %s.", name, reason)
         return name
-    if find_method(request.method).unlabelled and not pseudo_labelled(data.split, request.method):
+    if find_method(request.method).unlabelled and not cases_to_pseudo_label(data.split, request.method):
         raise InputError(
             f"{request.method} needs unlabelled scans, and {data.source} has none to train on. "
             "Add images without masks, or hide some masks with --labelled N."
@@ -142,11 +146,14 @@ def _locator(plan: Plan, data: RunData, ancestor: SavedModel | None) -> Plan:
         coarse = ancestor.card.locator.plan
     else:
         coarse = plan_locator(data.split, plan.resampling.slices_last, foreground_ml(data.split.labelled, data.labels))
-    return coarse.keeping_negative(plan.resampling.keep_negative)
+    return coarse.with_keep_negative(plan.resampling.keep_negative)
 
 
-def _inputs(fixed: Settings, data: RunData, ancestor: SavedModel | None) -> str:
-    """Plug-ins and the ancestor count by their content. Defaults are left out, so a new setting changes no digest."""
+def _inputs_digest(fixed: Settings, data: RunData, ancestor: SavedModel | None) -> str:
+    """Hash a run's data, split, settings, plug-ins and ancestor.
+
+    Settings at their defaults are left out, so that adding a setting to segtrial changes no digest.
+    """
     values = fixed.model_dump(mode="json", exclude_defaults=True, exclude={"plugins", "start_from"})
     weights = [ancestor.content()] if ancestor else []
     return digest(data.digest, data.split.digest(), values, plugin_digest(fixed), *weights)

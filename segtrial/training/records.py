@@ -29,7 +29,7 @@ _MASK = "pseudo_label/{}"
 
 
 @dataclass(frozen=True)
-class Guidance:
+class TeacherFindings:
     """What the teacher has found in the unlabelled scans, by each scan's index. The oldest search is first."""
 
     points: FoundPoints = field(default_factory=dict)
@@ -102,7 +102,7 @@ class Recipe(Optimisation):
         return request.model_copy(update=decided)
 
 
-def _decisions_apart(old: dict[str, Any]) -> dict[str, Any]:
+def _migrate_format_1(old: dict[str, Any]) -> dict[str, Any]:
     """Format 1 wrote the decisions into the settings, and had the plans only in the card."""
     settings, card = old["settings"], ModelCard.model_validate(old["card"], context=ON_DISK)
     recipe = {
@@ -121,7 +121,7 @@ class RecipeFile(Stored):
     """What a run's folder holds before the first step."""
 
     VERSION = 2
-    MIGRATIONS = {1: _decisions_apart}
+    MIGRATIONS = {1: _migrate_format_1}
 
     recipe: Recipe
     card: ModelCard

@@ -1,7 +1,7 @@
 """Score a trained run's model on the held-out cases."""
 
 from segtrial.evaluation.scores import Scores
-from segtrial.evaluation.suspicions import doubt_pseudo_labels, doubts_by_label
+from segtrial.evaluation.suspicions import collapse_warnings_by_label, pseudo_label_warnings
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
 from segtrial.models.saved import SavedModel
@@ -23,11 +23,11 @@ def score_run(trained: TrainedRun, progress: Progress | None = None, *, pictures
         unlearned.append(f"No labelled training case holds {quoted(untaught)}, which the model could not learn.")
     # A timed run's last epoch may be a single step.
     whole = [epoch for epoch in trained.epochs if epoch.step % settings.epoch_steps == 0] or trained.epochs
-    collapsed = doubts_by_label(whole[-1].metrics, prepared.data.labels.names).values()
+    collapsed = collapse_warnings_by_label(whole[-1].metrics, prepared.data.labels.names).values()
     warnings = (
         *prepared.warnings,
         *unlearned,
         *scores.warnings,
-        *(collapsed or doubt_pseudo_labels(whole[-1].metrics)),
+        *(collapsed or pseudo_label_warnings(whole[-1].metrics)),
     )
     return scores.model_copy(update={"warnings": warnings})

@@ -9,7 +9,7 @@ import numpy as np
 
 from segtrial.networks.runtime import tf
 from segtrial.system.machine import usable_cores
-from segtrial.training.records import Guidance
+from segtrial.training.records import TeacherFindings
 
 _STEPS_AHEAD = 2
 
@@ -19,16 +19,20 @@ class Stream:
 
     Args:
         draw: Gives NumPy arrays in nested tuples. From step to step, only the arrays' first sides may differ, and
-            only where `any_length` says so.
+            only where `variable_length_fields` says so.
         device: Where the tensors are copied ahead of time, so that a step need not wait for the copy.
-        any_length: The names of the fields whose length varies.
+        variable_length_fields: The names of the fields whose length varies.
     """
 
     def __init__(
-        self, draw: Callable[[int], tuple], first_step: int, device: str | None = None, any_length: tuple[str, ...] = ()
+        self,
+        draw: Callable[[int], tuple],
+        first_step: int,
+        device: str | None = None,
+        variable_length_fields: tuple[str, ...] = (),
     ) -> None:
         example = draw(first_step)
-        specs = tf.nest.flatten(_specs(example, any_length))
+        specs = tf.nest.flatten(_specs(example, variable_length_fields))
         # The reader must not refer to `self`, or the stream and its threads would never be freed.
         drawn_at: dict[int, float] = {}
 
@@ -51,7 +55,7 @@ class Stream:
             self.dataset = steps.prefetch(_STEPS_AHEAD)
         self._steps, self._step, self._drawn_at = iter(self.dataset), first_step, drawn_at
         self.waited = 0.0
-        """The seconds for which the last step's input was asked for, and not yet drawn."""
+        """How many seconds the last step waited for its input to be drawn."""
 
     def __iter__(self) -> "Stream":
         return self
@@ -65,11 +69,13 @@ class Stream:
         return tensors
 
 
-def _specs(example: Any, any_length: tuple[str, ...], name: str = "") -> list:
+def _specs(example: Any, variable_length_fields: tuple[str, ...], name: str = "") -> list:
     if isinstance(example, tuple):
         names = getattr(example, "_fields", [name] * len(example))
-        return [_specs(part, any_length, field) for field, part in zip(names, example, strict=True)]
-    return [tf.TensorSpec((None, *example.shape[1:]) if name in any_length else example.shape, example.dtype)]
+        return [_specs(part, variable_length_fields, field) for field, part in zip(names, example, strict=True)]
+    return [
+        tf.TensorSpec((None, *example.shape[1:]) if name in variable_length_fields else example.shape, example.dtype)
+    ]
 
 
 def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -82,11 +88,11 @@ def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
 class Feed(ABC):
     """What the loop learns from: patches, or a registration's pairs."""
 
-    any_length: tuple[str, ...] = ()
+    variable_length_fields: tuple[str, ...] = ()
     """The fields of what `draw` gives whose length varies."""
 
     @abstractmethod
-    def draw(self, index: int, guidance: Guidance) -> tuple:
+    def draw(self, index: int, guidance: TeacherFindings) -> tuple:
         """The host's part of the run's `index`th batch, as NumPy arrays. It is called from other threads."""
 
     def finish(self, drawn: Sequence[Any]) -> Sequence[tuple]:
@@ -94,4 +100,4 @@ class Feed(ABC):
         return drawn
 
     @abstractmethod
-    def samples_a_batch(self, guidance: Guidance) -> int: ...
+    def samples_per_batch(self, guidance: TeacherFindings) -> int: ...

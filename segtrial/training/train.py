@@ -16,13 +16,14 @@ from segtrial.models.saved import SavedModel
 from segtrial.storage.records import digest
 from segtrial.training.learner import Learner
 from segtrial.training.learning_curve import LearningCurve
-from segtrial.training.listeners import CollapseWarner, PartOfRun
-from segtrial.training.locator import run_locator
+from segtrial.training.listeners import CollapseWarner, StageListener
+from segtrial.training.locator import train_locator_stage
 from segtrial.training.loop import Listener, fit
-from segtrial.training.patches.drawing import Patches
-from segtrial.training.patches.scouting import Scout
+from segtrial.training.patches.foreground_search import ForegroundSearch
+from segtrial.training.patches.sampler import PatchSampler
 from segtrial.training.plugins_used import require_unchanged
 from segtrial.training.post_processing import choose_post_processing, describe_post_processing
+from segtrial.training.profiling import tracing
 from segtrial.training.records import (
     CHECKPOINT_FILE,
     LOCATOR_FOLDER,
@@ -33,7 +34,6 @@ from segtrial.training.records import (
     RecipeFile,
     TrainedRun,
 )
-from segtrial.training.tracing import tracing
 
 logger = logging.getLogger(__name__)
 
@@ -51,15 +51,17 @@ def _train(prepared: PreparedRun, folder: Path, listener: Listener) -> TrainedRu
     ancestor = prepared.starting_model()
     if (checkpoint := folder / CHECKPOINT_FILE).exists() or (folder / LOCATOR_FOLDER).exists():
         logger.info("Resuming from the last checkpoint.")
-    first = run_locator(prepared, ancestor.locator if ancestor else None, folder / LOCATOR_FOLDER, listener)
+    first = train_locator_stage(prepared, ancestor.locator if ancestor else None, folder / LOCATOR_FOLDER, listener)
     recipe = prepared.recipe.model_copy(update={"budget": first.budget})
     learner = Learner(card, recipe, ancestor=ancestor)
     validator = Validator(Segmenter(card, as_predictor(learner.teacher), locator=first.locator), prepared.workspace)
     curve = LearningCurve(validator, prepared.cached(split.validation), recipe)
-    listener = CollapseWarner(PartOfRun(listener, first.progress, 1.0), card.labels, settings.epoch_steps)
+    listener = CollapseWarner(StageListener(listener, first.progress, 1.0), card.labels, settings.epoch_steps)
     with tracing(folder / PROFILE_FOLDER, listener) if settings.profile else nullcontext(listener) as listening:
-        patches = Patches(first.labelled, first.unlabelled, card, recipe)
-        done = fit(learner, patches, checkpoint, listening, curve, len(curve.cases), Scout(patches, learner.teacher))
+        patches = PatchSampler(first.labelled, first.unlabelled, card, recipe)
+        done = fit(
+            learner, patches, checkpoint, listening, curve, len(curve.cases), ForegroundSearch(patches, learner.teacher)
+        )
     if split.tuning and settings.keep_largest is None:
         tuning = prepared.cached(split.tuning)
         card = choose_post_processing(card, learner.teacher, tuning, prepared.workspace, first.locator)

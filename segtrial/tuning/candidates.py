@@ -9,7 +9,7 @@ import numpy as np
 from segtrial.settings import Window
 from segtrial.settings.types import Frozen, Size
 from segtrial.storage.tables import Records, Tabular
-from segtrial.text import by
+from segtrial.text import format_size
 
 _GROWTH = (1.5, 2.0, 3.0)
 
@@ -27,7 +27,7 @@ class Candidate(Frozen):
 
     @property
     def name(self) -> str:
-        return f"{by(self.roi)}, overlap {self.overlap:g}, batch {self.batch}"
+        return f"{format_size(self.roi)}, overlap {self.overlap:g}, batch {self.batch}"
 
     def on(self, window: Window) -> Window:
         return window.model_copy(update=self.model_dump(include={"roi", "overlap", "batch"}))
@@ -37,7 +37,7 @@ class Candidate(Frozen):
         cells = {
             name: "failed" if value is None else f"{value:.{digits}f}" for name, (value, digits) in figures.items()
         }
-        return {"Window": by(self.roi), "Overlap": f"{self.overlap:g}", "Batch": str(self.batch)} | cells
+        return {"Window": format_size(self.roi), "Overlap": f"{self.overlap:g}", "Batch": str(self.batch)} | cells
 
 
 def growing_rois(roi: Sequence[int], stride: Sequence[int], scan: Sequence[int]) -> list[tuple[int, ...]]:

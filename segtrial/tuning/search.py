@@ -21,7 +21,7 @@ from segtrial.inference.validation import Validator, prepare_cases
 from segtrial.models.loading import read_model
 from segtrial.models.saved import SavedModel
 from segtrial.planning.architecture import require_multiple
-from segtrial.runs.leakage import held_out
+from segtrial.runs.leakage import scorable_cases
 from segtrial.settings import Sweep, Window
 from segtrial.settings.files import to_yaml
 from segtrial.settings.types import Frozen
@@ -51,7 +51,7 @@ def cases_for_sweep(survey: Survey, segmenter: Segmenter, sweep: Sweep) -> tuple
     """A few unseen cases with foreground, and how many the model learned from. A bad request is refused here."""
     for roi in sweep.rois:
         require_multiple("window", roi, segmenter.card.plan.network.multiple)
-    cases, left_out = held_out(survey, segmenter.card, testing=False)
+    cases, left_out = scorable_cases(survey, segmenter.card, testing=False)
     cases = sorted((case for case in cases if case.mask and case.mask.counts), key=lambda case: digest(case.name))
     if not cases:
         raise FileError(survey.dataset.source, "has no unseen case with foreground to measure Dice on. Add one.")

@@ -19,10 +19,10 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from segtrial import api
-from segtrial.comparison.design import caveats, expand
+from segtrial.comparison.design import caveats, expand_runs
 from segtrial.comparison.summary import ComparisonSummary
 from segtrial.errors import InputError
-from segtrial.settings import Comparison, MethodName
+from segtrial.settings import Comparison, DefaultMethod
 from segtrial.settings.files import load_settings
 from segtrial.storage.workspace import Workspace
 from segtrial.system import processes
@@ -48,7 +48,7 @@ def compared(prefect_api, phantoms, tmp_path_factory):
 def test_compare_is_a_parent_with_a_fair_child_for_each_method(compared, prefect_api):
     result, client = compared.result, compared.store.client
     runs = [client.get_run(run.run_id).data for run in result.runs]
-    assert [run.params["method"] for run in runs] == list(get_args(MethodName))
+    assert [run.params["method"] for run in runs] == list(get_args(DefaultMethod))
     assert {run.tags["mlflow.parentRunId"] for run in runs} == {result.run_id}
     differing = {key for run in runs for key in run.params if run.params[key] != runs[0].params[key]}
     assert differing == {"method", "cases.unlabelled"}
@@ -85,7 +85,7 @@ def test_mlflow_and_prefect_tell_the_runs_apart_and_give_the_reports_figures(com
         assert [row["Epoch s"], row["CPU %"], row["Peak MB"]] == [f"{logged[0]:.1f}", *map("{:.0f}".format, logged[1:])]
     artifacts = artifacts_of(prefect_api, parent.data.tags["prefect.flow_run_id"])
     assert "/artifacts/report.html" in artifacts["summary"]
-    assert all(any(key.startswith(f"scores-{method}") for key in artifacts) for method in get_args(MethodName))
+    assert all(any(key.startswith(f"scores-{method}") for key in artifacts) for method in get_args(DefaultMethod))
 
 
 def test_the_report_has_what_a_paper_needs(compared):
@@ -291,7 +291,7 @@ def test_processes_that_share_their_imports_are_apart_and_may_die():
 def test_everything_is_crossed_and_the_ceiling_is_added():
     variants = {"3d": None, "2d": {"dimensions": 2, "window": {"overlap": 0.25}}}
     compare = Comparison(seeds=3, folds=[0, 1], labelled=[2, 8], ceiling=True, variants=variants)
-    specs = expand(tiny(window={"batch": 7}), compare)
+    specs = expand_runs(tiny(window={"batch": 7}), compare)
     assert len({spec.name for spec in specs}) == len(specs) == 3 * 2 * 2 * (2 * 4 + 1)
     assert {spec.settings.method for spec in specs if spec.settings.labelled is None} == {"supervised"}
     assert {(t.variant, t.settings.window.overlap, t.settings.window.batch) for t in specs} == {
@@ -301,12 +301,12 @@ def test_everything_is_crossed_and_the_ceiling_is_added():
     assert ["'2d' has scan windows of its own" in text for text in caveats(specs)] == [True]
     for changes, message in (({"seed": 1}, "sets seed"), ({"minutes": 1}, "same kind"), ({"stepz": 1}, "'steps'")):
         with pytest.raises(InputError, match=message):
-            expand(tiny(), Comparison(variants={"a": None, "b": changes}))
+            expand_runs(tiny(), Comparison(variants={"a": None, "b": changes}))
     with pytest.raises(InputError, match="the limit is 10,000"):
-        expand(tiny(), Comparison(seeds=1000, folds=[0, 1, 2]))
+        expand_runs(tiny(), Comparison(seeds=1000, folds=[0, 1, 2]))
 
 
 def test_a_flag_beats_the_files_list(tmp_path):
     (tmp_path / "s.yaml").write_text("compare: {folds: [0, 1], labelled: [2, 8]}")
     merged = load_settings(tmp_path / "s.yaml", ["labelled=4"], {"fold": "3"})
-    assert {(t.settings.fold, t.settings.labelled) for t in expand(merged.training(), merged.compare)} == {(3, 4)}
+    assert {(t.settings.fold, t.settings.labelled) for t in expand_runs(merged.training(), merged.compare)} == {(3, 4)}

@@ -4,14 +4,14 @@ import pytest
 from rich.cells import cell_len
 
 from segtrial.cli import output
-from segtrial.cli.options import Common
+from segtrial.cli.options import CommonFlags
 
 
 @pytest.fixture
 def printed(capsys, monkeypatch):
     def lines(rows, width):
         monkeypatch.setenv("COLUMNS", str(width))
-        output.show(None, Common(), [rows])
+        output.show(None, CommonFlags(), [rows])
         return capsys.readouterr().out.splitlines()
 
     return lines

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from segtrial.evaluation.scores import Scores, score_case
-from segtrial.evaluation.suspicions import doubt_pseudo_labels, doubt_scores
+from segtrial.evaluation.suspicions import pseudo_label_warnings, score_warnings
 from segtrial.reporting.tables import to_latex
 from segtrial.storage.tables import to_csv
 
@@ -25,21 +25,21 @@ NEAR, NOTHING = np.roll(ORGAN, 1, axis=0), 0 * ORGAN
 def test_scores_that_are_too_good_or_too_bad_are_doubted(predicted, reference, count, expected):
     names = [f"case{index}" for index in range(count)]
     rows = [row for name in names for row in score_case(name, predicted, reference, [1], (1, 1, 1), 2)]
-    doubts = list(doubt_scores(Scores(cases=rows, label_names={1: "gland"}, scored_cases=names)))
+    doubts = list(score_warnings(Scores(cases=rows, label_names={1: "gland"}, scored_cases=names)))
     assert [doubt[: len(start)] for doubt, start in zip(doubts, expected, strict=True)] == expected
 
 
 def test_many_absent_labels_give_one_warning():
     rows = [row for name in "abcde" for row in score_case(name, NEAR, ORGAN, range(1, 58), (1, 1, 1), 2)]
     names = {value: f"rib {value}" for value in range(1, 58)}
-    (doubt,) = doubt_scores(Scores(cases=rows, label_names=names, scored_cases=list("abcde")))
+    (doubt,) = score_warnings(Scores(cases=rows, label_names=names, scored_cases=list("abcde")))
     assert doubt.startswith("No validation case holds 'rib 2', 'rib 3'")
 
 
 @pytest.mark.parametrize(("share", "collapsed"), [(0.0, True), (0.001, True), (0.03, False), (0.5, True)])
 def test_collapsed_pseudo_labels_are_doubted(share, collapsed):
     assert (
-        any(doubt_pseudo_labels({"guess/foreground_share": share, "guess/labelled_foreground_share": 0.04}))
+        any(pseudo_label_warnings({"guess/foreground_share": share, "guess/labelled_foreground_share": 0.04}))
         == collapsed
     )
 

@@ -10,7 +10,7 @@ from segtrial.data.labels import Label, LabelEncoding, Region
 from segtrial.data.splits import split_cases
 from segtrial.inference.confidence import Certainty
 from segtrial.prediction.predict import predict_and_review
-from segtrial.runs.leakage import held_out
+from segtrial.runs.leakage import scorable_cases
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
 from tests.processes import browser_page
@@ -118,7 +118,7 @@ def test_an_uncorrected_prediction_is_never_a_reference(model, data, tmp_path, w
     assert "nobody has corrected" in messages(found.warnings)
     references = {"corrected", *(f"case{index}" for index in range(5))}
     assert {
-        case.name for case in held_out(found, model.card.model_copy(update={"trained_on": ()}), True)[0]
+        case.name for case in scorable_cases(found, model.card.model_copy(update={"trained_on": ()}), True)[0]
     } == references
     split = split_cases(found, Settings(fold="all", tuning_cases=6), workspace)
     assert ({case.name for case in split.tuning}, len(split.labelled)) == (references, 3)

@@ -4,7 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from segtrial.data.components import drop_strays
+from segtrial.data.components import keep_largest_clusters
 from segtrial.inference.restore import restore_classes, restore_probabilities, restore_slabs
 from segtrial.inference.shortcuts import near_foreground, not_air
 from segtrial.inference.windows import WindowGrid, blend, flip_averaged, gaussian_weights, window_starts
@@ -194,5 +194,5 @@ def test_a_stray_takes_the_class_around_it():
     classes[2:8, 3:6, 3:6] = 2
     expected = classes.copy()
     classes[50, 4, 4] = classes[88, 4, 4] = 2
-    drop_strays(classes, [2], (1, 1, 1))
+    keep_largest_clusters(classes, [2], (1, 1, 1))
     np.testing.assert_array_equal(classes, expected)

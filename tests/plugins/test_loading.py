@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from segtrial import extend, library
-from segtrial.comparison.design import expand
+from segtrial.comparison.design import expand_runs
 from segtrial.errors import InputError
 from segtrial.plugins import catalogue, loading
 from segtrial.settings import Comparison, Settings
@@ -92,9 +92,9 @@ def test_a_settings_file_names_plugins_from_its_own_folder_and_the_flag_adds_to_
     with pytest.raises(InputError, match=r"no method 'mien'.*'mine'"):
         load_settings(file, ["method=mien"])
     with pytest.raises(InputError, match="no network 'mine'"):
-        expand(tiny(plugins=files), Comparison(variants={"a": {"network": {"name": "mine"}}}))
+        expand_runs(tiny(plugins=files), Comparison(variants={"a": {"network": {"name": "mine"}}}))
     with pytest.raises(InputError, match="sets plugins"):
-        expand(tiny(), Comparison(variants={"a": {"plugins": ["random.py"]}}))
+        expand_runs(tiny(), Comparison(variants={"a": {"plugins": ["random.py"]}}))
 
 
 def test_building_settings_runs_no_code(tmp_path):
@@ -183,7 +183,7 @@ def test_only_a_definition_that_is_used_must_be_sendable():
     exec(LOSS.replace("(logits)", "(LOCK)"), {"__name__": "__main__", "extend": extend, "LOCK": threading.Lock()})
     assert in_own_process(catalogue.names, "loss") == list(catalogue.BUILT_IN["loss"])
     with pytest.raises(InputError, match="cannot be sent to another process"):
-        expand(tiny(loss="mine"), Comparison())
+        expand_runs(tiny(loss="mine"), Comparison())
 
 
 def test_a_served_plugin_that_is_broken_fails_the_flow_and_not_its_import(tmp_path, monkeypatch):

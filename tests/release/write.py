@@ -25,7 +25,7 @@ import pytest
 import segtrial
 from segtrial import api, library
 from segtrial.planning import plan
-from segtrial.planning.architecture import Tier
+from segtrial.planning.architecture import NetworkSize
 from segtrial.services.session import flow_session
 from segtrial.storage.workspace import Workspace
 from segtrial.system import time_limit
@@ -69,7 +69,7 @@ def store_two_stages(data, root):
     at = {"workspace": root / "workspace"}
     values = REPEATABLE | {"stages": 2, "method": "self-training", "labelled": 3, "steps": 200, "epoch_steps": 80}
     # No setting makes the locator smaller, and the planner's own would be most of the archive.
-    with mock.patch.object(plan, "TIERS", (Tier((8, 8), folded=True),)):
+    with mock.patch.object(plan, "NETWORK_SIZES", (NetworkSize((8, 8), folded=True),)):
         unbroken = api.train(data, api.Settings(**values, name="two-stages"), **at)
         with stopped_after(root, "workspace/runs/*/checkpoint.npz"):
             api.train(data, api.Settings(**values, name="stopped"), **at)

@@ -13,8 +13,8 @@ from prefect.settings import temporary_settings
 
 from segtrial.errors import InputError
 from segtrial.orchestration.artifacts import may_show_scans
-from segtrial.orchestration.forms import in_form_words, tidied
-from segtrial.orchestration.presence import ui_of
+from segtrial.orchestration.flow_states import ui_of
+from segtrial.orchestration.forms import in_form_words, strip_pasted_text
 from segtrial.services import runner
 from segtrial.services.environment import Running, service_variables, variables, workspace_variables
 from segtrial.services.process import free_port
@@ -83,7 +83,7 @@ def test_two_workspaces_on_one_server_keep_their_own_deployments(prefect_api, tm
 
 
 def test_a_forms_text_is_tidied_and_its_errors_name_fields():
-    assert tidied((' "/data/my scans"\n', "it's")) == ("/data/my scans", "it's")
+    assert strip_pasted_text((' "/data/my scans"\n', "it's")) == ("/data/my scans", "it's")
     message = "Give --fold all, or run `segtrial check --json`."
     assert in_form_words(message) == "Give settings.fold all, or run `segtrial check --json`."
 

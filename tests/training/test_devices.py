@@ -12,18 +12,18 @@ from segtrial.errors import SegtrialError
 from segtrial.networks.devices import warn_of_idle_gpu
 from segtrial.networks.precision import gpu_precision
 from segtrial.networks.runtime import has_gpu, tf
-from segtrial.settings import MethodName
+from segtrial.settings import DefaultMethod
 from segtrial.system import nvidia
 from segtrial.system.machine import quota_cores, usable_cores
-from segtrial.training import descent
+from segtrial.training import base_learner as descent
 from segtrial.training.methods import find_method
-from segtrial.training.patches import drawing
-from segtrial.training.records import Guidance
+from segtrial.training.patches import sampler as drawing
+from segtrial.training.records import TeacherFindings
 from segtrial.training.stream import Stream
 from tests.support import EXAMPLES, learner_for, losses_of, set_up, tiny, write_plugin
 
-METHODS = [*get_args(MethodName), "self-training"]
-MASKS = Guidance({0: ((5, 5, 5),)}, {0: np.ones((6, 6, 6), np.uint8)})
+METHODS = [*get_args(DefaultMethod), "self-training"]
+MASKS = TeacherFindings({0: ((5, 5, 5),)}, {0: np.ones((6, 6, 6), np.uint8)})
 
 
 def update(card, settings, patches, steps=1, **options):

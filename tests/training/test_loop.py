@@ -14,7 +14,7 @@ from segtrial.system import time_limit
 from segtrial.training import checkpoint
 from segtrial.training.checkpoint import read_checkpoint
 from segtrial.training.loop import fit, learning_rate
-from segtrial.training.patches.scouting import Scout
+from segtrial.training.patches.foreground_search import ForegroundSearch
 from segtrial.training.post_processing import choose_post_processing, describe_post_processing
 from tests.support import Recorder, assert_same_arrays, blob, learner_for, save, set_up, state_of, tiny, write_cases
 
@@ -48,14 +48,14 @@ def test_scouting_and_a_time_limit_in_mid_epoch_keep_a_run_repeatable(data, work
     )
     *_, card, patches = set_up(data, workspace, settings)
     unbroken, resumed = learner_for(card, settings), learner_for(card, settings)
-    done = fit(unbroken, patches, tmp_path / "a.npz", Recorder(), search=Scout(patches, unbroken.teacher))
+    done = fit(unbroken, patches, tmp_path / "a.npz", Recorder(), search=ForegroundSearch(patches, unbroken.teacher))
     assert sorted(done.sightings) == [0, 1, 2]
     assert "guess/foreground_share" in done.epochs[-1].metrics
     with pytest.raises(time_limit.TimeLimit):
-        fit(resumed, patches, tmp_path / "b.npz", Clock(), search=Scout(patches, resumed.teacher))
+        fit(resumed, patches, tmp_path / "b.npz", Clock(), search=ForegroundSearch(patches, resumed.teacher))
     time_limit.near.clear()
     assert read_checkpoint(tmp_path / "b.npz")[0].step == 35
-    fit(resumed, patches, tmp_path / "b.npz", Recorder(), search=Scout(patches, resumed.teacher))
+    fit(resumed, patches, tmp_path / "b.npz", Recorder(), search=ForegroundSearch(patches, resumed.teacher))
     assert_same_arrays(state_of(resumed), state_of(unbroken))
 
 

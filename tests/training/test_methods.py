@@ -11,9 +11,9 @@ from segtrial.training.losses import on_augmented, segmentation_losses
 from segtrial.training.methods import copy_paste, find_method, mixmatch
 from segtrial.training.methods.context import Context
 from segtrial.training.patches.group import Group
-from segtrial.training.patches.sampling import BACKGROUND
-from segtrial.training.pseudo_labels import pseudo_label_metrics, tally
-from segtrial.training.records import Epoch, Guidance
+from segtrial.training.patches.interpolation import BACKGROUND
+from segtrial.training.pseudo_label_metrics import pseudo_label_fractions, pseudo_label_metrics
+from segtrial.training.records import Epoch, TeacherFindings
 from tests.support import Recorder, blob, learner_for, set_up, tiny, write_cases
 
 BY_PATCH, BY_MASK = ["mean-teacher", "mixmatch"], ["copy-paste", "self-training"]
@@ -28,7 +28,7 @@ def group_of(patches, index):
     """With a made-up mask of the first unlabelled scan, if the method needs one."""
     if patches.settings.method in BY_PATCH:
         return tensors(patches.group(index))
-    return tensors(patches.group(index, Guidance({0: ((5, 5, 5),)}, {0: np.ones((6, 6, 6), np.uint8)})))
+    return tensors(patches.group(index, TeacherFindings({0: ((5, 5, 5),)}, {0: np.ones((6, 6, 6), np.uint8)})))
 
 
 def gradients(learner, group, weights):
@@ -168,7 +168,7 @@ def test_pseudo_labels_are_logged_as_fraction_confidence_and_agreement():
 
     guess = volume([[0.2, 0.8], [0.4, 0.6], [1, 0], [1, 0]])
     logits = volume([[0, 1], [1, 0], [0, 1], [1, 0]])
-    totals = tally(guess, logits, guess, tf.constant(np.ones((1, 8, 1, 1), np.uint8)))
+    totals = pseudo_label_fractions(guess, logits, guess, tf.constant(np.ones((1, 8, 1, 1), np.uint8)))
     expected = {"foreground_share": 0.5, "labelled_foreground_share": 1, "confidence": 0.7, "agreement": 1 / 3}
     found = pseudo_label_metrics({name: float(value) for name, value in totals.items()})
     assert found == pytest.approx({f"guess/{name}": value for name, value in expected.items()})
@@ -181,7 +181,7 @@ def test_a_whole_mask_moves_with_the_augmented_view(data, workspace):
     assert patches.group(0).views.shape[1] == 0
     mask = blob(shape=(24, 20, 16), values=(1, 2, 1))[1]
     group = tensors(
-        patches.group(0, Guidance({0: tuple(map(tuple, np.argwhere(mask)))}, {0: mask[bounding_box(mask)]}))
+        patches.group(0, TeacherFindings({0: tuple(map(tuple, np.argwhere(mask)))}, {0: mask[bounding_box(mask)]}))
     )
     classes = np.array(group.pseudo_labels)
     assert set(np.unique(classes)) == {0, 1, 2}
@@ -190,7 +190,7 @@ def test_a_whole_mask_moves_with_the_augmented_view(data, workspace):
 
 def test_a_vanishing_label_is_named_once_while_the_run_goes_on(warnings_logged):
     labels = LabelEncoding((Label(name="big", values=(1,)), Label(name="small", values=(4,))))
-    totals = tally(
+    totals = pseudo_label_fractions(
         tf.one_hot(np.ones((1, 2, 2, 2), int), 3), *[tf.zeros([1, 2, 2, 2, 3])] * 2, np.full((1, 2, 2, 2), 2)
     )
     metrics = pseudo_label_metrics({name: float(value) for name, value in totals.items()}, labels)

@@ -7,18 +7,22 @@ import pytest
 
 from segtrial import library
 from segtrial.networks.runtime import tf
-from segtrial.training.patches import drawing
+from segtrial.training.patches import sampler as drawing
 from segtrial.training.patches.augment import IntensityChange
-from segtrial.training.records import Guidance
+from segtrial.training.records import TeacherFindings
 from segtrial.training.stream import Stream
 from tests.support import load, save, set_up, tiny, write_cases
 
-POINTS = Guidance({0: ((3, 4, 5), (6, 8, 7))})
-MASKS = Guidance(POINTS.points, {0: np.random.default_rng(0).integers(0, 2, (4, 5, 3)).astype(np.uint8)})
+POINTS = TeacherFindings({0: ((3, 4, 5), (6, 8, 7))})
+MASKS = TeacherFindings(POINTS.points, {0: np.random.default_rng(0).integers(0, 2, (4, 5, 3)).astype(np.uint8)})
 
 
 def first_groups(patches, first, count, guidance=None):
-    stream = Stream(lambda index: patches.draw(index, guidance or Guidance()), first, any_length=patches.any_length)
+    stream = Stream(
+        lambda index: patches.draw(index, guidance or TeacherFindings()),
+        first,
+        variable_length_fields=patches.variable_length_fields,
+    )
     return [patches.finish([cuts])[0] for cuts in itertools.islice(stream, count)]
 
 
@@ -32,7 +36,7 @@ def first_groups(patches, first, count, guidance=None):
     ],
 )
 def test_the_device_makes_the_same_groups_as_the_host(data, workspace, monkeypatch, changes, known, fits):
-    monkeypatch.setattr(drawing, "cohort_memory", lambda: 2**30 if fits else 0)
+    monkeypatch.setattr(drawing, "resident_scan_bytes", lambda: 2**30 if fits else 0)
     monkeypatch.setattr(IntensityChange, "noise_deviation", lambda self: np.float32(0))
     write_cases(data, 3, shape=(60, 20, 12))
     for path in (data / "images").iterdir():
@@ -43,7 +47,7 @@ def test_the_device_makes_the_same_groups_as_the_host(data, workspace, monkeypat
     settings = tiny(**{"fold": "all", "labelled": 2, "spacing": [1, 1, 1], "augment": augment} | changes)
     *_, patches = set_up(data, workspace, settings, on_device=True)
     # The host copies no voxel of a scan that the device holds.
-    assert (len(patches.draw(0, Guidance()).labelled.images.voxels) == 0) == fits
+    assert (len(patches.draw(0, TeacherFindings()).labelled.images.voxels) == 0) == fits
     for index, group in enumerate(first_groups(patches, 3, 10, known), start=3):
         expected = patches.group(index, known)
         for name, ours, theirs in zip(group._fields, group, expected, strict=True):
@@ -63,7 +67,7 @@ def test_the_device_makes_the_same_groups_as_the_host(data, workspace, monkeypat
 def test_what_xla_does_not_compile_has_a_gpu_kernel_for_its_types(data, workspace, monkeypatch):
     from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
-    monkeypatch.setattr(drawing, "cohort_memory", lambda: 0)
+    monkeypatch.setattr(drawing, "resident_scan_bytes", lambda: 0)
     settings = tiny(method="self-training", labelled=1, spacing=[1, 1, 1])
     *_, patches = set_up(write_cases(data), workspace, settings, on_device=True)
     padding = tf.function(lambda cuts: patches._augmenter.with_voxels(cuts, ""), autograph=False)
@@ -82,7 +86,7 @@ def test_noise_has_its_strength_and_is_a_function_of_seed_and_step(phantoms, wor
     *_, patches = set_up(phantoms, workspace, tiny(), on_device=True)
     noisy = np.stack([group.images for group in first_groups(patches, 0, 8)])
     np.testing.assert_array_equal(noisy[5:], [group.images for group in first_groups(patches, 5, 3)])
-    deviations = np.stack([patches.draw(step, Guidance()).labelled.changes.noise_deviation for step in range(8)])
+    deviations = np.stack([patches.draw(step, TeacherFindings()).labelled.changes.noise_deviation for step in range(8)])
     monkeypatch.setattr(IntensityChange, "noise_deviation", lambda self: np.float32(0))
     noise = noisy - [group.images for group in first_groups(patches, 0, 8)]
     assert deviations.any()

@@ -9,7 +9,7 @@ from segtrial.networks.runtime import tf
 from segtrial.planning.budget import Budget
 from segtrial.planning.stages import choose_stages
 from segtrial.training.losses import one_hot, segmentation_losses, with_undrawn_as_background
-from segtrial.training.pseudo_labels import pseudo_label_metrics, tally
+from segtrial.training.pseudo_label_metrics import pseudo_label_fractions, pseudo_label_metrics
 from tests.support import assert_same_arrays, blob, for_blobs, learner_for, save, set_up, thresholding, tiny
 
 
@@ -96,7 +96,8 @@ def test_the_labelled_fraction_is_that_of_the_known_voxels():
     classes[0, :, :, 0], classes[0, :4, :, 0] = 0, 1
     pseudo = one_hot(np.zeros_like(classes), 2)
     totals = {
-        name: float(value) for name, value in tally(pseudo, pseudo, pseudo, classes, tf.zeros((1, 2), bool)).items()
+        name: float(value)
+        for name, value in pseudo_label_fractions(pseudo, pseudo, pseudo, classes, tf.zeros((1, 2), bool)).items()
     }
     assert pseudo_label_metrics(totals, 1)["guess/labelled_foreground_share"] == 0.5
 

@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from segtrial.data.geometry import bounding_box
 from segtrial.networks.runtime import tf
 from segtrial.storage.workspace import Workspace
 from segtrial.training.losses import on_augmented
-from segtrial.training.patches.organ import Organ
-from segtrial.training.patches.sampling import Warp
-from segtrial.training.records import Guidance
+from segtrial.training.patches.interpolation import Warp
+from segtrial.training.patches.organ import OrganPrior
+from segtrial.training.records import TeacherFindings
 from segtrial.training.stream import Stream
 from tests.support import blob, load, save, set_up, tiny, write_cases
 
@@ -84,7 +83,7 @@ def test_unlabelled_patches_are_drawn_where_the_teacher_found_something(data, wo
     *_, patches = set_up(data, workspace, tiny(method="mixmatch", fold="all", labelled=1, spacing=[1, 1, 1]))
 
     def share_with_the_organ(sightings):
-        views = np.concatenate([patches.group(step, Guidance(sightings)).views[0] for step in range(10)])
+        views = np.concatenate([patches.group(step, TeacherFindings(sightings)).views[0] for step in range(10)])
         return (views > 5).any(axis=(1, 2, 3, 4)).mean()
 
     assert share_with_the_organ({}) < 0.2
@@ -106,7 +105,7 @@ def test_far_from_the_one_organ_that_was_found_a_pseudo_label_is_background(data
     save(data / "images" / "b.nii.gz", np.indices(image.shape, np.int16)[0])
     plain = {"patch": [64, 16, 16], "spacing": [1, 1, 1], "augment": {"spatial_share": 0}}
     *_, patches = set_up(data, workspace, tiny(method="mixmatch", fold="all", one_organ=one_organ, **plain))
-    group = patches.group(0, Guidance({0: ((5, 8, 8), (10, 8, 8))}))
+    group = patches.group(0, TeacherFindings({0: ((5, 8, 8), (10, 8, 8))}))
     guess = tf.broadcast_to([0.0, 1.0], (*group.lookup.shape, 2))
     moved, known = (np.array(part) for part in on_augmented(guess, tf.constant(group.lookup)))
     # The unlabelled scan's intensity is its x, here z-scored.
@@ -118,6 +117,6 @@ def test_far_from_the_one_organ_that_was_found_a_pseudo_label_is_background(data
 
 def test_an_organ_that_was_seen_in_part_may_extend_to_its_usual_size(data, workspace):
     split, cache, card, _ = set_up(write_cases(data), workspace, tiny(spacing=[1, 1, 1]))
-    organ, case = Organ(np.array([50, 1, 1]), card.plan.resampling), cache.locate(split.labelled[0])
-    far = organ.out_of_reach(np.array([[60, 30, 0], [69, 30, 0]]), np.array([120, 60, 1]), case)
-    assert bounding_box(~far) == (slice(20, 110), slice(10, 51), slice(0, 1))
+    organ, case = OrganPrior(np.array([50, 1, 1]), card.plan.resampling), cache.locate(split.labelled[0])
+    reach = organ.reach(np.array([[60, 30, 0], [69, 30, 0]]), np.array([120, 60, 1]), case)
+    assert reach == (slice(20, 110), slice(10, 51), slice(0, 1))

@@ -13,7 +13,7 @@ from segtrial.data.formats.dicom_index import explained, files_of, read_header, 
 from segtrial.data.formats.volume import LPS, Series, Volume, checked_shape, header_of, usable
 from segtrial.data.geometry import Grid
 from segtrial.errors import FileError
-from segtrial.text import some
+from segtrial.text import first_few
 
 _EVEN = 0.1
 """How far a slice may lie from its place on an even grid, in steps. Positions are often rounded to 0.1 mm."""
@@ -30,7 +30,7 @@ def read(path: Path) -> Volume:
             return _read_frames(path, files[0], headers[files[0]])
         usual = Counter(map(_plane, headers.values())).most_common(1)[0][0]
         odd = [file.name for file, header in headers.items() if _plane(header) != usual]
-        warnings = [f"has slices of another size or direction, like localisers, which were left out: {some(odd)}."]
+        warnings = [f"has slices of another size or direction, like localisers, which were left out: {first_few(odd)}."]
         stack = {file: header for file, header in headers.items() if _plane(header) == usual}
         return _read_stack(path, stack, warnings if odd else [])
 

@@ -21,7 +21,7 @@ from segtrial.data.formats.volume import AGAIN, LPS, SIGNATURE, Output, Volume, 
 from segtrial.data.geometry import Grid
 from segtrial.errors import FileError
 from segtrial.storage.records import atomic_write
-from segtrial.text import by
+from segtrial.text import format_size
 
 _MAX_EXTRA_BYTES = 2**28
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}
@@ -231,7 +231,9 @@ def grid_of(header: nib.Nifti1Header, shape: tuple[int, ...], path: Path) -> tup
     if "sform" in forms and stated and not np.allclose(sizes, grid.spacing, rtol=_SAME_SIZE):
         # ITK takes the voxel size from pixdim, and so does segtrial where the sform has none of its own.
         resized = Grid(shape, grid.affine @ np.diag([*(sizes / grid.spacing), 1]))
-        found = f"has a pixdim of {by(sizes)} mm and an sform of {by(grid.spacing)} mm, which disagree"
+        found = (
+            f"has a pixdim of {format_size(sizes)} mm and an sform of {format_size(grid.spacing)} mm, which disagree"
+        )
         if np.allclose(grid.spacing, to_mm[0, 0], rtol=1e-4):
             best = forms.get("qform", resized)
             return best, (resized, grid), [*warnings, f"{found}; the pixdim was used, as in ITK."]

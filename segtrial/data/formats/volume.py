@@ -11,7 +11,7 @@ from isal import isal_zlib
 
 from segtrial.data.geometry import Grid
 from segtrial.errors import FileError
-from segtrial.text import by
+from segtrial.text import format_size
 
 MAX_VOXELS = 2**31
 """The limit for all channels together. A whole-body CT of 1024x1024x2000 fits."""
@@ -74,18 +74,18 @@ def header_of(grid: Grid) -> nib.Nifti1Header:
 def checked_shape(stated: Sequence[int], path: Path) -> tuple[int, ...]:
     """The shape that a header states as (i, j, k, channels), if it is within the limits."""
     if len(stated) < 2 or min(stated) < 1:
-        raise FileError(path, f"has shape {by(stated)}, which is not an image. {AGAIN}")
+        raise FileError(path, f"has shape {format_size(stated)}, which is not an image. {AGAIN}")
     if math.prod(stated) > MAX_VOXELS or max(stated) > MAX_SIDE:
         raise FileError(
             path,
-            f"claims {by(stated)} voxels; the limits are {MAX_SIDE} along an axis and {MAX_VOXELS:,} in all. "
+            f"claims {format_size(stated)} voxels; the limits are {MAX_SIDE} along an axis and {MAX_VOXELS:,} in all. "
             "Crop or downsample it, or export it again if the header is wrong.",
         )
     channels = math.prod(stated[3:])
     if channels > MAX_CHANNELS or sum(size > 1 for size in stated[3:]) > 1:
         raise FileError(
             path,
-            f"has shape {by(stated)}; expected three axes and at most {MAX_CHANNELS} channels. "
+            f"has shape {format_size(stated)}; expected three axes and at most {MAX_CHANNELS} channels. "
             "Save the volume to segment on its own.",
         )
     return (*(*stated, 1)[:3], channels)

@@ -15,7 +15,7 @@ from segtrial.data.layouts.listed import listed_file, listed_folds, name_cases
 from segtrial.errors import FileError
 from segtrial.storage.records import atomic_write
 from segtrial.storage.tables import to_csv
-from segtrial.text import some
+from segtrial.text import first_few
 
 _COLUMNS = {
     "image": ("image", "img", "scan", "volume"),
@@ -109,7 +109,7 @@ def _misnamed_columns(table: Table) -> str:
     lacking = " or ".join(name for name in _COLUMNS if name not in ("drawn", *map(_kind, table.columns)))
     if not (lacking and table.unused):
         return ""
-    return f"has no {lacking} column, and {some(table.unused)} went unused. Rename a column if it is misnamed."
+    return f"has no {lacking} column, and {first_few(table.unused)} went unused. Rename a column if it is misnamed."
 
 
 def _columns(headings: list[str]) -> list[str | None]:

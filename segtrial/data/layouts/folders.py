@@ -15,7 +15,7 @@ from segtrial.data.layouts.roles import is_mask_format, masks_by_content, masks_
 from segtrial.data.layouts.walk import READABLE, Item, walk
 from segtrial.data.layouts.words import folder_role, folder_split, words
 from segtrial.errors import FileError
-from segtrial.text import some
+from segtrial.text import first_few
 
 _USUAL_FOLDER = re.compile(r"(images|labels|masks)(tr)?|unlabell?ed", re.IGNORECASE)
 
@@ -25,7 +25,9 @@ def read_folder(root: Path) -> Dataset:
     index_path = indices[0] if len(indices) == 1 else None
     index, warnings = read_index(index_path) if index_path else Index(), listing.unused
     if indices[1:]:
-        message = f"has the indices {some([path.name for path in indices])}, and none was used. Give one as the data."
+        message = (
+            f"has the indices {first_few([path.name for path in indices])}, and none was used. Give one as the data."
+        )
         warnings.append(Finding(file=str(root), message=message))
     used, errors, items = _folders_to_use(root, index), list(index.errors), []
     for item in (item for item in listing.items if item.path not in index.files):
@@ -47,10 +49,10 @@ def read_folder(root: Path) -> Dataset:
     cases = {case.name: case for case in index.cases} | found
     known = {case.name for case in listed.values() if cases[case.name] == case or index.splits[case.name] == "test"}
     if index.cases and (added := sorted(found.keys() - known)):
-        message = f"does not list the files of {some(added)}; they are in the folders and were used."
+        message = f"does not list the files of {first_few(added)}; they are in the folders and were used."
         warnings.append(Finding(file=str(index_path), message=message))
     if tests := sorted(name for name in found if found[name].label and splits[name] == "test"):
-        message = f"holds scans with masks ({some(tests)}), which are held out. To train on them, move them."
+        message = f"holds scans with masks ({first_few(tests)}), which are held out. To train on them, move them."
         warnings.append(Finding(file=str(found[tests[0]].images[0].parent), message=message))
 
     splits |= index.splits
@@ -156,12 +158,12 @@ def _notes(pairing: Matching) -> list[str]:
     if not (group := next((group for group in pairing.groups if group.masks()), None)):
         return []
     masks, files = group.masks(), [file.name for file in group.files()]
-    scans = f"the channels {some(files, 16)} (in this order)" if files[1:] else str(group.scans[0])
+    scans = f"the channels {first_few(files, 16)} (in this order)" if files[1:] else str(group.scans[0])
     if masks[0].dicom and group.scans[0].dicom:
         how = "by the DICOM series that they refer to"
     else:
         how = "by their names" if words(masks[0].stem) == words(group.scans[0].stem) else "by their paths"
-    return [f"Masks are paired {how}, as {some([*map(str, masks)], 3)} with {scans}."]
+    return [f"Masks are paired {how}, as {first_few([*map(str, masks)], 3)} with {scans}."]
 
 
 def _as_item(case: Case, root: Path) -> Item:

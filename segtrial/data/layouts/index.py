@@ -16,7 +16,7 @@ from segtrial.data.layouts.listed import listed_file, listed_folds, name_cases
 from segtrial.data.layouts.walk import READABLE
 from segtrial.data.partial import IGNORE
 from segtrial.errors import FileError
-from segtrial.text import read_text, some
+from segtrial.text import first_few, read_text
 
 _PARTS = {"training": "train", "validation": "val", "test": "test", "testing": "test"}
 _INDEX_NAME = re.compile(r".*(dataset|data_?list).*\.json", re.IGNORECASE)
@@ -119,7 +119,7 @@ def read_given_folds(path: Path, cases: Mapping[str, Case]) -> dict[int, GivenFo
         raise FileError(path, 'is not a list of {"train": [...], "val": [...]}. Correct or remove it.') from error
     named = {name for fold in folds for name in fold.train + fold.val}
     if unknown := sorted(name for name in named if name not in cases or not cases[name].label):
-        raise FileError(path, f"names {some(unknown)}, which are not labelled cases here. Correct or remove it.")
+        raise FileError(path, f"names {first_few(unknown)}, which are not labelled cases here. Correct or remove it.")
     added = tuple(name for name, case in cases.items() if case.label and name not in named)
     return {number: GivenFold(train=fold.train + added, val=fold.val) for number, fold in enumerate(folds)}
 

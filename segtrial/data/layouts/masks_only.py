@@ -16,7 +16,7 @@ from segtrial.data.partial import with_unknowns
 from segtrial.data.segments import with_segments
 from segtrial.errors import FileError
 from segtrial.settings import Reading
-from segtrial.text import some
+from segtrial.text import first_few
 
 
 def pair_masks(
@@ -47,7 +47,7 @@ def pair_masks(
     errors = [Finding(file=str(item.path), message=message) for item in predicted if item.path not in found]
     warnings = ours.unused + unused + list(data.warnings)
     if unscored := sorted({case.name for case in cases.values()} - {case.name for case in found.values()}):
-        message = f"{len(unscored)} reference(s) have no prediction and are not in the scores: {some(unscored)}."
+        message = f"{len(unscored)} reference(s) have no prediction and are not in the scores: {first_few(unscored)}."
         warnings.append(Finding(file=str(references), message=message))
     masks = tuple(Case(name=case.name, images=(), label=path) for path, case in found.items())
     own = with_segments(Dataset(source=predictions, cases=masks, label_names=data.label_names), order, strict=False)

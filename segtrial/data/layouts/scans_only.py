@@ -14,7 +14,7 @@ from segtrial.data.layouts.pairing import pair, pair_channels
 from segtrial.data.layouts.roles import is_mask_format, masks_by_name
 from segtrial.data.layouts.walk import READABLE, Item, walk, with_numbered_channels
 from segtrial.errors import FileError
-from segtrial.text import some
+from segtrial.text import first_few
 
 logger = logging.getLogger(__name__)
 
@@ -35,13 +35,13 @@ def find_scans(
     listing = walk(source, skip)
     scans, masks = _without_masks(listing.items)
     if not scans and not listing.errors:
-        raise NoScans(source, f"holds no scan. {READABLE} {some([*map(str, listing.unused)], 1)}".strip())
+        raise NoScans(source, f"holds no scan. {READABLE} {first_few([*map(str, listing.unused)], 1)}".strip())
     unused = [Finding(file=str(mask.path), message="was taken for a mask, and was not segmented.") for mask in masks]
     groups = [[scan] for scan in (with_numbered_channels(scans) if channels > 1 else scans)]
     if channels > 1 and len(groups) == len(scans):
         groups = pair_channels(scans, channels)
         if groups and len(groups[0]) > 1:
-            logger.info("Channels are read in this order: %s.", some([*map(str, groups[0])], channels))
+            logger.info("Channels are read in this order: %s.", first_few([*map(str, groups[0])], channels))
     found: dict[str, tuple[Path, ...]] = {}
     for name, group in zip(case_names(groups), groups, strict=True):
         files = tuple(file for scan in group for file in scan.files)

@@ -16,7 +16,7 @@ from segtrial.data.cases import Case, Dataset
 from segtrial.data.formats import could_be_dicom, files_of
 from segtrial.data.layouts.words import SEQUENCE, SIDES, SPLITS, folder_role, folder_split, words
 from segtrial.errors import FileError, InputError
-from segtrial.text import some
+from segtrial.text import first_few
 
 _PERSON = "patient|pat|pt|p|subject|subj|sub|participant|person|volunteer|case|mrn|id|mouse|rat|animal"
 _PERSON_NUMBER = re.compile(rf"(?<![^\W\d_])({_PERSON})[-_ ]?(\d+)", re.IGNORECASE)
@@ -46,7 +46,7 @@ def with_subjects(dataset: Dataset, pattern: str | None) -> Dataset:
         return dataset
     largest, size = Counter(filter(None, guess.subjects)).most_common(1)[0]
     together = [case.name for case, subject in zip(cases, guess.subjects, strict=True) if subject == largest]
-    example = f"; {some(together, 3)} are one subject" if size > 1 else ""
+    example = f"; {first_few(together, 3)} are one subject" if size > 1 else ""
     note = f"Subjects are told {guess.how}{example}." + ("" if pattern else " Set subject_pattern if that is wrong.")
     cases = tuple(case.model_copy(update={"subject": own}) for case, own in zip(cases, guess.subjects, strict=True))
     return dataset.model_copy(update={"cases": cases, "notes": (*dataset.notes, note)})
@@ -56,7 +56,9 @@ def _by_own_pattern(cases: Sequence[Case], pattern: str) -> Guess:
     matches = [re.search(pattern, case.name) for case in cases]
     found = [match and match[min(1, match.re.groups)] for match in matches]
     if missed := [case.name for case, subject in zip(cases, found, strict=True) if not subject]:
-        raise InputError(f"subject_pattern '{pattern}' finds no subject in {some(missed)}. It must match every name.")
+        raise InputError(
+            f"subject_pattern '{pattern}' finds no subject in {first_few(missed)}. It must match every name."
+        )
     return Guess([subject and subject.casefold() for subject in found], f"by subject_pattern, {pattern}")
 
 

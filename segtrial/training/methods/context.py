@@ -27,7 +27,7 @@ class Context:
     """The one that the `loss` setting names."""
 
     def supervised_losses(self, logits: tf.Tensor, group: Group) -> Losses:
-        """The run's loss, for the student's logits on `group.images`. It asks nothing that a mask leaves unknown."""
+        """Compute the run's loss for the student's logits on `group.images`. What a mask leaves unknown is ignored."""
         if group.partial:
             logits = with_undrawn_as_background(logits, group.classes, group.undrawn)
         return self.loss(logits, one_hot(group.classes, self.classes), group.valid)

@@ -8,7 +8,7 @@ from segtrial.plugins.catalogue import method
 from segtrial.training.losses import on_augmented, one_hot, pseudo_labels_from, squared_error
 from segtrial.training.methods.context import Context, Losses
 from segtrial.training.patches.group import Group
-from segtrial.training.patches.sampling import BACKGROUND
+from segtrial.training.patches.interpolation import BACKGROUND
 
 WEIGHT = 0.25
 RAMP = (0.2, 0.5)
@@ -21,7 +21,7 @@ _QUANTILES = 256
 def losses(context: Context, group: Group) -> Losses:
     plain, augmented = tf.split(pseudo_labels_from(context.teacher(tf.concat(tf.unstack(group.views), 0))), 2)
     moved, known = on_augmented(plain, group.lookup)
-    # The mean of both views, except where only the augmented one has the voxel, or it is known to be background.
+    # Average both views. Use only the augmented one outside the plain view, and only the plain one on known background.
     plain_weight = tf.where(group.lookup == BACKGROUND, 1.0, known / 2)
     pseudo = sharpen(augmented + plain_weight[..., None] * (moved - augmented))
     images = tf.concat([group.images, group.views[1]], 0)

@@ -17,7 +17,7 @@ _BLUR_SIGMAS, _MOST_BLUR_RADIUS = 2.5, 7
 """A blur reaches this many sigmas, which at the highest `augment.intensity` is this many voxels."""
 
 
-def draw_control(
+def draw_control_points(
     rng: np.random.Generator, patch: Sequence[int], resampling: Resampling, augment: Augment
 ) -> np.ndarray | None:
     """A random warp: where each control point is read, as (3, 4, 4, 4) voxels from the centre. None for no warp."""
@@ -32,17 +32,17 @@ def draw_control(
     in_mm = Rotation.from_euler("xyz", angles, degrees=True).as_matrix() * np.where(free, zoom, 1)
     matrix = in_mm * spacing / spacing[:, None]
     # An affine map is its own linear interpolation, so one coarse grid carries both it and the bending.
-    control = np.tensordot(matrix, straight_control(patch), axes=1)
+    control = np.tensordot(matrix, identity_control_points(patch), axes=1)
     return control + rng.normal(size=control.shape) * (augment.elastic * free * patch)[:, None, None, None]
 
 
-def straight_control(patch: Sequence[int]) -> np.ndarray:
+def identity_control_points(patch: Sequence[int]) -> np.ndarray:
     """The control points of a patch that is not warped. They include its corners."""
     steps = [np.linspace(-1, 1, CONTROL_POINTS) * (side - 1) / 2 for side in patch]
     return np.stack(np.meshgrid(*steps, indexing="ij"))
 
 
-def spread(control: np.ndarray | None, patch: Sequence[int]) -> np.ndarray | None:
+def dense_offsets(control: np.ndarray | None, patch: Sequence[int]) -> np.ndarray | None:
     """Interpolate the offsets at the control points over the patch."""
     if control is None:
         return None

@@ -12,7 +12,7 @@ from segtrial.training.patches.augment import IntensityChange
 _KNOWN_POINTS = 512
 
 
-class Source:
+class PatchSource:
     """A prepared case with the places at which patches are drawn."""
 
     def __init__(self, case: PreparedCase) -> None:
@@ -26,16 +26,16 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Place:
+class PatchPlacement:
     start: np.ndarray
     """The first voxel of the unwarped patch."""
     control: np.ndarray | None
-    """The warp, as `augment.draw_control` gives it."""
+    """The warp, as `augment.draw_control_points` gives it."""
     mirrored: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Mask:
+class MaskCrop:
     """The classes to teach for a patch."""
 
     classes: np.ndarray
@@ -46,23 +46,23 @@ class Mask:
 
 
 @dataclass(frozen=True)
-class Choice:
+class PatchSpec:
     """One patch."""
 
-    source: Source
-    place: Place
+    source: PatchSource
+    place: PatchPlacement
     change: IntensityChange | None
-    mask: Mask | None = None
+    mask: MaskCrop | None = None
     reach: Box | None = None
     """The part of the unwarped patch that may hold foreground, if that is known of an unlabelled one."""
 
 
 @dataclass(frozen=True)
-class Choices:
+class GroupSpec:
     """One group. `draws` and `undrawn` are as in `Group`."""
 
-    labelled: list[Choice]
-    unlabelled: list[Choice]
+    labelled: list[PatchSpec]
+    unlabelled: list[PatchSpec]
     draws: np.ndarray
     undrawn: np.ndarray
 

@@ -11,9 +11,9 @@ import numpy as np
 from segtrial.networks.devices import training_devices
 from segtrial.networks.runtime import tf
 from segtrial.training.patches.augment import CONTROL_POINTS, LEAST_SPAN
-from segtrial.training.patches.cutting import Batch, Boxes, Changes, Cohort, Cuts
 from segtrial.training.patches.group import VIEWS, Group
-from segtrial.training.patches.sampling import BACKGROUND, UNKNOWN
+from segtrial.training.patches.interpolation import BACKGROUND, UNKNOWN
+from segtrial.training.patches.packing import BatchCrops, GroupCrops, IntensityParameters, PackedCrops, ResidentScans
 
 Offsets = Sequence[tf.Tensor]
 """For each axis, how many voxels from the patch's centre each voxel is read. They broadcast to (batch, x, y, z)."""
@@ -22,15 +22,15 @@ Taps = list[tuple[tf.Tensor, tf.Tensor]]
 
 
 class Augmenter:
-    """Turns each step's `Cuts` into its `Group`s. Each device holds the cohort, if that fits."""
+    """Turns each step's `GroupCrops` into its `Group`s. Each device holds the cohort, if that fits."""
 
-    def __init__(self, cohort: Cohort, patch: Sequence[int]) -> None:
+    def __init__(self, cohort: ResidentScans, patch: Sequence[int]) -> None:
         self.cohort, self._patch, self._devices = cohort, tuple(patch), training_devices()
         self.compiled = tf.function(self._group, jit_compile=True, autograph=False)
         self._held: dict[str, tuple[tf.Tensor, ...]] = {}
         self._padded_length = 1
 
-    def groups(self, step: Sequence[Cuts]) -> list[Group]:
+    def groups(self, step: Sequence[GroupCrops]) -> list[Group]:
         """Several devices take a step's groups in turn, as the step itself does."""
         groups = []
         for device, cuts in zip(itertools.cycle(self._devices), step):
@@ -38,7 +38,7 @@ class Augmenter:
                 groups.append(self.compiled(self.with_voxels(cuts, device)))
         return groups
 
-    def with_voxels(self, cuts: Cuts, device: str) -> Cuts:
+    def with_voxels(self, cuts: GroupCrops, device: str) -> GroupCrops:
         """The cuts with the cohort in place of empty voxels, and all others padded to one length.
 
         XLA compiles anew for each length, so that length is a power of two and only ever grows.
@@ -49,7 +49,7 @@ class Augmenter:
         longest = max(boxes.voxels.shape[0] for batch in batches for boxes in (batch.images, *batch.masks))
         self._padded_length = max(self._padded_length, 2 ** (longest - 1).bit_length())
 
-        def filled(boxes: Boxes, kind: int) -> Boxes:
+        def filled(boxes: PackedCrops, kind: int) -> PackedCrops:
             if not (length := boxes.voxels.shape[0]):
                 return boxes._replace(voxels=self._held[device][kind])
             # A GPU cannot pad integers of 16 bits.
@@ -62,7 +62,7 @@ class Augmenter:
         )
         return cuts._replace(labelled=labelled, unlabelled=tuple(unlabelled))
 
-    def _group(self, cuts: Cuts) -> Group:
+    def _group(self, cuts: GroupCrops) -> Group:
         offsets = self._spread(cuts.labelled.control)
         images, classes = _augmented(cuts.labelled, offsets), _nearest(cuts.labelled.masks[0], offsets)
         views, lookup = tf.zeros([VIEWS, 0, *images.shape[1:]]), tf.zeros([0, *self._patch], tf.int64)
@@ -84,7 +84,7 @@ class Augmenter:
             control = low + (high - low) * (at - below).astype(np.float32).reshape(-1, *[1] * (4 - axis))
         return tf.unstack(control, axis=1)
 
-    def _plain(self, batch: Batch) -> tf.Tensor:
+    def _plain(self, batch: BatchCrops) -> tf.Tensor:
         steps = [np.arange(side, dtype=np.float32) - (side - 1) / 2 for side in self._patch]
         offsets = [tf.constant(along[None]) for along in np.meshgrid(*steps, indexing="ij", sparse=True)]
         return _normalised(_read(batch.images, offsets, _nearest_tap), batch.normalisation)
@@ -99,11 +99,11 @@ class Augmenter:
         return tf.where(inside, tf.where(near, flat, np.int64(BACKGROUND)), np.int64(UNKNOWN))
 
 
-def _augmented(batch: Batch, offsets: Offsets) -> tf.Tensor:
+def _augmented(batch: BatchCrops, offsets: Offsets) -> tf.Tensor:
     return _changed(_normalised(_read(batch.images, offsets, _linear_taps), batch.normalisation), batch.changes)
 
 
-def _nearest(masks: Boxes, offsets: Offsets) -> tf.Tensor:
+def _nearest(masks: PackedCrops, offsets: Offsets) -> tf.Tensor:
     return tf.cast(_read(masks, offsets, _nearest_tap)[..., 0], tf.uint8)
 
 
@@ -117,7 +117,7 @@ def _nearest_tap(position: tf.Tensor) -> Taps:
     return [(tf.floor(position + 0.5), 1.0)]
 
 
-def _read(boxes: Boxes, offsets: Offsets, taps: Callable[[tf.Tensor], Taps]) -> tf.Tensor:
+def _read(boxes: PackedCrops, offsets: Offsets, taps: Callable[[tf.Tensor], Taps]) -> tf.Tensor:
     """(batch, x, y, z, channels) float32: the weighted sum of the voxels that `taps` names along each axis."""
     sizes = [_by_patch(size) for size in tf.unstack(boxes.sizes, axis=1)]
     strides = [sizes[1] * sizes[2], sizes[2], 1]
@@ -144,7 +144,7 @@ def _normalised(images: tf.Tensor, normalisation: tf.Tensor) -> tf.Tensor:
     return (tf.clip_by_value(images, low, high) - mean) / deviation
 
 
-def _changed(images: tf.Tensor, changes: Changes) -> tf.Tensor:
+def _changed(images: tf.Tensor, changes: IntensityParameters) -> tf.Tensor:
     for axis, weights in enumerate(tf.unstack(changes.blur, axis=1), start=1):
         images = _blurred(images, weights, axis)
     low = tf.reduce_min(images, (1, 2, 3), keepdims=True)

@@ -4,13 +4,13 @@ import numpy as np
 
 from segtrial.data.intensity import background, normalise
 from segtrial.models.card import ModelCard
-from segtrial.training.patches.augment import spread
-from segtrial.training.patches.choices import Choice, Choices, Mask
+from segtrial.training.patches.augment import dense_offsets
+from segtrial.training.patches.choices import GroupSpec, MaskCrop, PatchSpec
 from segtrial.training.patches.group import VIEWS, Group
-from segtrial.training.patches.sampling import BACKGROUND, Warp, crop, nearest_voxels, outside
+from segtrial.training.patches.interpolation import BACKGROUND, Warp, crop, nearest_voxels, outside
 
 
-def make_group(choices: Choices, card: ModelCard) -> Group:
+def make_group(choices: GroupSpec, card: ModelCard) -> Group:
     labelled, unlabelled = ([_Patch(each, card) for each in part] for part in (choices.labelled, choices.unlabelled))
     images, classes = np.stack([each.augmented() for each in labelled]), np.stack([each.classes() for each in labelled])
     if unlabelled:
@@ -25,10 +25,10 @@ def make_group(choices: Choices, card: ModelCard) -> Group:
 
 
 class _Patch:
-    def __init__(self, choice: Choice, card: ModelCard) -> None:
+    def __init__(self, choice: PatchSpec, card: ModelCard) -> None:
         self.choice, self.place, self.normalisation = choice, choice.place, card.normalisation
         self.size = np.array(card.plan.patch)
-        self.offsets = spread(self.place.control, card.plan.patch)
+        self.offsets = dense_offsets(self.place.control, card.plan.patch)
         self.warp = self._warp_at(self.place.start)
 
     def plain(self) -> np.ndarray:
@@ -40,7 +40,7 @@ class _Patch:
 
     def classes(self) -> np.ndarray:
         mask = self.choice.mask
-        assert isinstance(mask, Mask)
+        assert isinstance(mask, MaskCrop)
         warp = self.warp if np.array_equal(mask.start, self.place.start) else self._warp_at(mask.start)
         read = (
             warp.nearest(mask.classes, mask.outside)

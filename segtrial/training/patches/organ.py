@@ -10,20 +10,19 @@ from segtrial.data.cache import PreparedCase, model_spacing
 from segtrial.data.components import GAP_MM, in_one_piece, largest_cluster
 from segtrial.data.geometry import Box, bounding_box
 from segtrial.data.resampling import Resampling
-from segtrial.training.patches.sampling import outside
 
 _MOST_INSPECTED = 20
 
 
 @dataclass(frozen=True)
-class Organ:
+class OrganPrior:
     extent_mm: np.ndarray
     """The median size of its box on each axis."""
     resampling: Resampling
 
     @classmethod
     def learned_from(cls, labelled: Sequence[PreparedCase], resampling: Resampling) -> Self | None:
-        """None unless, in nine of ten masks, every label lies in the largest cluster of the whole foreground."""
+        """Learn the organ's size. Return None unless nine of ten masks have all labels in their largest cluster."""
         extents, together = [], []
         for case in labelled[:_MOST_INSPECTED]:
             if box := bounding_box(whole := case.estimated_classes(resampling)):
@@ -45,7 +44,3 @@ class Organ:
         # What was seen may be only one end of it.
         margin = np.maximum(GAP_MM / spacing, self.extent_mm / spacing - (high - low))
         return tuple(map(slice, *np.clip([low - margin, high + margin], 0, shape).astype(int)))
-
-    def out_of_reach(self, points: np.ndarray, shape: np.ndarray, case: PreparedCase) -> np.ndarray:
-        """The other voxels, as a boolean array."""
-        return outside(self.reach(points, shape, case), shape)

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-Place = Path | str
+PathOrText = Path | str
 
 
-def absolute(path: Place) -> str:
+def absolute(path: PathOrText) -> str:
     return str(Path(path).expanduser().resolve())

@@ -6,15 +6,15 @@ import math
 import numpy as np
 
 from segtrial.data.cache import Point, PreparedCase, model_spacing
-from segtrial.data.components import drop_strays
+from segtrial.data.components import keep_largest_clusters
 from segtrial.data.geometry import bounding_box
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.windows import count_windows
 from segtrial.models.network import as_predictor
 from segtrial.networks.runtime import keras
 from segtrial.settings import Window
-from segtrial.training.patches.drawing import Patches
-from segtrial.training.records import Guidance
+from segtrial.training.patches.sampler import PatchSampler
+from segtrial.training.records import TeacherFindings
 
 logger = logging.getLogger(__name__)
 
@@ -25,17 +25,17 @@ The student keeps the faults of the first pseudo-labels that it is given, so tho
 """
 _COST_FRACTION, _MASKS_COST_FRACTION = 0.06, 0.15
 _LEAST_MASKS = 32
-"""The teacher improves, so older pseudo-labels are kept only as far as is needed to cover this many scans."""
+"""Only this many of the newest pseudo-label masks are kept, or all of the last search if those are more."""
 _OVERLAP = 0.25
 _POINTS = 32
 _WHOLE_FRACTION = 0.4
 """A patch that covers this fraction of a scan needs no guidance."""
 
 
-class Scout:
+class ForegroundSearch:
     """Runs the teacher on a few whole unlabelled scans after each epoch, at a small fraction of the epoch's cost."""
 
-    def __init__(self, patches: Patches, teacher: keras.Layer) -> None:
+    def __init__(self, patches: PatchSampler, teacher: keras.Layer) -> None:
         method = patches.method
         self.cases = [source.case for source in patches.unlabelled] if method.teacher or method.whole_masks else []
         self.organ, self.card, self.count, self.draws_masks = patches.organ, patches.card, 0, method.whole_masks
@@ -52,10 +52,10 @@ class Scout:
         self.count = min(len(shapes), math.ceil(fraction * passes / windows))
 
     def first_masks_due(self, before: float, progress: float) -> bool:
-        """Whether a step between these fractions of the run ends its epoch, so that a short run gets masks too."""
+        """Whether this step reaches the time for the first pseudo-labels. The epoch then ends early to draw them."""
         return self.draws_masks and before < _MASKS_START <= progress
 
-    def __call__(self, guidance: Guidance, progress: float) -> Guidance:
+    def __call__(self, guidance: TeacherFindings, progress: float) -> TeacherFindings:
         """Search the scans whose turn it is. If there are none, `guidance` itself is returned."""
         if not self.count or not (_MASKS_START if self.draws_masks else _START) <= progress < 1:
             return guidance
@@ -71,7 +71,7 @@ class Scout:
                 masks[index] = classes[box].copy()
         if self.draws_masks and not masks:
             logger.warning("The teacher finds nothing in the unlabelled scans yet, so they are not used. Train longer.")
-        return Guidance(known, dict(list(masks.items())[-max(self.count, _LEAST_MASKS) :]))
+        return TeacherFindings(known, dict(list(masks.items())[-max(self.count, _LEAST_MASKS) :]))
 
     def _likeliest(self, case: PreparedCase) -> np.ndarray:
         """An (x, y, z) class map of each label's likeliest place."""
@@ -86,7 +86,7 @@ class Scout:
     def _mask(self, case: PreparedCase) -> np.ndarray:
         classes = self.segmenter.class_map(case.image(), case.image_entry().intensities)
         spacing = model_spacing(case.facts.image, self.card.plan.resampling)
-        drop_strays(classes, self.card.kept_classes, spacing)
+        keep_largest_clusters(classes, self.card.kept_classes, spacing)
         return classes
 
 

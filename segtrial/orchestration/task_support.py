@@ -34,7 +34,7 @@ _member = contextvars.ContextVar("member", default="")
 
 
 @contextmanager
-def as_member(name: str) -> Iterator[None]:
+def as_comparison_run(name: str) -> Iterator[None]:
     """Name the block's tasks and artifacts after one of a comparison's runs, as they all share one flow run."""
     token = _member.set(name)
     try:
@@ -43,7 +43,7 @@ def as_member(name: str) -> Iterator[None]:
         _member.reset(token)
 
 
-def member_name() -> str:
+def comparison_run_name() -> str:
     """The name of the comparison's run that is in progress. It is empty outside a comparison."""
     return _member.get()
 
@@ -57,7 +57,7 @@ class TaskTimer:
             self._note("check", check_seconds)
 
     def run(self, work: Task[Arguments, T], *arguments: Arguments.args, **keywords: Arguments.kwargs) -> T:
-        if member := member_name():
+        if member := comparison_run_name():
             work = with_name(work, f"{work.name}: {member}")
         started = time.perf_counter()
         # Prefect would search every case of every record for futures, which takes a millisecond a case.
@@ -80,7 +80,7 @@ def timed(log: RunLog, name: str) -> Iterator[None]:
 @contextmanager
 def progress(title: str) -> Iterator[Progress]:
     """Show progress in the terminal and, once the work proves long, in Prefect."""
-    done, stop, shown = 0.0, threading.Event(), ": ".join(filter(None, [title, member_name()]))
+    done, stop, shown = 0.0, threading.Event(), ": ".join(filter(None, [title, comparison_run_name()]))
 
     def publish() -> None:
         if stop.wait(_LONG_SECONDS):

@@ -1,4 +1,4 @@
-"""The host's part in feeding a GPU: tabulate the choices, and copy out what they read unless the GPU holds it."""
+"""Pack patch choices into arrays for the GPU, with the voxels that they read unless the GPU holds the scans."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,14 +11,14 @@ from numpy.typing import DTypeLike
 from segtrial.data.boxes import box_between, corners
 from segtrial.data.intensity import background
 from segtrial.models.card import ModelCard
-from segtrial.training.patches.augment import IntensityChange, blur_weights, straight_control
-from segtrial.training.patches.choices import Choice, Choices, Source
+from segtrial.training.patches.augment import IntensityChange, blur_weights, identity_control_points
+from segtrial.training.patches.choices import GroupSpec, PatchSource, PatchSpec
 
 Array = Any
 """A NumPy array on the host, and a tensor on the device. Unless stated, the first axis is the batch."""
 
 
-class Boxes(NamedTuple):
+class PackedCrops(NamedTuple):
     """A box of a volume for each patch. They differ in size, so they lie end to end."""
 
     voxels: Array
@@ -32,8 +32,8 @@ class Boxes(NamedTuple):
     """(batch, channels): what lies outside the volume."""
 
 
-class Changes(NamedTuple):
-    """`IntensityChange`s. What a patch is spared has the values that change nothing."""
+class IntensityParameters(NamedTuple):
+    """A batch's `IntensityChange`s as arrays. A change that a patch does not get has neutral values."""
 
     blur: Array
     """(batch, 3, taps): the weights of the blur along each axis."""
@@ -45,38 +45,38 @@ class Changes(NamedTuple):
     """(2,), for the whole batch."""
 
 
-class Batch(NamedTuple):
-    images: Boxes
-    masks: tuple[Boxes, ...]
+class BatchCrops(NamedTuple):
+    images: PackedCrops
+    masks: tuple[PackedCrops, ...]
     """Empty for unlabelled patches of which no mask is known, and otherwise one."""
     control: Array
     """(batch, 3, 4, 4, 4) offsets from the centre at the control points, already mirrored."""
     normalisation: Array
     """(batch, 4, channels): the lowest and highest value, the mean and the deviation."""
-    changes: Changes
+    changes: IntensityParameters
     reach: Array
     """(batch, 2, 3): the corners of each choice's `reach`."""
 
 
-class Cuts(NamedTuple):
-    labelled: Batch
-    unlabelled: tuple[Batch, ...]
+class GroupCrops(NamedTuple):
+    labelled: BatchCrops
+    unlabelled: tuple[BatchCrops, ...]
     """Empty, or one."""
     draws: Array
     undrawn: Array
 
 
 @dataclass(frozen=True)
-class Cohort:
+class ResidentScans:
     """A run's scans, and their places when they lie end to end in a device's memory."""
 
     dtype: np.dtype
     """A number type that holds the voxels of every scan."""
-    first: dict[Source, int]
+    first: dict[PatchSource, int]
     """The index of each scan's first voxel. Empty if the scans do not fit, and so stay on the host."""
 
     @classmethod
-    def of(cls, labelled: Sequence[Source], unlabelled: Sequence[Source], most_bytes: float) -> Self:
+    def of(cls, labelled: Sequence[PatchSource], unlabelled: Sequence[PatchSource], most_bytes: float) -> Self:
         # The labelled scans come first, so that their masks have the same places.
         sources = [*labelled, *unlabelled]
         dtype, sizes = np.result_type(*{each.dtype for each in sources}), [int(each.shape.prod()) for each in sources]
@@ -103,13 +103,15 @@ class _Read(NamedTuple):
     """The volume's place in the cohort, if the device holds it."""
 
 
-def cut_group(choices: Choices, card: ModelCard, cohort: Cohort) -> Cuts:
+def cut_group(choices: GroupSpec, card: ModelCard, cohort: ResidentScans) -> GroupCrops:
     unlabelled = (_batch(choices.unlabelled, card, cohort, own_masks=False),) if choices.unlabelled else ()
-    return Cuts(_batch(choices.labelled, card, cohort, own_masks=True), unlabelled, choices.draws, choices.undrawn)
+    return GroupCrops(
+        _batch(choices.labelled, card, cohort, own_masks=True), unlabelled, choices.draws, choices.undrawn
+    )
 
 
-def _batch(choices: Sequence[Choice], card: ModelCard, cohort: Cohort, own_masks: bool) -> Batch:
-    """Without `own_masks`, any masks are the teacher's, which the device does not hold."""
+def _batch(choices: Sequence[PatchSpec], card: ModelCard, cohort: ResidentScans, own_masks: bool) -> BatchCrops:
+    """Pack one batch. Without `own_masks`, its masks are pseudo-labels, which the device does not hold."""
     patch, dtype = card.plan.patch, cohort.dtype
     control = np.array([_mirrored_control(each, patch) for each in choices], np.float32)
     images, masks = [], []
@@ -118,7 +120,7 @@ def _batch(choices: Sequence[Choice], card: ModelCard, cohort: Cohort, own_masks
         images.append(_Read(source.case.image(), choice.place.start, background(source.intensities), first))
         if mask := choice.mask:
             masks.append(_Read(mask.classes[..., None], mask.start, [mask.outside], first if own_masks else None))
-    return Batch(
+    return BatchCrops(
         images=_boxes(images, control, patch, dtype),
         masks=(_boxes(masks, control, patch, np.uint8),) if masks else (),
         control=control,
@@ -128,12 +130,12 @@ def _batch(choices: Sequence[Choice], card: ModelCard, cohort: Cohort, own_masks
     )
 
 
-def _mirrored_control(choice: Choice, patch: Sequence[int]) -> np.ndarray:
-    control = straight_control(patch) if choice.place.control is None else choice.place.control
+def _mirrored_control(choice: PatchSpec, patch: Sequence[int]) -> np.ndarray:
+    control = identity_control_points(patch) if choice.place.control is None else choice.place.control
     return np.flip(control, tuple(1 + axis for axis in choice.place.mirrored if patch[axis] > 1))
 
 
-def _boxes(reads: Sequence[_Read], control: np.ndarray, patch: Sequence[int], dtype: DTypeLike) -> Boxes:
+def _boxes(reads: Sequence[_Read], control: np.ndarray, patch: Sequence[int], dtype: DTypeLike) -> PackedCrops:
     half, parts = (np.array(patch) - 1) / 2, [read.volume for read in reads]
     centres = np.array([read.start + half for read in reads])
     if reads[0].first is not None:
@@ -149,7 +151,7 @@ def _boxes(reads: Sequence[_Read], control: np.ndarray, patch: Sequence[int], dt
             centres[index] -= low
         voxels, first = _end_to_end(parts, dtype), np.cumsum([0, *(part[..., 0].size for part in parts[:-1])])
     sizes, fill = np.array([part.shape[:3] for part in parts]), np.array([read.fill for read in reads], np.float32)
-    return Boxes(voxels, first, sizes, centres.astype(np.float32), fill)
+    return PackedCrops(voxels, first, sizes, centres.astype(np.float32), fill)
 
 
 def _end_to_end(volumes: Sequence[np.ndarray], dtype: DTypeLike) -> np.ndarray:
@@ -161,7 +163,7 @@ def _end_to_end(volumes: Sequence[np.ndarray], dtype: DTypeLike) -> np.ndarray:
     return voxels
 
 
-def _normalisation(choice: Choice, card: ModelCard) -> np.ndarray:
+def _normalisation(choice: PatchSpec, card: ModelCard) -> np.ndarray:
     rows = []
     for scan, window in zip(choice.source.intensities, card.normalisation, strict=True):
         limits = (window.low, window.high) if window else (-np.inf, np.inf)
@@ -169,13 +171,13 @@ def _normalisation(choice: Choice, card: ModelCard) -> np.ndarray:
     return np.transpose(rows)
 
 
-def _changes(changes: Sequence[IntensityChange | None], channels: int) -> Changes:
+def _changes(changes: Sequence[IntensityChange | None], channels: int) -> IntensityParameters:
     ones = np.ones(channels, np.float32)
     drawn = [change or IntensityChange(None, None, ones, 0 * ones, None, 0) for change in changes]
     sigmas = np.array([(0, 0, 0) if each.sigma is None else each.sigma for each in drawn])
     deviations = np.array([each.noise_deviation() for each in drawn])
     noise = next((each.noise for each in drawn if each.noise), None)
-    return Changes(
+    return IntensityParameters(
         blur=blur_weights(sigmas),
         gamma=np.stack([ones if each.gamma is None else each.gamma for each in drawn]),
         contrast=np.stack([each.contrast for each in drawn]),

@@ -1,4 +1,4 @@
-"""The student, its running average and the optimiser: all that one step changes."""
+"""The training step that segmentation and registration share: gradients, optimiser and weight average."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -11,12 +11,11 @@ from numpy.typing import ArrayLike
 from segtrial.errors import FileError, SegtrialError
 from segtrial.networks.devices import training_devices
 from segtrial.networks.runtime import has_gpu, keras, tf
-from segtrial.networks.weights import Variables, assign, named_variables, named_weights, values_of
+from segtrial.networks.weights import Variables, assign, named_variables, named_weights, sublayers, values_of
 from segtrial.planning.plan import Plan
 from segtrial.plugins.catalogue import Definition
 from segtrial.plugins.faults import place_of
-from segtrial.text import by
-from segtrial.training.averaging import Average
+from segtrial.text import format_size
 from segtrial.training.methods.context import Losses
 from segtrial.training.optimiser import Optimiser
 from segtrial.training.records import Optimisation
@@ -27,10 +26,14 @@ _MAX_GRADIENT_NORM = 1.0
 _XLA_REFUSALS = ("unsupported operations when trying to compile", "tf2xla conversion failed")
 """What TensorFlow says when a graph cannot be translated for XLA. Its exceptions' types do not tell."""
 
-StepFigures = dict[tuple[str, ...], tf.Tensor]
-"""One entry: the names of a step's losses and tallies, and a vector of their values that lies on the device."""
-Columns = dict[str, np.ndarray]
+StepMetrics = dict[tuple[str, ...], tf.Tensor]
+"""A dict with one entry: its key names a step's losses and tallies, and its value is their vector on the device."""
+MetricColumns = dict[str, np.ndarray]
 """By name, a value for each step."""
+
+AVERAGE_DECAY = 0.99
+_DECAY_WARM_UP_STEPS = 10
+"""Early on the average covers only about the last tenth of the steps, so that the initial weights fade quickly."""
 
 
 class OutOfMemory(SegtrialError):
@@ -42,16 +45,16 @@ class OutOfMemory(SegtrialError):
 
     def __str__(self) -> str:
         return (
-            f"A step of {self.plan.batch} patches of {by(self.plan.patch)} ran out of memory. Lower batch or patch, or "
-            "choose a narrower network; `segtrial init` writes the planned values to a file."
+            f"A step of {self.plan.batch} patches of {format_size(self.plan.patch)} ran out of memory. Lower batch "
+            "or patch, or choose a narrower network; `segtrial init` writes the planned values to a file."
         )
 
 
-class Descent(ABC):
-    """`teacher` is the average of the student's weights. It is the model that every method reports."""
+class BaseLearner(ABC):
+    """Train `student`, and keep a moving average of its weights in `teacher`, which becomes the saved model."""
 
     plugins: Sequence[Definition] = ()
-    """Users' code that the step runs, and that its errors are therefore laid to."""
+    """The plug-ins that the step runs. An error in the step is reported as theirs."""
 
     def __init__(
         self,
@@ -62,7 +65,7 @@ class Descent(ABC):
     ) -> None:
         self._plan, self.optimisation, settings = plan, optimisation, optimisation.request
         self.groups, devices = optimisation.groups, devices or training_devices()
-        # As many devices as get an equal number of groups each.
+        # Use the largest number of devices among which the groups divide evenly.
         self._replicas = max(count for count in range(1, len(devices) + 1) if self.groups % count == 0)
         mirrored = self._replicas > 1
         self.input_device = devices[0] if has_gpu() and not mirrored else None
@@ -78,7 +81,7 @@ class Descent(ABC):
         self._probing = settings.xla is None and has_gpu()
         self._trace(xla=bool(settings.xla) or self._probing)
 
-    def step(self, groups: Sequence[tuple], progress: ArrayLike, learning_rate: ArrayLike) -> StepFigures:
+    def step(self, groups: Sequence[tuple], progress: ArrayLike, learning_rate: ArrayLike) -> StepMetrics:
         """Queue one update on the device, without waiting for it. The figures are means over the groups."""
         try:
             figures = self._traced(tuple(groups), tf.cast(progress, tf.float32), tf.cast(learning_rate, tf.float32))
@@ -97,7 +100,7 @@ class Descent(ABC):
         self._probing = False
         return figures
 
-    def read(self, steps: Sequence[StepFigures]) -> tuple[Columns, Columns]:
+    def read(self, steps: Sequence[StepMetrics]) -> tuple[MetricColumns, MetricColumns]:
         """Wait for these steps, and copy their figures to the host: the losses with their total, and the tallies."""
         [names] = steps[0]
         table = tf.stack([step[names] for step in steps], axis=1).numpy().astype(float)
@@ -106,20 +109,20 @@ class Descent(ABC):
         tallies = {name: values for name, values in columns.items() if not name.startswith("loss/")}
         return losses | {"total": np.sum(list(losses.values()), axis=0)}, tallies
 
-    def tally_metrics(self, tallies: Columns) -> dict[str, float]:
+    def tally_metrics(self, tallies: MetricColumns) -> dict[str, float]:
         """What an epoch logs of its tallies."""
         return {}
 
     @abstractmethod
     def new_network(self, sliced: bool, precision: str) -> keras.Layer:
-        """With random weights that the seed decides."""
+        """Build a network with random weights from the run's seed."""
 
     @abstractmethod
     def losses(self, group: Any, progress: tf.Tensor) -> tuple[Losses, Losses]:
         """The losses whose sum is minimised, and figures that are only logged."""
 
     def weights(self) -> dict[str, np.ndarray]:
-        """The teacher's, which are the model's."""
+        """Return the teacher's weights, which are those that the model saves."""
         return values_of(named_weights(self.teacher))
 
     def snapshot(self) -> dict[str, tf.Tensor]:
@@ -136,7 +139,7 @@ class Descent(ABC):
         if weights is not None:
             assign(named_weights(self.student), weights)
         self.teacher.set_weights(self.student.get_weights())
-        self._average = Average(self.student, self.teacher)
+        self._average = WeightAverage(self.student, self.teacher)
         # The last kernel gives the logits, and Muon is for hidden layers.
         hidden = [weight for weight in self.student.trainable_weights if weight.name == "kernel" and weight.ndim > 1]
         kernels = hidden[:-1] if settings.optimiser == "muon" else []
@@ -163,7 +166,7 @@ class Descent(ABC):
         )
         self._traced = tf.function(self._step, autograph=False)
 
-    def _step(self, groups: tuple[tuple, ...], progress: tf.Tensor, learning_rate: tf.Tensor) -> StepFigures:
+    def _step(self, groups: tuple[tuple, ...], progress: tf.Tensor, learning_rate: tf.Tensor) -> StepMetrics:
         if self._strategy is None:
             return self._on_device(groups, progress, learning_rate)
         portions = self._strategy.experimental_distribute_values_from_function(
@@ -172,8 +175,8 @@ class Descent(ABC):
         parts = self._strategy.run(self._on_device, (portions, progress, learning_rate))
         return {names: self._strategy.reduce("sum", values, axis=None) for names, values in parts.items()}
 
-    def _on_device(self, groups: tuple[tuple, ...], progress: tf.Tensor, learning_rate: tf.Tensor) -> StepFigures:
-        """These groups' part of the mean over all. The optimiser adds up the devices' gradients."""
+    def _on_device(self, groups: tuple[tuple, ...], progress: tf.Tensor, learning_rate: tf.Tensor) -> StepMetrics:
+        """Compute the gradients of one device's groups, and apply the update. The optimiser sums over devices."""
         found = [self._differentiate(group, progress) for group in groups]
         if self.groups > 1:
             found = [tf.nest.map_structure(lambda *values: tf.add_n(values) / self.groups, *found)]
@@ -184,7 +187,7 @@ class Descent(ABC):
         self._update(gradients, learning_rate)
         return figures
 
-    def _gradients(self, group: tuple, progress: tf.Tensor) -> tuple[list[tf.Tensor], StepFigures]:
+    def _gradients(self, group: tuple, progress: tf.Tensor) -> tuple[list[tf.Tensor], StepMetrics]:
         with tf.GradientTape() as tape:
             losses, tallies = self.losses(group, progress)
             total = self.optimiser.scale_loss(tf.add_n(list(losses.values())))
@@ -207,3 +210,21 @@ class Descent(ABC):
     def _fault(self, message: str) -> FileError:
         """For an error of the step as a whole, which any of the run's plug-ins may have caused."""
         return FileError("; ".join(place_of(each.function) for each in self.plugins), message)
+
+
+class WeightAverage:
+    def __init__(self, student: keras.Layer, teacher: keras.Layer) -> None:
+        self._pairs = list(zip(teacher.weights, student.weights, strict=True))
+        self._averaged = set(map(id, student.trainable_weights))
+        for layer in sublayers(student):
+            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable and not layer.renorm:
+                # The student holds the last batch's statistics, and the teacher averages them over the same steps as
+                # its weights. With Keras's own momentum they would lag far behind the weights in a short run.
+                layer.momentum = 0.0
+                self._averaged |= {id(layer.moving_mean), id(layer.moving_variance)}
+
+    def update(self, steps: tf.Tensor) -> None:
+        """Update the teacher after `steps` earlier steps. Frozen weights and other state are copied exactly."""
+        decay = tf.minimum(AVERAGE_DECAY, steps / (steps + _DECAY_WARM_UP_STEPS))
+        for average, current in self._pairs:
+            average.assign(decay * average + (1 - decay) * current if id(current) in self._averaged else current)

@@ -5,21 +5,21 @@ from collections.abc import Iterable, Mapping
 from segtrial.data.labels import UNKNOWN_CLASS, Label
 from segtrial.networks.runtime import tf
 
-_EVERY = (slice(None), *[slice(None, None, 2)] * 3)
+_SUBSAMPLE = (slice(None), *[slice(None, None, 2)] * 3)
 """An eighth of the voxels tells as much as all."""
 
 
 @tf.function(jit_compile=True, autograph=False)
-def tally(
+def pseudo_label_fractions(
     pseudo: tf.Tensor, logits: tf.Tensor, target: tf.Tensor, classes: tf.Tensor, undrawn: tf.Tensor | None = None
 ) -> dict[str, tf.Tensor]:
-    """Fractions of the voxels, which can be averaged over steps.
+    """Measure pseudo-labels and true labels as fractions of the voxels, which can be averaged over steps.
 
     `pseudo` holds the teacher's probabilities for unlabelled patches, `logits` are the student's, and `target` is what
     the student should have given. `classes` are the labelled patches' true ones, and `undrawn` is as in `Group`.
     """
-    pseudo, ours, theirs = pseudo[_EVERY], tf.argmax(logits[_EVERY], -1), tf.argmax(target[_EVERY], -1)
-    likeliest, true = tf.argmax(pseudo, -1), classes[_EVERY]
+    pseudo, ours, theirs = pseudo[_SUBSAMPLE], tf.argmax(logits[_SUBSAMPLE], -1), tf.argmax(target[_SUBSAMPLE], -1)
+    likeliest, true = tf.argmax(pseudo, -1), classes[_SUBSAMPLE]
     found = likeliest > 0
     voxels = {
         "found": found,

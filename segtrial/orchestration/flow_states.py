@@ -55,11 +55,11 @@ def reconcile_flows(workspace: Workspace) -> None:
             state = client.read_flow_run(UUID(marker.stem)).state
             if state and not state.is_final():
                 client.set_flow_run_state(marker.stem, ending, force=True)
-                end_tasks(marker.stem)
+                mark_tasks_crashed(marker.stem)
         marker.unlink(missing_ok=True)
 
 
-def end_tasks(flow_run_id: str, name_ending: str = "") -> None:
+def mark_tasks_crashed(flow_run_id: str, name_ending: str = "") -> None:
     """Mark Crashed those of a flow run's tasks that a dead process left Running."""
     running = TaskRunFilter.model_validate({"state": {"type": {"any_": ["RUNNING", "PENDING"]}}})
     of_flow = FlowRunFilter.model_validate({"id": {"any_": [flow_run_id]}})
