@@ -8,18 +8,22 @@ from contextlib import contextmanager
 import numpy as np
 
 from segtrial.errors import InputError
-from segtrial.networks import conv3d as fast_layer
+from segtrial.networks import conv3d
 from segtrial.networks.description import describe, foreign_parts, rebuild
 from segtrial.networks.runtime import has_gpu, keras, tf
 from segtrial.networks.spec import NetworkSpec
+from segtrial.networks.unet import unet
 from segtrial.networks.weights import assign, named_weights, sublayers, values_of
 from segtrial.plugins import catalogue
 from segtrial.plugins.faults import fault_at, faults_in, place_of
+from segtrial.settings import UNET
 from segtrial.text import first_few
 
 logger = logging.getLogger(__name__)
 
 _SAMPLED_LOGITS = 32
+
+catalogue.network(UNET)(unet)
 
 
 def build(
@@ -121,7 +125,7 @@ def _fresh_keras(seed: int, precision: str) -> Iterator[None]:
 
 def _slow_layers(model: keras.Layer) -> list[str]:
     kinds = (keras.layers.Conv3D, keras.layers.Conv3DTranspose)
-    layers = [layer for layer in sublayers(model) if layer.trainable and not isinstance(layer, fast_layer.Conv3D)]
+    layers = [layer for layer in sublayers(model) if layer.trainable and not isinstance(layer, conv3d.Conv3D)]
     return [kind.__name__ for kind in kinds if any(isinstance(layer, kind) for layer in layers)]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from segtrial.errors import InputError
-from segtrial.networks import conv3d as fast_layer
+from segtrial.networks import conv3d
 from segtrial.networks.runtime import keras
 from segtrial.text import first_few
 
@@ -53,7 +53,7 @@ def rebuild(description: dict[str, Any]) -> keras.Model:
 
 
 def _as_built_in(part: dict[str, Any]) -> dict[str, Any]:
-    if (part.get("module"), part.get("class_name")) == (fast_layer.__name__, "Conv3D"):
+    if (part.get("module"), part.get("class_name")) == (conv3d.__name__, "Conv3D"):
         part = part | {"module": "keras.layers", "registered_name": None}
     # The first is a memory address, which would differ from run to run. segtrial compiles no model.
     return {key: value for key, value in part.items() if key not in ("shared_object_id", "compile_config")}

@@ -8,8 +8,7 @@ import numpy as np
 from segtrial.networks.layers import ConvBlock, Down, Up, space_to_depth
 from segtrial.networks.runtime import keras, tf
 from segtrial.networks.spec import axis_order
-from segtrial.plugins import catalogue
-from segtrial.settings import UNET, Level
+from segtrial.settings import Level
 
 _PRIOR_BACKGROUND_LOGIT = 3.0
 
@@ -76,7 +75,6 @@ class UNet(keras.layers.Layer):
         return tf.cast(tf.transpose(self.head(x), np.argsort(order)), tf.float32)
 
 
-@catalogue.network(UNET)
 def unet(levels: Sequence[Level], channels: int, classes: int, norm: str, sliced: bool, precision: str) -> UNet:
     """Build the U-Net. Unlike a plug-in's network, it takes its levels from the plan."""
     return UNet(levels, channels, classes, norm, sliced, precision)

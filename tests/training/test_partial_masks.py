@@ -99,7 +99,7 @@ def test_the_labelled_fraction_is_that_of_the_known_voxels():
         name: float(value)
         for name, value in pseudo_label_fractions(pseudo, pseudo, pseudo, classes, tf.zeros((1, 2), bool)).items()
     }
-    assert pseudo_label_metrics(totals, 1)["guess/labelled_foreground_share"] == 0.5
+    assert pseudo_label_metrics(totals)["guess/labelled_foreground_share"] == 0.5
 
 
 def test_slices_far_apart_still_show_one_organ_and_its_size(data, workspace):
