@@ -7,7 +7,8 @@ PACKAGES := .venv/lib/python*/site-packages
 # Extras to add, as in `make install EXTRAS=cuda`. Later installs keep them. uv picks a Python that pyproject.toml admits.
 EXTRAS ?=
 
-# The public scans of docs/benchmarks.md, and the stages to run; all if empty.
+# The public scans of docs/benchmarks.md, and the stages to run. If empty: all for bench, and those that fit
+# ten minutes for bench-gpu.
 DATA ?= $(SEGTRIAL_TEST_DATA)
 STAGES ?=
 
@@ -53,5 +54,7 @@ ifeq ($(STAGES),)
 	$(BIN)/python -m benchmarks.ablation .bench/scratch/abdomens/cases.csv .bench/scratch/models/abdomens
 endif
 
+bench-gpu: override EXTRAS += cuda
 bench-gpu: install .bench/installed
-	$(BIN)/python -m benchmarks.gpu .bench/venv/bin/python "$(DATA)" .bench/scratch
+	@test -d "$(DATA)" || { echo "Give DATA=FOLDER, with the scans that docs/benchmarks.md lists."; exit 2; }
+	$(BIN)/python -m benchmarks.gpu .bench/venv/bin/python "$(DATA)" .bench/scratch $(STAGES)

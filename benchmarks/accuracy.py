@@ -14,6 +14,8 @@ from benchmarks.abdomens import write_abdomens
 from benchmarks.patients import ORGANS, write_deformed, write_thinned
 
 BEDS = ("abdomens-tuning", "abdomens", "patient-example", "patient-chest", "thinned")
+THREE_CLASSES = {"liver": [5], "pancreas": [7]}
+"""The labels of a patient bed's model, where its speed is measured."""
 
 
 def build(bed: str, public: Path, folder: Path) -> tuple[Path, list[str]]:

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
-from segtrial.training.patches.sampling import Warp
 
 from segtrial.data.cases import Case
 from segtrial.data.formats.nifti import write_nifti
@@ -13,7 +12,8 @@ from segtrial.data.resampling import Resampling
 from segtrial.data.scans import read_image, read_mask
 from segtrial.settings import Augment
 from segtrial.system.machine import map_scans
-from segtrial.training.patches.augment import draw_control, spread
+from segtrial.training.patches.augment import dense_offsets, draw_control_points
+from segtrial.training.patches.interpolation import Warp
 
 PATIENTS = {
     "example": ("example_ct.nii.gz", "example_seg_fast_force_split.nii.gz"),
@@ -34,8 +34,8 @@ def write_deformed(folder: Path, scans: Path, patient: str, copies: int = 13) ->
     for index in range(copies):
         name = f"{patient}_{index}.nii.gz"
         if not (folder / "images" / name).exists():
-            control = draw_control(np.random.default_rng(index), image.grid.shape, resampling, _DEFORMATION)
-            warp = Warp(spread(control, image.grid.shape) + centre)
+            control = draw_control_points(np.random.default_rng(index), image.grid.shape, resampling, _DEFORMATION)
+            warp = Warp(dense_offsets(control, image.grid.shape) + centre)
             write_nifti(folder / "labels" / name, warp.nearest(mask.voxels, 0), header)
             write_nifti(
                 folder / "images" / name, warp.linear(np.float32(image.voxels[..., 0]), -1024).astype(np.int16), header

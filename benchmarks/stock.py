@@ -16,8 +16,8 @@ def stock_unet(patch: Sequence[int], levels: Sequence[Level], classes: int) -> k
         x = layers.Conv3D(level.channels, size, stride, padding="same", use_bias=False)(x)
         return layers.LeakyReLU(0.01)(layers.GroupNormalization(groups=-1)(x))
 
-    inputs, skips = keras.Input((*patch, 1)), []
-    x = inputs
+    x = inputs = keras.Input((*patch, 1))
+    skips: list[keras.KerasTensor] = []
     for level in levels:
         by = level.stride
         x = block(layers.Conv3D(level.channels, by, by)(x), level) if skips else block(x, level, by)
@@ -27,5 +27,7 @@ def stock_unet(patch: Sequence[int], levels: Sequence[Level], classes: int) -> k
         level, by = levels[index], levels[index + 1].stride
         x = block(layers.Conv3DTranspose(level.channels, by, by)(x) + skips[index], level)
     model = keras.Model(inputs, layers.Conv3DTranspose(classes, levels[0].stride, levels[0].stride)(x))
-    model.compile(keras.optimizers.AdamW(), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    # On a GPU, Keras would turn XLA on by itself, and that has a row of its own in the ablation.
+    model.compile(keras.optimizers.AdamW(), loss, jit_compile=False)
     return model

@@ -1,13 +1,12 @@
 """Run both sides in turns, each time in a new process, and print medians, ranges and ratios. Linux only.
 
-python -m benchmarks.versus MONAI_PYTHON RELEASE_FOLDER PUBLIC_DATA SCRATCH [STAGE ...]
+python -m benchmarks.versus MONAI_PYTHON PUBLIC_DATA SCRATCH [STAGE ...]
 """
 
 import json
 import math
-import os
+import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -16,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.accuracy import build
-from benchmarks.versus.first_release import BesideRelease, overlap
+from benchmarks.accuracy import THREE_CLASSES, build
+from benchmarks.versus.processes import call, command_for, whole_command
 from benchmarks.versus.turns import in_turns, show
 
 FINER = {"spacing": [2, 2, 3], "patch": [64, 48, 32]}
@@ -28,22 +27,11 @@ HEAD_NECK_GRIDS = [
     {"spacing": (5, 5, 5), "patch": (32, 32, 32)},
 ]
 HEAD_NECK_RATES = [{"rate": rate} for rate in (1e-2, 4e-3, 2e-2)]
-THREE_CLASSES = {"liver": [5], "pancreas": [7]}
-# What segtrial sets for itself with `mallopt`.
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHOLD_": 2**30, "MALLOC_TOP_PAD_": 64 * 2**20}
-
-
-def call(python: str, module: str, function: str, **arguments: object) -> dict:
-    command = [python, "-m", f"benchmarks.versus.{module}", function, json.dumps(arguments, default=str)]
-    done = subprocess.run(command, capture_output=True, env=os.environ | {k: str(v) for k, v in ALLOCATOR.items()})
-    if done.returncode:
-        sys.exit(done.stderr.decode())
-    return json.loads(done.stdout.splitlines()[-1])
 
 
 class Stages:
     def __init__(self, monai: str, public: Path, scratch: Path) -> None:
-        self.ours, self.theirs = partial(call, sys.executable, "ours"), partial(call, monai, "theirs")
+        self.ours, self.theirs = partial(call, sys.executable, "versus.ours"), partial(call, monai, "versus.theirs")
         self.monai = monai
         self.public, self.scratch, self.ct = public, scratch, public / "abdominal_ct" / "chest_ct.nii.gz"
         self.machine = self.ours("machine")
@@ -76,7 +64,26 @@ class Stages:
         show("File to mask, all windows", every, theirs)
         show("File to mask, shortcuts", short, theirs)
         show("File to mask, shortcuts", short, theirs, "peak_mb")
-        print(f"  The two sides' masks: {overlap(masks[0], masks[2])}")
+        self._compare(masks[0], masks[2])
+
+    def onnx(self) -> None:
+        model, file, out = self._model("patient-example")[1], self.scratch / "model.onnx", self.scratch / "from-onnx"
+        self.ours("export", model=model, file=file)
+
+        def predict() -> dict:
+            shutil.rmtree(out, ignore_errors=True)
+            flags = "--workspace", self.scratch / "workspace", "--json"
+            return whole_command(sys.executable, "-m", "segtrial", "predict", file, self.ct, out, *flags)
+
+        files = {"model": model, "scan": self.ct, "out": self.scratch / "monai.nii.gz"}
+        script = command_for(self.monai, "versus.theirs", "predict_once", files)
+        ours, theirs = in_turns(predict, partial(whole_command, *script), rounds=5)
+        for key in ("seconds", "peak_mb"):
+            show("A CT to its mask, whole command", ours, theirs, key)
+
+    def _compare(self, *masks: Path) -> None:
+        found = self.ours("agreement", masks=masks)
+        print("  The two sides' masks: Dice {dice:.4f}, with {different_voxels} voxels different".format(**found))
 
     def shortcuts(self) -> None:
         for bed in ("abdomens", "patient-example", "patient-chest"):
@@ -96,14 +103,16 @@ class Stages:
 
     def training(self) -> None:
         data, folds = self.public / "Task04_Hippocampus", self.public / "reference" / "hippocampus_folds.json"
-        theirs = partial(call, self.monai, "training_theirs", "hippocampus", data=data, folds=folds)
+        theirs = partial(call, self.monai, "versus.training_theirs", "hippocampus", data=data, folds=folds)
         self._time_to_dice(data, theirs, [DYNUNETS], search_minutes=0.75, target=0.86)
 
     def head_neck(self) -> None:
         data = self.public / "head_neck_ct"
         held_out = self.ours("held_out", data=data, scratch=self.scratch / "workspace")["validation"]
         with tempfile.TemporaryDirectory(dir=self.scratch) as kept:
-            theirs = partial(call, self.monai, "training_theirs", "head_neck", data=data, held_out=held_out, kept=kept)
+            theirs = partial(
+                call, self.monai, "versus.training_theirs", "head_neck", data=data, held_out=held_out, kept=kept
+            )
             choices = [DYNUNETS, HEAD_NECK_GRIDS, HEAD_NECK_RATES]
             self._time_to_dice(data, theirs, choices, search_minutes=1.5, target=0.75)
 
@@ -131,8 +140,8 @@ class Stages:
 
     def registration(self) -> None:
         data, folds = self.public / "Task04_Hippocampus", self.public / "reference" / "hippocampus_folds.json"
-        ours = partial(call, sys.executable, "registration_ours", data=data, scratch=self.scratch)
-        theirs = partial(call, self.monai, "registration_theirs", "train", data=data, folds=folds, minutes=2)
+        ours = partial(call, sys.executable, "versus.registration_ours", data=data, scratch=self.scratch)
+        theirs = partial(call, self.monai, "versus.registration_theirs", "train", data=data, folds=folds, minutes=2)
         runs = {rate: theirs(learning_rate=rate) for rate in (1e-3, 3e-3)}
         for rate, run in runs.items():
             print(
@@ -153,7 +162,7 @@ class Stages:
         if not (model / "model.json").exists():
             # One stage, since MONAI's side runs the same network over the whole scan.
             settings = {"labels": labels, "steps": 800, "stages": 1} | (FINER if bed == "patient-chest" else {})
-            self.ours("train", data=data, scratch=self.scratch / "workspace", model=model, **settings)
+            self.ours("train_and_save", data=data, scratch=self.scratch / "workspace", model=model, **settings)
         return data, model, labels
 
 
@@ -171,13 +180,14 @@ def _seconds_to_target(name: str, train: Callable, minutes: float, target: float
     return below["seconds"] * (above["seconds"] / below["seconds"]) ** share
 
 
-def main(monai: str, release: str, public: str, scratch: str, *chosen: str) -> None:
+def main(monai: str, public: str, scratch: str, *chosen: str) -> None:
     Path(scratch).mkdir(parents=True, exist_ok=True)
-    folders = Path(public).resolve(), Path(scratch).resolve()
-    sets = Stages(monai, *folders), BesideRelease(Path(release).resolve(), monai, *folders)
-    stages = {name: getattr(each, name) for each in sets for name in vars(type(each)) if not name.startswith("_")}
-    for name in chosen or stages:
-        stages[name]()
+    names = [name for name in vars(Stages) if not name.startswith("_")]
+    if unknown := [name for name in chosen if name not in names]:
+        sys.exit(f"There is no stage '{unknown[0]}'. Give any of {', '.join(names)}.")
+    stages = Stages(monai, Path(public).resolve(), Path(scratch).resolve())
+    for name in chosen or names:
+        getattr(stages, name)()
 
 
 if __name__ == "__main__":

@@ -1,14 +1,23 @@
 """segtrial's side of each stage."""
 
+import itertools
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
+import nibabel as nib
 import numpy as np
 
 from benchmarks.versus import side
 
 
-def train(data: str, scratch: str, model: str = "", **settings: object) -> dict:
+def bed(bed: str, public: str, folder: str) -> dict:
+    from benchmarks.accuracy import build
+
+    return {"data": str(build(bed, Path(public), Path(folder))[0])}
+
+
+def train(data: str, scratch: str, **settings: object) -> dict:
     """With default settings but those given. Dice is on the held-out cases."""
     from benchmarks.training import held_out_dice, train_directly
     from segtrial.models.saved import SavedModel
@@ -16,10 +25,36 @@ def train(data: str, scratch: str, model: str = "", **settings: object) -> dict:
 
     chosen = Settings.model_validate(settings)
     trained = train_directly(Path(data), chosen, Path(scratch))
-    saved = SavedModel.read(trained.model)
-    if model:
-        saved.write(Path(model))
-    return {"dice": held_out_dice(Path(data), chosen, Path(scratch), saved), "seconds": trained.train_seconds}
+    dice = held_out_dice(Path(data), chosen, Path(scratch), SavedModel.read(trained.model))
+    return {"dice": dice, "seconds": trained.train_seconds, "steps": trained.steps}
+
+
+def train_and_save(data: str, scratch: str, model: str, **settings: object) -> dict:
+    from benchmarks.training import train_directly
+    from segtrial.models.saved import SavedModel
+    from segtrial.settings import Settings
+
+    trained = train_directly(Path(data), Settings.model_validate(settings), Path(scratch))
+    SavedModel.read(trained.model).write(Path(model))
+    plan = trained.prepared.card.plan
+    return {"steps": trained.steps, "patch": plan.patch, "spacing_mm": plan.resampling.spacing}
+
+
+def export(model: str, file: str) -> dict:
+    from segtrial.models.onnx_export import write_onnx
+    from segtrial.models.saved import SavedModel
+
+    Path(file).unlink(missing_ok=True)
+    write_onnx(SavedModel.read(Path(model)), Path(file))
+    return {}
+
+
+def agreement(masks: list[str]) -> dict:
+    first, second = (np.asarray(nib.Nifti1Image.from_filename(path).dataobj) for path in masks)
+    if not (foreground := np.count_nonzero(first) + np.count_nonzero(second)):
+        raise ValueError("Both masks are empty, so they do not show that the two sides compute the same.")
+    dice = 2 * np.count_nonzero((first == second) & (first > 0)) / foreground
+    return {"dice": float(dice), "different_voxels": int(np.count_nonzero(first != second))}
 
 
 def held_out(data: str, scratch: str) -> dict:
@@ -42,31 +77,35 @@ def dice(data: str, scratch: str, model: str, shortcuts: bool, labels: dict | No
     return {"dice": held_out_dice(Path(data), Settings(labels=labels), Path(scratch), saved, window)}
 
 
-def step(precision: str) -> dict:
+def step(
+    precision: str, patch: Sequence[int] = side.STEP_PATCH, levels: Sequence[dict] = side.STEP_LEVELS, steps: int = 8
+) -> dict:
+    """On one batch that is already on the device."""
+    from benchmarks.training import batches_of, step_seconds
+    from segtrial import library
     from segtrial.data.phantoms import write_phantoms
     from segtrial.planning.architecture import training_flops
-    from segtrial.settings import Settings
-    from segtrial.storage.workspace import Workspace
     from segtrial.training.learner import Learner
-    from tests.support import set_up
+    from segtrial.training.patches.sampler import PatchSampler
 
-    levels = [{"channels": count} for count in side.STEP_CHANNELS]
-    settings = Settings(
-        steps=1,
-        patch=side.STEP_PATCH,
-        batch=side.STEP_BATCH,
-        network={"levels": levels},
-        precision=precision,
-        optimiser="adamw",
-    )
+    # The real patch comes later. Before a large one, the planner would spend a compilation on seeing that it fits.
+    smallest = np.prod([level["stride"] for level in levels], axis=0).tolist()
+    plan = {"patch": smallest, "batch": side.STEP_BATCH, "groups": 1, "network": {"levels": levels}}
+    settings = library.Settings.model_validate(plan | {"steps": 1, "precision": precision, "optimiser": "adamw"})
     with tempfile.TemporaryDirectory() as folder:
-        workspace = Workspace.open(folder)
-        *_, card, patches = set_up(write_phantoms(workspace.root / "phantoms", 5), workspace, settings)
-        learner, groups = Learner(card, settings), next(iter(patches.dataset(0)))
-        seconds = side.median_seconds(lambda: learner.step(groups, 0.5, 1e-3), 40)
+        run = library.prepare(write_phantoms(Path(folder, "phantoms"), 5), settings, workspace=Path(folder, "work"))
+        card = run.card.with_stage(plan=run.card.plan.model_copy(update={"patch": tuple(patch)}))
+        learner, patches = (
+            Learner(card, run.recipe),
+            PatchSampler(run.cached(run.data.split.labelled), [], card, run.recipe),
+        )
+        groups = next(batches_of(patches, learner.input_device))
+        seconds = step_seconds(learner, itertools.repeat(groups), steps)
     return {
         "seconds": seconds,
-        "gflops": side.STEP_BATCH * training_flops(card.plan.patch, card.plan.levels, 1) / seconds / 1e9,
+        "weights": sum(weight.size for weight in learner.weights().values()),
+        "precision": run.recipe.precision,
+        "gflops": side.STEP_BATCH * training_flops(patch, card.plan.levels, 1) / seconds / 1e9,
     }
 
 
@@ -106,7 +145,8 @@ def predict(model: str, scan: str, out: str, shortcuts: bool) -> dict:
 
     def work() -> None:
         Path(out).unlink(missing_ok=True)
-        predict_files([segmenter], Path(scan), Path(out))
+        if errors := predict_files([segmenter], Path(scan), Path(out)).errors:
+            raise RuntimeError(errors[0])
 
     return side.time_and_memory(work)
 

@@ -10,6 +10,7 @@ from scipy import ndimage
 
 from benchmarks.versus import side
 from segtrial.data.cache import resample_scan
+from segtrial.data.cases import Case
 from segtrial.data.facts import image_facts
 from segtrial.data.scans import read_image, read_mask
 from segtrial.evaluation.metrics import dice, measure
@@ -19,21 +20,21 @@ from segtrial.registration.network import Registrar
 from segtrial.registration.pairs import pair_for_training
 from segtrial.registration.placing import place
 from segtrial.registration.scoring import PairValidator
-from segtrial.registration.training import prepare_registration, train_registration
+from segtrial.registration.training import PreparedRegistration, prepare_registration, train_registration
 from segtrial.runs.inputs import survey_of
 from segtrial.settings import Registration, Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.training.loop import Listener
 
 
-def _prepared(data: str, scratch: str, settings: Settings) -> tuple:
+def _prepared(data: str, scratch: str, settings: Settings) -> PreparedRegistration:
     workspace, options = Workspace.open(Path(scratch) / "workspace"), Registration()
     survey = survey_of(data, workspace, settings)
     pairing = pair_for_training(survey, settings, options, workspace)
     return prepare_registration(survey, pairing, settings, options, workspace, Path(scratch) / "registration")
 
 
-def _validator(prepared: object) -> PairValidator:
+def _validator(prepared: PreparedRegistration) -> PairValidator:
     model = RegistrationModel.read(prepared.folder / "model")
     registrar = Registrar.of_model(model)
     return PairValidator(registrar, prepared.volumes, prepared.workspace, prepared.options.validation_batch)
@@ -67,7 +68,7 @@ def validation(data: str, scratch: str) -> dict:
     return found
 
 
-def _one_pair(registrar: Registrar, *cases: object) -> list[list[float]]:
+def _one_pair(registrar: Registrar, *cases: Case) -> list[list[float]]:
     """Read, normalise, place, register, warp and score, with SciPy. Returns a row for each label."""
     card, scans = registrar.card, [read_image(case.images) for case in cases]
     moving_mask, fixed_mask = (read_mask(case.label, scan).voxels for case, scan in zip(cases, scans, strict=True))

@@ -1,5 +1,6 @@
 """MONAI's DynUNet, trained for a budget of minutes on cached data, with channels last."""
 
+import copy
 import json
 import math
 import time
@@ -13,7 +14,7 @@ from monai.inferers import sliding_window_inference
 from monai.losses import DiceCELoss
 from monai.networks.nets import DynUNet
 from scipy import ndimage
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from benchmarks.versus import side
 
@@ -21,22 +22,44 @@ BOTH = ("image", "label")
 HEAD_NECK_CLASSES = 6
 
 
-def stepper(network: torch.nn.Module, precision: str) -> tuple[Callable, AveragedModel]:
-    """A training step with AdamW, segtrial's loss, and averaged weights."""
-    network.to(memory_format=torch.channels_last_3d)
-    optimiser = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.99), fused=True)
-    loss = DiceCELoss(include_background=False, to_onehot_y=True, softmax=True, batch=True)
-    average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(0.98))
+def autocast(device: str, precision: str) -> torch.autocast:
+    half = torch.float16 if precision == "float16" else torch.bfloat16
+    return torch.autocast(device, half, enabled=precision != "float32")
 
-    def run(images: torch.Tensor, labels: torch.Tensor, rate: float) -> None:
-        optimiser.param_groups[0]["lr"] = rate
-        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+
+def stepper(
+    network: torch.nn.Module, precision: str, device: str = "cpu", compiled: bool = False
+) -> tuple[Callable, torch.nn.Module]:
+    """A training step with AdamW and segtrial's loss, and the network that holds the averaged weights.
+
+    The step returns its loss without waiting for the device.
+    """
+    network.to(device, memory_format=torch.channels_last_3d)
+    optimiser = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.99), fused=True)
+    scaler = torch.amp.GradScaler(device, enabled=precision == "float16")
+    dice_ce = DiceCELoss(include_background=False, to_onehot_y=True, softmax=True, batch=True)
+    # Not `AveragedModel`, which copies its counter to a GPU at each step, and so waits for it.
+    average, update_average = copy.deepcopy(network), get_ema_multi_avg_fn(0.98)
+    weights, averaged = list(network.parameters()), list(average.parameters())
+
+    def loss_of(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        with autocast(device, precision):
             logits = network(images.contiguous(memory_format=torch.channels_last_3d))
+        return dice_ce(logits.float(), labels)
+
+    forward = torch.compile(loss_of) if compiled else loss_of
+
+    def run(images: torch.Tensor, labels: torch.Tensor, rate: float) -> torch.Tensor:
+        optimiser.param_groups[0]["lr"] = rate
         optimiser.zero_grad()
-        loss(logits.float(), labels).backward()
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-        optimiser.step()
-        average.update_parameters(network)
+        loss = forward(images, labels)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimiser)
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        scaler.step(optimiser)
+        scaler.update()
+        update_average(averaged, weights, None)
+        return loss.detach()
 
     return run, average
 
@@ -49,7 +72,7 @@ def fit(
     precision: str,
     rate: float,
     minutes: float,
-) -> tuple[AveragedModel, dict]:
+) -> tuple[torch.nn.Module, dict]:
     """The averaged weights, and the run's seconds and steps."""
     warp = t.RandAffined(
         BOTH, patch, 0.3, (0.26,) * 3, scale_range=(0.15,) * 3, mode=("bilinear", "nearest"), cache_grid=True
@@ -145,7 +168,7 @@ def head_neck(
     )
     network, run = fit(pool, crop, patch, dynunet(filters, HEAD_NECK_CLASSES), precision, rate, minutes)
     overlaps = []
-    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+    with torch.inference_mode(), autocast("cpu", precision):
         for image, label in scored:
             scores = sliding_window_inference(image[None], patch, 4, network, 0.5, "gaussian", cval=-2)
             found = (

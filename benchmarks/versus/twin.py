@@ -3,21 +3,28 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 
 
-def block(kernel: Sequence[int], inputs: int, outputs: int) -> nn.Module:
+def conv_block(kernel: Sequence[int], inputs: int, outputs: int, norm: str) -> nn.Module:
+    """Both norms compute the same.
+
+    On a CPU `group` is the faster, since it keeps channels last. On a GPU, autocast would run it in float32, so
+    `instance` is for there, as in nnU-Net.
+    """
     convolution = nn.Conv3d(inputs, outputs, tuple(kernel), padding="same", bias=False)
-    # With a group for each channel this is instance norm, and unlike InstanceNorm3d it keeps channels last.
-    return nn.Sequential(convolution, nn.GroupNorm(outputs, outputs), nn.LeakyReLU(0.01, inplace=True))
+    normalise = nn.GroupNorm(outputs, outputs) if norm == "group" else nn.InstanceNorm3d(outputs, affine=True)
+    return nn.Sequential(convolution, normalise, nn.LeakyReLU(0.01, inplace=True))
 
 
 class Twin(nn.Module):
-    def __init__(self, levels: Sequence[dict], classes: int) -> None:
+    def __init__(self, levels: Sequence[dict], classes: int, norm: str) -> None:
         super().__init__()
+        block = partial(conv_block, norm=norm)
         if any(1 in level["kernel"] for level in levels):
             raise ValueError("The twin has no thick-slice levels.")
         self.stem, widths = tuple(levels[0]["stride"]), [level["channels"] for level in levels]
