@@ -1,26 +1,20 @@
 """segtrial's side of the stages that only the GPU benchmark has. Those that yield give a row at a time."""
 
-import statistics
 import tempfile
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-
-import psutil
 
 from benchmarks import ablation
 from benchmarks.versus import ours, side
 from segtrial import library
 from segtrial.doctor.devices import try_devices
 from segtrial.doctor.installation import versions
+from segtrial.doctor.speed import BusyMeter
 from segtrial.networks.runtime import has_gpu
 from segtrial.planning.budget import Budget
 from segtrial.plugins.catalogue import BUILT_IN
 from segtrial.system.machine import processor_name, usable_cores
-from segtrial.system.nvidia import utilisation_readers
-
-_SAMPLE_SECONDS = 0.05
 
 
 def machine() -> dict:
@@ -44,42 +38,6 @@ def optimisations(data: str, model: str, scratch: str, timed_steps: int) -> Iter
     return ablation.table(Path(data), Path(model), Path(scratch), timed_steps, gpu_rows=True)
 
 
-class SecondHalf(library.Listener):
-    """Samples how busy the device is in the second half of a run, by which time every method has compiled its step.
-
-    A thread takes the samples, so that they also fall between epochs, when no step reports.
-    """
-
-    def __init__(self) -> None:
-        self._read: Callable[[], float] = utilisation_readers(1)[0] if has_gpu() else _cores_reader()
-        self._thread, self._ended = threading.Thread(target=self._sample, daemon=True), threading.Event()
-        self._samples: list[float] = []
-
-    def on_step(self, progress: float) -> None:
-        if progress >= 0.5 and self._thread.ident is None:
-            self._thread.start()
-        if progress >= 1:
-            self._ended.set()
-
-    def percent(self) -> float:
-        self._thread.join()
-        return statistics.fmean(self._samples)
-
-    def _sample(self) -> None:
-        # A reading covers the time before it, so the first is of the first half.
-        self._read()
-        while True:
-            ended = self._ended.wait(_SAMPLE_SECONDS)
-            self._samples.append(self._read())
-            if ended:
-                return
-
-
-def _cores_reader() -> Callable[[], float]:
-    process = psutil.Process()
-    return lambda: process.cpu_percent() / usable_cores()
-
-
 def busy(data: str, scratch: str, steps_each: int, **settings: object) -> Iterator[dict]:
     """Each method gets the plan that the settings' budget gives, but trains for only `steps_each` steps.
 
@@ -87,7 +45,7 @@ def busy(data: str, scratch: str, steps_each: int, **settings: object) -> Iterat
     """
     for method in BUILT_IN["method"]:
         request = library.Settings.model_validate(settings | {"method": method, "stages": 1, "fold": "all"})
-        prepared, meter = library.prepare(data, request, workspace=scratch), SecondHalf()
+        prepared, meter = library.prepare(data, request, workspace=scratch), BusyMeter(int(has_gpu()))
         shortened = replace(prepared, recipe=prepared.recipe.model_copy(update={"budget": Budget(steps=steps_each)}))
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             epochs = library.train_model(shortened, folder, meter).epochs

@@ -1,9 +1,11 @@
 """The step rate of a training, and how busy it kept the device."""
 
 import statistics
-import time
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+
+import psutil
 
 from segtrial.library import Epoch, Listener
 from segtrial.system.machine import usable_cores
@@ -18,28 +20,37 @@ def steps_per_second(epochs: Sequence[Epoch]) -> float:
 
 
 class BusyMeter(Listener):
-    """Measures how busy the GPUs are, or the usable cores if `gpus` is 0, from the end of the first epoch."""
+    """Measures how busy the GPUs are, or the usable cores if `gpus` is 0, in the second half of a run.
+
+    By then every method has compiled its step. A thread takes the samples, so that they also fall between epochs.
+    """
 
     def __init__(self, gpus: int) -> None:
-        self._gpus, self._due = gpus, 0.0
-        self._clocks: list[tuple[float, float]] = []
+        self._thread, self._ended = threading.Thread(target=self._sample, daemon=True), threading.Event()
         self._samples: list[float] = []
-        self._readers: list[Callable[[], float]] = []
+        process = psutil.Process()
+        self._readers: list[Callable[[], float]] = [] if gpus else [lambda: process.cpu_percent() / usable_cores()]
         if gpus:
             # Without NVML, or on a partitioned GPU, the utilisation stays unknown.
             with suppress(Exception):
                 self._readers = utilisation_readers(gpus)
 
     def on_step(self, progress: float) -> None:
-        if self._clocks and time.perf_counter() >= self._due:
-            self._samples += [read() for read in self._readers]
-            self._due = time.perf_counter() + _SAMPLE_SECONDS
-
-    def on_epoch(self, epoch: Epoch) -> None:
-        self._clocks.append((time.perf_counter(), time.process_time()))
+        if progress >= 0.5 and self._thread.ident is None:
+            self._thread.start()
+        if progress >= 1:
+            self._ended.set()
 
     def percent(self) -> float | None:
-        if self._gpus:
-            return statistics.fmean(self._samples) if self._samples else None
-        (started, cpu_before), (ended, cpu_after) = self._clocks[0], self._clocks[-1]
-        return 100 * (cpu_after - cpu_before) / (ended - started) / usable_cores()
+        if self._ended.is_set():
+            self._thread.join()
+        return statistics.fmean(self._samples) if self._samples else None
+
+    def _sample(self) -> None:
+        # A reading covers the time before it, so the first is of the first half.
+        for read in self._readers:
+            read()
+        ended = False
+        while not ended:
+            ended = self._ended.wait(_SAMPLE_SECONDS)
+            self._samples += [read() for read in self._readers]

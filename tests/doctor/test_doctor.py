@@ -135,13 +135,12 @@ def test_the_step_rate_leaves_out_the_epoch_that_compiles():
     assert steps_per_second(epochs) == 4
 
 
-def test_busy_is_the_mean_utilisation_of_the_visible_gpus_after_the_first_epoch(machine, monkeypatch):
+def test_busy_is_the_mean_utilisation_of_the_visible_gpus_in_the_second_half(machine, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     meter = BusyMeter(gpus=2)
     meter.on_step(0.1)
     assert meter.percent() is None
-    meter.on_epoch(Epoch(step=1, ended=0, metrics={}))
-    meter.on_step(0.2)
+    meter.on_step(1.0)
     assert meter.percent() == 40
 
 

@@ -15,9 +15,9 @@ from segtrial.networks.runtime import has_gpu, tf
 from segtrial.settings import DefaultMethod
 from segtrial.system import nvidia
 from segtrial.system.machine import quota_cores, usable_cores
-from segtrial.training import base_learner as descent
+from segtrial.training import base_learner
 from segtrial.training.methods import find_method
-from segtrial.training.patches import sampler as drawing
+from segtrial.training.patches import sampler
 from segtrial.training.records import TeacherFindings
 from segtrial.training.stream import Stream
 from tests.support import EXAMPLES, learner_for, losses_of, set_up, tiny, write_plugin
@@ -85,7 +85,7 @@ def test_only_a_step_that_xla_cannot_compile_is_tried_without(
         """
     settings = tiny(plugins=write_plugin(tmp_path, body), loss="on-the-host", precision="float32")
     *_, card, patches = set_up(phantoms, workspace, settings)
-    monkeypatch.setattr(descent, "has_gpu", lambda: True)
+    monkeypatch.setattr(base_learner, "has_gpu", lambda: True)
     assert np.isfinite(losses_of(learner_for(card, settings), [patches.group(0)], 0.5, 0.01)["on-the-host"])
     assert "XLA cannot compile" in warnings_logged.pop()
 
@@ -189,7 +189,7 @@ if __name__ == "__main__":
     print("prefetch")
 
     # With its patches made on both devices too, as on two GPUs.
-    drawing.has_gpu = lambda: True
+    sampler.has_gpu = lambda: True
     own = {"method": "entropy", "loss": "focal", "network": {"name": "small"}, "plugins": EXAMPLES / "plugin.py"}
     prepared = library.prepare(sys.argv[1], tiny(**own), workspace=sys.argv[2])
     trained = library.train_model(prepared, Path(sys.argv[2]) / "plug-in")

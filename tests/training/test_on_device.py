@@ -7,7 +7,7 @@ import pytest
 
 from segtrial import library
 from segtrial.networks.runtime import tf
-from segtrial.training.patches import sampler as drawing
+from segtrial.training.patches import sampler
 from segtrial.training.patches.augment import IntensityChange
 from segtrial.training.records import TeacherFindings
 from segtrial.training.stream import Stream
@@ -36,7 +36,7 @@ def first_groups(patches, first, count, guidance=None):
     ],
 )
 def test_the_device_makes_the_same_groups_as_the_host(data, workspace, monkeypatch, changes, known, fits):
-    monkeypatch.setattr(drawing, "resident_scan_bytes", lambda: 2**30 if fits else 0)
+    monkeypatch.setattr(sampler, "resident_scan_bytes", lambda: 2**30 if fits else 0)
     monkeypatch.setattr(IntensityChange, "noise_deviation", lambda self: np.float32(0))
     write_cases(data, 3, shape=(60, 20, 12))
     for path in (data / "images").iterdir():
@@ -67,7 +67,7 @@ def test_the_device_makes_the_same_groups_as_the_host(data, workspace, monkeypat
 def test_what_xla_does_not_compile_has_a_gpu_kernel_for_its_types(data, workspace, monkeypatch):
     from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
-    monkeypatch.setattr(drawing, "resident_scan_bytes", lambda: 0)
+    monkeypatch.setattr(sampler, "resident_scan_bytes", lambda: 0)
     settings = tiny(method="self-training", labelled=1, spacing=[1, 1, 1])
     *_, patches = set_up(write_cases(data), workspace, settings, on_device=True)
     padding = tf.function(lambda cuts: patches._augmenter.with_voxels(cuts, ""), autograph=False)
@@ -94,8 +94,8 @@ def test_noise_has_its_strength_and_is_a_function_of_seed_and_step(phantoms, wor
 
 
 def test_a_run_learns_from_the_device_s_groups(data, workspace, tmp_path, monkeypatch):
-    monkeypatch.setattr(drawing, "has_gpu", lambda: True)
-    monkeypatch.setattr(drawing.on_host, "make_group", None)
+    monkeypatch.setattr(sampler, "has_gpu", lambda: True)
+    monkeypatch.setattr(sampler.on_host, "make_group", None)
     settings = tiny(
         steps=60,
         epoch_steps=30,
