@@ -34,6 +34,8 @@ CONTEXT_FRACTION, CONTEXT_MM = 0.45, 200.0
 """A patch should span this fraction of the scan on each axis, but need not exceed these millimetres."""
 CONTEXT_VOXELS, CONTEXT_SLICES = 64, 4
 """It should also span this many of the finest voxels, or of thick slices."""
+_LARGE_PATCH = 128**3
+"""A wider network is worth more than a patch of over this many voxels, which is the size of nnU-Net's."""
 _ROUNDING_SLACK = 1.1
 _BATCH = {2: (8, 64), 3: (2, 8)}
 """The least and the greatest batch, by dimensions."""
@@ -137,13 +139,13 @@ def make_plan(
         room = memory_bytes / (_ROUNDING_SLACK * (settings.batch or least_batch) * training_bytes((1, 1, 1), levels))
         return levels, wanted, min(max(step_flops / voxel_flops, needed), room)
 
-    def fits(spacing: np.ndarray, tier: NetworkSize) -> bool:
+    def fits(spacing: np.ndarray, tier: NetworkSize, enough_voxels: float = math.inf) -> bool:
         _, wanted, voxels = design(spacing, tier)
-        return bool(wanted.prod() <= voxels)
+        return bool(min(wanted.prod(), enough_voxels) <= voxels)
 
     spacings = list(_spacings(found, settings))
     spacing = next((spacing for spacing in spacings if fits(spacing, NETWORK_SIZES[0])), spacings[-1])
-    affordable = [tier for tier in NETWORK_SIZES if spacing is spacings[0] and fits(spacing, tier)]
+    affordable = [tier for tier in NETWORK_SIZES if spacing is spacings[0] and fits(spacing, tier, _LARGE_PATCH)]
     levels, wanted, voxels = design(spacing, affordable[-1] if affordable else NETWORK_SIZES[0])
     network = _network(settings, levels)
     if found.slice_axis is not None and network.multiple[found.slice_axis] > 1 and not network.abilities.planned_levels:

@@ -197,7 +197,7 @@ def test_a_function_at_the_prompt_is_known_by_the_values_that_it_uses():
     script = """
 import numpy as np
 from segtrial import extend
-from segtrial.config import Settings
+from segtrial.settings import Settings
 from segtrial.training.plugins_used import plugin_digest
 
 def weighted(x):

@@ -17,6 +17,7 @@ from segtrial.data.scans import read_image
 from segtrial.data.survey import survey_data
 from segtrial.errors import InputError
 from segtrial.models.saved import SavedModel
+from segtrial.planning.budget import Budget
 from segtrial.registration import placing, planning
 from segtrial.registration.applying import align, warped_image
 from segtrial.registration.model import RegistrationModel
@@ -287,6 +288,6 @@ def test_scans_too_large_for_memory_get_a_coarser_grid_and_a_note(data, workspac
     monkeypatch.setattr(planning, "free_memory", lambda: 2e9)
     monkeypatch.setattr(planning.logger, "info", lambda text, *values: notes.append(text % values))
     notes = []
-    plan = planning.plan_grid([image], 0, Settings(steps=1, spacing=(2, 2, 2)), workspace)
+    plan = planning.plan_grid([image], 0, Settings(spacing=(2, 2, 2)), Budget(steps=1), workspace)
     assert 0.4e6 < np.prod(plan.patch) <= 1e6
     assert "would not fit in memory" in notes[0]

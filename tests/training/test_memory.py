@@ -22,7 +22,7 @@ def small_gpu(monkeypatch):
         return plan.batch * math.prod(plan.patch) <= 12_000
 
     monkeypatch.setattr(memory, "has_gpu", lambda: True)
-    monkeypatch.setattr(memory, "step_memory_bytes", lambda: 2**27)
+    monkeypatch.setattr(memory, "step_memory_bytes", lambda: 2**25)
     monkeypatch.setattr(memory, "_LEAST_BYTES", 2**16)
     monkeypatch.setattr(memory, "in_own_process", trial)
     return tried
