@@ -36,9 +36,14 @@ class LabelStatistics(Frozen):
     """It often touched the scan's edge."""
 
 
+def _with_organs(card: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 did not tell organs from lesions. What it post-processed, it took for organs."""
+    return card | {"organs": card["keep_largest"]}
+
+
 class ModelCard(Stored):
-    VERSION = 2
-    MIGRATIONS = {1: format_1.migrate_card}
+    VERSION = 3
+    MIGRATIONS = {1: format_1.migrate_card, 2: _with_organs}
 
     stages: Annotated[tuple[Stage, ...], Field(min_length=1, max_length=2)]
     """The last one draws the mask. One before it is the locator, which places the box in which the last one works."""
@@ -62,6 +67,12 @@ class ModelCard(Stored):
     """Which channels of the training scans were CT, however they were normalised. Empty if that is unknown."""
     usual: dict[int, LabelStatistics] = {}
     """By the numbers of `labels.scored`. Models of format 1 and of other tools have none."""
+    organs: tuple[int, ...] = ()
+    """The mask values that are organs. All others are treated as lesions."""
+    channel_names: tuple[str, ...] = ()
+    """Each channel's name, such as FLAIR. Empty if the training data named none, and in models before format 3."""
+    usual_centre: tuple[float, ...] = ()
+    """Where the training masks' foreground lay, as fractions of the scan along the model's axes. Empty if unknown."""
 
     @property
     def plan(self) -> Plan:

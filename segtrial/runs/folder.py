@@ -13,7 +13,7 @@ from segtrial.data.splits import Split
 from segtrial.errors import InputError
 from segtrial.runs.results import RunSummary, learning_curve
 from segtrial.settings import Settings
-from segtrial.storage.records import Stored, digest
+from segtrial.storage.records import Stored, digest, same_values
 from segtrial.storage.workspace import Workspace
 from segtrial.training.plugins_used import plugin_digest
 from segtrial.training.records import CHECKPOINT_FILE, MODEL_FOLDER, RECIPE_FILE, RecipeFile, RunData
@@ -29,8 +29,8 @@ def _without_outcomes(run: dict[str, Any]) -> dict[str, Any]:
 class RunRecord(Stored):
     """What a run was started with, and its run in MLflow."""
 
-    VERSION = 2
-    MIGRATIONS = {1: _without_outcomes}
+    VERSION = 3
+    MIGRATIONS = {1: _without_outcomes, 2: same_values}
 
     data: Path
     data_digest: str

@@ -126,7 +126,7 @@ class Sweep(SettingsSection):
     """A candidate that needs more memory than this is stopped. Four fifths of the free memory if empty."""
 
 
-# `Settings` has these four fields too.
+# `Settings` has these fields too.
 SubjectPattern = Annotated[
     Pattern | None,
     Field(
@@ -145,6 +145,13 @@ IgnoreValueSetting = Annotated[
 EmptySlices = Annotated[
     Literal["background", "unknown"], Field(description="What a mask's slices are when nothing is drawn in them.")
 ]
+Organs = Annotated[
+    Annotated[tuple[Count, ...], CommaSeparated] | None,
+    Field(description="The mask values that are organs; all others are treated as lesions. Decided for you if empty."),
+]
+UseTestScans = Annotated[
+    bool, Field(description="Also learn from the unlabelled scans of a test folder, such as imagesTs.")
+]
 
 
 class Reading(SettingsSection):
@@ -154,3 +161,5 @@ class Reading(SettingsSection):
     segments: Segments = ()
     ignore_value: IgnoreValueSetting = None
     empty_slices: EmptySlices = "background"
+    organs: Organs = None
+    use_test_scans: UseTestScans = False

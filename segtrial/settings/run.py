@@ -11,9 +11,11 @@ from segtrial.settings.groups import (
     EmptySlices,
     IgnoreValueSetting,
     Network,
+    Organs,
     Reading,
     Segments,
     SubjectPattern,
+    UseTestScans,
     Window,
 )
 from segtrial.settings.types import (
@@ -78,6 +80,8 @@ class Settings(Frozen):
     segments: Segments = ()
     ignore_value: IgnoreValueSetting = None
     empty_slices: EmptySlices = "background"
+    organs: Organs = None
+    use_test_scans: UseTestScans = False
     tuning_cases: int = Field(default=0, ge=0)
     """How many labelled cases are set aside to choose the post-processing. They count towards `labelled`."""
     dimensions: Annotated[Literal[2, 3], BeforeValidator(whole_number)] = 3

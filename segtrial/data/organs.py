@@ -1,0 +1,199 @@
+"""Tell an organ from a lesion, once for each label.
+
+An organ occurs once in every scan, so a second one may be deleted, or taught as background. Doing that to a lesion
+gives a wrong result, while treating an organ as a lesion only loses some accuracy. So any doubt counts for a lesion.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+from scipy import ndimage
+
+from segtrial.data.boxes import corners
+from segtrial.data.components import in_one_piece, largest_cluster_fraction
+from segtrial.data.facts import CaseFacts, cached_mask, volume_ml
+from segtrial.data.geometry import bounding_box
+from segtrial.data.labels import LabelEncoding
+from segtrial.data.partial import completed
+from segtrial.errors import InputError
+from segtrial.settings.types import Frozen
+from segtrial.storage.workspace import Workspace
+
+_ENOUGH_SCANS, _MOST_INSPECTED = 5, 30
+"""In fewer scans than the first, lesions may be single and alike by chance."""
+_MOST_ABSENT = 0.05
+"""An organ may be missing from this fraction of the masks, as after surgery or by an oversight."""
+_MOST_LOG_VOLUME_SD, _MOST_LOG_VOLUME_SD_IF_NAMED = 0.65, 1.0
+"""Organs were measured at 0.1 to 0.45, and lesions at 0.9 and more. Organs that fill and empty lie between."""
+_MOST_SHIFT_OF_OWN_SIZE, _MOST_SHIFT_OF_SCAN = 0.45, 0.08
+"""The standard deviation of an organ's centre, as fractions of its own extent and of the scan's."""
+
+_LESION_WORDS = re.compile(
+    r"lesion|tumou?r|cancer|carcinom|sarcom|lymphom|adenom|gliom|glioblast|meningiom|schwannom|neoplas|metasta|nodul|"
+    r"infarct|isch[ae]+mi|stroke|h[ae]+morrh|h[ae]+matom|bleed|o?edema|necro|enhanc|cyst|polyp|plaque|calcif|aneurysm|"
+    r"thromb|embol|scar\b|fibros|abscess|stone|fracture|hyperintens|infect|\b(mass|mets?|nodes?|wmh|[gcpi]tv[a-z]?)\b"
+)
+_ORGAN_WORDS = re.compile(
+    r"liver|spleen|pancrea|kidney|adrenal|bladder|stomach|duoden|o?esophag|rectum|prostat|uterus|heart|atri(um|al)|"
+    r"ventric|myocard|aorta|cava|trachea|lung|brain|cerebell|hippocamp|thalam|amygdal|putamen|caudate|spinal|parotid|"
+    r"mandib|thyroid|larynx|pharyn|cochlea|chiasm|optic|pituitar|femur|femoral|tibia|patella|humerus|sternum|sacrum|"
+    r"\b(lv|rv|la|ra|myo|cord|eye|lens)\b"
+)
+
+
+class LabelKind(Frozen):
+    """The decision on one label."""
+
+    label: int
+    """Its value in predicted masks."""
+    name: str
+    kind: Literal["organ", "lesion"]
+    reason: str
+    """A clause that can follow "because"."""
+    undecided: bool = False
+    """It looks like an organ, but in too few masks. Predictions on unlabelled scans may still show that it is one."""
+
+    def __str__(self) -> str:
+        verdict = "is an organ" if self.kind == "organ" else "is treated as a lesion"
+        return f"'{self.name}' {verdict}, because {self.reason}."
+
+
+@dataclass(frozen=True)
+class Occurrence:
+    """One label in one mask. Each array has an entry for each axis."""
+
+    volume_ml: float
+    connected: float
+    """The fraction of it that lies in its largest 26-connected piece."""
+    clustered: float
+    """The same for its largest cluster, which bridges small gaps."""
+    offset_mm: np.ndarray
+    """From the scan's centre to its own."""
+    extent_mm: np.ndarray
+    scan_mm: np.ndarray
+
+    @classmethod
+    def of(cls, mask: np.ndarray, spacing_mm: Sequence[float]) -> Self | None:
+        """Measure a boolean (x, y, z) mask. None if it is empty."""
+        if (box := bounding_box(mask)) is None:
+            return None
+        own, spacing = mask[box], np.asarray(spacing_mm)
+        pieces = np.bincount(ndimage.label(own, np.ones((3, 3, 3)))[0][own])
+        return cls(
+            volume_ml=pieces.sum() * math.prod(spacing_mm) / 1000,
+            connected=pieces.max() / pieces.sum(),
+            clustered=largest_cluster_fraction(own, spacing_mm) if len(pieces) > 2 else 1.0,
+            offset_mm=(np.mean(corners(box), axis=0) - np.divide(mask.shape, 2)) * spacing,
+            extent_mm=own.shape * spacing,
+            scan_mm=mask.shape * spacing,
+        )
+
+
+def label_kinds(
+    cases: Sequence[CaseFacts], labels: LabelEncoding, workspace: Workspace, organs: Sequence[int] | None = None
+) -> tuple[LabelKind, ...]:
+    """Decide each label's kind from the masks of these cases. `organs` is the setting of that name."""
+    values = [label.value for label in labels]
+    if organs is not None:
+        if unknown := sorted(set(organs) - set(values)):
+            raise InputError(f"organs names {unknown}, but the labels' values are {values}.")
+        reason = "the setting organs says so"
+        return tuple(_kind(each.value, each.name, each.value in organs, reason) for each in labels)
+    found, kinds = occurrences(cases, labels, workspace), []
+    for label in labels:
+        # Where some slices are unknown, a small structure may lie between the drawn ones.
+        whole = [
+            case for case in cases if case.mask and case.mask.covers(label.values) and case.mask.known_fraction == 1
+        ]
+        absent = sum(not volume_ml(case, label.values) for case in whole)
+        kinds.append(judge(label.value, label.name, found[label.value], absent, len(whole)))
+    return tuple(kinds)
+
+
+def occurrences(cases: Sequence[CaseFacts], labels: LabelEncoding, workspace: Workspace) -> dict[int, list[Occurrence]]:
+    """By each label's value, its measurements in a sample of the masks that hold it."""
+    found: dict[int, list[Occurrence]] = {label.value: [] for label in labels}
+    # By content, so that the sample does not depend on the files' names.
+    for case in sorted(cases, key=lambda case: case.image.digest):
+        wanted = [each for each in labels if len(found[each.value]) < _MOST_INSPECTED and volume_ml(case, each.values)]
+        if wanted:
+            classes = labels.to_classes(completed(*cached_mask(case, workspace), case.image.spacing))
+            for index, label in enumerate(labels, start=1):
+                if label in wanted and (occurrence := Occurrence.of(classes == index, case.image.spacing)):
+                    found[label.value].append(occurrence)
+    return found
+
+
+def judge(value: int, name: str, found: Sequence[Occurrence], absent: int, masks: int) -> LabelKind:
+    """Decide on a label that `absent` of `masks` whole masks lack, from its measurements in the others."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W\d_]+", " ", name).lower()
+    if _LESION_WORDS.search(words):
+        return _kind(value, name, False, "its name is that of a lesion")
+    named = bool(_ORGAN_WORDS.search(words))
+    if not found:
+        return _kind(value, name, False, "no mask holds it")
+    if absent > _MOST_ABSENT * masks:
+        return _kind(value, name, False, f"{absent} of {masks} masks lack it")
+    # A thin organ falls apart where the voxels are large.
+    if not in_one_piece([each.clustered if named else each.connected for each in found]):
+        return _kind(value, name, False, "it is often in several pieces")
+    if len(found) < _ENOUGH_SCANS:
+        if named:
+            return _kind(value, name, True, f"it has an organ's name, and is in one piece in {len(found)} mask(s)")
+        reason = f"{len(found)} mask(s) are too few to show that it is an organ"
+        return LabelKind(label=value, name=name, kind="lesion", reason=reason, undecided=True)
+    if difference := _difference(found, named):
+        return _kind(value, name, False, f"its {difference} differs widely between the masks")
+    return _kind(value, name, True, "it is in every mask, in one piece, and alike in size and place")
+
+
+def with_predictions(kind: LabelKind, drawn: Sequence[Occurrence], predicted: Sequence[Occurrence | None]) -> LabelKind:
+    """Settle an undecided label with its largest cluster in each of some predicted masks, or None where it is absent.
+
+    A model that has seen few masks also marks look-alikes, so further clusters prove nothing. But it finds an organ in
+    the same place each time, and a lesion wherever that lies.
+    """
+    found = [each for each in predicted if each]
+    if len(drawn) + len(found) < _ENOUGH_SCANS:
+        return kind
+    if len(found) < 0.75 * len(predicted):
+        return _kind(kind.label, kind.name, False, "many of the masks predicted for unlabelled scans lack it")
+    if difference := _difference([*drawn, *found], named=False, spread=_robust_sd):
+        return _kind(kind.label, kind.name, False, f"its {difference} differs widely between the predicted masks")
+    return _kind(kind.label, kind.name, True, f"it is alike in size and place in {len(found)} predicted masks too")
+
+
+def organ_values(kinds: Sequence[LabelKind]) -> tuple[int, ...]:
+    return tuple(each.label for each in kinds if each.kind == "organ")
+
+
+def _sd(values: np.ndarray) -> np.ndarray:
+    return np.std(values, axis=0, ddof=1)
+
+
+def _robust_sd(values: np.ndarray) -> np.ndarray:
+    """The standard deviation that the interquartile range implies, which a few wrong predictions do not change."""
+    return np.subtract(*np.percentile(values, [75, 25], axis=0)) / 1.349
+
+
+def _difference(
+    found: Sequence[Occurrence], named: bool, spread: Callable[[np.ndarray], np.ndarray] = _sd
+) -> str | None:
+    """`size` or `place`, if that differs between scans more than an organ's does."""
+    if spread(np.log([each.volume_ml for each in found])) > (
+        _MOST_LOG_VOLUME_SD_IF_NAMED if named else _MOST_LOG_VOLUME_SD
+    ):
+        return "size"
+    shift = spread(np.array([each.offset_mm for each in found]))
+    own, scan = (np.median([getattr(each, name) for each in found], axis=0) for name in ("extent_mm", "scan_mm"))
+    # The middle axis counts, since along one of them scans often cover different lengths of the body.
+    moves = np.median(shift / own) > _MOST_SHIFT_OF_OWN_SIZE or np.median(shift / scan) > _MOST_SHIFT_OF_SCAN
+    return "place" if moves and not named else None
+
+
+def _kind(value: int, name: str, organ: bool, reason: str) -> LabelKind:
+    return LabelKind(label=value, name=name, kind="organ" if organ else "lesion", reason=reason)
