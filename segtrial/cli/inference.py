@@ -150,10 +150,9 @@ def score(
     config: Config = None,
     common: CommonFlags = CommonFlags(),
 ) -> None:
-    """Compute Dice, HD95, ASSD, NSD and volume error between two folders of masks."""
-    settings = load_settings(
-        config, require_only_keys(pairs, "labels", "segments", "ignore_value", "empty_slices", "tolerance_mm"), {}
-    )
+    """Compute Dice, HD95, ASSD, NSD, volume error and lesion scores between two folders of masks."""
+    keys = ("labels", "organs", "segments", "ignore_value", "empty_slices", "tolerance_mm")
+    settings = load_settings(config, require_only_keys(pairs, *keys), {})
     # The flag bypasses the settings, because they refuse a tolerance of 0, which is valid here.
     tolerance_mm = settings.tolerance_mm if tolerance_mm is None else tolerance_mm
     result = api.score(predictions, references, tolerance_mm, settings.labels, reading=settings.reading, csv=csv)

@@ -63,14 +63,21 @@ def print_json(result: Any) -> None:
 def scores(
     result: ScoreResult, common: CommonFlags, facts: Mapping[str, object] | None = None, volumes: bool = False
 ) -> None:
-    from segtrial.reporting.tables import label_rows
+    from segtrial.reporting.tables import label_rows, lesion_rows, size_rows
 
-    cases = len({row.case for row in result.cases})
-    counts = "{missed:.0f} with one mask empty (Dice 0), {both_empty:.0f} left out with both empty"
+    # A scan with two empty masks has no row, but it is among a label's scans.
+    scans = [label.detection.scans for label in result.labels if label.detection]
+    cases = max([len({row.case for row in result.cases}), *scans])
+    counts = "{missed:.0f} missed (Dice 0), {both_empty:.0f} left out with both empty"
+    if result.metrics.get("marked_negative_scans"):
+        counts += ", {marked_negative_scans:.0f} left out that only the prediction has"
     if result.metrics.get("partial"):
         counts += ", {partial:.0f} with a partial reference"
     scored = f"{cases} cases; of their labels, {counts.format(**result.metrics)}" if cases else "no case"
-    show(result, common, [label_rows(result, volumes)], {"Scored": scored, **(facts or {})})
+    # One bin of sizes would only repeat the label's row.
+    varied = {name: each for name, each in result.lesions().items() if len(each.by_size) > 1}
+    tables = [label_rows(result, volumes), lesion_rows(result.lesions()), size_rows(varied)]
+    show(result, common, tables, {"Scored": scored, **(facts or {})})
 
 
 def training(result: TrainResult, common: CommonFlags) -> None:
@@ -80,7 +87,7 @@ def training(result: TrainResult, common: CommonFlags) -> None:
 
 def comparison(result: CompareResult, common: CommonFlags) -> None:
     from segtrial.reporting.report import by_heading, reading_notes
-    from segtrial.reporting.tables import method_rows
+    from segtrial.reporting.tables import method_lesion_rows, method_rows
 
     notes = [
         "\n  ".join([f"{heading}:", *(contrast.text for contrast in contrasts)])
@@ -90,13 +97,15 @@ def comparison(result: CompareResult, common: CommonFlags) -> None:
     show(
         result,
         common,
-        [method_rows(result.methods)],
+        [method_rows(result.methods), method_lesion_rows(result.methods)],
         facts,
         [*notes, *reading_notes(result.verdicts, result.matched_by), ""],
     )
 
 
 def tuning(result: TuneResult, common: CommonFlags) -> None:
+    from segtrial.tuning.candidates import candidate_rows
+
     own, best = result.candidates[0], result.recommended
     gain = f"; {own.seconds / best.seconds:.1f}x the speed of the first" if own.seconds and best.seconds else ""
     facts = {
@@ -104,7 +113,7 @@ def tuning(result: TuneResult, common: CommonFlags) -> None:
         "Recommended": best.name + gain,
         "Use it": f"give validate or predict -c {shlex.quote(str(result.settings))}",
     }
-    show(result, common, [[each.row() for each in result.candidates]], facts | where(result.run_url, common))
+    show(result, common, [candidate_rows(result.candidates)], facts | where(result.run_url, common))
 
 
 def windows(window: Window) -> str:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from segtrial.comparison.statistics import Difference
 from segtrial.errors import SegtrialError
+from segtrial.evaluation.lesions import Detection
 from segtrial.runs.results import TrainResult
 from segtrial.settings.types import Frozen
 from segtrial.storage.tables import Records, Tabular
@@ -17,7 +18,8 @@ class MethodResult(Frozen):
     labelled: int | None
     variant: str
     runs: int
-    metrics: dict[str, float]
+    metrics: dict[str, float | None]
+    """The lesion figures are no means, but come from the counts of all runs together."""
     steps: float
     train_seconds: float
     labelled_scans: int = 0
@@ -27,6 +29,8 @@ class MethodResult(Frozen):
     dice_sd_runs: float | None = None
     dice_sd_cases: float | None = None
     """Standard deviations: of the runs' Dice, and of the cases' Dice after averaging over labels and seeds."""
+    lesions: dict[str, Detection] = {}
+    """By the name of each label that is a lesion in any run of the comparison, the counts of all runs together."""
 
 
 class Contrast(Frozen):
@@ -66,7 +70,7 @@ class CompareResult(Tabular):
     def tables(self) -> dict[str, Records]:
         arm = {"method", "variant", "labelled", "fold", "seed"}
         return {
-            "methods": [each.model_dump(exclude={"metrics"}) | each.metrics for each in self.methods],
+            "methods": [each.model_dump(exclude={"metrics", "lesions"}) | each.metrics for each in self.methods],
             "runs": [
                 run.model_dump(include=arm | {"steps", "train_seconds", "model_uri", "run_id"}) | run.metrics
                 for run in self.runs

@@ -9,6 +9,7 @@ import numpy as np
 
 from segtrial.comparison.results import CompareResult, Contrast, Failure, MethodResult
 from segtrial.comparison.statistics import Repeat, differences
+from segtrial.evaluation.lesions import Detection, rates_over_labels
 from segtrial.evaluation.scores import mean_metrics
 from segtrial.runs.results import Arm, RunSummary, run_name
 from segtrial.settings.types import Frozen
@@ -73,11 +74,13 @@ class ComparisonSummary(Stored):
         return {arm: grouped[arm] for arm in order}
 
     def methods(self) -> list[MethodResult]:
+        lesions = {name for run in self.runs for name in run.result.lesions()}
         return [
             MethodResult(
                 **arm._asdict(),
                 runs=len(runs),
-                metrics=mean_metrics([run.result.metrics for run in runs]),
+                metrics={**mean_metrics([run.result.metrics for run in runs]), **_lesion_rates(runs, lesions)},
+                lesions={name: counts for name, counts in _detections(runs).items() if name in lesions},
                 steps=float(np.mean([run.result.steps for run in runs])),
                 train_seconds=float(np.mean([run.result.train_seconds for run in runs])),
                 labelled_scans=labelled_scans(runs),
@@ -146,7 +149,8 @@ def case_dice(runs: Sequence[RunSummary]) -> dict[tuple[str, int], float]:
     found = defaultdict(list)
     for run in runs:
         for row in run.result.cases:
-            found[row.case, run.result.seed].append(row.dice)
+            if row.dice is not None:
+                found[row.case, run.result.seed].append(row.dice)
     return {key: float(np.mean(values)) for key, values in found.items()}
 
 
@@ -165,6 +169,21 @@ def labelled_scans(runs: Sequence[RunSummary]) -> int:
 def deviation(values: Sequence[float]) -> float | None:
     """The sample's standard deviation, which one value does not have."""
     return float(np.std(values, ddof=1)) if len(values) > 1 else None
+
+
+def _detections(runs: Sequence[RunSummary]) -> dict[str, Detection]:
+    """By each label's name, the counts of the runs that have them, together."""
+    found = defaultdict(list)
+    for label in (label for run in runs for label in run.result.labels):
+        if label.detection:
+            found[label.name].append(label.detection)
+    return {name: Detection.pooled(parts) for name, parts in found.items()}
+
+
+def _lesion_rates(runs: Sequence[RunSummary], lesions: set[str]) -> dict[str, float | None]:
+    """The lesion figures of the labels named in `lesions`, or of all labels if it is empty."""
+    pooled = [counts for name, counts in _detections(runs).items() if name in lesions or not lesions]
+    return rates_over_labels(pooled, max((counts.scans for counts in pooled), default=0))
 
 
 def _dice_by_repeat(runs: Sequence[RunSummary]) -> dict[Repeat, float]:

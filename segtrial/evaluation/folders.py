@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from segtrial.data.canvas import Canvas
 from segtrial.data.cases import Case
 from segtrial.data.findings import Finding, summed
@@ -14,8 +16,11 @@ from segtrial.data.labels import Label, LabelEncoding, Region
 from segtrial.data.layouts.index import Index, read_index
 from segtrial.data.layouts.masks_only import pair_masks
 from segtrial.data.masks import Mask, is_untouched_prediction, read_case_mask
+from segtrial.data.organs import Occurrence, judge, organ_values
+from segtrial.data.partial import completed
 from segtrial.data.scans import canvas_of, value_counts
 from segtrial.errors import FileError, InputError
+from segtrial.evaluation.lesions import lesion_numbers
 from segtrial.evaluation.scores import CaseScore, Scores, score_case
 from segtrial.evaluation.suspicions import partial_notes
 from segtrial.settings import Reading
@@ -41,6 +46,7 @@ def score_folders(
     regions = () if chosen else found.regions
     seen: set[int] = set()
     predicted: set[int] = set()
+    evidence = _OrganEvidence(chosen)
 
     def score(pair: tuple[Case, Case]) -> list[CaseScore]:
         try:
@@ -53,6 +59,8 @@ def score_folders(
         )
         predicted.update(own := value_counts(ours))
         seen.update(values := sorted(own | value_counts(theirs)))
+        if reading.organs is None:
+            evidence.add(pair[1], theirs, reference.known, grid.spacing)
         scored = regions or [Region(name="", values=(value,), number=value) for value in values]
         drawn = [region for region in scored if _is_drawn(region, chosen, pair[1])]
         return score_case(pair[1].name, ours, theirs, drawn, grid.spacing, tolerance_mm, reference.known)
@@ -70,8 +78,12 @@ def score_folders(
     for note in found.notes:
         logger.info("%s", note)
     listed = regions or [Region(name=name, values=(value,), number=value) for value, name in names.items()]
+    named = {*names, *(() if chosen else found.label_names or ())}
+    if unknown := sorted(set(reading.organs or ()) - named):
+        raise InputError(f"organs names {unknown}, but the labels' values are {sorted(named)}.")
     scores = Scores(
-        undrawn=sum(not _is_drawn(region, chosen, reference) for region in listed for _, reference in pairs),
+        undrawn={region.number: sum(not _is_drawn(region, chosen, case) for _, case in pairs) for region in listed},
+        lesion_labels=lesion_numbers(listed, evidence.organs(names) if reading.organs is None else reading.organs),
         cases=tuple(rows),
         label_names={region.number: region.name for region in regions} or names,
         scored_cases=tuple(reference.name for _, reference in pairs),
@@ -80,6 +92,29 @@ def score_folders(
     for note in notes:
         logger.warning("%s", note)
     return scores.model_copy(update={"warnings": notes})
+
+
+class _OrganEvidence:
+    """What the references show of each label. It is gathered while they are scored, so that none is read twice."""
+
+    def __init__(self, chosen: LabelEncoding) -> None:
+        self.chosen = chosen
+        self.masks: list[tuple[Case, bool, dict[int, Occurrence | None]]] = []
+        """Each reference, whether all its voxels are known, and the labels that it holds."""
+
+    def add(self, case: Case, mask: np.ndarray, known: np.ndarray | None, spacing_mm: Sequence[float]) -> None:
+        filled = completed(mask, known, spacing_mm)
+        held = {value: Occurrence.of(filled == value, spacing_mm) for value in value_counts(mask)}
+        self.masks.append((case, known is None, held))
+
+    def organs(self, names: Mapping[int, str]) -> tuple[int, ...]:
+        kinds = []
+        for value, name in names.items():
+            region = Region(name=name, values=(value,), number=value)
+            found = [occurrence for *_, held in self.masks if (occurrence := held.get(value))]
+            whole = [held for case, known, held in self.masks if known and _is_drawn(region, self.chosen, case)]
+            kinds.append(judge(value, name, found, sum(value not in held for held in whole), len(whole)))
+        return organ_values(kinds)
 
 
 def _is_drawn(region: Region, chosen: LabelEncoding, reference: Case) -> bool:

@@ -20,8 +20,6 @@ class Metrics:
     reference_ml: float
     missed: bool = False
     """Exactly one of the two masks is empty."""
-    partial: bool = False
-    """Only some voxels were known. All figures are of those, which do not show where the borders run."""
 
 
 def dice(predicted: np.ndarray, reference: np.ndarray) -> float | None:
@@ -58,15 +56,12 @@ def measure(
     )
 
 
-def measure_known(
-    predicted: np.ndarray, reference: np.ndarray, known: np.ndarray, spacing_mm: Sequence[float]
-) -> Metrics | None:
-    """Like `measure`, from the known voxels alone."""
-    predicted, reference = predicted & known, reference & known
+def measure_overlap(predicted: np.ndarray, reference: np.ndarray, spacing_mm: Sequence[float]) -> Metrics | None:
+    """Like `measure`, without the distances."""
     if (overlap := dice(predicted, reference)) is None:
         return None
     ours, theirs = (float(np.count_nonzero(mask) * np.prod(spacing_mm) / 1000) for mask in (predicted, reference))
-    return Metrics(overlap, None, None, None, ours, theirs, missed=not (ours and theirs), partial=True)
+    return Metrics(overlap, None, None, None, ours, theirs, missed=not (ours and theirs))
 
 
 def _border(mask: np.ndarray, axes: np.ndarray) -> np.ndarray:

@@ -3,33 +3,57 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from typing import Self
 
 import numpy as np
 from pydantic import Field
 
 from segtrial.data.labels import Region
-from segtrial.evaluation.metrics import measure, measure_known
+from segtrial.evaluation.lesions import (
+    NEGATIVE_METRICS,
+    Detection,
+    SizeBin,
+    count_lesions,
+    merged_bins,
+    rates_over_labels,
+    total_counts,
+)
+from segtrial.evaluation.metrics import measure, measure_overlap
 from segtrial.settings.types import Frozen
 from segtrial.storage.tables import Records, Tabular
 
 METRICS = ("dice", "hd95_mm", "assd_mm", "nsd", "volume_error_ml")
+_WITHOUT_REFERENCE = {"dice": None, "hd95_mm": None, "assd_mm": None, "nsd": None, "missed": False}
+"""A false positive of one voxel would score as badly as a missed organ, so such scans are counted apart."""
 
 
 class CaseScore(Frozen):
     case: str
     label: int
     """The label's value in the masks."""
-    dice: float
+    dice: float | None
+    """None, like the distances, if the reference lacks the label."""
     hd95_mm: float | None
     assd_mm: float | None
     nsd: float | None
     predicted_ml: float
     reference_ml: float
     missed: bool
+    """The reference has the label and the prediction lacks it."""
     partial: bool = False
-    """The reference has unknown voxels. Dice and the volumes are of the known ones, and there are no distances."""
+    """The reference has unknown voxels. All figures are of the known ones, and there are no distances."""
     volume_error_ml: float | None = None
     """Predicted less reference. A partial reference gives none."""
+    reference_lesions: int | None = None
+    found_lesions: int | None = None
+    predicted_lesions: int | None = None
+    false_lesions: int | None = None
+    """These four are as in `LesionCounts`. Runs that were stored without them have None."""
+    lesions_by_size: tuple[SizeBin, ...] = ()
+
+    def row(self, label_name: str) -> dict[str, object]:
+        """Its figures as one line of a table."""
+        return self.model_dump(exclude={"lesions_by_size"}) | {"label_name": label_name}
 
 
 class BoxScore(Frozen):
@@ -47,68 +71,133 @@ class Scores(Frozen):
     scored_cases: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     boxes: tuple[BoxScore, ...] = ()
-    undrawn: int = 0
-    """The pairs of a case and a label that were not scored, since nobody drew that label there."""
+    undrawn: dict[int, int] = {}
+    """By label, how many cases were not scored, since nobody drew it there."""
+    lesion_labels: tuple[int, ...] = ()
+    """The labels that are not organs."""
     pictures: dict[str, bytes] = Field(default={}, repr=False, exclude=True)
     """PNGs of the worst, median and best case, if they were asked for."""
 
     def by_label(self) -> dict[int, dict[str, float]]:
-        """Each label's means over cases. A label that is in no mask has none."""
-        rows = _grouped(self.cases, "label")
-        return {label: _means(rows[label]) for label in sorted(rows)}
+        """Each label's means over the cases whose reference has it. A label that is in no reference has none."""
+        return _means_by(self.cases, "label")
 
-    def summary(self) -> dict[str, float]:
-        """The mean over labels of the mean over cases, with the counts of misses and of pairs left out."""
-        labels = self.by_label().values()
+    def mean_dice(self) -> float | None:
+        return mean_metrics(list(self.by_label().values())).get("dice")
+
+    def detections(self) -> dict[int, Detection]:
+        """Each label's lesions and false positives, pooled over the cases."""
+        return {label: self._detection(label) for label in sorted(self.label_names)}
+
+    def summary(self) -> dict[str, float | None]:
+        """The mean over labels of the mean over cases, the lesion figures, and the counts of pairs set apart."""
+        detections, undrawn = self.detections(), sum(self.undrawn.values())
+        pooled = [detections[label] for label in self.lesion_labels or detections]
         counts = {
             "missed": sum(row.missed for row in self.cases),
-            "both_empty": len(self.scored_cases) * len(self.label_names) - len(self.cases) - self.undrawn,
+            "both_empty": len(self.scored_cases) * len(self.label_names) - len(self.cases) - undrawn,
+            **{name: sum(getattr(each, name) for each in detections.values()) for name in NEGATIVE_METRICS},
         }
-        if partial := sum(row.partial for row in self.cases) + self.undrawn:
+        if partial := sum(row.partial for row in self.cases) + undrawn:
             counts["partial"] = partial
-        return mean_metrics(list(labels)) | counts
+        means = mean_metrics(list(self.by_label().values()))
+        return {**means, **rates_over_labels(pooled, len(self.scored_cases)), **counts}
 
     def ranked_cases(self) -> list[tuple[str, float]]:
-        """Cases with their mean Dice over labels, worst first."""
-        means = {case: _means(rows)["dice"] for case, rows in _grouped(self.cases, "case").items()}
+        """The cases whose reference has any label, with their mean Dice over labels, worst first."""
+        means = {case: each["dice"] for case, each in _means_by(self.cases, "case").items()}
         return sorted(means.items(), key=lambda item: item[1])
 
     def rows(self) -> list[dict[str, object]]:
-        return [row.model_dump() | {"label_name": self.label_names[row.label]} for row in self.cases]
+        return [row.row(self.label_names[row.label]) for row in self.cases]
+
+    def _detection(self, label: int) -> Detection:
+        rows = [row for row in self.cases if row.label == label]
+        marked = [row for row in rows if not row.reference_ml]
+        scans = len(self.scored_cases) - self.undrawn.get(label, 0)
+        bins = merged_bins(each for row in rows for each in row.lesions_by_size)
+        return Detection(
+            **total_counts(bins),
+            scans=scans,
+            negative_scans=scans - len(rows) + len(marked),
+            marked_negative_scans=len(marked),
+            marked_negative_ml=sum(row.predicted_ml for row in marked),
+            by_size=bins,
+        )
 
 
 class LabelResult(Frozen):
     label: int
     name: str
     metrics: dict[str, float | None]
+    lesion: bool = False
+    """It is treated as a lesion, and not as an organ."""
+    detection: Detection | None = None
+    """The counts behind its lesion figures. Runs that were stored without them have None."""
 
 
 class ScoreResult(Tabular):
     metrics: dict[str, float | int | None]
-    """Means over labels of means over cases, with the counts `missed` and `both_empty`, and `partial` if any are."""
+    """As `Scores.summary` gives them. What is undefined is None."""
     labels: tuple[LabelResult, ...]
     cases: tuple[CaseScore, ...]
     warnings: tuple[str, ...]
 
     def headline(self) -> str:
         if (dice := self.metrics["dice"]) is None:
-            return "No case was scored"
+            return "No reference holds a label" if self.metrics.get("negative_scans") else "No case was scored"
         partial = ", against partial references" if self.metrics.get("partial") else ""
-        return f"Dice {dice:.3f} on {len({row.case for row in self.cases})} case(s){partial}"
+        f1 = self.metrics.get("lesion_f1") if self.lesions() else None
+        lesions = "" if f1 is None else f", lesion F1 {f1:.3f}"
+        cases = {row.case for row in self.cases if row.dice is not None}
+        return f"Dice {dice:.3f} on {len(cases)} case(s){lesions}{partial}"
+
+    def lesions(self) -> dict[str, Detection]:
+        """The counts of the labels that are lesions, by their names."""
+        return {label.name: label.detection for label in self.labels if label.lesion and label.detection}
 
     def tables(self) -> dict[str, Records]:
         names = {label.label: label.name for label in self.labels}
         return {
             "labels": [{"label": label.label, "name": label.name, **label.metrics} for label in self.labels],
-            "cases": [row.model_dump() | {"label_name": names[row.label]} for row in self.cases],
+            "cases": [row.row(names[row.label]) for row in self.cases],
+            "lesion_sizes": size_records(self.lesions()),
         }
+
+    def with_negative_scans_apart(self) -> Self:
+        """Take the scans that lack a label out of its means, which runs stored in the first format did not."""
+        if all(row.reference_ml or row.dice is None for row in self.cases):
+            return self
+        cases = tuple(row if row.reference_ml else row.model_copy(update=_WITHOUT_REFERENCE) for row in self.cases)
+        means, undefined = _means_by(cases, "label"), dict.fromkeys(METRICS)
+        labels = [each.model_copy(update={"metrics": undefined | means.get(each.label, {})}) for each in self.labels]
+        changed = undefined | mean_metrics(list(means.values())) | {"missed": sum(row.missed for row in cases)}
+        return self.model_copy(update={"metrics": self.metrics | changed, "labels": tuple(labels), "cases": cases})
+
+
+def size_records(lesions: Mapping[str, Detection]) -> Records:
+    """A row of counts and rates for each named label and bin of sizes."""
+    return [
+        {"name": name, "from_mm3": each.from_mm3} | each.model_dump() | each.rates(detection.scans)
+        for name, detection in lesions.items()
+        for each in detection.by_size
+    ]
 
 
 def score_fields(scores: Scores) -> dict:
     """The fields of a `ScoreResult`. Without a scored case, the metrics are None."""
+    means, in_masks = scores.by_label(), {row.label for row in scores.cases}
     labels = [
-        LabelResult(label=value, name=scores.label_names[value], metrics=dict.fromkeys(METRICS) | means)
-        for value, means in scores.by_label().items()
+        LabelResult(
+            label=value,
+            name=scores.label_names[value],
+            metrics=dict.fromkeys(METRICS) | means.get(value, {}) | detection.metrics(),
+            lesion=value in scores.lesion_labels,
+            detection=detection,
+        )
+        for value, detection in scores.detections().items()
+        # That no healthy scan was marked is a result too.
+        if value in in_masks or (value in scores.lesion_labels and detection.scans)
     ]
     metrics = dict.fromkeys(METRICS) | scores.summary()
     return {"metrics": metrics, "labels": labels, "cases": scores.cases, "warnings": scores.warnings}
@@ -120,18 +209,31 @@ def score_case(
     reference: np.ndarray,
     values: Iterable[int | Region],
     spacing_mm: Sequence[float],
-    tolerance_mm: float,
+    tolerance_mm: float | None,
     known: np.ndarray | None = None,
 ) -> list[CaseScore]:
-    """A row for each value or region that is in either (x, y, z) mask. With `known`, only those voxels count."""
+    """A row for each value or region that is in either (x, y, z) mask.
+
+    With `known`, only those voxels count. They do not show where the borders run, so no distance is measured. Nor is
+    one without a tolerance.
+    """
     rows = []
     for each in values:
         region = each if isinstance(each, Region) else Region(name="", values=(each,), number=each)
-        masks = region.of(predicted), region.of(reference)
-        found = measure(*masks, spacing_mm, tolerance_mm) if known is None else measure_known(*masks, known, spacing_mm)
+        ours, theirs = region.of(predicted), region.of(reference)
+        if known is not None:
+            ours, theirs = ours & known, theirs & known
+        if known is None and tolerance_mm is not None:
+            found = measure(ours, theirs, spacing_mm, tolerance_mm)
+        else:
+            found = measure_overlap(ours, theirs, spacing_mm)
         if found:
-            error = None if found.partial else found.predicted_ml - found.reference_ml
-            rows.append(CaseScore(case=case, label=region.number, **asdict(found), volume_error_ml=error))
+            bins = count_lesions(ours, theirs, spacing_mm)
+            figures: dict = asdict(found) | ({} if found.reference_ml else _WITHOUT_REFERENCE) | total_counts(bins)
+            figures["volume_error_ml"] = found.predicted_ml - found.reference_ml if known is None else None
+            rows.append(
+                CaseScore(case=case, label=region.number, partial=known is not None, lesions_by_size=bins, **figures)
+            )
     return rows
 
 
@@ -141,11 +243,13 @@ def mean_metrics(rows: Sequence[Mapping[str, float | None]]) -> dict[str, float]
     return {name: float(np.mean(values)) for name, values in found.items() if values}
 
 
-def _grouped(rows: Iterable[CaseScore], field: str) -> dict:
+def _means_by(rows: Iterable[CaseScore], field: str) -> dict:
+    """For each value of a field, the means of the rows whose reference has the label."""
     groups = defaultdict(list)
     for row in rows:
-        groups[getattr(row, field)].append(row)
-    return groups
+        if row.reference_ml:
+            groups[getattr(row, field)].append(row)
+    return {key: _means(groups[key]) for key in sorted(groups)}
 
 
 def _means(rows: Sequence[CaseScore]) -> dict[str, float]:

@@ -40,14 +40,14 @@ def partial_notes(scores: Scores) -> Iterator[str]:
     if cases := {row.case for row in scores.cases if row.partial}:
         yield (
             f"The scores are partial: {len(cases)} of the {len(scores.scored_cases)} references have unknown voxels. "
-            "Their Dice counts the known voxels only, and they give no surface distance or volume error."
+            "Their Dice and lesions are those of the known voxels, and they give no surface distance or volume error."
         )
-    if scores.undrawn:
+    if any(scores.undrawn.values()):
         yield "The scores are partial: a label is left out of each case in which it is not drawn."
 
 
 def partial_references(cases: Sequence[CaseFacts]) -> Iterator[str]:
-    """Like `partial_notes`, where only Dice is measured."""
+    """Like `partial_notes`, where no distance is measured."""
     if count := sum(case.mask is not None and case.mask.partial for case in cases):
         yield f"Dice is partial: {count} of the {len(cases)} references leave voxels or labels unknown."
 

@@ -11,7 +11,7 @@ from segtrial.data.boxes import rescaled
 from segtrial.data.cache import Cache, PreparedCase
 from segtrial.data.facts import CaseFacts, cached_mask, undrawn_classes
 from segtrial.data.labels import LabelEncoding, Region
-from segtrial.evaluation.metrics import dice
+from segtrial.evaluation.lesions import lesion_numbers
 from segtrial.evaluation.pictures import CaseVolumes, draw_case
 from segtrial.evaluation.scores import BoxScore, CaseScore, Scores, score_case
 from segtrial.evaluation.suspicions import score_warnings
@@ -22,6 +22,8 @@ from segtrial.system.machine import Progress, map_scans
 
 _SCANS_AT_ONCE = 2
 """While one scan is blended and measured, which takes one core, the other keeps the network busy."""
+_ClassMaps = tuple[np.ndarray, np.ndarray, np.ndarray | None]
+"""The prediction, the reference, and the reference's known voxels if not all are."""
 
 
 class Validator:
@@ -45,38 +47,33 @@ class Validator:
         pictures: bool = False,
     ) -> Scores:
         regions = self.labels.scored
-        names = {region.number: region.name for region in regions}
         packed: dict[str, bytes] = {}
 
         def rows_of(case: PreparedCase) -> list[CaseScore]:
-            *maps, known = self._class_maps(case)
+            maps = self._class_maps(case)
             if pictures:
                 # Which cases are drawn is known only at the end. A mask packs to a few kilobytes.
                 packed[case.facts.name] = isal_zlib.compress(maps[0].tobytes("F"))
-            predicted, reference = map(self.labels.to_values, maps)
-            drawn_regions, spacing = self._drawn_in(case, regions), case.facts.image.spacing
-            return score_case(case.facts.name, predicted, reference, drawn_regions, spacing, tolerance_mm, known)
+            return self._rows(case, maps, regions, tolerance_mm)
 
-        rows = itertools.chain.from_iterable(map_scans(rows_of, cases, progress, _SCANS_AT_ONCE))
-        undrawn = sum(len(regions) - len(self._drawn_in(case, regions)) for case in cases)
-        scored = tuple(case.facts.name for case in cases)
-        boxes = tuple(self.searches[name] for name in scored if name in self.searches)
-        scores = Scores(cases=tuple(rows), label_names=names, scored_cases=scored, boxes=boxes, undrawn=undrawn)
+        scores = self._scores(cases, regions, map_scans(rows_of, cases, progress, _SCANS_AT_ONCE))
         drawn = self.pictures(cases, scores, packed) if pictures else {}
         return scores.model_copy(update={"warnings": tuple(score_warnings(scores)), "pictures": drawn})
 
-    def dice_by_label(self, cases: Sequence[PreparedCase], regions: bool = True) -> dict[int, float]:
-        """Each region's or else each label's mean Dice, without the cost of the distances."""
+    def overlap_scores(self, cases: Sequence[PreparedCase], regions: bool = True) -> Scores:
+        """Dice and lesion counts of each region or else each label, without the cost of the distances."""
         scored = (self.labels if regions else LabelEncoding(self.labels.foreground)).scored
+        return self._scores(cases, scored, [self._rows(case, self._class_maps(case), scored, None) for case in cases])
+
+    def dice_by_label(self, cases: Sequence[PreparedCase], regions: bool = True) -> dict[int, float]:
+        """One figure for each region or else each label, by which to choose between two ways of predicting.
+
+        It is the mean Dice, with 0 for each scan that is marked though its reference lacks the label. The reported Dice
+        leaves those scans out, so a choice by that would ignore their false positives.
+        """
         found: dict[int, list[float]] = {}
-        for case in cases:
-            predicted, reference, known = self._class_maps(case)
-            predicted, reference = map(
-                self.labels.to_values, (predicted if known is None else predicted * known, reference)
-            )
-            for region in self._drawn_in(case, scored):
-                if (overlap := dice(region.of(predicted), region.of(reference))) is not None:
-                    found.setdefault(region.number, []).append(overlap)
+        for row in self.overlap_scores(cases, regions).cases:
+            found.setdefault(row.label, []).append(row.dice or 0.0)
         return {value: float(np.mean(overlaps)) for value, overlaps in found.items()}
 
     def pictures(
@@ -105,13 +102,33 @@ class Validator:
             image = image.clip(window.low, window.high)
         return CaseVolumes(image, reference, predicted, spacing, [label.name for label in self.labels])
 
+    def _rows(
+        self, case: PreparedCase, maps: _ClassMaps, regions: Sequence[Region], tolerance_mm: float | None
+    ) -> list[CaseScore]:
+        *classes, known = maps
+        predicted, reference = map(self.labels.to_values, classes)
+        drawn, spacing = self._drawn_in(case, regions), case.facts.image.spacing
+        return score_case(case.facts.name, predicted, reference, drawn, spacing, tolerance_mm, known)
+
+    def _scores(
+        self, cases: Sequence[PreparedCase], regions: Sequence[Region], rows: Sequence[Sequence[CaseScore]]
+    ) -> Scores:
+        names, drawn = tuple(case.facts.name for case in cases), [self._drawn_in(case, regions) for case in cases]
+        return Scores(
+            cases=tuple(itertools.chain.from_iterable(rows)),
+            label_names={region.number: region.name for region in regions},
+            scored_cases=names,
+            boxes=tuple(self.searches[name] for name in names if name in self.searches),
+            undrawn={region.number: sum(region not in each for each in drawn) for region in regions},
+            lesion_labels=lesion_numbers(regions, self.segmenter.card.organs),
+        )
+
     def _drawn_in(self, case: PreparedCase, regions: Sequence[Region]) -> list[Region]:
         undrawn = undrawn_classes(case.facts, self.labels)[1:]
         hidden = {label.value for label in itertools.compress(self.labels, undrawn)}
         return [region for region in regions if hidden.isdisjoint(region.values)]
 
-    def _class_maps(self, case: PreparedCase) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        """The prediction, the reference, and the reference's known voxels if not all are."""
+    def _class_maps(self, case: PreparedCase) -> _ClassMaps:
         started, searches = time.perf_counter(), list[Search]()
         predicted = self.segmenter.classes(case.image(), case.facts.image, searches.append)
         self.seconds += time.perf_counter() - started

@@ -20,7 +20,7 @@ from segtrial.evaluation.scores import ScoreResult, Scores, score_fields
 from segtrial.orchestration.flow_states import prefect_answers, prefect_ui
 from segtrial.orchestration.task_support import comparison_run_name
 from segtrial.prediction.records import CaseReview, Predictions
-from segtrial.reporting.tables import Row, label_rows
+from segtrial.reporting.tables import Row, label_rows, lesion_rows, size_rows
 from segtrial.storage.records import digest
 from segtrial.text import is_loopback, markdown_text
 from segtrial.tracking.outbox import RunLog
@@ -60,9 +60,13 @@ def show_summary(page: Page, run_url: str | None = None) -> None:
 
 def show_scores(log: RunLog, scores: Scores) -> None:
     """Log the scores and their warnings to MLflow, and show the scores in Prefect."""
-    if scores.cases:
+    if scores.scored_cases:
         log_scores(log, scores, scores.pictures)
-        show_table("scores", label_rows(ScoreResult(**score_fields(scores))))
+        result = ScoreResult(**score_fields(scores))
+        show_table("scores", label_rows(result))
+        show_table("lesions", lesion_rows(result.lesions()))
+        show_table("lesion-sizes", size_rows(result.lesions()))
+    if scores.pictures:
         if may_show_scans():
             show_picture("median-case", scores.pictures["median"], "The reference and predicted outlines")
         else:

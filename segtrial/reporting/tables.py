@@ -6,11 +6,18 @@ import numpy as np
 
 from segtrial.comparison.results import MethodResult
 from segtrial.comparison.summary import ComparisonSummary, deviation, labelled_scans, mean_by_case
+from segtrial.evaluation.lesions import Detection
 from segtrial.evaluation.scores import ScoreResult, mean_metrics
 from segtrial.runs.results import Arm
 
 Row = dict[str, str]
 _COLUMNS = {"dice": ("Dice", 3), "hd95_mm": ("HD95 mm", 2), "assd_mm": ("ASSD mm", 2), "nsd": ("NSD", 3)}
+_LESION_COLUMNS = {
+    "lesion_sensitivity": ("Lesion sensitivity", 3),
+    "lesion_precision": ("Precision", 3),
+    "lesion_f1": ("F1", 3),
+    "false_lesions_per_scan": ("False per scan", 2),
+}
 _LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -19,7 +26,7 @@ _LATEX = str.maketrans(
 
 
 def label_rows(result: ScoreResult, volumes: bool = False) -> list[Row]:
-    named = [(label.name, label.metrics) for label in result.labels]
+    named = [(label.name, label.metrics) for label in result.labels if label.metrics["dice"] is not None]
     rows = []
     for name, metrics in [*named, ("mean", result.metrics)] if len(named) > 1 else named:
         error = {"Volume error ml": _cell(metrics.get("volume_error_ml"), 2)} if volumes else {}
@@ -27,11 +34,49 @@ def label_rows(result: ScoreResult, volumes: bool = False) -> list[Row]:
     return rows
 
 
+def lesion_rows(lesions: Mapping[str, Detection]) -> list[Row]:
+    """A row for each named label."""
+    return [
+        {"Label": name, "Found": f"{counts.found_lesions} of {counts.reference_lesions}"}
+        | _lesion_cells(counts)
+        | {"Marked ml": _cell(counts.marked_negative_ml if counts.negative_scans else None, 3)}
+        for name, counts in lesions.items()
+    ]
+
+
+def size_rows(lesions: Mapping[str, Detection]) -> list[Row]:
+    """A row for each named label and bin of sizes."""
+    return [
+        {"Label": name, "Size mm3": each.name, "Found": f"{each.found_lesions} of {each.reference_lesions}"}
+        | _metric_cells(each.rates(counts.scans), _LESION_COLUMNS)
+        for name, counts in lesions.items()
+        for each in counts.by_size
+    ]
+
+
+def lesion_sentence(counts: Detection) -> str:
+    """One label's lesion figures in words."""
+    cells = _lesion_cells(counts)
+    figures = " ".join(f"{heading}: {cell}." for heading, cell in cells.items() if cell)
+    return f"found {counts.found_lesions} of {counts.reference_lesions}. {figures}"
+
+
+def method_lesion_rows(methods: Sequence[MethodResult]) -> list[Row]:
+    """A row for each method and lesion label. To fit a terminal, what all rows share is left out."""
+    rows = [
+        _method_cells(each) | {"Label": name} | _lesion_cells(counts)
+        for each in methods
+        for name, counts in each.lesions.items()
+    ]
+    shared = [heading for heading in ("Labelled scans", "Label") if len({row[heading] for row in rows}) == 1]
+    return [{heading: cell for heading, cell in row.items() if heading not in shared} for row in rows]
+
+
 def method_rows(methods: Sequence[MethodResult], spreads: bool = False) -> list[Row]:
     """`spreads` adds the standard deviations and the number of cases, for which a terminal is too narrow."""
     rows = []
     for each in methods:
-        row = _arm_cells(Arm(each.variant, each.labelled, each.method), each.labelled_scans) | {"Runs": str(each.runs)}
+        row = _method_cells(each) | {"Runs": str(each.runs)}
         metrics = _metric_cells(each.metrics)
         if spreads:
             row |= {"Cases": str(each.cases), "Dice": metrics.pop("Dice")}
@@ -52,10 +97,13 @@ def case_rows(summary: ComparisonSummary) -> list[dict[str, object]]:
 
 def comparison_tables(summary: ComparisonSummary) -> dict[str, list[Row]]:
     """The comparison's tables, keyed by their file names without an extension."""
+    methods = summary.methods()
     tables = {
         "verdicts": _verdict_rows(summary),
-        "methods": method_rows(summary.methods(), spreads=True),
+        "methods": method_rows(methods, spreads=True),
         "labels": _label_rows(summary),
+        "lesions": [_method_cells(each) | row for each in methods for row in lesion_rows(each.lesions)],
+        "lesion-sizes": [_method_cells(each) | row for each in methods for row in size_rows(each.lesions)],
         "cost": _cost_rows(summary),
         "runs": _run_rows(summary),
     }
@@ -86,19 +134,21 @@ def _verdict_rows(summary: ComparisonSummary) -> list[Row]:
 
 
 def _label_rows(summary: ComparisonSummary) -> list[Row]:
+    any_marked = any(row.dice is None for run in summary.runs for row in run.result.cases)
     rows = []
     for arm, runs in summary.arms().items():
         labels = [label for run in runs for label in run.result.labels]
         for value, name in sorted({(label.label, label.name) for label in labels}):
             means = mean_metrics([label.metrics for label in labels if label.label == value])
             scored = [(run.result.seed, row) for run in runs for row in run.result.cases if row.label == value]
-            by_case = mean_by_case({(row.case, seed): row.dice for seed, row in scored})
+            by_case = mean_by_case({(row.case, seed): row.dice for seed, row in scored if row.dice is not None})
             cells = _metric_cells(means)
             rows.append(
                 _arm_cells(arm, labelled_scans(runs))
                 | {"Label": name, "Cases": str(len(by_case)), "Dice": cells.pop("Dice")}
                 | {"SD, cases": _cell(deviation(by_case), 3), **cells}
                 | {"Missed": str(sum(row.missed for _, row in scored))}
+                | ({"Negative scans marked": str(sum(row.dice is None for _, row in scored))} if any_marked else {})
             )
     return rows
 
@@ -130,8 +180,17 @@ def _arm_cells(arm: Arm, labelled: int) -> Row:
     return {"Method": arm.method, **variant, "Labelled scans": str(labelled)}
 
 
-def _metric_cells(metrics: Mapping[str, float | None]) -> Row:
-    return {heading: _cell(metrics.get(name), digits) for name, (heading, digits) in _COLUMNS.items()}
+def _method_cells(method: MethodResult) -> Row:
+    return _arm_cells(Arm(method.variant, method.labelled, method.method), method.labelled_scans)
+
+
+def _metric_cells(metrics: Mapping[str, float | None], columns: Mapping[str, tuple[str, int]] = _COLUMNS) -> Row:
+    return {heading: _cell(metrics.get(name), digits) for name, (heading, digits) in columns.items()}
+
+
+def _lesion_cells(counts: Detection) -> Row:
+    marked = f"{counts.marked_negative_scans} of {counts.negative_scans}" if counts.negative_scans else ""
+    return _metric_cells(counts.metrics(), _LESION_COLUMNS) | {"Negative scans marked": marked}
 
 
 def _cell(value: float | None, digits: int) -> str:

@@ -13,7 +13,7 @@ from segtrial.models.card import ModelCard
 from segtrial.models.saved import SavedModel
 from segtrial.planning.architecture import require_multiple
 from segtrial.planning.plan import Plan
-from segtrial.retraining.gate import decide
+from segtrial.retraining.gate import Detections, decide
 from segtrial.retraining.results import Evidence
 from segtrial.runs.folder import RunFolder
 from segtrial.runs.leakage import unseen_cases
@@ -63,13 +63,17 @@ def gather_evidence(
     card, held_out = models[0].card, split_cases(survey, challenger.read().requested, challenger.workspace).validation
     window = card.window.model_copy(update={"roi": card.window.roi or card.plan.patch})
     cases = unseen_cases(held_out, [model.card for model in models])
-    dice = []
+    scores = []
     for model in models:
         segmenter = Segmenter.load(model, window)
         prepared = prepare_cases(segmenter, cases, challenger.workspace)
-        dice.append(Validator(segmenter, challenger.workspace, card.labels.regions).dice_by_label(prepared))
+        scores.append(Validator(segmenter, challenger.workspace, card.labels.regions).overlap_scores(prepared))
+    dice = [{label: means["dice"] for label, means in each.by_label().items()} for each in scores]
     champion_dice = dice[1] if champion else None
-    decision = decide(dice[0], champion_dice, rules)
+    # If the models disagree on a label, the doubt counts for a lesion.
+    lesions = tuple(sorted({label for each in scores for label in each.lesion_labels}))
+    ours, theirs = scores[0].detections(), scores[1].detections() if champion else None
+    decision = decide(dice[0], champion_dice, rules, Detections(ours, theirs or {}, lesions))
     return Evidence(
         decision="promoted" if decision.promote else "rejected",
         reason=" ".join([decision.reason, *partial_references(cases)]),
@@ -79,6 +83,9 @@ def gather_evidence(
         window=window,
         challenger_dice=dice[0],
         champion_dice=champion_dice,
+        lesion_labels=lesions,
+        challenger_detection=ours,
+        champion_detection=theirs,
         rules=rules,
     )
 

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from segtrial.data.findings import Finding
+from segtrial.evaluation.lesions import Detection
 from segtrial.prediction.records import Predictions
 from segtrial.runs.results import TrainResult
 from segtrial.settings import Retraining, Window
@@ -22,7 +23,21 @@ class Evidence(Frozen):
     window: Window
     challenger_dice: dict[int, float]
     champion_dice: dict[int, float] | None
+    lesion_labels: tuple[int, ...] = ()
+    challenger_detection: dict[int, Detection] = {}
+    champion_detection: dict[int, Detection] | None = None
+    """By label, the lesions that each model found and the negative scans that it marked."""
     rules: Retraining
+
+    def lesions(self) -> list[tuple[str, int, Detection]]:
+        """The model, the label and the counts, for each label that is a lesion."""
+        models = {"challenger": self.challenger_detection, "champion": self.champion_detection or {}}
+        return [
+            (model, label, counts[label])
+            for label in self.lesion_labels
+            for model, counts in models.items()
+            if label in counts
+        ]
 
 
 class Champion(Frozen):
@@ -45,4 +60,8 @@ class RetrainResult(Champion, Tabular):
     def tables(self) -> dict[str, Records]:
         new = self.evidence.challenger_dice if self.evidence else {}
         old = (self.evidence and self.evidence.champion_dice) or {}
-        return {"labels": [{"label": value, "challenger": new[value], "champion": old.get(value)} for value in new]}
+        lesions = self.evidence.lesions() if self.evidence else []
+        return {
+            "labels": [{"label": value, "challenger": new[value], "champion": old.get(value)} for value in new],
+            "lesions": [{"label": label, "model": model, **counts.metrics()} for model, label, counts in lesions],
+        }

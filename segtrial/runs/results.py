@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from segtrial.evaluation.scores import ScoreResult
 from segtrial.registration.results import PairScores
 from segtrial.settings.types import Fold, Frozen
-from segtrial.storage.records import Stored
+from segtrial.storage.records import Stored, same_values
 
 
 class ValidationFacts(Frozen):
@@ -84,7 +84,8 @@ class Cost(Frozen):
 class RunSummary(Stored):
     """A finished training of a segmentation model."""
 
-    VERSION = 1
+    VERSION = 2
+    MIGRATIONS = {1: same_values}
 
     arm: Arm
     result: TrainResult
@@ -95,8 +96,11 @@ class RunSummary(Stored):
     """How many those are. It is 0 if unknown."""
 
     def in_variant(self, variant: str) -> Self:
-        """Return a copy under this variant's name, since another comparison may have trained the run."""
-        result = self.result.model_copy(update={"variant": variant})
+        """Return a copy under this variant's name, since another comparison may have trained the run.
+
+        That may have been before negative scans were scored apart, and all runs of a comparison must be scored alike.
+        """
+        result = self.result.with_negative_scans_apart().model_copy(update={"variant": variant})
         return self.model_copy(update={"arm": self.arm._replace(variant=variant), "result": result})
 
 

@@ -95,6 +95,8 @@ class Retraining(SettingsSection):
     """How much higher the challenger's mean Dice must be."""
     tolerance: Fraction = 0.02
     """How far any one label's Dice may fall."""
+    lesion_tolerance: Fraction = 0.05
+    """How many more lesions the challenger may miss, and healthy scans mark, as a fraction of them, rounded down."""
     minimum_dice: Fraction = 0.5
     """The mean Dice that every champion needs."""
     start: Literal["scratch", "champion"] = "scratch"

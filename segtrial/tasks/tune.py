@@ -9,7 +9,7 @@ from segtrial.reporting.plots import plot_sweep
 from segtrial.settings import Sweep, Window
 from segtrial.storage.tables import to_csv
 from segtrial.tracking.outbox import RunLog
-from segtrial.tuning.candidates import Candidate
+from segtrial.tuning.candidates import Candidate, candidate_rows
 from segtrial.tuning.search import search_windows, write_recommendation
 
 
@@ -25,6 +25,6 @@ def sweep(
     plot = plot_sweep(candidates, best)
     log.files({"trade-off.png": plot, "recommended.yaml": path.read_bytes()})
     log.metrics(best.model_dump(include={"dice", "seconds", "peak_memory_mb"}))
-    show_table("candidates", [each.row() for each in candidates])
+    show_table("candidates", candidate_rows(candidates))
     show_picture("trade-off", plot, "Dice against time")
     return candidates, best, path

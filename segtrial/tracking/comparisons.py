@@ -7,6 +7,7 @@ from pathlib import Path
 
 from segtrial.comparison.summary import SUMMARY_FILE, ComparisonSummary
 from segtrial.errors import InputError
+from segtrial.evaluation.lesions import LESION_METRICS
 from segtrial.reporting.report import by_heading
 from segtrial.runs.results import Arm
 from segtrial.storage.records import Stored
@@ -49,11 +50,12 @@ def fetch_summary(store: Store, run_id: str) -> ComparisonSummary:
 
 
 def log_comparison(log: RunLog, summary: ComparisonSummary, files: Mapping[str, str | bytes]) -> None:
-    """Log the report's files, each method's Dice, and the verdicts."""
+    """Log the report's files, each method's Dice and lesion figures, and the verdicts."""
     log.files({**files, SUMMARY_FILE: summary.dumps()})
     for each in summary.methods():
         key = f"{each.method} {Arm(each.variant, each.labelled, each.method).setting()}".replace(",", "")
-        log.metrics({f"dice/{safe_key(key)}": each.metrics["dice"]} if each.metrics else {})
+        figures = {name: each.metrics.get(name) for name in ("dice", *(LESION_METRICS if each.lesions else ()))}
+        log.metrics({f"{name}/{safe_key(key)}": figure for name, figure in figures.items() if figure is not None})
     lines = [f"{heading}. {each.text}" for heading, group in by_heading(summary.contrasts()).items() for each in group]
     log.tags({"segtrial.verdict": "\n".join(lines) or "none", "segtrial.matched_by": summary.matched_by})
     log_warnings(log, summary.warnings())

@@ -9,8 +9,9 @@ from segtrial.evaluation.scores import ScoreResult
 from segtrial.prediction.records import Predictions
 from segtrial.registration.results import PairScores
 from segtrial.reporting.report import by_heading, reading_notes
+from segtrial.reporting.tables import lesion_sentence
 from segtrial.retraining.results import RetrainResult
-from segtrial.runs.results import TrainResult, ValidateResult
+from segtrial.runs.results import Arm, TrainResult, ValidateResult
 from segtrial.settings import Settings
 from segtrial.text import markdown_text
 from segtrial.tracking.params import as_params
@@ -68,11 +69,16 @@ def training_page(result: TrainResult, data: object, settings: Settings) -> Page
         f"{result.unlabelled} unlabelled scans",
         "Settings": " ".join(changed),
     }
-    return Page(headline, facts, lists={"Warnings": result.warnings})
+    return Page(headline, facts, lists=_score_lists(result))
 
 
 def comparison_page(store: Store, result: CompareResult, title: str) -> Page:
     lists = {heading: [each.text for each in group] for heading, group in by_heading(result.verdicts).items()}
+    lists["Lesions"] = [
+        f"{each.method}, {Arm(each.variant, each.labelled, each.method).setting()}, {name}: {lesion_sentence(counts)}"
+        for each in result.methods
+        for name, counts in each.lesions.items()
+    ]
     lists["Failed runs"] = [f"{failure.run}: {failure.error}" for failure in result.failures]
     lists["Warnings"] = list(result.warnings)
     lists["Notes"] = reading_notes(result.verdicts, result.matched_by)
@@ -85,7 +91,7 @@ def comparison_page(store: Store, result: CompareResult, title: str) -> Page:
 
 def validation_page(result: ValidateResult, model: str, data: object) -> Page:
     facts = {"Model": model, "Cases left out, as the model learned from them": result.left_out}
-    return Page(f"On {data}: {_scores(result)}", facts, lists={"Warnings": result.warnings})
+    return Page(f"On {data}: {_scores(result)}", facts, lists=_score_lists(result))
 
 
 def registration_page(result: PairScores, model: str, data: object) -> Page:
@@ -117,11 +123,20 @@ def retraining_page(store: Store, name: str, result: RetrainResult) -> Page:
     if result.challenger:
         facts["Challenger"] = f"{result.challenger.model_uri}, {_scores(result.challenger)}"
         links["Open the challenger in MLflow"] = result.challenger.run_url
-    lists = {"Skipped": list(map(str, result.skipped))}
+    lesions = result.evidence.lesions() if result.evidence else []
+    lists = {
+        "Lesions": [f"Label {label}, {model}: {lesion_sentence(counts)}" for model, label, counts in lesions],
+        "Skipped": list(map(str, result.skipped)),
+    }
     if result.incoming:
         facts |= {"Incoming scans": result.incoming.headline(), "Review page": str(result.incoming.review or "")}
         lists |= prediction_lists(result.incoming)
     return Page(f"{name}: {result.headline()}", facts, links, lists)
+
+
+def _score_lists(result: ScoreResult) -> dict[str, Sequence[str]]:
+    lesions = [f"{name}: {lesion_sentence(counts)}" for name, counts in result.lesions().items()]
+    return {"Lesions": lesions, "Warnings": result.warnings}
 
 
 def _scores(result: ScoreResult) -> str:

@@ -4,7 +4,7 @@ import logging
 import statistics
 from collections.abc import Mapping, Sequence
 
-from segtrial.evaluation.scores import Scores
+from segtrial.evaluation.scores import Scores, size_records
 from segtrial.storage.tables import to_csv
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.store import safe_key
@@ -13,12 +13,15 @@ logger = logging.getLogger(__name__)
 
 
 def log_scores(log: RunLog, scores: Scores, pictures: Mapping[str, bytes]) -> None:
+    means, detections = scores.by_label(), scores.detections()
     by_label = {
-        f"{metric}/{value} {safe_key(scores.label_names[value])}": mean
-        for value, means in scores.by_label().items()
-        for metric, mean in means.items()
+        f"{metric}/{value} {safe_key(scores.label_names[value])}": figure
+        for value, counts in detections.items()
+        for metric, figure in {**means.get(value, {}), **counts.metrics()}.items()
     }
-    log.metrics(scores.summary() | by_label)
+    log.metrics({key: figure for key, figure in (scores.summary() | by_label).items() if figure is not None})
+    if sizes := size_records({scores.label_names[value]: detections[value] for value in scores.lesion_labels}):
+        log.files({"lesion-sizes.csv": to_csv(sizes)})
     if held := [box.reference_in_box for box in scores.boxes if box.reference_in_box is not None]:
         log.metrics({"box/mean_reference_inside": statistics.mean(held), "box/least_reference_inside": min(held)})
         log.files({"boxes.csv": to_csv([box.model_dump() for box in scores.boxes])})

@@ -21,6 +21,9 @@ class LearningCurve:
     def __init__(self, validator: Validator, cases: Sequence[PreparedCase], recipe: Recipe) -> None:
         self.validator = validator
         segmenter, plan = validator.segmenter, validator.segmenter.card.plan
+        # A scan without any label has no Dice.
+        values = {value for label in validator.labels for value in label.values}
+        cases = [case for case in cases if case.facts.mask and not values.isdisjoint(case.facts.mask.counts)]
         # Costs are in voxels through the network. A training step passes each of its voxels three times.
         steps = min(recipe.request.epoch_steps, recipe.budget.steps or math.inf)
         allowance = _COST_FRACTION * 3 * steps * plan.batch * math.prod(plan.patch)
@@ -38,5 +41,4 @@ class LearningCurve:
     def __call__(self, epoch: int) -> float | None:
         if not self.cases or epoch % self.every:
             return None
-        by_label = self.validator.dice_by_label(self.cases)
-        return float(np.mean(list(by_label.values()))) if by_label else None
+        return self.validator.overlap_scores(self.cases).mean_dice()

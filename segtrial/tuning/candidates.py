@@ -19,6 +19,11 @@ class Candidate(Frozen):
     overlap: float
     batch: int
     dice: float | None = None
+    lesion_sensitivity: float | None = None
+    lesion_precision: float | None = None
+    lesion_f1: float | None = None
+    false_lesions_per_scan: float | None = None
+    """These four are None unless a label of the model is a lesion."""
     seconds: float | None = None
     """The mean time to run a prepared scan's windows, blend them, and return to the scan's own grid."""
     peak_memory_mb: float | None = None
@@ -32,12 +37,20 @@ class Candidate(Frozen):
     def on(self, window: Window) -> Window:
         return window.model_copy(update=self.model_dump(include={"roi", "overlap", "batch"}))
 
-    def row(self) -> dict[str, str]:
+    def row(self, lesions: bool = False) -> dict[str, str]:
         figures = {"Dice": (self.dice, 4), "Seconds": (self.seconds, 2), "Peak MB": (self.peak_memory_mb, 0)}
         cells = {
             name: "failed" if value is None else f"{value:.{digits}f}" for name, (value, digits) in figures.items()
         }
+        if lesions:
+            shown = {"Lesion sensitivity": self.lesion_sensitivity, "False per scan": self.false_lesions_per_scan}
+            cells |= {name: "" if value is None else f"{value:.2f}" for name, value in shown.items()}
         return {"Window": format_size(self.roi), "Overlap": f"{self.overlap:g}", "Batch": str(self.batch)} | cells
+
+
+def candidate_rows(candidates: Sequence[Candidate]) -> list[dict[str, str]]:
+    lesions = any(each.lesion_sensitivity is not None for each in candidates)
+    return [each.row(lesions) for each in candidates]
 
 
 def growing_rois(roi: Sequence[int], stride: Sequence[int], scan: Sequence[int]) -> list[tuple[int, ...]]:
@@ -50,7 +63,12 @@ def growing_rois(roi: Sequence[int], stride: Sequence[int], scan: Sequence[int])
 
 
 def recommend(candidates: Sequence[Candidate], tolerance: float) -> Candidate | None:
-    """The fastest whose Dice is within `tolerance` of the best."""
+    """The fastest whose Dice is within `tolerance` of the best, among those that find as many lesions as the first.
+
+    Dice alone would not show that a window loses small lesions.
+    """
+    own = next((each.lesion_sensitivity for each in candidates if not each.error), None) or 0
+    candidates = [each for each in candidates if (each.lesion_sensitivity or 0) >= own]
     measured = {each: (each.dice, each.seconds) for each in candidates if each.dice is not None and each.seconds}
     least = max((dice for dice, _ in measured.values()), default=0.0) - tolerance
     good = {each: seconds for each, (dice, seconds) in measured.items() if dice >= least}

@@ -16,6 +16,7 @@ from threadpoolctl import threadpool_limits
 from segtrial.data.facts import CaseFacts
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError, SegtrialError
+from segtrial.evaluation.lesions import LESION_METRICS
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator, prepare_cases
 from segtrial.models.loading import read_model
@@ -52,7 +53,9 @@ def cases_for_sweep(survey: Survey, segmenter: Segmenter, sweep: Sweep) -> tuple
     for roi in sweep.rois:
         require_multiple("window", roi, segmenter.card.plan.network.multiple)
     cases, left_out = scorable_cases(survey, segmenter.card, testing=False)
-    cases = sorted((case for case in cases if case.mask and case.mask.counts), key=lambda case: digest(case.name))
+    values = {value for label in segmenter.card.labels for value in label.values}
+    cases = [case for case in cases if case.mask and not values.isdisjoint(case.mask.counts)]
+    cases.sort(key=lambda case: digest(case.name))
     if not cases:
         raise FileError(survey.dataset.source, "has no unseen case with foreground to measure Dice on. Add one.")
     segmenter.require_channels(cases[0].image, str(cases[0].case.images[0]))
@@ -117,12 +120,12 @@ def measure(job: Job, memory_mb: float, limit_seconds: float) -> Candidate:
     """The job's candidate with its figures, or with the reason that it has none."""
     limits = _Limits(memory_mb, limit_seconds)
     try:
-        dice, seconds = in_own_process(_dice_and_seconds, job, monitor=limits.check)
+        figures = in_own_process(_figures, job, monitor=limits.check)
     except ProcessDied as error:
         return job.candidate.model_copy(update={"error": f"{error} Most likely it ran out of memory."})
     except SegtrialError as error:
         return job.candidate.model_copy(update={"error": str(error)})
-    return job.candidate.model_copy(update={"dice": dice, "seconds": seconds, "peak_memory_mb": limits.peak_mb})
+    return job.candidate.model_copy(update=figures | {"peak_memory_mb": limits.peak_mb})
 
 
 @dataclass
@@ -141,7 +144,8 @@ class _Limits:
             raise SegtrialError(f"It was stopped after {self.seconds:.0f} seconds, far slower than the first.")
 
 
-def _dice_and_seconds(job: Job) -> tuple[float, float]:
+def _figures(job: Job) -> dict[str, float | None]:
+    """The candidate's Dice and seconds, and its lesion figures if the model has a label that is a lesion."""
     # If memory runs out before the limit is noticed, Linux should end this process and no other.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -156,8 +160,10 @@ def _dice_and_seconds(job: Job) -> tuple[float, float]:
         segmenter.predictor(np.zeros((window.batch, *segmenter.roi, segmenter.card.channels), np.float32))
     validator = Validator(segmenter, workspace)
     with threadpool_limits(limits=1, user_api="blas"):
-        dice = float(np.mean(list(validator.dice_by_label(cases).values())))
-    return dice, validator.seconds / len(cases)
+        scores = validator.overlap_scores(cases)
+    summary = scores.summary()
+    lesions = {name: summary[name] for name in LESION_METRICS if scores.lesion_labels}
+    return {"dice": scores.mean_dice(), "seconds": validator.seconds / len(cases), **lesions}
 
 
 def _batch_like(own: Candidate, roi: tuple[int, ...]) -> int:

@@ -47,6 +47,25 @@ def lab(data, workspace, stand_in):
     return Lab(data, workspace, stand_in)
 
 
+def test_a_higher_dice_does_not_make_up_for_a_lost_lesion(lab):
+    for path in lab.data.glob("images/*"):
+        image, mask = load(path), load(label := lab.data / "labels" / path.name)
+        # A faint lesion of one voxel, which only the lower threshold finds.
+        image[0, 0, 0], mask[0, 0, 0] = np.quantile(image[mask == 0], 0.9), 1
+        save(path, image), save(label, mask)
+    settings = {"organs": [], "keep_largest": []}
+    assert lab.retrain(POOR, settings=settings).decision == "promoted"
+    result = lab.retrain(GOOD, settings=settings | {"seed": 1})
+    evidence = result.evidence
+    assert evidence.challenger_dice[1] > evidence.champion_dice[1] + 0.1
+    assert 2 * evidence.challenger_detection[1].found_lesions == evidence.champion_detection[1].found_lesions
+    assert "lesions of label 1 and the champion" in result.reason
+    assert (result.decision, result.champion_version) == ("rejected", "1")
+    logged = lab.client.get_run(result.challenger.run_id).data
+    assert (logged.metrics["lesion_sensitivity"], logged.metrics["lesion_precision/1 label 1"]) == (0.5, 1)
+    assert "Lesions" in logged.tags["mlflow.note.content"]
+
+
 def test_other_data_cannot_take_over_the_champion(lab, tmp_path):
     assert lab.retrain(FAIR, settings={"labels": {"liver": [1]}}).decision == "promoted"
     with pytest.raises(api.InputError, match="label 1 is 'liver', but here it is 'spleen'"):

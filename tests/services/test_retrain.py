@@ -5,8 +5,9 @@ from segtrial import api
 from segtrial.data.arrivals import settled
 from segtrial.data.layouts import find_cases
 from segtrial.data.phantoms import write_phantoms
+from segtrial.evaluation.lesions import Detection
 from segtrial.models.saved import SavedModel
-from segtrial.retraining.gate import decide
+from segtrial.retraining.gate import Detections, decide
 from segtrial.runs.folder import RunFolder
 from segtrial.settings import Retraining
 from segtrial.tracking.champion import sole_access
@@ -32,6 +33,38 @@ def test_the_gate(challenger, champion, promote, reason):
     verdict = decide(challenger, champion, Retraining())
     assert verdict.promote == promote
     assert reason in verdict.reason
+
+
+def counts(found=10, marked=2, lesions=12, healthy=10):
+    return Detection(
+        reference_lesions=lesions, found_lesions=found, negative_scans=healthy, marked_negative_scans=marked
+    )
+
+
+@pytest.mark.parametrize(
+    ("dice", "challenger", "champion", "promote", "reason"),
+    [
+        (0.9, counts(), counts(), True, "neither finds fewer lesions nor marks more"),
+        (0.9, counts(marked=3), counts(), False, "marks 3 of the 10 scans without label 1 and the champion 2"),
+        (0.9, counts(found=9), counts(), False, "finds 9 of the 12 lesions of label 1 and the champion 10"),
+        (0.9, counts(85, lesions=100), counts(90, lesions=100), True, "lesion_tolerance of 0.05"),
+        (0.9, counts(84, lesions=100), counts(90, lesions=100), False, "allows 5 fewer"),
+        (0.9, counts(marked=3, healthy=20), counts(healthy=20), True, "no label falls"),
+        (0.79, counts(marked=1), counts(), True, "marks fewer scans wrongly"),
+        (0.79, counts(marked=1, healthy=20), counts(healthy=20), False, "margin"),
+        (0.79, counts(found=9, marked=0), counts(), False, "finds 9"),
+        (0.7, counts(marked=0), counts(), False, "label 1 falls"),
+    ],
+)
+def test_the_gate_weighs_lesions_and_healthy_scans(dice, challenger, champion, promote, reason):
+    verdict = decide({1: dice}, {1: 0.8}, Retraining(), Detections({1: challenger}, {1: champion}, [1]))
+    assert reason in verdict.reason
+    assert verdict.promote == promote
+
+
+def test_the_gate_counts_neither_an_organs_pieces_nor_a_new_labels_marks():
+    detections = Detections({1: counts(found=5), 2: counts(marked=5)}, {1: counts()}, [2])
+    assert decide({1: 0.9, 2: 0.6}, {1: 0.8}, Retraining(), detections).promote
 
 
 def test_a_models_life(data, workspace, cli, webhook):
