@@ -27,6 +27,8 @@ class Case(Frozen):
     name: str
     images: tuple[Path, ...]
     """One path, or one for each channel. A DICOM series is its folder, or any one of its files."""
+    channels: tuple[str, ...] = ()
+    """The name of each of those paths, if a case list's columns give names."""
     label: Path | None = None
     subject: str | None = None
     segments: tuple[Segment, ...] | None = None
@@ -40,6 +42,8 @@ class Case(Frozen):
     """What a case list says of the labels that are drawn in the mask."""
     drawn: tuple[int, ...] | None = None
     """Their values. None if all labels are drawn."""
+    predicted_labels: tuple[int, ...] | None = None
+    """For a corrected prediction, the values of the labels that its model knew."""
 
 
 class GivenFold(Frozen):
@@ -56,10 +60,18 @@ class Dataset(Frozen):
     """Foreground values that `dataset.json` declares, or that the masks' segments were given."""
     regions: tuple[Region, ...] = ()
     modalities: tuple[str, ...] | None = None
+    """What `dataset.json` calls the channels."""
+    channel_names: tuple[str, ...] = ()
+    """Each channel's name, from that or from the files. Empty if they have none."""
+    chosen_labels: dict[str, tuple[int, ...]] = {}
+    organs: tuple[int, ...] | None = None
+    """The settings `labels` and `organs`, which settle what a mask leaves in doubt."""
     folds: dict[int, GivenFold] | None = None
     """Folds that came with the data, keyed by the number that `--fold` takes."""
     reserved: tuple[str, ...] = ()
     """Cases of a test set, which no training may see."""
+    test_scans: tuple[str, ...] = ()
+    """Unlabelled cases of a test folder, which only a run with `use_test_scans` learns from."""
     errors: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()

@@ -38,8 +38,8 @@ class ImageFacts(Frozen):
 
 
 class CaseFacts(Stored):
-    VERSION = 2
-    MIGRATIONS = {1: same_values}
+    VERSION = 3
+    MIGRATIONS = {1: same_values, 2: same_values}
 
     case: Case
     image: ImageFacts
@@ -78,7 +78,7 @@ def image_facts(scan: Scan, hashed: bool = True) -> ImageFacts:
 def case_facts(case: Case, workspace: Workspace) -> CaseFacts | list[Finding]:
     """The facts of a valid case, or the errors of a bad one. Errors are not cached."""
     # A case's name and subject may change while its files stay the same.
-    files = case.model_dump(exclude={"name", "subject"})
+    files = case.model_dump(exclude={"name", "subject", "channels", "predicted_labels"})
     path = (
         workspace.cache
         / "facts"

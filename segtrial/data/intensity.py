@@ -11,6 +11,8 @@ AIR_HU = -1024.0
 _CONTEXT_HU, _LEAST_DEVIATION_HU = 200.0, 80.0
 _MOST_DEVIATIONS = 5.0
 _SAMPLE_VOXELS = 200_000
+LEAST_CT_SPREAD = 50.0
+"""A scan whose intensities span less is not in Hounsfield units."""
 
 
 class Intensity(Frozen):
@@ -23,6 +25,15 @@ class Intensity(Frozen):
     ct: bool
     shifted: bool = False
     """If it is CT, it lacks the intercept, so that air is near 0 and soft tissue near 1000."""
+
+    @property
+    def not_hounsfield(self) -> bool:
+        """Whether it is plainly in other units. A crop of soft tissue does not look like CT either, but may be."""
+        if self.ct:
+            return False
+        soft_tissue = self.low > 10 and self.high < 400
+        rescaled = self.high - self.low < LEAST_CT_SPREAD or self.low >= 0
+        return self.shifted or self.high > 10_000 or (rescaled and not soft_tissue)
 
 
 class CtWindow(Frozen):

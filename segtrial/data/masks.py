@@ -14,7 +14,7 @@ from segtrial.data.cases import Case
 from segtrial.data.findings import Finding
 from segtrial.data.formats import format_by_name
 from segtrial.data.geometry import bounding_box
-from segtrial.data.partial import completed, drawn_slices, on_few_slices
+from segtrial.data.partial import completed, drawn_slices, sparsely_drawn
 from segtrial.data.scans import read_mask, value_counts, voxel_hash
 from segtrial.data.segments import read_segments
 from segtrial.settings.types import Frozen
@@ -37,6 +37,8 @@ class MaskFacts(Frozen):
     """The number of voxels that have each foreground value."""
     few_slices: bool = False
     """It seems to be drawn on single slices, with empty ones between them that count as background."""
+    fills_slices: int | None = None
+    """A value that fills whole slices, as one that marks unknown voxels does."""
     known_fraction: float = 1.0
     """The fraction of its voxels that are known."""
     estimated_counts: dict[int, int] | None = None
@@ -96,7 +98,8 @@ def store_mask(case: Case, mask: Mask, spacing: Sequence[float], workspace: Work
     facts = MaskFacts(
         digest=hashed if case.drawn is None else digest(hashed, case.drawn),
         counts=value_counts(values),
-        few_slices=known is None and any(on_few_slices(values[box], spacing, axis) for axis in long_axes),
+        few_slices=known is None and any(sparsely_drawn(values[box], spacing, axis) for axis in long_axes),
+        fills_slices=_value_of_whole_slices(values),
         known_fraction=1.0 if known is None else np.count_nonzero(known) / known.size,
         estimated_counts=None if known is None else value_counts(whole),
         drawn=case.drawn,
@@ -153,17 +156,21 @@ def _at_edge(mask: np.ndarray) -> tuple[int, ...]:
     return tuple(sorted({value for face in faces for value in np.unique(face[face != 0]).tolist()}))
 
 
-def _forgotten_ignore_value(case: Case, values: np.ndarray) -> tuple[Finding, ...]:
+def _value_of_whole_slices(values: np.ndarray) -> int | None:
+    """A value that fills a slice. 1 does not count: it is the first label, which may well fill a tight crop."""
     for axis in range(3):
         slices = np.moveaxis(values, axis, 0)
-        for each in slices[slices[:, 0, 0] != 0] if min(slices.shape[1:]) > 1 else ():
+        for each in slices[slices[:, 0, 0] > 1] if min(slices.shape[1:]) > 1 else ():
             if (each == each[0, 0]).all():
-                value = int(each[0, 0])
-                message = (
-                    f"has whole slices of the value {value}. If that marks unknown voxels, set ignore_value={value}."
-                )
-                return (Finding(file=str(case.label), message=message),)
-    return ()
+                return int(each[0, 0])
+    return None
+
+
+def _forgotten_ignore_value(case: Case, values: np.ndarray) -> tuple[Finding, ...]:
+    if (value := _value_of_whole_slices(values)) is None:
+        return ()
+    message = f"has whole slices of the value {value}. If that marks unknown voxels, set ignore_value={value}."
+    return (Finding(file=str(case.label), message=message),)
 
 
 def _path(facts: MaskFacts, workspace: Workspace) -> Path:

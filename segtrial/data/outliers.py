@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from segtrial.data.channels import says_ct
 from segtrial.data.facts import CaseFacts, volume_ml
 from segtrial.data.findings import Finding
 from segtrial.text import first_few, format_size
@@ -16,11 +17,27 @@ _RARE = 0.25
 _DEVIATIONS = 6.0
 
 
-def outliers(cases: Sequence[CaseFacts]) -> Iterator[Finding]:
+def outliers(cases: Sequence[CaseFacts], modalities: Sequence[str] | None) -> Iterator[Finding]:
+    left_out = "Such a scan is left out, unless normalisation=zscore."
+    for channel, odd in not_in_hounsfield_units(cases, modalities).items():
+        unlike, shifted = "not in Hounsfield units, unlike most", [c for c in odd if c.image.channels[channel].shifted]
+        yield from _named(shifted, channel, f"{unlike}; the intercept seems to be missing. {left_out} Subtract 1024.")
+        rest = [case for case in odd if case not in shifted]
+        yield from _named(rest, channel, f"{unlike}: rescaled, or another kind of scan. {left_out} Export again.")
     if len(cases) >= _LEAST_CASES:
         for channel in range(len(cases[0].image.channels)):
             yield from _intensities(cases, channel)
         yield from _spacings(cases)
+
+
+def not_in_hounsfield_units(cases: Sequence[CaseFacts], modalities: Sequence[str] | None) -> dict[int, list[CaseFacts]]:
+    """For each channel that is CT in most labelled scans, the cases in which it plainly is not."""
+    deciding, found = [case for case in cases if case.mask] or cases, {}
+    for channel in range(len(cases[0].image.channels) if cases else 0):
+        mostly_ct = 2 * sum(case.image.channels[channel].ct for case in deciding) > len(deciding)
+        if mostly_ct and not (modalities and says_ct(modalities[channel]) is False):
+            found[channel] = [case for case in cases if case.image.channels[channel].not_hounsfield]
+    return found
 
 
 def label_outliers(cases: Sequence[CaseFacts], labels: Mapping[str, Sequence[int]], named: bool) -> Iterator[Finding]:
@@ -47,7 +64,7 @@ def label_outliers(cases: Sequence[CaseFacts], labels: Mapping[str, Sequence[int
 
 
 def _intensities(cases: Sequence[CaseFacts], channel: int) -> Iterator[Finding]:
-    """Warn of scans that differ from most in being CT, or in their window. MRI has no fixed scale to compare."""
+    """Warn of CT among other scans, and of CT with a narrow window. MRI has no fixed scale to compare."""
     own = {case.name: case.image.channels[channel] for case in cases}
     ct, others = ([case for case in cases if own[case.name].ct == kind] for kind in (True, False))
     shifted = [case for case in others if own[case.name].shifted]
@@ -55,10 +72,6 @@ def _intensities(cases: Sequence[CaseFacts], channel: int) -> Iterator[Finding]:
         remedy = "Add the intercept to the others" if 2 * len(shifted) > len(others) else "Remove other kinds of scan"
         yield from _named(ct, channel, f"in Hounsfield units, unlike most. {remedy}, or set normalisation=zscore.")
         return
-    unlike = "not in Hounsfield units, unlike most"
-    yield from _named(shifted, channel, f"{unlike}; the intercept seems to be missing. Subtract 1024, or export again.")
-    rest = [case for case in others if not own[case.name].shifted]
-    yield from _named(rest, channel, f"{unlike}: rescaled, or another kind of scan. Export again, or remove.")
     usual = np.median([own[case.name].high - own[case.name].low for case in ct])
     narrow = [case for case in ct if own[case.name].high - own[case.name].low < usual / _FAR_SPREAD]
     yield from _named(narrow, channel, "clipped to a narrower window than most. Export again with all values.")

@@ -21,6 +21,8 @@ IGNORE = "ignore"
 """nnU-Net's name for the value of unknown voxels."""
 _FLAT = 8
 """No structure that is this many slices wide lies in one slice."""
+_FLAT_IF_REPEATED = 4
+"""Nor do several that lie above each other, and are this many slices wide."""
 _ABRUPT, _MOSTLY = 2, 0.8
 
 
@@ -114,6 +116,16 @@ def on_few_slices(drawn: np.ndarray, spacing: Sequence[float], axis: int) -> boo
     if not len(used) or np.mean(np.diff(used) > 1) < 0.7:
         return False
     return bool(np.mean([(slices[one] & slices[other]).any() for one, other in itertools.pairwise(used)]) > 0.7)
+
+
+def sparsely_drawn(drawn: np.ndarray, spacing: Sequence[float], axis: int) -> bool:
+    """Whether a mask, cut to its foreground, is on a few slices, in pieces too wide to be small lesions."""
+    if not on_few_slices(drawn, spacing, axis):
+        return False
+    slices = [each for each in np.moveaxis(drawn != 0, axis, 0) if each.any()]
+    largest = [np.bincount(ndimage.label(each, np.ones((3, 3)))[0][each]).max() for each in slices]
+    width_mm = np.sqrt(np.median(largest) * np.delete(spacing, axis).prod())
+    return bool(width_mm > (_FLAT_IF_REPEATED if slices[1:] else _FLAT) * spacing[axis])
 
 
 def completed(mask: np.ndarray, known: np.ndarray | None, spacing: Sequence[float]) -> np.ndarray:

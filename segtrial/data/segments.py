@@ -96,7 +96,7 @@ def with_segments(
     by_value = sorted(keys, key=values.__getitem__)
     note = f"The segments have these values: {first_few([f'{spelled[key]} {values[key]}' for key in by_value], 10)}."
     changes = {"cases": tuple(cases), "errors": tuple(errors), "label_names": names, "notes": (*dataset.notes, note)}
-    return dataset.model_copy(update=changes | {"warnings": (*dataset.warnings, *_not_in_all(cases, names))})
+    return dataset.model_copy(update=changes)
 
 
 def _own_segments(case: Case) -> tuple[Segment, ...] | None:
@@ -158,10 +158,11 @@ def _numbered(
     return values | dict(zip(rest, (value for value in itertools.count(1) if value not in taken), strict=False))
 
 
-def _not_in_all(cases: Sequence[Case], names: dict[int, str]) -> Iterator[Finding]:
-    named = [case for case in cases if case.segments is not None]
+def absent_segments(dataset: Dataset) -> Iterator[Finding]:
+    """Warn of the references that lack a segment which others have."""
+    named, names = [case for case in dataset.cases if case.segments is not None], dataset.label_names or {}
     used = {each.value for case in named for each in case.segments or ()}
-    used -= {value for value, name in names.items() if name_key(name) == IGNORE}
+    used &= {value for value, name in names.items() if name_key(name) != IGNORE}
     for case in named:
         if not case.drawn_as_listed and (lacking := sorted(used - {each.value for each in case.segments or ()})):
             message = (

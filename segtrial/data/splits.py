@@ -3,9 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from pydantic import PrivateAttr
+
 from segtrial.data.facts import CaseFacts
 from segtrial.data.findings import Finding
 from segtrial.data.folds import stored_folds, subject_groups
+from segtrial.data.outliers import not_in_hounsfield_units
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError, InputError
 from segtrial.settings import FOLDS, Settings
@@ -22,12 +25,17 @@ class Split(Frozen):
     unlabelled: tuple[CaseFacts, ...]
     tuning: tuple[CaseFacts, ...]
     validation: tuple[CaseFacts, ...]
+    _unused_test_scans: tuple[str, ...] = PrivateAttr(default=())
 
     def names(self) -> dict[str, list[str]]:
         return {part: [case.name for case in cases] for part, cases in self}
 
     def digest(self) -> str:
-        return digest(self.names())
+        """A hash of the division. Whether the test scans are used is a setting, and so is not part of it."""
+        names = self.names()
+        if self._unused_test_scans:
+            names["unlabelled"] = sorted([*names["unlabelled"], *self._unused_test_scans])
+        return digest(names)
 
 
 def split_cases(survey: Survey, settings: Settings, workspace: Workspace) -> Split:
@@ -38,9 +46,8 @@ def split_cases(survey: Survey, settings: Settings, workspace: Workspace) -> Spl
     names = {*held_out, *survey.dataset.reserved}
     subjects = {case.subject for case in survey.dataset.cases if case.name in names and case.subject}
     barred = {groups[case.name] for case in survey.cases if case.name in names or case.case.subject in subjects}
-    # Folds that part a subject keep their cases, and `parted_subjects` warns of it.
-    placed = _in_other_folds(survey, names, groups)
-    pool = [case for case in survey.cases if groups[case.name] not in barred or case.name in placed]
+    usable = _in_usual_units(survey, settings)
+    pool = [case for case in usable if groups[case.name] not in barred]
     if survey.dataset.folds and settings.fold != "all":
         listed = set(survey.dataset.folds[settings.fold].train)
         pool = [case for case in pool if case.name in listed or not case.mask]
@@ -61,20 +68,25 @@ def split_cases(survey: Survey, settings: Settings, workspace: Workspace) -> Spl
     }
     labelled = {case.name for case in kept if groups[case.name] not in tuning_groups}
     if not labelled:
-        raise FileError(survey.dataset.source, "has no labelled case left to train on. Hold out fewer cases.")
+        raise FileError(
+            survey.dataset.source,
+            "has no labelled case left to train on. Hold out fewer cases, or tell the subjects with subject_pattern.",
+        )
+    others = [case for case in pool if case.name not in labelled and groups[case.name] not in tuning_groups]
+    tests = set() if settings.use_test_scans else set(survey.dataset.test_scans)
+    unused = {case.name for case in others if case.name in tests and not case.mask}
     split = Split(
         labelled=tuple(case for case in pool if case.name in labelled),
-        unlabelled=tuple(
-            case.without_mask() for case in pool if case.name not in labelled and groups[case.name] not in tuning_groups
-        ),
+        unlabelled=tuple(case.without_mask() for case in others if case.name not in unused),
         tuning=tuple(case for case in kept if groups[case.name] in tuning_groups and case.is_reference),
-        validation=tuple(case for case in survey.cases if case.name in held_out and case.is_reference),
+        validation=tuple(case for case in usable if case.name in held_out and case.is_reference),
     )
+    split._unused_test_scans = tuple(sorted(unused))
     if held_out and not split.validation:
         raise FileError(
             survey.dataset.source,
-            f"has only uncorrected predictions in fold {settings.fold}, and no model is scored against those. "
-            "Correct some of them, or give another --fold.",
+            f"has only uncorrected predictions in fold {settings.fold}, or scans that are not in Hounsfield units, and "
+            "no model is scored on those. Correct some of them, or give another --fold.",
         )
     return split
 
@@ -122,12 +134,11 @@ def _held_out(survey: Survey, settings: Settings, workspace: Workspace) -> set[s
     return names
 
 
-def _in_other_folds(survey: Survey, held_out: set[str], groups: dict[str, str]) -> set[str]:
-    """The labelled cases that are neither held out, nor copies of such a case, nor of a subject in the test set."""
-    copies = {case.image.voxels for case in survey.cases if case.name in held_out}
-    tested = {groups.get(name) for name in survey.dataset.reserved}
-    present = {groups[case.name] for case in survey.labelled if case.name in held_out} - tested
-    return {case.name for case in survey.labelled if groups[case.name] in present and case.image.voxels not in copies}
+def _in_usual_units(survey: Survey, settings: Settings) -> list[CaseFacts]:
+    """The cases without those that a CT window would ruin. The survey's warnings name them."""
+    odd = {} if settings.normalisation == "zscore" else not_in_hounsfield_units(survey.cases, survey.dataset.modalities)
+    names = {case.name for cases in odd.values() for case in cases}
+    return [case for case in survey.cases if case.name not in names]
 
 
 def folds_of(survey: Survey, workspace: Workspace) -> dict[str, list[str]]:
@@ -159,11 +170,12 @@ def parted_subjects(survey: Survey, workspace: Workspace) -> Iterator[Finding]:
         )
     if split := sorted(set().union(*parted.values()) - tested):
         found = f"parts {len(split)} subject(s), such as the one with {first_few(sorted(members[split[0]]))}"
+        handled = "A run that holds out one of a subject's scans does not train on the others."
         if survey.dataset.folds:
-            message = f"has a split of its own that {found}, so scores may be too high. Correct that split."
+            message = f"has a split of its own that {found}. {handled} Correct that split, or set subject_pattern."
         else:
             message = (
-                f"has a stored split that conflicts with its subjects: it {found}. The split keeps its cases, so "
-                "scores may be too high. To make a new one, run `segtrial check DATA --new-split`."
+                f"has a stored split that conflicts with its subjects: it {found}. {handled} "
+                "To make a new split, run `segtrial check DATA --new-split`."
             )
         yield Finding(file=source, message=message)

@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from segtrial.data.cases import Dataset
+from segtrial.data.cases import Dataset, name_key
 from segtrial.data.facts import CaseFacts, case_facts
 from segtrial.data.findings import Finding, summed
 from segtrial.data.outliers import outliers
 from segtrial.data.predicted import with_prediction_noted
+from segtrial.data.undrawn import with_undrawn_labels
 from segtrial.errors import FileError, InputError
 from segtrial.storage.records import Stored, digest, same_values
 from segtrial.storage.workspace import Workspace
@@ -27,8 +28,8 @@ _WRONG_UNIT = 50
 class Survey(Stored):
     """A data set with the facts of its valid cases, and all errors and warnings."""
 
-    VERSION = 2
-    MIGRATIONS = {1: same_values}
+    VERSION = 3
+    MIGRATIONS = {1: same_values, 2: same_values}
 
     dataset: Dataset
     cases: tuple[CaseFacts, ...]
@@ -65,7 +66,9 @@ class Survey(Stored):
         if known := [mask.known_fraction for mask in masks if mask.known_fraction < 1]:
             notes.append(f"{len(known)} mask(s) are partial; {statistics.mean(known):.1%} of their voxels are known.")
         if count := sum(mask.drawn is not None for mask in masks):
-            notes.append(f"In {count} mask(s), only the labels that the case list names are drawn.")
+            notes.append(f"In {count} mask(s), only some of the labels are drawn.")
+        if count := len(self.dataset.test_scans):
+            notes.append(f"{count} unlabelled test scan(s) are learned from only with use_test_scans=true.")
         return tuple(notes)
 
     def log_warnings(self) -> None:
@@ -89,19 +92,23 @@ def survey_data(
     """Read and check every case. Files that have not changed since they were last read are not read again."""
     results = map_scans(lambda case: case_facts(case, workspace), dataset.cases, progress)
     errors = [*dataset.errors, *(error for found in results if isinstance(found, list) for error in found)]
-    read = [found for found in results if isinstance(found, CaseFacts)]
+    read = [with_prediction_noted(found, workspace) for found in results if isinstance(found, CaseFacts)]
     channels = _usual_channels(read, dataset)
     voxel_mm = statistics.median_high([min(case.image.spacing) for case in read] or [1.0])
-    case_errors = {case.name: list(_case_errors(case, dataset, channels, voxel_mm)) for case in read}
+    stray = _stray_binary_value(read, dataset)
+    case_errors = {
+        case.name: [*_case_errors(case, dataset, channels, voxel_mm), *_ambiguities(case, dataset, stray)]
+        for case in read
+    }
     errors += [error for found in case_errors.values() for error in found]
-    cases = [with_prediction_noted(case, workspace) for case in read if not case_errors[case.name]]
-    case_warnings = list(_case_warnings(cases))
+    cases, undrawn = with_undrawn_labels([case for case in read if not case_errors[case.name]], dataset, workspace)
+    case_warnings = [*undrawn, *_case_warnings(cases)]
     cases = [case.without_mask() if case.mask and not case.mask.known_fraction else case for case in cases]
     if not errors and (needs_masks or not cases) and not any(case.mask and case.mask.counts for case in cases):
         message = "has no labelled case. Add masks with foreground, named like their images, to labels/."
         errors.append(Finding(file=str(dataset.source), message=message))
     warnings = [*dataset.warnings, *(found for case in cases for found in case.warnings), *case_warnings]
-    warnings = [*summed(warnings), *outliers(cases)]
+    warnings = [*summed(warnings), *outliers(cases, dataset.modalities)]
     return Survey(dataset=dataset, cases=tuple(cases), errors=summed(errors, _MOST_ALIKE), warnings=tuple(warnings))
 
 
@@ -152,6 +159,40 @@ def _case_errors(case: CaseFacts, dataset: Dataset, channels: int, voxel_mm: flo
                 )
 
 
+def _stray_binary_value(cases: Sequence[CaseFacts], dataset: Dataset) -> int | None:
+    """The rarer of 1 and 255, if each mask holds only one of them. Tools differ in which they write for foreground."""
+    found = Counter(tuple(case.mask.counts) for case in cases if case.mask and case.mask.counts)
+    if found.keys() != {(1,), (255,)} or dataset.chosen_labels or dataset.label_names:
+        return None
+    return 1 if found[1,] < found[255,] else 255
+
+
+def _ambiguities(case: CaseFacts, dataset: Dataset, stray: int | None) -> Iterator[Finding]:
+    """Refuse a mask that has two readings, of which the wrong one would teach something false."""
+    if not case.mask or case.mask.predicted:
+        return
+    file, value = str(case.case.label), case.mask.fills_slices
+    if case.mask.few_slices and not case.case.empty_slices_unknown and name_key(case.case.drawn_as_listed) != "all":
+        yield Finding(
+            file=file,
+            message="seems to be drawn on a few slices only. If the others are not drawn, set empty_slices=unknown. "
+            "If they are background, write `all` in the column `drawn` of a case list. `check --case-list` makes one.",
+        )
+    declared = {*(dataset.label_names or ()), *(each for own in dataset.chosen_labels.values() for each in own)}
+    if value and value not in declared:
+        yield Finding(
+            file=file,
+            message=f"has whole slices of the value {value}. If that marks unknown voxels, set ignore_value={value}. "
+            f"If it is a label, name it with the others in `labels`, as in labels={{structure: [{value}]}}.",
+        )
+    elif stray in case.mask.counts:
+        yield Finding(
+            file=file,
+            message=f"has the value {stray}, where other masks have {256 - (stray or 0)}. If they are one structure, "
+            "set labels={structure: [1, 255]}. If they are two, set labels={first: [1], second: [255]}.",
+        )
+
+
 def _case_warnings(cases: Sequence[CaseFacts]) -> Iterator[Finding]:
     first_with: dict[str, CaseFacts] = {}
     for case in cases:
@@ -159,12 +200,6 @@ def _case_warnings(cases: Sequence[CaseFacts]) -> Iterator[Finding]:
             yield Finding(
                 file=str(case.case.images[0]),
                 message=f"is the same scan as {twin.case.images[0]}. They stay on one side of every split.",
-            )
-        if case.mask and case.mask.few_slices:
-            yield Finding(
-                file=str(case.case.label),
-                message="seems to be drawn on a few slices only, so the others would teach that the structure is "
-                "background. If they are just not drawn, set empty_slices=unknown.",
             )
         if case.mask and case.mask.predicted:
             yield Finding(

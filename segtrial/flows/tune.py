@@ -54,7 +54,8 @@ def tune_flow(
         folder = files.enter_context(model_folder(model, workspace)).absolute()
         loaded = read_model(folder)
         segmenter = Segmenter.load(loaded, window.on(loaded.card.window))
-        survey_path = check(Path(data), workspace.root, reading, loaded.card.labels.setting, loaded.card.labels.names)
+        labels, channels = loaded.card.labels, loaded.card.channel_names
+        survey_path = check(Path(data), workspace.root, reading, labels.setting, labels.names, channels=channels)
         survey = Survey.read(survey_path)
         cases, left_out = cases_for_sweep(survey, segmenter, tune)
         names = [case.name for case in cases]

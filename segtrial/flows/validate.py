@@ -56,7 +56,9 @@ def validate_flow(
         if keep_largest is not None:
             card = card.post_processing(keep_largest)
         require_multiple("window", window.roi or card.plan.patch, card.plan.network.multiple)
-        survey_path = check(Path(data), workspace.root, reading, card.labels.setting, card.labels.names)
+        survey_path = check(
+            Path(data), workspace.root, reading, card.labels.setting, card.labels.names, channels=card.channel_names
+        )
         survey = Survey.read(survey_path)
         cases, left_out = scorable_cases(survey, card, testing=True)
         names = [case.name for case in cases]

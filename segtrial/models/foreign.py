@@ -47,6 +47,8 @@ class Description(Frozen):
     """What the sides of a window must be multiples of, if the size is not fixed."""
     labels: dict[Name, LabelValues] | None = None
     """Names and mask values, in the order of the outputs. 1, 2 and so on if empty."""
+    channels: tuple[Name, ...] = ()
+    """The names of the input's channels, such as FLAIR, by which a scan's files are matched."""
 
     @field_validator("axes")
     @classmethod
@@ -97,6 +99,8 @@ class ForeignModel:
         if not (roi := told.roi or fixed) or not channels:
             found = f"takes tensors of {format_size(network.shape).replace('native', 'any')}"
             raise FileError(path, f"{found}. In {beside.name}, give the window as roi, and check channels_first.")
+        if told.channels and not len(set(told.channels)) == len(told.channels) == channels:
+            raise FileError(beside, f"must give each of the model's {channels} channel(s) a name of its own.")
         classes = _test_prediction(path, told, network, (1, *roi, channels)).shape[-1]
         values = told.labels or {f"label {value}": (value,) for value in range(1, classes)}
         if len(values) != classes - 1:
@@ -117,12 +121,13 @@ class ForeignModel:
             **dict.fromkeys(("flips", "keep_largest", "usual_spacing", "trained_on"), ()),
             **dict.fromkeys(("spacing_range", "contrast_range"), ()),
             usual={},
+            channel_names=told.channels,
         )
         return cls(path, card, told, network, fixed)
 
     def content(self) -> str:
-        """A hash of the file and its description."""
-        return digest(file_hash(self.path), self.description)
+        """A hash of the file and its description. Naming its channels does not make it another model."""
+        return digest(file_hash(self.path), self.description.model_dump(mode="json", exclude={"channels"}))
 
     def predictor(self, window: Window) -> Predictor:
         require_window(self.path, window, self.fixed_roi)

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import compose, helper, numpy_helper
 
+from segtrial.data.channels import numbered
 from segtrial.errors import FileError, InputError
 from segtrial.models.card import ModelCard
 from segtrial.models.network import as_predictor, load_network
@@ -43,7 +44,7 @@ def write_onnx(model: SavedModel, path: Path) -> None:
         ir_version=_IR_VERSION,
         producer_name="segtrial",
         producer_version=metadata.version("segtrial"),
-        doc_string=_ABOUT,
+        doc_string=_ABOUT + (f" The channels are {numbered(card.channel_names)}." if card.channel_names else ""),
     )
     helper.set_model_props(proto, {CARD_KEY: card.dumps()})
     _require_same_scores(model, proto)

@@ -1,17 +1,16 @@
 """Which channels of a data set are normalised as CT."""
 
 import logging
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
+from segtrial.data.channels import says_ct
 from segtrial.data.facts import CaseFacts
+from segtrial.data.intensity import LEAST_CT_SPREAD
 from segtrial.errors import InputError
 
 logger = logging.getLogger(__name__)
-_LEAST_CT_SPREAD = 50.0
-"""A scan whose intensities span less is not in Hounsfield units."""
 
 
 def ct_channels(
@@ -20,22 +19,15 @@ def ct_channels(
     """Which channels are CT: by the setting, else by `dataset.json`, else by most scans' intensities."""
     by_look = np.mean([[channel.ct for channel in case.image.channels] for case in cases], axis=0) > 0.5
     spreads = np.median([[channel.high - channel.low for channel in case.image.channels] for case in cases], axis=0)
-    rescaled = spreads < _LEAST_CT_SPREAD
+    rescaled = spreads < LEAST_CT_SPREAD
     if normalisation == "ct" and rescaled.any():
         raise InputError(
             f"normalisation=ct needs Hounsfield units, but the scans span {spreads.min():.3g}. Use zscore."
         )
     if normalisation:
         return [normalisation == "ct"] * len(by_look)
-    stated = map(_is_ct, modalities or [""] * len(by_look))
+    stated = map(says_ct, modalities or [""] * len(by_look))
     ct = np.array([look if said is None else said for said, look in zip(stated, by_look, strict=True)])
     if warn and (ct & rescaled).any():
         logger.warning("dataset.json says CT, but the scans are not in Hounsfield units, so they are z-scored.")
     return (ct & ~rescaled).tolist()
-
-
-def _is_ct(name: str) -> bool | None:
-    """What a channel's name in `dataset.json` says, if anything."""
-    if name.upper() == "CT":
-        return True
-    return False if re.search(r"MR|T1|T2|FLAIR|PSIR|LGE|ADC|DWI|SWI|QSM|PET|ZSCORE", name.upper()) else None

@@ -11,10 +11,12 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from segtrial.data.cases import case_name
+from segtrial.data.channels import ChannelMismatch, channel_order
 from segtrial.data.findings import Finding, summed
 from segtrial.data.layouts.scans_only import find_scans
 from segtrial.data.scans import read_image
 from segtrial.errors import FileError, InputError
+from segtrial.inference.familiarity import require_units
 from segtrial.inference.segmenter import Segmenter
 from segtrial.models.card import ModelCard
 from segtrial.prediction.flags import review_case
@@ -91,7 +93,7 @@ def predict_files(
     position, and `only` by name, with the name that each one's mask gets.
     """
     _require_alike(models)
-    found, errors, unused = find_scans(source, models[0].card.channels, skip=[out.resolve()])
+    found, errors, unused = find_scans(source, models[0].card.channels, [out.resolve()], _channel_names(models))
     errors, warnings = ([], []) if part.start else (errors, list(summed(unused)))
     for warning in warnings:
         logger.warning("%s", warning)
@@ -161,6 +163,8 @@ def _load(models: Sequence[Segmenter], job: _Job) -> tuple[LoadedScan, Origin] |
         return earlier
     try:
         loaded = load_scan(models, read_image(job.scans))
+        for model in models:
+            require_units(model.card, loaded.facts, job.scans[0])
         require_writable(job.mask, loaded.scan)
         require_memory(models, loaded, bool(job.probabilities))
     except FileError as error:
@@ -185,6 +189,27 @@ def _write(
     if job.keeps_record:
         review.write(CaseReview.path_for(job.mask))
     return review
+
+
+def _channel_names(models: Sequence[Segmenter]) -> tuple[str, ...]:
+    """The names of the models' channels, which must agree. Empty if no model knows any."""
+    named = [model.card.channel_names for model in models if model.card.channel_names]
+    for names in named[1:]:
+        if names[1:] and not _in_same_order(named[0], names):
+            raise InputError(
+                f"An ensemble's models must take the same channels in the same order, but one takes "
+                f"{', '.join(named[0])}, and another {', '.join(names)}. Leave one out."
+            )
+    if named and named[0][1:] and len(named) < len(models):
+        logger.warning("A model of the ensemble knows no names for its channels, and gets %s.", ", ".join(named[0]))
+    return named[0] if named else ()
+
+
+def _in_same_order(names: Sequence[str], others: Sequence[str]) -> bool:
+    try:
+        return channel_order(names, others, in_stated_order=True) == list(range(len(names)))
+    except ChannelMismatch:
+        return False
 
 
 def _require_alike(models: Sequence[Segmenter]) -> None:

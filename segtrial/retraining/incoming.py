@@ -13,6 +13,7 @@ from segtrial.data.cases import Case, Dataset, case_name, entries
 from segtrial.data.findings import Finding
 from segtrial.data.layouts.scans_only import NoScans, find_scans
 from segtrial.errors import FileError
+from segtrial.models.card import ModelCard
 from segtrial.prediction.outputs import mask_name
 from segtrial.prediction.records import CaseReview, reviews_in
 from segtrial.settings import Retraining
@@ -43,7 +44,8 @@ class IncomingFolders:
         for review in (review for review in reviews if review.is_corrected(self.masks)):
             mask = self.masks / review.mask
             if all(path.exists() for path in review.scans) and review.is_of(review.scans):
-                cases.append(Case(name=review.case, images=review.scans, label=mask))
+                known = tuple(row.label for row in review.labels)
+                cases.append(Case(name=review.case, images=review.scans, label=mask, predicted_labels=known))
             else:
                 message = (
                     f"is corrected, but its scan {review.scans[0]} has gone or was replaced, so it is not used. "
@@ -55,15 +57,18 @@ class IncomingFolders:
         others = [path for path in entries(self.masks) if case_name(path)] if reviews else []
         return cases, problems + [Finding(file=str(p), message=message) for p in others if p.name not in predicted]
 
-    def new_scans(self, channels: int, settle_seconds: float, labelled: Iterable[Path]) -> dict[str, str]:
-        """Map the name of each scan to segment to the name for its mask. The scans in `labelled` are skipped.
+    def new_scans(
+        self, card: ModelCard, settle_seconds: float, labelled: Iterable[Path]
+    ) -> tuple[dict[str, str], list[Finding]]:
+        """Map the name of each scan to segment to the name for its mask, and list the scans that the model cannot take.
 
+        The scans in `labelled` are skipped.
         An uncorrected mask is removed if its scan has changed since, as when more slices of a series arrived.
         """
         try:
-            found = find_scans(self.scans, channels, [self.masks])[0]
+            found, errors, _ = find_scans(self.scans, card.channels, [self.masks], card.channel_names)
         except NoScans:
-            return {}
+            return {}, []
         skipped, earlier = {path.resolve() for path in labelled}, defaultdict(list)
         # A case's name can change when others arrive or leave, and its files do not.
         for review in reviews_in(self.masks):
@@ -85,7 +90,7 @@ class IncomingFolders:
                 if (name == case.name or name not in found)
                 and not (self.masks / mask_name(name, case.images, "same")).exists()
             )
-        return names
+        return names, errors
 
 
 def _has_mask(scans: Sequence[Path], earlier: Sequence[CaseReview]) -> bool:

@@ -7,6 +7,7 @@ from segtrial.data.facts import CaseFacts
 from segtrial.data.splits import unseen
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError
+from segtrial.inference.familiarity import wrong_units
 from segtrial.models.card import ModelCard
 
 logger = logging.getLogger(__name__)
@@ -41,4 +42,17 @@ def scorable_cases(survey: Survey, card: ModelCard, testing: bool) -> tuple[list
             f"holds only {others}cases that the model learned from ({left_out}). Give unseen ones. If these are other "
             "people under the same names or subject ids, give those a prefix.",
         )
-    return cases, left_out
+    if card.channels > 1 and survey.dataset.channel_names and not card.channel_names:
+        order = ", ".join(survey.dataset.channel_names)
+        logger.warning("The model knows no names for its channels, and gets them in the order %s.", order)
+    return _in_the_models_units(cases, card), left_out
+
+
+def _in_the_models_units(cases: Sequence[CaseFacts], card: ModelCard) -> list[CaseFacts]:
+    """Leave out the scans that `predict` would refuse, and name them."""
+    faults = {case.name: fault for case in cases if (fault := wrong_units(card, case.image))}
+    if len(faults) == len(cases):
+        raise FileError(cases[0].case.images[0], faults[cases[0].name])
+    for name, fault in faults.items():
+        logger.warning("%s is not scored. It %s", name, fault)
+    return [case for case in cases if case.name not in faults]

@@ -19,9 +19,13 @@ def check(
     labels: Labels | None = None,
     known: Mapping[int, str] | None = None,
     needs_masks: bool = True,
+    channels: tuple[str, ...] = (),
 ) -> Path:
-    """Check the data and return the survey's path. `labels` is the setting; `known` are a model's label names."""
-    dataset = find_cases(data, reading, known, labels)
+    """Check the data and return the survey's path.
+
+    `labels` is the setting. `known` are a model's label names, and `channels` the names of its channels.
+    """
+    dataset = find_cases(data, reading, known, labels, channels=channels)
     with progress("Checking") as update:
         survey = survey_data(dataset, Workspace(workspace), update, needs_masks)
     survey.raise_errors()

@@ -40,10 +40,14 @@ def collect(
     workspace: Path,
     settings: Settings = Settings(),
     incoming: IncomingFolders | None = None,
+    channels: tuple[str, ...] = (),
 ) -> tuple[Path, list[Finding]]:
-    """Survey the usable cases, with corrected masks. Return the survey's path, and what was skipped."""
+    """Survey the usable cases, with corrected masks. Return the survey's path, and what was skipped.
+
+    `channels` are the names of the champion's channels, in whose order the cases are read.
+    """
     corrected, unusable = incoming.corrections() if incoming else ([], [])
-    dataset = find_cases(data, settings.reading, labels=settings.labels, corrected=corrected)
+    dataset = find_cases(data, settings.reading, labels=settings.labels, corrected=corrected, channels=channels)
     with progress("Checking") as update:
         survey, skipped = survey_usable(dataset, settle_seconds, Workspace(workspace), update)
     skipped += unusable
@@ -77,8 +81,9 @@ def segment_incoming(
         logger.warning("'%s' has no champion yet, so the scans in %s wait.", name, incoming.scans)
         return None
     champion = read_version(store, name, version)
-    labelled = {case.images[0] for case in find_cases(data, settings.reading).cases if case.label}
-    if not (new := incoming.new_scans(champion.card.channels, rules.settle_seconds, labelled)):
+    labelled = {path for case in find_cases(data, settings.reading).cases if case.label for path in case.images}
+    new, refused = incoming.new_scans(champion.card, rules.settle_seconds, labelled)
+    if not new and not refused:
         logger.info("%s holds no new scan.", incoming.scans)
         # The page drops the masks that were corrected since.
         nothing = Predictions(outputs=(), probabilities=(), errors=(), warnings=(), windows=())

@@ -5,7 +5,7 @@ import binascii
 import platform
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,11 @@ import nibabel as nib
 import numpy as np
 from mlflow.exceptions import MlflowException
 
+from segtrial.data.channels import ChannelMismatch, channel_order
 from segtrial.data.formats.nifti import encode_nifti, read_nifti
 from segtrial.data.scans import as_image
 from segtrial.errors import InputError
+from segtrial.inference.familiarity import require_units
 from segtrial.inference.segmenter import Segmenter
 from segtrial.models.saved import REGISTRATION_CARD, SavedModel
 from segtrial.prediction.one_scan import load_scan, predict_scan
@@ -46,35 +48,58 @@ class SegmentationModel:
         - A table or dictionary with base64 files under `nifti` gives a list of `{"nifti": base64}`.
         - `{"image": array, "affine": 4x4}` gives an array of the image's first three axes.
         - A bare (x, y, z) or (x, y, z, channels) array is taken to be in RAS order at the training spacing.
+
+        A file for each channel goes under keys such as `nifti:flair`. Under `image`, a dictionary of arrays may
+        stand in the same way. Channels without names are taken to be in the order of the card's `channel_names`.
         """
         try:
             if isinstance(model_input, bytes):
-                return self._from_file(model_input)
+                return self._from_files([model_input])
             if isinstance(model_input, np.ndarray):
-                return self._from_array(model_input, np.diag([*self.segmenter.card.usual_spacing, 1]))
+                return self._from_arrays([model_input], np.diag([*self.segmenter.card.usual_spacing, 1]))
             keys = set(model_input.keys()) if hasattr(model_input, "keys") else set()
-            if "nifti" in keys:
-                masks = [self._from_file(_decoded(text)) for text in np.ravel(np.array(model_input["nifti"], object))]
+            named = {key.partition(":")[2]: key for key in keys if str(key).startswith("nifti:")}
+            if named or "nifti" in keys:
+                chosen = self._in_order(named) if named else ["nifti"]
+                columns = [np.ravel(np.array(model_input[key], object)) for key in chosen]
+                if len({len(column) for column in columns}) > 1:
+                    raise InputError("Each channel must have as many files as the others.")
+                masks = [self._from_files([*map(_decoded, row)]) for row in zip(*columns, strict=True)]
                 return [{"nifti": base64.b64encode(mask).decode()} for mask in masks]
             if {"image", "affine"} <= keys:
-                return self._from_array(np.asarray(model_input["image"]), np.asarray(model_input["affine"]))
+                image = model_input["image"]
+                arrays = self._in_order(image) if isinstance(image, Mapping) else [image]
+                return self._from_arrays([*map(np.asarray, arrays)], np.asarray(model_input["affine"]))
             raise InputError(f"Expected {_FORMS}.")
         except InputError as error:
             raise MlflowException.invalid_parameter_value(str(error)) from error
 
-    def _from_file(self, content: bytes) -> bytes:
-        mask, header = self._mask(content)
+    def _in_order(self, channels: Mapping[str, Any]) -> list[Any]:
+        """The values of named channels, in the order that the model takes."""
+        if not (wanted := self.segmenter.card.channel_names):
+            raise InputError("This model knows no names for its channels. Send them as one 4D image, in its order.")
+        names = sorted(channels)
+        try:
+            return [channels[names[index]] for index in channel_order(wanted, names)]
+        except ChannelMismatch as error:
+            raise InputError(f"Expected the channels {', '.join(wanted)}; received {', '.join(names)}.") from error
+
+    def _from_files(self, contents: Sequence[bytes]) -> bytes:
+        mask, header = self._mask(contents)
         return encode_nifti(mask, header)
 
-    def _from_array(self, image: np.ndarray, affine: np.ndarray) -> np.ndarray:
-        if image.dtype.kind not in "iuf" or image.ndim not in (2, 3, 4) or affine.shape != (4, 4):
-            raise InputError(f"Expected {_FORMS}; received a {image.dtype} array of shape {image.shape}.")
-        mask, _ = self._mask(nib.Nifti1Image(image.astype(np.float32), affine).to_bytes())
-        return mask.reshape(image.shape[:3])
+    def _from_arrays(self, images: Sequence[np.ndarray], affine: np.ndarray) -> np.ndarray:
+        for image in images:
+            if image.dtype.kind not in "iuf" or image.ndim not in (2, 3, 4) or affine.shape != (4, 4):
+                raise InputError(f"Expected {_FORMS}; received a {image.dtype} array of shape {image.shape}.")
+        mask, _ = self._mask([nib.Nifti1Image(image.astype(np.float32), affine).to_bytes() for image in images])
+        return mask.reshape(images[0].shape[:3])
 
-    def _mask(self, content: bytes) -> tuple[np.ndarray, nib.Nifti1Header]:
-        scan = as_image([read_nifti(Path("the input"), content)])
-        return predict_scan([self.segmenter], load_scan([self.segmenter], scan)).mask, scan.header
+    def _mask(self, contents: Sequence[bytes]) -> tuple[np.ndarray, nib.Nifti1Header]:
+        scan = as_image([read_nifti(Path("the input"), content) for content in contents])
+        loaded = load_scan([self.segmenter], scan)
+        require_units(self.segmenter.card, loaded.facts, scan.source)
+        return predict_scan([self.segmenter], loaded).mask, scan.header
 
 
 class AligningModel:

@@ -117,6 +117,8 @@ def ancestry_warnings(data: RunData, ancestor: ModelCard, card: ModelCard) -> It
     """Warn of held-out cases that the ancestor has seen, and of scans unlike its own. `card` is the new model's."""
     if left_out := len(data.split.validation) - len(without_seen_cases(data, ancestor).split.validation):
         yield f"{left_out} held-out case(s) are not scored, since the starting model has learned from them."
+    if ancestor.channels > 1 and data.channel_names and not ancestor.channel_names:
+        yield f"The starting model knows no names for its channels, and gets {', '.join(data.channel_names)}."
     if difference := _domain_shift(ancestor, card, data.split.labelled):
         yield (
             f"The model that this run starts from learned from another kind of scan: {difference}. It may not help, "

@@ -2,6 +2,7 @@
 
 import logging
 
+from segtrial.data.channels import require_same_channels
 from segtrial.data.labels import LabelEncoding, choose_labels
 from segtrial.data.splits import Split, split_cases
 from segtrial.data.survey import Survey
@@ -48,6 +49,10 @@ def resolve(
         champion: A model whose plan the run follows wherever the request is silent.
         plan: The plan that a comparison gives all its runs, so that workers of any speed train the same network.
     """
+    if ancestor and request.start_from:
+        require_same_channels(ancestor.card.channel_names, survey.dataset.channel_names, request.start_from)
+    if champion:
+        require_same_channels(champion.channel_names, survey.dataset.channel_names, "the champion")
     fixed = _fixed_settings(request, survey, ancestor, champion)
     require_names(fixed)
     data = select_data(survey, request, workspace)
@@ -58,7 +63,7 @@ def resolve(
     if request.window.flip_average:
         require_flips(request.augment.flips)
     box_mm = plan.box_mm if plan else choose_stages(split, data.labels, fixed, budget, workspace).box_mm
-    method = _method(request, data, budget, two_stages=bool(box_mm))
+    method = _method(request, data, budget, two_stages=bool(box_mm), test_scans=len(survey.dataset.test_scans))
     ct = ct_channels(split.labelled, fixed.normalisation, data.modalities)
 
     def plan_within(memory_bytes: float) -> Plan:
@@ -92,7 +97,8 @@ def optimisation_for(request: Settings, network_name: str, workspace: Workspace)
 
 def select_data(survey: Survey, request: Settings, workspace: Workspace) -> RunData:
     split, labels = split_cases(survey, request, workspace), checked_labels(survey, request)
-    return RunData(survey.dataset.source, survey.digest(), split, labels, survey.dataset.modalities)
+    dataset = survey.dataset
+    return RunData(dataset.source, survey.digest(), split, labels, dataset.modalities, dataset.channel_names)
 
 
 def checked_labels(survey: Survey, settings: Settings) -> LabelEncoding:
@@ -128,16 +134,16 @@ def _fixed_settings(
     return fixed
 
 
-def _method(request: Settings, data: RunData, budget: Budget, two_stages: bool) -> str:
+def _method(request: Settings, data: RunData, budget: Budget, two_stages: bool, test_scans: int) -> str:
     if request.method == AUTO:
         name, reason = recommended_method(data.split, budget, two_stages)
         logger.info("The method is %s, because %s.", name, reason)
         return name
     if find_method(request.method).unlabelled and not cases_to_pseudo_label(data.split, request.method):
-        raise InputError(
-            f"{request.method} needs unlabelled scans, and {data.source} has none to train on. "
-            "Add images without masks, or hide some masks with --labelled N."
-        )
+        remedy = "Add images without masks, or hide some masks with --labelled N."
+        if test_scans and not request.use_test_scans:
+            remedy += f" To learn from its {test_scans} test scan(s), set use_test_scans=true."
+        raise InputError(f"{request.method} needs unlabelled scans, and {data.source} has none to train on. {remedy}")
     return request.method
 
 

@@ -58,6 +58,8 @@ class RunData:
     split: Split
     labels: LabelEncoding
     modalities: tuple[str, ...] | None
+    channel_names: tuple[str, ...] = ()
+    """Empty if the data names none."""
 
 
 class Optimisation(Frozen):
@@ -106,7 +108,8 @@ def _migrate_format_1(old: dict[str, Any]) -> dict[str, Any]:
     """Format 1 wrote the decisions into the settings, and had the plans only in the card."""
     settings, card = old["settings"], ModelCard.model_validate(old["card"], context=ON_DISK)
     recipe = {
-        "request": settings,
+        # Those runs used the test scans unasked, and their checkpoints count on the same pool.
+        "request": {"use_test_scans": True} | settings,
         "budget": {name: settings[name] for name in ("steps", "minutes")},
         **{name: settings[name] for name in ("method", "loss", "groups", "precision")},
         "plan": card.plan,

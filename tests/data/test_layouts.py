@@ -263,14 +263,17 @@ def test_check_shows_a_split_that_parts_nobody(data, workspace, people):
         assert len(names["labelled"]) == 2 * people - len(fold.cases)
 
 
-def test_a_stored_split_that_parts_subjects_keeps_its_cases_until_it_is_made_anew(data, workspace, cli):
+def test_a_stored_split_that_parts_subjects_does_not_train_on_them(data, workspace, cli):
     def names(**settings):
         found = survey_data(find_cases(data, Reading(**settings)), workspace)
         return split_cases(found, Settings(), workspace).names()
 
     two_scans_each(data, 6)
     before = names(subject_pattern=".*")
-    assert names() == before
+    held_out = {name[:8] for name in before["validation"]}
+    others = [name for name in before["labelled"] if name[:8] not in held_out]
+    assert others != before["labelled"]
+    assert names() == before | {"labelled": others}
     told = cli("check", data, "--workspace", workspace.root)
     assert "stored split that conflicts" in told.err
     assert "--new-split" in told.err

@@ -109,20 +109,27 @@ def test_regions_are_measured_and_scored_as_unions(data, workspace, tmp_path):
     assert {each.name: each.metrics["dice"] for each in api.score(tmp_path / "out", data / "labels").labels} == expected
 
 
-def test_one_structure_under_two_values_is_pointed_out(data, workspace):
-    [warning] = warnings_of(write_cases(write_cases(data, 4), 2, first=4, values=(255,)), workspace)
+def test_two_values_that_never_share_a_mask_are_pointed_out(data, workspace):
+    [warning] = warnings_of(write_cases(write_cases(data, 4), 2, first=4, values=(2,)), workspace)
     assert "case4, case5" in warning
-    assert "labels={structure: [1, 255]}" in warning
+    assert "labels={structure: [1, 2]}" in warning
+
+
+def test_masks_of_1_beside_masks_of_255_are_refused_until_labels_says_what_they_are(data, workspace):
+    errors = api.check(write_cases(write_cases(data, 4), 2, first=4, values=(255,)), workspace=workspace.root).errors
+    assert [error.file for error in errors] == [str(data / "labels" / f"case{index}.nii.gz") for index in (4, 5)]
+    assert "labels={structure: [1, 255]}" in errors[0].message
     assert warnings_of(data, workspace, labels={"structure": [1, 255]}) == []
+    assert warnings_of(data, workspace, labels={"first": [1], "second": [255]}) == []
 
 
 @pytest.mark.parametrize("axis", [0, 2])
-def test_masks_on_a_few_slices_are_pointed_out(data, workspace, axis):
+def test_masks_on_a_few_slices_are_refused(data, workspace, axis):
     mask = np.zeros((12, 10, 8), np.uint8)
     np.moveaxis(mask, axis, 0)[1::3, 2:7, 2:7] = 1
     save(write_cases(data, 3) / "labels" / "case1.nii.gz", mask)
     assert "case1.nii.gz: seems to be drawn on a few slices" in messages(
-        api.check(data, workspace=workspace.root).warnings
+        api.check(data, workspace=workspace.root).errors
     )
 
 

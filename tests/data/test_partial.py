@@ -91,7 +91,7 @@ def test_empty_slices_are_unknown_on_request_and_an_empty_mask_is_then_no_mask(d
     for name, mask in {"a": ball() * slices((24,) * 3, z=[4, 8, 12, 16, 20]), "b": 0 * ball()}.items():
         save(data / "images" / f"{name}.nii.gz", blob(ord(name), shape=(24,) * 3)[0])
         save(data / "labels" / f"{name}.nii.gz", mask)
-    assert "set empty_slices=unknown" in messages(read(data, workspace).warnings)
+    assert "set empty_slices=unknown" in messages(read(data, workspace).errors)
     survey = read(data, workspace, empty_slices="unknown")
     assert [case.name for case in survey.labelled] == ["a"]
     assert [each.message for each in survey.warnings] == ["has no known voxel, so its scan counts as unlabelled."]

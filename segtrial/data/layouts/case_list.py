@@ -1,6 +1,7 @@
 """Read and write a CSV case list: a row for each scan, with image, label and optional subject and split columns.
 
-Further channels are in `image2`, `image3` and so on. `label:liver` is the column of one structure's masks.
+Further channels are in `image2`, `image3` and so on, or in columns that name them, such as `image:flair`.
+`label:liver` is the column of one structure's masks.
 `drawn` names the labels that are drawn in a mask, if not all are.
 """
 
@@ -9,6 +10,7 @@ import unicodedata
 from pathlib import Path
 
 from segtrial.data.cases import Case, Dataset, Segment
+from segtrial.data.channels import SEQUENCES, plain
 from segtrial.data.findings import Finding
 from segtrial.data.layouts.csv_table import FILE_ENDINGS, Table, is_spelling, read_table
 from segtrial.data.layouts.listed import listed_file, listed_folds, name_cases
@@ -53,7 +55,9 @@ def read_case_list(path: Path, masks: bool = True) -> Dataset:
             for key, file in labels.items()
         ]
         segments = None if labels.keys() <= {"label"} else tuple(structures)
-        more.append((split, {"segments": segments, "drawn_as_listed": cells.get("drawn", "")}))
+        names = tuple(_channel_name(table.headings[key]) for key in channels if cells[key])
+        own = {"segments": segments, "drawn_as_listed": cells.get("drawn", ""), "channels": names if any(names) else ()}
+        more.append((split, own))
     named, clashes = name_cases(rows)
     placed = {case.model_copy(update=own): split for case, (split, own) in zip(named, more, strict=True) if case}
     sides: dict[str, str] = {}
@@ -80,7 +84,7 @@ def read_case_list(path: Path, masks: bool = True) -> Dataset:
 def write_case_list(dataset: Dataset, path: Path) -> None:
     """A list that gives the same cases, subjects and given folds. A file with other content is never replaced."""
     splits = {name: str(number) for number, fold in (dataset.folds or {}).items() for name in fold.val}
-    splits |= dict.fromkeys(dataset.reserved, "test")
+    splits |= dict.fromkeys(dataset.reserved + dataset.test_scans, "test")
     rows = [_cells(case, path.parent) | {"split": splits.get(case.name, "")} for case in dataset.cases]
     headings = sorted({key: None for row in rows for key in row}, key=lambda key: list(_COLUMNS).index(_kind(key)))
     # With the mark at its start, Excel reads the file as UTF-8.
@@ -93,6 +97,8 @@ def write_case_list(dataset: Dataset, path: Path) -> None:
 
 def _cells(case: Case, folder: Path) -> dict[str, str]:
     paths = {f"image{number if number > 1 else ''}": image for number, image in enumerate(case.images, start=1)}
+    if case.channels and all(case.channels):
+        paths = {f"image:{name}": image for name, image in zip(case.channels, case.images, strict=True)}
     if any(each.whole_file or each.file != case.label for each in case.segments or ()):
         paths |= {f"label:{each.name}": each.file for each in case.segments or ()}
     elif case.label:
@@ -113,7 +119,25 @@ def _misnamed_columns(table: Table) -> str:
 
 
 def _columns(headings: list[str]) -> list[str | None]:
-    return _from_channel_one([_column(heading) for heading in headings])
+    columns = _from_channel_one([_column(heading) for heading in headings])
+    # Beside an image column, or alone, a heading such as `ct` may be anything.
+    bare_count = "image" not in columns and len(headings) > 1
+    named = [
+        index for index, heading in enumerate(headings) if _channel_name(heading) and (bare_count or ":" in heading)
+    ]
+    last = max((int(column[5:] or 1) for column in columns if column and _kind(column) == "image"), default=0)
+    for number, index in enumerate(named, start=last + 1):
+        columns[index] = f"image{number if number > 1 else ''}"
+    return columns
+
+
+def _channel_name(heading: str) -> str:
+    """The name in a heading such as `image:flair`, `flair` or `flair_path`. Empty for any other."""
+    kind, _, name = heading.partition(":")
+    if kind.strip().lower() in (*_COLUMNS["image"], "channel"):
+        return name.strip()
+    bare = re.sub(r"^(image|img) | (image|img|path|file)$", "", plain(heading))
+    return bare if SEQUENCES.fullmatch(bare) else ""
 
 
 def _from_channel_one(columns: list[str | None]) -> list[str | None]:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from segtrial.data.cases import Case, Dataset
 from segtrial.data.findings import Finding
+from segtrial.data.layouts.channel_files import in_order
 from segtrial.data.layouts.subjects import with_subjects
+from segtrial.errors import FileError
 
 
 def with_corrected(dataset: Dataset, corrected: Sequence[Case], subject_pattern: str | None) -> Dataset:
@@ -18,7 +20,12 @@ def with_corrected(dataset: Dataset, corrected: Sequence[Case], subject_pattern:
     by_files = {_real(case): case for case in dataset.cases}
     ignored = dataset.cases[0].ignored if dataset.cases else ()
     errors, added = list(dataset.errors), []
-    for case in corrected:
+    for predicted in corrected:
+        try:
+            case = in_order(predicted, dataset.channel_names, (), listed=True) if dataset.channel_names else predicted
+        except FileError as error:
+            errors.append(Finding.of(error))
+            continue
         own = by_files.get(_real(case))
         if reason := _why_unusable(case, own or cases.get(case.name), subject_pattern):
             errors.append(Finding(file=str(case.label), message=reason))
@@ -26,7 +33,7 @@ def with_corrected(dataset: Dataset, corrected: Sequence[Case], subject_pattern:
             # A prediction covers its whole scan, so its empty slices are background whatever the settings say.
             place = {"name": own.name, "subject": own.subject} if own else {}
             added.append(own.name if own else case.name)
-            cases[added[-1]] = case.model_copy(update=place | {"ignored": ignored})
+            cases[added[-1]] = case.model_copy(update=place | {"ignored": ignored, "drawn_as_listed": "all"})
     folds = dataset.folds and {
         number: fold.model_copy(update={"train": (*fold.train, *(name for name in added if name not in fold.val))})
         for number, fold in dataset.folds.items()

@@ -25,6 +25,8 @@ class Table(NamedTuple):
     columns: list[str]
     unused: list[str]
     """The headings that name no column."""
+    headings: dict[str, str]
+    """Each column's heading as it is written."""
 
 
 def read_table(path: Path, name_columns: ColumnNamer, required: Sequence[str], example: str) -> Table:
@@ -49,13 +51,13 @@ def read_table(path: Path, name_columns: ColumnNamer, required: Sequence[str], e
             row = {name: cells[index] if index < len(cells) else "" for name, index in columns.items()}
             is_comment = bool(cells) and cells[0].startswith("#") and not any(cells[1:]) and ".nii" not in cells[0]
             # Lists that were joined end to end repeat their header.
-            is_header = all(name_columns([row[name]]) == [name] for name in required)
+            is_header = cells == headings or all(name_columns([row[name]]) == [name] for name in required)
             if any(row.values()) and not is_comment and not is_header:
                 rows.append((start + 1 + reader.line_num, row))
     except csv.Error as error:
         raise FileError(path, f"line {start + 1 + reader.line_num} is not CSV ({error}). Save it again.") from error
     unused = [heading.strip() for heading, name in zip(headings, names, strict=True) if heading.strip() and not name]
-    return Table(rows, list(columns), unused)
+    return Table(rows, list(columns), unused, {name: headings[index] for name, index in columns.items()})
 
 
 def is_spelling(heading: str, words: Sequence[str], endings: str) -> bool:

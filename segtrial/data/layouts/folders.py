@@ -67,6 +67,7 @@ def read_folder(root: Path) -> Dataset:
         modalities=index.modalities,
         folds=read_given_folds(given, cases) if given else folds,
         reserved=reserved,
+        test_scans=tuple(name for name in sorted(cases) if not cases[name].label and splits[name] == "test"),
         errors=tuple(errors),
         warnings=tuple(warnings),
         notes=(*([f"{index_path.name} lists the cases."] if index_path and index.cases else []), *_notes(pairing)),

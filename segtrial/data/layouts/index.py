@@ -65,6 +65,7 @@ def read_index_alone(path: Path) -> Dataset:
         modalities=index.modalities,
         folds=folds,
         reserved=reserved,
+        test_scans=tuple(case.name for case in index.cases if not case.label and index.splits[case.name] == "test"),
         errors=index.errors,
     )
 
@@ -110,6 +111,17 @@ def read_index(path: Path) -> Index:
     }
     splits = {case.name: split for case, split in placed.items()}
     return Index(tuple(placed), label_names, modalities, tuple(errors + clashes), files, splits, regions)
+
+
+def declared_channels(folder: Path) -> tuple[str, ...]:
+    """The channels' names in the folder's `dataset.json`. Empty if it has no such file, or that names none."""
+    for path in (path for path in entries(folder) if path.name.lower() == "dataset.json"):
+        try:
+            content = {key.strip().lower(): value for key, value in _read_json(path).items()}
+            return _modalities(content.get("channel_names") or content.get("modality")) or ()
+        except (AttributeError, TypeError) as error:
+            raise FileError(path, 'does not name channels as {"0": "FLAIR"}. Correct or remove it.') from error
+    return ()
 
 
 def read_given_folds(path: Path, cases: Mapping[str, Case]) -> dict[int, GivenFold]:

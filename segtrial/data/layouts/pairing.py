@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from segtrial.data.cases import Case, Segment
+from segtrial.data.channels import SEQUENCES
 from segtrial.data.layouts import spelling
 from segtrial.data.layouts.roles import is_mask_format
 from segtrial.data.layouts.spelling import Words, own_folders
@@ -131,7 +132,7 @@ def _by_words(scans: Sequence[Item], masks: Sequence[Item], spell: Callable[[Ite
     placed = _place_masks(masks_at, under, found)
     found.channels = _commonest([_ONE_SCAN if () in under[case] else tuple(sorted(under[case])) for case in placed])
     for case, own_masks in placed.items():
-        channels = [under[case][rest] for rest in found.channels if rest in under[case]]
+        channels = [scan for rest in found.channels if (scan := _channel(under[case], rest))]
         if () in under[case] or (len(under[case]) == len(found.channels) == 1 and found.channels != _ONE_SCAN):
             channels = [under[case][min(under[case])]]
         named = {spelling.as_spelled(mask, rest): mask for rest, mask in own_masks.items() if rest}
@@ -141,6 +142,25 @@ def _by_words(scans: Sequence[Item], masks: Sequence[Item], spell: Callable[[Ite
             found.orphans += own_masks.values()
     _add_unlabelled(found, by_words)
     return found
+
+
+def _channel(scans: dict[Words, Item], ending: Words) -> Item | None:
+    """The scan with this ending, or else the only one whose ending is another name for the same sequence."""
+    if ending in scans:
+        return scans[ending]
+    alike = [scan for own, scan in scans.items() if _sequence(own) and _sequence(own) == _sequence(ending)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def _sequence(ending: Words) -> str | None:
+    match = SEQUENCES.fullmatch(" ".join(ending))
+    return match.lastgroup if match else None
+
+
+def _synonym(own: Words, channels: Sequence[Words]) -> Words | None:
+    """The last words of a scan's path, if they are another name for one of several channels."""
+    ending = next((own[-length:] for length in (3, 2, 1) if _sequence(own[-length:])), None)
+    return ending if ending and channels[1:] and _sequence(ending) in map(_sequence, channels) else None
 
 
 def _scans_under(scans: dict[Words, Item], masks: Collection[Words]) -> Tree:
@@ -219,6 +239,8 @@ def _add_unlabelled(found: Matching, by_words: dict[Words, Item]) -> None:
         if scan in used:
             continue
         rest = next((rest for rest in found.channels if own[len(own) - len(rest) :] == rest), None)
+        if (synonym := _synonym(own, found.channels)) and len(synonym) > len(rest or ()):
+            rest = synonym
         extra = rest is None and (len(found.channels) > 1 or (folder_for_each and scan.path.parent in labelled))
         # `patient1_4d` is the whole film, beside its labelled frames.
         if extra or own[-2:] == ("4", "d"):

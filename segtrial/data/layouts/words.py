@@ -4,6 +4,8 @@ import functools
 import re
 import unicodedata
 
+from segtrial.data.channels import plain
+
 MASK = frozenset(
     "label labels labelmap lbl mask masks seg segs segmentation segmentations segm gt groundtruth truth annotation "
     "annotations contour contours roi rois manual rtstruct".split()
@@ -20,14 +22,12 @@ SPLITS = {
     **dict.fromkeys(("ts", "test", "testing"), "test"),
 }
 _ROLE_AND_SPLIT = re.compile(r"(images|labels|masks)(tr|ts|va|val)\b")
-_WORD = re.compile(r"(?<![^\W\d_])t[12](?:ce|gd|star|[wcnfs])?(?![^\W_])|[^\W\d_]+|\d+")
 
 
 @functools.lru_cache(maxsize=2**16)
 def words(name: str) -> tuple[str, ...]:
     """`words("Case007_T1c")` is ('case', '7', 't1c')."""
-    text = _ROLE_AND_SPLIT.sub(r"\1 \2", unicodedata.normalize("NFC", name).casefold())
-    return tuple(word.lstrip("0") or "0" for word in _WORD.findall(text))
+    return tuple(plain(_ROLE_AND_SPLIT.sub(r"\1 \2", unicodedata.normalize("NFC", name).casefold())).split())
 
 
 def folder_role(name: str) -> str | None:
