@@ -38,14 +38,17 @@ def check(
     from segtrial.data.checking import with_data_warnings
     from segtrial.data.findings import Finding
     from segtrial.data.folds import split_anew
+    from segtrial.data.labels import choose_labels
     from segtrial.data.layouts import find_cases
     from segtrial.data.layouts.case_list import write_case_list
+    from segtrial.data.organs import LabelKind, describe_kinds, label_kinds
     from segtrial.data.splits import folds_of
     from segtrial.data.summary import CheckResult, summarise
     from segtrial.data.survey import survey_data
     from segtrial.system.progress import show_progress
 
-    notes = []
+    notes: list[str] = []
+    kinds: tuple[LabelKind, ...] = ()
     try:
         space, dataset = workspace_for(data, workspace), find_cases(Path(data), reading, labels=labels)
         if case_list:
@@ -59,9 +62,11 @@ def check(
             old = split_anew(survey, space)
             notes.append("Made a new split." + (f" The old one is kept as {old}." if old else ""))
         result = summarise(with_data_warnings(survey, labels, space), labels, folds_of(survey, space))
+        if survey.labelled and not result.errors:
+            kinds = label_kinds(survey.labelled, choose_labels(survey.label_names(), labels), space, reading.organs)
     except FileError as error:
         return CheckResult(errors=(Finding.of(error),))
-    return result.model_copy(update={"notes": (*result.notes, *notes)})
+    return result.model_copy(update={"kinds": kinds, "notes": (*result.notes, *describe_kinds(kinds), *notes)})
 
 
 def score(
@@ -123,8 +128,8 @@ def init(
     from segtrial.training.recipe import resolve, select_data
 
     recipe, run = resolve(settings, survey, space), select_data(survey, settings, space)
-    reason = choose_stages(run.split, run.labels, settings, recipe.budget, space).reason
-    text = explain_plan(recipe.plan, run.split, settings, recipe.budget, recipe.ct, reason).encode()
+    reason = choose_stages(run.split, run.labels, recipe.kinds, settings, recipe.budget, space).reason
+    text = explain_plan(recipe.plan, run.split, settings, recipe.budget, recipe.ct, recipe.kinds, reason).encode()
     path = Path(absolute(out or f"{run.source.name}.yaml"))
     if path.is_dir() or (path.exists() and path.read_bytes() != text):
         raise FileError(path, "exists. Remove it, or give another --out.")

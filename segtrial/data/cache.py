@@ -11,7 +11,6 @@ import numpy as np
 
 from segtrial.data.arrays import map_array
 from segtrial.data.boxes import corners
-from segtrial.data.components import largest_cluster_fraction
 from segtrial.data.facts import CaseFacts, ImageFacts, cached_mask, image_facts
 from segtrial.data.formats.volume import MAX_VOXELS
 from segtrial.data.geometry import Box
@@ -28,7 +27,6 @@ from segtrial.text import format_size
 
 Point = tuple[int, int, int]
 _POINTS = 128
-_INTENSITIES = 1000
 
 
 class ImageEntry(Stored):
@@ -41,14 +39,11 @@ class ImageEntry(Stored):
 
 
 class ClassesEntry(Stored):
-    VERSION = 1
+    VERSION = 2
+    MIGRATIONS = {1: lambda old: {"points": old["points"]}}
 
     points: dict[int, tuple[Point, ...]]
     """A sample of the voxels of each class that is present."""
-    foreground: tuple[tuple[float, ...], ...]
-    """A sample of raw labelled intensities, as (voxels, channels)."""
-    main_share: dict[int, float]
-    """For each class, the fraction of it that lies in its largest cluster."""
 
 
 @dataclass(frozen=True)
@@ -130,19 +125,7 @@ class Cache:
         if case.classes_path and not _is_intact(case.classes_path, ClassesEntry):
             values, known = cached_mask(case.facts, self.workspace)
             classes = self.resampling.classes(self.labels.to_classes(values), case.facts.image.spacing, known)
-            _store(case.classes_path, classes, self._classes_entry(classes, case))
-
-    def _classes_entry(self, classes: np.ndarray, case: PreparedCase) -> ClassesEntry:
-        where = np.argwhere((classes != 0) & (classes != UNKNOWN_CLASS))
-        found = classes[tuple(where.T)]
-        present = np.unique(found).tolist()
-        spacing = model_spacing(case.facts.image, self.resampling)
-        whole = _estimated(classes, spacing) if case.has_unknown_voxels else classes
-        return ClassesEntry(
-            points={index: _sample(where[found == index], _POINTS).tolist() for index in present},
-            foreground=case.image()[tuple(_sample(where, _INTENSITIES).T)].tolist(),
-            main_share={index: largest_cluster_fraction(whole == index, spacing) for index in present},
-        )
+            _store(case.classes_path, classes, _classes_entry(classes))
 
     def _refuse_if_too_large(self, cases: Sequence[PreparedCase]) -> None:
         needed = 0
@@ -194,6 +177,14 @@ def _checked_shape(facts: ImageFacts, resampling: Resampling, source: Path) -> t
 
 def _is_ct(facts: ImageFacts, resampling: Resampling) -> bool:
     return not resampling.keep_negative and all(channel.ct for channel in facts.channels)
+
+
+def _classes_entry(classes: np.ndarray) -> ClassesEntry:
+    where = np.argwhere((classes != 0) & (classes != UNKNOWN_CLASS))
+    found = classes[tuple(where.T)]
+    return ClassesEntry(
+        points={index: _sample(where[found == index], _POINTS).tolist() for index in np.unique(found).tolist()}
+    )
 
 
 def _image_entry(voxels: np.ndarray, intensities: tuple[Intensity, ...]) -> ImageEntry:

@@ -24,9 +24,14 @@ def largest_cluster(mask: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
         taken = np.zeros([along.max() + 1 for along in cells], bool)
         taken[cells] = True
         bridged = ndimage.maximum_filter(taken, size=1 + (GAP_MM // (sides * spacing)).astype(int))
-        clusters = ndimage.label(bridged, structure=np.ones((3, 3, 3)))[0][cells]
+        clusters = pieces_of(bridged)[cells]
         kept[box][voxels] = clusters == np.bincount(clusters).argmax()
     return kept
+
+
+def pieces_of(mask: np.ndarray) -> np.ndarray:
+    """Number the 26-connected pieces of a boolean (x, y, z) mask, from 1."""
+    return ndimage.label(mask, np.ones((3, 3, 3)))[0]
 
 
 def largest_cluster_fraction(mask: np.ndarray, spacing: Sequence[float]) -> float:
@@ -38,10 +43,14 @@ def in_one_piece(fractions: Sequence[float]) -> bool:
     return bool(np.mean(np.greater_equal(fractions, _ONE_PIECE_FRACTION)) >= 0.9)
 
 
-def keep_largest_clusters(classes: np.ndarray, indices: Iterable[int], spacing: Sequence[float]) -> None:
-    """Keep only the largest cluster of each of these classes, in place. The others take the class around them."""
+def keep_largest_clusters(classes: np.ndarray, indices: Iterable[int], spacing: Sequence[float]) -> dict[int, int]:
+    """Keep only the largest cluster of each of these classes, in place. The others take the class around them.
+
+    Returns the number of voxels that each class lost, if it lost any.
+    """
+    removed: dict[int, int] = {}
     if (box := bounding_box(classes)) is None:
-        return
+        return removed
     classes = classes[_widened(box)]
     for index in indices:
         mask = classes == index
@@ -49,13 +58,14 @@ def keep_largest_clusters(classes: np.ndarray, indices: Iterable[int], spacing: 
         if (own := bounding_box(stray)) is None:
             continue
         near, stray = classes[_widened(own)], stray[_widened(own)]
-        near[stray] = 0
+        near[stray], removed[index] = 0, int(np.count_nonzero(stray))
         if not ((near != 0) & (near != index)).any():
             continue
         pieces = ndimage.label(stray)[0]
         for number, place in enumerate(map(_widened, ndimage.find_objects(pieces)), start=1):
             piece = pieces[place] == number
             near[place][piece] = np.bincount(near[place][ndimage.binary_dilation(piece) & ~piece], minlength=1).argmax()
+    return removed
 
 
 def _widened(box: Sequence[slice]) -> tuple[slice, ...]:

@@ -6,6 +6,7 @@ gives a wrong result, while treating an organ as a lesion only loses some accura
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -14,14 +15,15 @@ import numpy as np
 from scipy import ndimage
 
 from segtrial.data.boxes import corners
-from segtrial.data.components import in_one_piece, largest_cluster_fraction
+from segtrial.data.components import in_one_piece, largest_cluster_fraction, pieces_of
 from segtrial.data.facts import CaseFacts, cached_mask, volume_ml
-from segtrial.data.geometry import bounding_box
+from segtrial.data.geometry import Box, bounding_box
 from segtrial.data.labels import LabelEncoding
 from segtrial.data.partial import completed
 from segtrial.errors import InputError
 from segtrial.settings.types import Frozen
 from segtrial.storage.workspace import Workspace
+from segtrial.text import first_few
 
 _ENOUGH_SCANS, _MOST_INSPECTED = 5, 30
 """In fewer scans than the first, lesions may be single and alike by chance."""
@@ -57,10 +59,6 @@ class LabelKind(Frozen):
     undecided: bool = False
     """It looks like an organ, but in too few masks. Predictions on unlabelled scans may still show that it is one."""
 
-    def __str__(self) -> str:
-        verdict = "is an organ" if self.kind == "organ" else "is treated as a lesion"
-        return f"'{self.name}' {verdict}, because {self.reason}."
-
 
 @dataclass(frozen=True)
 class Occurrence:
@@ -79,17 +77,21 @@ class Occurrence:
     @classmethod
     def of(cls, mask: np.ndarray, spacing_mm: Sequence[float]) -> Self | None:
         """Measure a boolean (x, y, z) mask. None if it is empty."""
-        if (box := bounding_box(mask)) is None:
-            return None
-        own, spacing = mask[box], np.asarray(spacing_mm)
-        pieces = np.bincount(ndimage.label(own, np.ones((3, 3, 3)))[0][own])
+        box = bounding_box(mask)
+        return cls.in_box(mask[box], box, mask.shape, spacing_mm) if box else None
+
+    @classmethod
+    def in_box(cls, own: np.ndarray, box: Box, shape: Sequence[int], spacing_mm: Sequence[float]) -> Self:
+        """Measure a mask of `shape`, given its bounding box and the part that lies in it."""
+        spacing = np.asarray(spacing_mm)
+        pieces = np.bincount(pieces_of(own)[own])
         return cls(
             volume_ml=pieces.sum() * math.prod(spacing_mm) / 1000,
             connected=pieces.max() / pieces.sum(),
             clustered=largest_cluster_fraction(own, spacing_mm) if len(pieces) > 2 else 1.0,
-            offset_mm=(np.mean(corners(box), axis=0) - np.divide(mask.shape, 2)) * spacing,
+            offset_mm=(np.mean(corners(box), axis=0) - np.divide(shape, 2)) * spacing,
             extent_mm=own.shape * spacing,
-            scan_mm=mask.shape * spacing,
+            scan_mm=shape * spacing,
         )
 
 
@@ -122,9 +124,10 @@ def occurrences(cases: Sequence[CaseFacts], labels: LabelEncoding, workspace: Wo
         wanted = [each for each in labels if len(found[each.value]) < _MOST_INSPECTED and volume_ml(case, each.values)]
         if wanted:
             classes = labels.to_classes(completed(*cached_mask(case, workspace), case.image.spacing))
-            for index, label in enumerate(labels, start=1):
-                if label in wanted and (occurrence := Occurrence.of(classes == index, case.image.spacing)):
-                    found[label.value].append(occurrence)
+            for index, (label, box) in enumerate(zip(labels, ndimage.find_objects(classes), strict=False), start=1):
+                if box and label in wanted:
+                    own = classes[box] == index
+                    found[label.value].append(Occurrence.in_box(own, box, classes.shape, case.image.spacing))
     return found
 
 
@@ -152,9 +155,9 @@ def judge(value: int, name: str, found: Sequence[Occurrence], absent: int, masks
 
 
 def with_predictions(kind: LabelKind, drawn: Sequence[Occurrence], predicted: Sequence[Occurrence | None]) -> LabelKind:
-    """Settle an undecided label with its largest cluster in each of some predicted masks, or None where it is absent.
+    """Settle an undecided label with its largest piece in each of some predicted masks, or None where it is absent.
 
-    A model that has seen few masks also marks look-alikes, so further clusters prove nothing. But it finds an organ in
+    A model that has seen few masks also marks look-alikes, so further pieces prove nothing. But it finds an organ in
     the same place each time, and a lesion wherever that lies.
     """
     found = [each for each in predicted if each]
@@ -169,6 +172,18 @@ def with_predictions(kind: LabelKind, drawn: Sequence[Occurrence], predicted: Se
 
 def organ_values(kinds: Sequence[LabelKind]) -> tuple[int, ...]:
     return tuple(each.label for each in kinds if each.kind == "organ")
+
+
+def describe_kinds(kinds: Sequence[LabelKind]) -> list[str]:
+    """A sentence for each group of labels that have the same kind for the same reason."""
+    groups = defaultdict(list)
+    for each in kinds:
+        groups["Organ" if each.kind == "organ" else "Treated as a lesion", each.reason].append(f"'{each.name}'")
+    lines = [f"{kind}, because {reason}: {first_few(names, 8)}." for (kind, reason), names in groups.items()]
+    if any(each.undecided for each in kinds):
+        values = ",".join(str(each.label) for each in kinds if each.kind == "organ" or each.undecided)
+        lines.append(f"If every scan has just one of each, set organs=[{values}], which is more accurate.")
+    return lines
 
 
 def _sd(values: np.ndarray) -> np.ndarray:

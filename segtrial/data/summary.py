@@ -8,6 +8,7 @@ from segtrial.data.checking import measured_labels
 from segtrial.data.facts import volume_ml
 from segtrial.data.findings import Finding
 from segtrial.data.folds import subject_groups
+from segtrial.data.organs import LabelKind
 from segtrial.data.survey import Survey
 from segtrial.settings.types import Frozen
 from segtrial.storage.tables import Records, Tabular
@@ -52,6 +53,8 @@ class CheckResult(Tabular):
     split: tuple[Fold, ...] = ()
     notes: tuple[str, ...] = ()
     """How the files were understood."""
+    kinds: tuple[LabelKind, ...] = ()
+    """Which labels are organs, judged by all the masks. A run judges by those that it trains on."""
 
     def headline(self) -> str:
         counts = f"{len(self.errors)} error(s), {len(self.warnings)} warning(s)"

@@ -6,8 +6,12 @@ from typing import Any
 import numpy as np
 
 from segtrial.data.labels import LabelEncoding
+from segtrial.models.card import LabelStatistics
 
 _SURE_BACKGROUND = 0.999
+
+_FAR_VOLUME = 2.0
+"""A volume is unusual if it is this many times below the least of the training masks, or above the greatest."""
 
 
 class CertaintySums:
@@ -64,3 +68,13 @@ class Certainty:
         voxels = fraction * self._voxels
         kept = min(1.0, voxels / max(self._claimed[index], 1))
         return min(1.0, float(2 * kept * self._overlap[index] / (voxels + self._total[index])))
+
+
+def volume_plausibility(volume_ml: float, usual: LabelStatistics | None) -> float:
+    """The highest Dice that a mask of this volume can have with one whose volume is not unusual."""
+    if not volume_ml:
+        return float(usual is not None and not usual.always)
+    if usual is None:
+        return 1.0
+    nearest = float(np.clip(volume_ml, usual.volumes_ml[0] / _FAR_VOLUME, usual.volumes_ml[1] * _FAR_VOLUME))
+    return 2 * min(volume_ml, nearest) / (volume_ml + nearest)

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from segtrial.data.boxes import box_around, centre_of_most, corners, grown
-from segtrial.data.components import keep_largest_clusters
+from segtrial.data.components import keep_largest_clusters, pieces_of
 from segtrial.data.geometry import Box, bounding_box
 from segtrial.data.resampling import Resampling
 from segtrial.settings import Window
@@ -19,12 +19,19 @@ LOCATOR_WINDOW = Window(overlap=0.1, coarse_pass=False)
 _THOROUGH_WINDOW = Window(skip_air=False, coarse_pass=False)
 _SURE, _FAINT = 0.5, 0.1
 """The foreground probabilities that count as a find, in the first search and in the wider one."""
+_RIVAL, _MOST_BOXES, _COVERED = 0.2, 3, 0.75
+"""Pieces over this probability get further boxes, up to this many, unless this much of them is in an earlier one."""
+_LEAST_RIVAL, _SERIOUS_RIVAL = 0.03, 0.25
+"""As fractions of the main find's voxels: the least that gets a box, and the least that puts the main find in doubt."""
+_TIE, _CLOSE = 0.02, 0.15
+"""Boxes whose confidences differ by less than the first are equal, and by less than the second worth a warning."""
 _WIDENINGS, _WIDENING = 2, 0.25
 _SLAB_DEPTH = 16
 
 NOTHING_FOUND = "shows none of the model's structures, even in a wider search, so its mask is empty."
 NOTHING_IN_BOX = "shows none of the model's structures where the locator pointed, so its mask is empty."
 FAINT_FIND = "gave the locator only a faint find, in a wider search. Check the mask with care."
+RIVAL_FIND = "has a second place that looks much like the structures, which was left out. Check the mask with care."
 WIDENED = "has a structure at the edge of the box that the locator placed, so the box was widened."
 CUT_OFF = "has a structure at the edge of its box even after that was widened. Check whether the mask is cut off."
 
@@ -40,6 +47,17 @@ class Search:
 
 
 @dataclass(frozen=True)
+class Finds:
+    """The places that the locator found in one scan."""
+
+    boxes: tuple[Box, ...]
+    """On the second stage's grid, the main find first."""
+    note: str | None = None
+    in_doubt: bool = False
+    """The locator alone cannot be trusted here, because its find is faint or has a serious rival."""
+
+
+@dataclass(frozen=True)
 class Locator:
     """Its methods take raw (x, y, z, channels) voxels on the second stage's grid, and their size in mm."""
 
@@ -49,17 +67,65 @@ class Locator:
     """The coarse grid on which the locator sees a scan."""
     box_mm: Sequence[float]
 
-    def place_box(self, voxels: np.ndarray, spacing_mm: Sequence[float], least_size: Sequence[int]) -> Search:
+    def find(self, voxels: np.ndarray, spacing_mm: Sequence[float], least_size: Sequence[int], organs: bool) -> Finds:
+        """With `organs`, a box for each likely place. Lesions may be in all of them, so they get one box round all."""
         # The voxels are in the model's axis order already.
         coarse = self.grid.model_copy(update={"slices_last": False}).image(voxels, spacing_mm)
-        found, note = self.foreground(coarse, LOCATOR_WINDOW) > _SURE, None
-        if not found.any():
-            found, note = self.foreground(coarse, _THOROUGH_WINDOW) > _FAINT, FAINT_FIND
-        if not found.any():
-            return Search(None, NOTHING_FOUND)
-        size, zoom = np.divide(self.box_mm, spacing_mm), np.divide(voxels.shape[:3], found.shape)
-        centre = centre_of_most(found, size / zoom) * zoom
-        return Search(box_around(centre, np.maximum(size, least_size), voxels.shape[:3]), note)
+        probabilities, note = self.foreground(coarse, LOCATOR_WINDOW), None
+        if not (found := probabilities > _SURE).any():
+            probabilities, note = self.foreground(coarse, _THOROUGH_WINDOW), FAINT_FIND
+            if not (found := probabilities > _FAINT).any():
+                return Finds((), NOTHING_FOUND, in_doubt=True)
+        shape, size = voxels.shape[:3], np.divide(self.box_mm, spacing_mm)
+        zoom, sides, possible = (
+            np.divide(shape, found.shape),
+            np.maximum(size, least_size),
+            found | (probabilities > _RIVAL),
+        )
+        if not organs:
+            low, high = np.argwhere(possible).min(axis=0) * zoom, (np.argwhere(possible).max(axis=0) + 1) * zoom
+            return Finds((box_around((low + high) / 2, np.maximum(high - low + size / 2, sides), shape),), note)
+        centres, counts = _places(found, possible, size / zoom)
+        boxes = tuple(box_around(centre * zoom, sides, shape) for centre in centres)
+        return Finds(boxes, note, bool(note) or max(counts[1:], default=0) > _SERIOUS_RIVAL * counts[0])
+
+
+def _places(found: np.ndarray, possible: np.ndarray, size: np.ndarray) -> tuple[list[np.ndarray], list[int]]:
+    """The centres of boxes of `size`, and how many possible voxels each adds. The first holds the most `found` ones."""
+    pieces = pieces_of(possible)
+    sizes, centres, counts = np.bincount(pieces.ravel()), list[np.ndarray](), list[int]()
+    while found.any() and len(centres) < _MOST_BOXES:
+        centre = centre_of_most(found, size)
+        box = box_around(centre, size, found.shape)
+        count = int(np.count_nonzero(possible[box]))
+        # A piece that is larger than a box would get the same one again.
+        if counts and (count < _LEAST_RIVAL * counts[0] or np.array_equal(centre, centres[-1])):
+            break
+        centres.append(centre)
+        counts.append(count)
+        covered = np.bincount(pieces[box].ravel(), minlength=len(sizes)) > _COVERED * sizes
+        found = possible = possible & ~covered[pieces]
+    return centres, counts
+
+
+def choose_box(finds: Finds, confidence: Callable[[Box], float], usual_centre: np.ndarray | None) -> Search:
+    """Let the second stage judge the locator's finds, since it tells a look-alike from the organ far better.
+
+    Of boxes that it finds equally good, the one nearest to where the organ usually lies is taken.
+    """
+    if len(finds.boxes) < 2:
+        return Search(finds.boxes[0] if finds.boxes else None, finds.note)
+    scored = [(confidence(box), box) for box in finds.boxes]
+    best = max(score for score, _ in scored)
+    equals = [box for score, box in scored if score > best - _TIE]
+    if usual_centre is not None and best > _TIE:
+        equals.sort(key=lambda box: float(np.linalg.norm(np.mean(corners(box), axis=0) - usual_centre)))
+    centre = np.mean(corners(equals[0]), axis=0)
+    # Boxes that hold the chosen one's centre show the same structures.
+    others = [
+        score for score, box in scored if not all(a.start <= at < a.stop for a, at in zip(box, centre, strict=True))
+    ]
+    return Search(equals[0], finds.note or (RIVAL_FIND if max(others, default=-1) > best - _CLOSE else None))
 
 
 def outline(
@@ -67,19 +133,20 @@ def outline(
     placed: Search,
     shape: Sequence[int],
     spacing_mm: Sequence[float],
+    organs: Sequence[int],
 ) -> tuple[Search, Result | None]:
     """Run the second stage in the box, and widen each side that a structure touches.
 
     `segment` gives a box's uint8 class map, and whatever else the caller needs of that box. That result is returned for
-    the last box, with the final search.
+    the last box, with the final search. `organs` are class indices.
     """
     box, note = placed.box, placed.note
     if box is None:
         return placed, None
     for widenings in range(_WIDENINGS + 1):
         classes, result = segment(box)
-        # A stray speck at the edge is no reason to look further.
-        keep_largest_clusters(classes, range(1, int(classes.max()) + 1), spacing_mm)
+        # A stray speck of an organ is no reason to look further, but any piece of a lesion is.
+        keep_largest_clusters(classes, organs, spacing_mm)
         if (found := bounding_box(classes)) is None:
             return Search(box, NOTHING_IN_BOX), result
         low, high = corners(found)

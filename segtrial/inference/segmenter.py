@@ -18,9 +18,9 @@ from segtrial.data.intensity import Intensity, background, describe, normalise
 from segtrial.data.labels import Rule
 from segtrial.data.resampling import axis_weights, reached
 from segtrial.errors import FileError, InputError
-from segtrial.inference.confidence import Certainty, CertaintySums
+from segtrial.inference.confidence import Certainty, CertaintySums, volume_plausibility
 from segtrial.inference.familiarity import unfamiliar
-from segtrial.inference.locating import Locator, Result, Search, on_whole_grid, outline
+from segtrial.inference.locating import Locator, Result, Search, choose_box, on_whole_grid, outline
 from segtrial.inference.restore import restore_slabs
 from segtrial.inference.shortcuts import near_foreground, not_air
 from segtrial.inference.windows import Output, WindowGrid, blend, flip_averaged
@@ -80,21 +80,27 @@ class Segmenter:
         segmenter.content = model.content()
         return segmenter
 
-    def classes(
+    def classes(self, voxels: np.ndarray, facts: ImageFacts, on_search: OnSearch | None = None) -> np.ndarray:
+        """The post-processed (x, y, z) class map on the scan's original grid."""
+        classes = self.raw_classes(voxels, facts, on_search)
+        self.post_process(classes, facts)
+        return classes
+
+    def raw_classes(
         self,
         voxels: np.ndarray,
         facts: ImageFacts,
         on_search: OnSearch | None = None,
         certainty: Certainty | None = None,
     ) -> np.ndarray:
-        """The post-processed (x, y, z) class map on the scan's original grid. `certainty` is given the scan's sums."""
+        """The same without post-processing. `certainty` is given the scan's sums."""
         axes = self.card.plan.resampling.axes(facts.spacing)
         shape = [facts.shape[axis] for axis in axes]
         if self.device:
             classes = self._classes_on_device(voxels, facts, shape, on_search, certainty)
         else:
             classes = restore_slabs(self._all_stages(voxels, facts, on_search, certainty), voxels.shape[:3], shape)
-        return self.post_processed(classes.transpose(np.argsort(axes)), facts)
+        return classes.transpose(np.argsort(axes))
 
     def scores(
         self,
@@ -207,12 +213,30 @@ class Segmenter:
         facts: ImageFacts,
         on_search: OnSearch | None,
     ) -> tuple[Box | None, Result | None]:
-        """Place the box, and widen it as needed. Returns the last box and what `segment` gave for it."""
-        spacing = model_spacing(facts, self.card.plan.resampling)
-        search, result = outline(segment, locator.place_box(voxels, spacing, self.roi), voxels.shape[:3], spacing)
+        """Choose a box, and widen it as needed. Returns the last box and what `segment` gave for it."""
+        card, shape = self.card, voxels.shape[:3]
+        spacing, organs = model_spacing(facts, card.plan.resampling), card.class_indices(card.organs)
+        finds = locator.find(voxels, spacing, self.roi, bool(organs))
+        usual_centre = np.multiply(card.usual_centre, shape) if card.usual_centre else None
+        chosen = choose_box(finds, lambda box: self._confidence_in(box, voxels, spacing), usual_centre)
+        search, result = outline(segment, chosen, shape, spacing, organs)
         if on_search:
             on_search(search)
         return search.box, result
+
+    def _confidence_in(self, box: Box, voxels: np.ndarray, spacing_mm: Sequence[float]) -> float:
+        """The mean confidence that the organs' masks would have if this box were taken."""
+        card, certainty = self.card, Certainty(self.card.labels)
+        certainty.add(scores := np.concatenate(list(self._slabs(voxels[box], describe(voxels))), axis=2))
+        classes = card.labels.likeliest_class(scores).astype(np.uint8)
+        keep_largest_clusters(classes, card.class_indices(card.organs), spacing_mm)
+        mask, confidences = card.labels.to_values(classes), []
+        for index, region in enumerate(card.labels.scored):
+            if not set(region.values).isdisjoint(card.organs):
+                count = np.count_nonzero(region.of(mask))
+                likely = volume_plausibility(count * math.prod(spacing_mm) / 1000, card.usual.get(region.number))
+                confidences.append(likely * certainty.expected_dice(index, count / mask.size) if count else 0.0)
+        return float(np.mean(confidences))
 
     def _slabs(self, voxels: np.ndarray, own: Sequence[Intensity]) -> Iterator[np.ndarray]:
         if self.device and (results := self._on_device(voxels, own, self.window, [Output(_same_grid(voxels.shape))])):
@@ -258,10 +282,12 @@ class Segmenter:
         grid = WindowGrid(normalise(voxels, own, normalisation), self.roi, window.overlap, padding)
         return grid, not_air(grid) if window.skip_air else np.ones(grid.shape, bool)
 
-    def post_processed(self, classes: np.ndarray, facts: ImageFacts) -> np.ndarray:
-        if chosen := self.card.kept_classes:
-            keep_largest_clusters(classes, chosen, facts.spacing)
-        return classes
+    def post_process(self, classes: np.ndarray, facts: ImageFacts) -> dict[int, float]:
+        """Change the class map in place, and return the ml that were taken from each label, by its mask value."""
+        chosen = self.card.class_indices(self.card.keep_largest)
+        removed = keep_largest_clusters(classes, chosen, facts.spacing) if chosen else {}
+        voxel_ml = math.prod(facts.spacing) / 1000
+        return {self.card.labels[index - 1].value: count * voxel_ml for index, count in removed.items()}
 
     def require_channels(self, facts: ImageFacts, file: str) -> None:
         if len(facts.channels) != self.card.channels:

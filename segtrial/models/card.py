@@ -90,10 +90,9 @@ class ModelCard(Stored):
     def channels(self) -> int:
         return len(self.normalisation)
 
-    @property
-    def kept_classes(self) -> list[int]:
-        """The class indices of `keep_largest`."""
-        return [index for index, label in enumerate(self.labels, start=1) if label.value in self.keep_largest]
+    def class_indices(self, values: Sequence[int]) -> list[int]:
+        """Those of the labels with these mask values."""
+        return [index for index, label in enumerate(self.labels, start=1) if label.value in values]
 
     @property
     def locator(self) -> Self | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic_core import to_jsonable_python
 
+from segtrial.data.organs import LabelKind, describe_kinds, organ_values
 from segtrial.data.splits import Split
 from segtrial.planning.architecture import training_flops
 from segtrial.planning.budget import Budget
@@ -17,7 +18,13 @@ from segtrial.text import format_size
 
 
 def explain_plan(
-    plan: Plan, split: Split, settings: Settings, budget: Budget, ct: Sequence[bool], stages_reason: str
+    plan: Plan,
+    split: Split,
+    settings: Settings,
+    budget: Budget,
+    ct: Sequence[bool],
+    kinds: Sequence[LabelKind],
+    stages_reason: str,
 ) -> str:
     found = fingerprint(training_images(split), settings, plan.box_mm)
     region = "the box" if plan.box_mm else "a median scan"
@@ -30,6 +37,11 @@ def explain_plan(
             f"The values below were planned for this budget on this {device().upper()}, from "
             f"{len(training_images(split))} training scans. "
             "For another budget, run `segtrial init` again or delete them.",
+        ),
+        # Left empty while a label is undecided, so that the run can still settle it.
+        "organs": (
+            None if any(each.undecided for each in kinds) else organ_values(kinds),
+            " ".join(describe_kinds(kinds)),
         ),
         "stages": (
             2 if plan.box_mm else 1,

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from segtrial.data.boxes import grown
 from segtrial.data.components import in_one_piece, largest_cluster, largest_cluster_fraction
 from segtrial.data.facts import CaseFacts, cached_mask, undrawn_classes, volume_ml
 from segtrial.data.geometry import bounding_box
 from segtrial.data.labels import LabelEncoding
+from segtrial.data.organs import LabelKind
 from segtrial.data.partial import completed
 from segtrial.data.resampling import slice_order
 from segtrial.data.splits import Split
@@ -41,10 +43,17 @@ class _Foreground:
     """Of the box round all its labels, in the model's axis order."""
     compact: float
     """The fraction of its most scattered label that lies in one cluster: the label's own, or that of all labels."""
+    lesions_at_organs: bool
+    """Whether every lesion lies so near the organs that a box round those holds it too."""
 
 
 def choose_stages(
-    split: Split, labels: LabelEncoding, settings: Settings, budget: Budget, workspace: Workspace
+    split: Split,
+    labels: LabelEncoding,
+    kinds: Sequence[LabelKind],
+    settings: Settings,
+    budget: Budget,
+    workspace: Workspace,
 ) -> StageChoice:
     if reason := _reason_for_one_stage(settings, budget):
         return StageChoice(None, reason)
@@ -59,7 +68,10 @@ def choose_stages(
         reason = "No mask has every label drawn, so none shows how large a box must be."
         whole_scan = tuple(np.ceil(scans.largest_mm).tolist())
         return StageChoice(whole_scan, f"Set by you. {reason}") if settings.stages == 2 else StageChoice(None, reason)
-    found = [_foreground(case, labels, scans.slices_last, workspace) for case in complete]
+    organs = [index for index, each in enumerate(kinds, start=1) if each.kind == "organ"]
+    if not (organs or settings.stages):
+        return StageChoice(None, "No label is known to be an organ, and a box could leave a lesion out.")
+    found = [_foreground(case, labels, organs, scans.slices_last, workspace) for case in complete]
     largest = np.max([each.extent_mm for each in found], axis=0)
     box_mm = tuple((np.ceil((_ROOM_FACTOR * largest + _ROOM_MM) / _ROUNDING_MM) * _ROUNDING_MM).tolist())
     of_scan = np.prod(np.minimum(box_mm, scans.extent_mm) / scans.extent_mm)
@@ -69,6 +81,8 @@ def choose_stages(
         return StageChoice(box_mm, f"Set by you. {box}.")
     if not in_one_piece([each.compact for each in found]):
         return StageChoice(None, "The labelled structures are scattered, so a box could leave some of them out.")
+    if not all(each.lesions_at_organs for each in found):
+        return StageChoice(None, "Some lesions lie apart from the organs, so a box could leave them out.")
     if of_scan > _MOST_OF_SCAN:
         return StageChoice(None, f"{box}, so locating them first would save little.")
     return StageChoice(box_mm, f"{box}. A coarse locator places that box, and a fine network draws the mask inside it.")
@@ -92,7 +106,9 @@ def _reason_for_one_stage(settings: Settings, budget: Budget) -> str | None:
     return None
 
 
-def _foreground(case: CaseFacts, labels: LabelEncoding, slices_last: bool, workspace: Workspace) -> _Foreground:
+def _foreground(
+    case: CaseFacts, labels: LabelEncoding, organs: Sequence[int], slices_last: bool, workspace: Workspace
+) -> _Foreground:
     spacing = case.image.spacing
     mask = completed(*cached_mask(case, workspace), spacing)
     classes = labels.to_classes(mask[bounding_box(mask)])
@@ -103,4 +119,7 @@ def _foreground(case: CaseFacts, labels: LabelEncoding, slices_last: bool, works
         noticed = own.sum() >= _LEAST_OF_FOREGROUND * foreground.sum()
         fractions.append(max(largest[own].mean(), largest_cluster_fraction(own, spacing) if noticed else 0))
     order = slice_order(spacing) if slices_last else (0, 1, 2)
-    return _Foreground(np.multiply(classes.shape, spacing)[list(order)], min(fractions))
+    room = _ROOM_MM / 2 / np.asarray(spacing)
+    of_organs = bounding_box(np.isin(classes, organs))
+    held = of_organs is not None and classes[grown(of_organs, room, room, classes.shape)].shape == classes.shape
+    return _Foreground(np.multiply(classes.shape, spacing)[list(order)], min(fractions), held)

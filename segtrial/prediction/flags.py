@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from scipy import ndimage
 
+from segtrial.data.components import pieces_of
 from segtrial.data.facts import states_of
 from segtrial.data.geometry import Box, bounding_box, slice_areas, turn
 from segtrial.data.masks import empty_mark, mask_mark
 from segtrial.evaluation.slices import CaseVolumes
 from segtrial.evaluation.thumbnails import draw_views
+from segtrial.inference.confidence import volume_plausibility
 from segtrial.inference.familiarity import unfamiliar
 from segtrial.inference.locating import CUT_OFF
 from segtrial.models.card import LabelStatistics, ModelCard
@@ -20,8 +21,8 @@ from segtrial.prediction.one_scan import LoadedScan, Prediction
 from segtrial.prediction.outputs import Origin
 from segtrial.prediction.records import CaseReview, Flag, LabelReview
 
-_FAR_VOLUME = 2.0
-"""A volume is unusual if it is this many times below the least of the training masks, or above the greatest."""
+_MUCH_REMOVED = 0.05
+"""What post-processing removed is always reported, and flagged if it is over this fraction of what is left."""
 _BROAD = 0.2
 """A structure is cut if it meets the scan's edge with over this fraction of its largest cross-section.
 
@@ -51,6 +52,9 @@ def review_case(
         expected = np.mean([each.expected_dice(index, voxels / mask.size) for each in prediction.certainties])
         is_cut = is_cut_off or (_ends_at_edge(own, box, mask.shape) and not (usual and usual.at_edge))
         flags = list(_flags(volume_ml, usual, is_cut, is_unfamiliar))
+        removed_ml = sum(prediction.removed_ml.get(value, 0.0) for value in region.values)
+        if removed_ml > _MUCH_REMOVED * volume_ml:
+            flags.append("pieces removed")
         if usual and "unusual volume" in flags:
             least, most = usual.volumes_ml
             notes.append(
@@ -62,8 +66,9 @@ def review_case(
                 label=region.number,
                 label_name=region.name,
                 volume_ml=round(volume_ml, 4),
-                pieces=ndimage.label(own[part], np.ones((3, 3, 3)))[1] if (part := bounding_box(own)) else 0,
-                confidence=round(expected * _plausibility(volume_ml, usual), 5),
+                pieces=int(pieces_of(own[part]).max()) if (part := bounding_box(own)) else 0,
+                removed_ml=round(removed_ml, 4),
+                confidence=round(expected * volume_plausibility(volume_ml, usual), 5),
                 flags=tuple(flags),
             )
         )
@@ -96,22 +101,12 @@ def _ends_at_edge(own: np.ndarray, box: Box, shape: Sequence[int]) -> bool:
 def _flags(volume_ml: float, usual: LabelStatistics | None, is_cut: bool, is_unfamiliar: bool) -> Iterator[Flag]:
     if not volume_ml:
         yield "empty"
-    elif _plausibility(volume_ml, usual) < 1:
+    elif volume_plausibility(volume_ml, usual) < 1:
         yield "unusual volume"
     if volume_ml and is_cut:
         yield "cut by the edge"
     if is_unfamiliar:
         yield "unfamiliar scan"
-
-
-def _plausibility(volume_ml: float, usual: LabelStatistics | None) -> float:
-    """The highest Dice that a mask of this volume can have with one whose volume is not unusual."""
-    if not volume_ml:
-        return float(usual is not None and not usual.always)
-    if usual is None:
-        return 1.0
-    nearest = float(np.clip(volume_ml, usual.volumes_ml[0] / _FAR_VOLUME, usual.volumes_ml[1] * _FAR_VOLUME))
-    return 2 * min(volume_ml, nearest) / (volume_ml + nearest)
 
 
 def _picture(card: ModelCard, loaded: LoadedScan, mask: np.ndarray) -> bytes:

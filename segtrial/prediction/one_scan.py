@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -31,6 +31,8 @@ class Prediction:
     warnings: list[Finding]
     certainties: Sequence[Certainty] = ()
     """For each model, the sums from which the mask's confidence is computed."""
+    removed_ml: Mapping[int, float] = field(default_factory=dict)
+    """What post-processing took from each label, by its mask value."""
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,10 @@ def predict_scan(models: Sequence[Segmenter], loaded: LoadedScan, probabilities:
         scores = [model.scores(voxels, facts, searches.append, own) for model, voxels, own in pairs]
         # A model whose locator found nothing is sure of the background, and would outvote the others.
         scores = [each for each in scores if each[..., 1:].any()] or scores
-        classes = first.post_processed(restore_classes(scores, facts.shape), facts)
+        classes = restore_classes(scores, facts.shape)
     else:
-        classes = first.classes(loaded.voxels[0], facts, searches.append, certainties[0])
+        classes = first.raw_classes(loaded.voxels[0], facts, searches.append, certainties[0])
+    removed_ml = first.post_process(classes, facts)
     messages = [message for model in models for message in model.unfamiliar(facts)]
     member = "for one model of the ensemble, " if models[1:] else ""
     messages += [member + search.note for search in searches if search.note]
@@ -73,6 +76,7 @@ def predict_scan(models: Sequence[Segmenter], loaded: LoadedScan, probabilities:
         scan.as_stored(restore_probabilities(scores, facts.shape)) if probabilities else None,
         warnings,
         certainties,
+        removed_ml,
     )
 
 

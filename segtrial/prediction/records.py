@@ -17,13 +17,13 @@ from segtrial.data.scans import read_mask
 from segtrial.errors import FileError
 from segtrial.settings import Window
 from segtrial.settings.types import Frozen
-from segtrial.storage.records import Stored, digest
+from segtrial.storage.records import Stored, digest, same_values
 from segtrial.storage.tables import Records, Tabular
 from segtrial.text import first_few
 
 RECORDS_FOLDER = ".review"
 
-Flag = Literal["empty", "unusual volume", "cut by the edge", "unfamiliar scan"]
+Flag = Literal["empty", "unusual volume", "cut by the edge", "unfamiliar scan", "pieces removed"]
 
 
 class LabelReview(Frozen):
@@ -37,6 +37,8 @@ class LabelReview(Frozen):
     confidence: float
     """From 0 to 1, and higher for a better mask. It ranks one model's masks, and is not their Dice."""
     flags: tuple[Flag, ...]
+    removed_ml: float | None = None
+    """What post-processing took away. Format 1 did not record it."""
 
     def row(self) -> dict[str, object]:
         return self.model_dump() | {"flags": "; ".join(self.flags)}
@@ -45,7 +47,8 @@ class LabelReview(Frozen):
 class CaseReview(Stored):
     """All that the review page shows of one mask, so that a later call need not predict it again."""
 
-    VERSION = 1
+    VERSION = 2
+    MIGRATIONS = {1: same_values}
 
     case: str
     scans: tuple[Path, ...]

@@ -103,9 +103,9 @@ class Settings(Frozen):
     foreground_share: Fraction = 0.67
     """The fraction of patches that are centred on foreground: on a mask, or on what the teacher found."""
     one_organ: bool = True
-    """If each mask's foreground lies in one place, count voxels far from it in unlabelled scans as background."""
+    """If all labels are organs that lie together, count voxels far from them in unlabelled scans as background."""
     keep_largest: Annotated[tuple[Count, ...], CommaSeparated] | None = None
-    """Mask values for which post-processing keeps only the largest cluster. Chosen from the training masks if empty."""
+    """Mask values for which post-processing keeps only the largest cluster. The organs if empty."""
     optimiser: Literal["muon", "adamw"] = "muon"
     """The optimiser of the hidden layers' kernels. All other weights use AdamW."""
     learning_rate: Positive = 4e-3

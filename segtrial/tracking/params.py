@@ -17,9 +17,9 @@ def log_preparation(log: RunLog, prepared: PreparedRun) -> None:
     """The resolved settings, the split, and the source of the plug-ins."""
     recipe, card, split = prepared.recipe, prepared.card, prepared.data.split
     settings = recipe.as_settings()
-    # What tuning cases will choose stays empty.
-    if not settings.tuning_cases:
-        settings = settings.model_copy(update={"keep_largest": card.keep_largest})
+    # What tuning cases or predictions will settle stays empty.
+    if not (settings.tuning_cases or any(each.undecided for each in recipe.kinds)):
+        settings = settings.model_copy(update={"keep_largest": card.keep_largest, "organs": card.organs})
     digests = {"data.digest": prepared.data.digest, "split.digest": split.digest()}
     counts = {f"cases.{part}": count for part, count in case_counts(split, recipe.method).items()}
     log.params(as_params(settings) | digests | counts)

@@ -7,24 +7,21 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from segtrial.data.cache import Cache, PreparedCase
-from segtrial.data.components import in_one_piece
 from segtrial.data.facts import CaseFacts, volume_ml
 from segtrial.data.intensity import Normalisation, fit_window, shared_window
 from segtrial.data.labels import Label, LabelEncoding
+from segtrial.data.organs import organ_values
 from segtrial.data.splits import training_hashes
 from segtrial.errors import InputError
 from segtrial.inference.locating import LOCATOR_WINDOW
 from segtrial.models.card import LabelStatistics, ModelCard, Stage
 from segtrial.planning.normalisation import ct_channels
-from segtrial.settings import Settings
 from segtrial.text import quoted
 from segtrial.training.cases import unlabelled_pool
 from segtrial.training.records import Recipe, RunData
 
 logger = logging.getLogger(__name__)
 _AT_EDGE_FRACTION = 0.2
-_FEW_CASES, _ORGAN_VOLUME_RATIO = 5, 4.0
-"""With fewer masks, a label counts as an organ only if each mask has it, at volumes within this factor."""
 
 
 def make_card(recipe: Recipe, data: RunData, cache: Cache) -> ModelCard:
@@ -32,7 +29,8 @@ def make_card(recipe: Recipe, data: RunData, cache: Cache) -> ModelCard:
     split, settings = data.split, recipe.request
     labelled = [cache.locate(case) for case in split.labelled]
     seen = split.labelled + unlabelled_pool(split, recipe.method)
-    fractions = _largest_cluster_fractions(labelled, cache.labels)
+    _require_foreground(labelled, cache.labels)
+    organs = organ_values(recipe.kinds)
     spacings = np.sort([case.image.spacing for case in seen], axis=1)
     spreads = np.array([[channel.high - channel.low for channel in case.image.channels] for case in seen])
     normalisation = _normalisation(labelled, recipe.ct)
@@ -43,14 +41,34 @@ def make_card(recipe: Recipe, data: RunData, cache: Cache) -> ModelCard:
         stages=tuple(stages),
         labels=cache.labels,
         flips=settings.augment.flips,
-        keep_largest=_keep_largest(fractions, split.labelled, cache.labels, settings),
+        keep_largest=organs if settings.keep_largest is None else settings.keep_largest,
         usual_spacing=np.median([case.image.spacing for case in seen], axis=0).tolist(),
         spacing_range=np.stack([spacings.min(axis=0), spacings.max(axis=0)], axis=1).tolist(),
         contrast_range=np.stack([spreads.min(axis=0), spreads.max(axis=0)], axis=1).tolist(),
         trained_on=training_hashes(seen + split.tuning),
         ct=tuple(ct_channels(split.labelled, None, data.modalities, warn=False)),
         usual=dict(_usual(split.labelled, cache.labels)),
+        organs=organs,
+        usual_centre=_usual_centre(labelled),
     )
+
+
+def _require_foreground(labelled: Sequence[PreparedCase], labels: LabelEncoding) -> None:
+    if not (present := {index for case in labelled for index in case.classes_entry().points}):
+        raise InputError(
+            "The labelled training cases hold no foreground at the planned spacing. "
+            "Raise --labelled, try another --seed, or set a finer spacing."
+        )
+    if absent := [label.name for index, label in enumerate(labels, start=1) if index not in present]:
+        logger.warning("No labelled training case holds %s, which the model therefore cannot learn.", quoted(absent))
+
+
+def _usual_centre(labelled: Sequence[PreparedCase]) -> list[float]:
+    centres = []
+    for case in labelled:
+        if points := [point for own in case.classes_entry().points.values() for point in own]:
+            centres.append((np.min(points, axis=0) + np.max(points, axis=0) + 1) / 2 / case.image().shape[:3])
+    return np.median(centres, axis=0).round(3).tolist()
 
 
 def _normalisation(labelled: Sequence[PreparedCase], ct: Sequence[bool]) -> Normalisation:
@@ -65,36 +83,6 @@ def _normalisation(labelled: Sequence[PreparedCase], ct: Sequence[bool]) -> Norm
         shared_window([fit_window(sample[:, channel]) for sample in by_label]) if is_ct else None
         for channel, is_ct in enumerate(ct)
     )
-
-
-def _largest_cluster_fractions(labelled: Sequence[PreparedCase], labels: LabelEncoding) -> dict[int, list[float]]:
-    """For each label's value, the fraction of it that lies in its largest cluster, in each case that has it."""
-    fractions: dict[int, list[float]] = {label.value: [] for label in labels}
-    for case in labelled:
-        for index, fraction in case.classes_entry().main_share.items():
-            fractions[labels[index - 1].value].append(fraction)
-    if not any(fractions.values()):
-        raise InputError(
-            "The labelled training cases hold no foreground at the planned spacing. "
-            "Raise --labelled, try another --seed, or set a finer spacing."
-        )
-    if absent := [label.name for label in labels if not fractions[label.value]]:
-        logger.warning("No labelled training case holds %s, which the model therefore cannot learn.", quoted(absent))
-    return fractions
-
-
-def _keep_largest(
-    fractions: dict[int, list[float]], labelled: Sequence[CaseFacts], labels: LabelEncoding, settings: Settings
-) -> tuple[int, ...]:
-    if settings.keep_largest is not None:
-        return settings.keep_largest
-    chosen = []
-    for label in labels:
-        found, volumes = fractions[label.value], _volumes(labelled, label)
-        like_an_organ = len(found) >= _FEW_CASES or (volumes and max(volumes) <= _ORGAN_VOLUME_RATIO * min(volumes))
-        if found and in_one_piece(found) and like_an_organ:
-            chosen.append(label.value)
-    return tuple(chosen)
 
 
 def _usual(labelled: Sequence[CaseFacts], labels: LabelEncoding) -> Iterator[tuple[int, LabelStatistics]]:

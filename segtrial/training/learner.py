@@ -57,8 +57,9 @@ class Learner(BaseLearner):
             unlabelled_weight=self._recipe.request.unlabelled_weight,
             loss=checked_losses(find("loss", self._recipe.loss)),
         )
-        awaits_masks = self._method.whole_masks and not group.views.shape[1]
-        losses = checked_losses(find_method(BASELINE) if awaits_masks else self._method)(context, group)
+        # The teacher has drawn no masks yet, or the locator has placed no box that it is sure of.
+        lacks_patches = (self._method.unlabelled or self._method.whole_masks) and not group.views.shape[1]
+        losses = checked_losses(find_method(BASELINE) if lacks_patches else self._method)(context, group)
         if penalties := self.student.losses:
             penalty = tf.add_n([tf.cast(each, tf.float32) for each in penalties])
             losses = losses | {"regularisation": losses.get("regularisation", 0.0) + penalty}

@@ -44,7 +44,7 @@ class PlacedBoxes(Stored):
     VERSION = 1
 
     boxes: dict[int, Corners | None]
-    """By the unlabelled scan's index. None where the locator found nothing."""
+    """By the unlabelled scan's index. None where the locator found nothing, or its find is in doubt."""
     seconds: float
 
 
@@ -87,7 +87,7 @@ def train_locator_stage(
     locator = load_locator(model, card)
     assert locator is not None
     if not (path := folder / "boxes.json").exists():
-        _place_boxes(locator, unlabelled, recipe).write(path)
+        _place_boxes(locator, unlabelled, recipe, bool(card.organs)).write(path)
     placed = PlacedBoxes.read(path)
     seconds = done.train_seconds + placed.seconds
     if recipe.budget.minutes:
@@ -96,7 +96,7 @@ def train_locator_stage(
     boxed = [_cut(unlabelled[index], box_between(*box)) for index, box in placed.boxes.items() if box]
     return LocatorOutcome(
         labelled=[_cut(case, _box_of_mask(case, card)) for case in labelled],
-        unlabelled=boxed or [unlabelled[index] for index in placed.boxes],
+        unlabelled=boxed,
         budget=rest,
         model=model,
         locator=locator,
@@ -108,14 +108,15 @@ def train_locator_stage(
 
 # NumPy's idle BLAS threads spin, which takes cores from TensorFlow.
 @threadpool_limits.wrap(limits=1, user_api="blas")
-def _place_boxes(locator: Locator, cases: Sequence[PreparedCase], recipe: Recipe) -> PlacedBoxes:
+def _place_boxes(locator: Locator, cases: Sequence[PreparedCase], recipe: Recipe, organs: bool) -> PlacedBoxes:
     plan, minutes = recipe.plan, recipe.budget.minutes
     boxes: dict[int, Corners | None] = {}
     started = time.perf_counter()
     # In a random order, so that a pool which is cut short is a fair sample.
     for index in np.random.default_rng(recipe.request.seed).permutation(len(cases)).tolist():
         case = cases[index]
-        box = locator.place_box(case.image(), model_spacing(case.facts.image, plan.resampling), plan.patch).box
+        finds = locator.find(case.image(), model_spacing(case.facts.image, plan.resampling), plan.patch, organs)
+        box = None if finds.in_doubt else finds.boxes[0]
         boxes[index] = (tuple(part.start for part in box), tuple(part.stop for part in box)) if box else None
         if minutes and time.perf_counter() - started > _PLACING_FRACTION * 60 * minutes:
             break
@@ -127,9 +128,9 @@ def _place_boxes(locator: Locator, cases: Sequence[PreparedCase], recipe: Recipe
             len(cases),
         )
     if lost := [cases[index].facts.name for index, box in boxes.items() if box is None]:
-        # The second stage knows only the inside of boxes, so it would teach itself the look-alikes in such scans.
-        outcome = "they are not used" if any(boxes.values()) else "training uses these scans whole"
-        logger.warning("The locator found nothing in %s, so %s.", first_few(lost), outcome)
+        # A box on a look-alike would teach the second stage that this is the organ.
+        outcome = "they are not used" if any(boxes.values()) else "the run learns from the labelled scans alone"
+        logger.warning("The locator is unsure where the structures are in %s, so %s.", first_few(lost), outcome)
     return PlacedBoxes(boxes=boxes, seconds=time.perf_counter() - started)
 
 

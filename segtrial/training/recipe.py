@@ -4,6 +4,7 @@ import logging
 
 from segtrial.data.channels import require_same_channels
 from segtrial.data.labels import LabelEncoding, choose_labels
+from segtrial.data.organs import label_kinds
 from segtrial.data.splits import Split, split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
@@ -62,7 +63,8 @@ def resolve(
         require_unseen_cases(data, ancestor.card, request)
     if request.window.flip_average:
         require_flips(request.augment.flips)
-    box_mm = plan.box_mm if plan else choose_stages(split, data.labels, fixed, budget, workspace).box_mm
+    kinds = label_kinds(split.labelled, data.labels, workspace, request.organs)
+    box_mm = plan.box_mm if plan else choose_stages(split, data.labels, kinds, fixed, budget, workspace).box_mm
     method = _method(request, data, budget, two_stages=bool(box_mm), test_scans=len(survey.dataset.test_scans))
     ct = ct_channels(split.labelled, fixed.normalisation, data.modalities)
 
@@ -81,6 +83,7 @@ def resolve(
         plan=plan,
         locator=_locator(plan, data, ancestor) if box_mm else None,
         ct=tuple(ct),
+        kinds=kinds,
         inputs=_inputs_digest(fixed.model_copy(update={"method": method}), data, ancestor),
     )
 

@@ -10,6 +10,7 @@ import numpy as np
 from segtrial.data.cache import Cache, Point, PreparedCase
 from segtrial.data.facts import CaseFacts
 from segtrial.data.labels import LabelEncoding
+from segtrial.data.organs import LabelKind
 from segtrial.data.splits import Split
 from segtrial.models.card import ModelCard
 from segtrial.models.saved import SavedModel
@@ -82,6 +83,8 @@ class Recipe(Optimisation):
     locator: Plan | None
     ct: tuple[bool, ...]
     """Which channels are normalised as CT."""
+    kinds: tuple[LabelKind, ...] = ()
+    """Which labels are organs, judged by the labelled scans. Empty in a run of format 1."""
     inputs: str
     """A digest of the data, the split, the settings, the plug-ins' source and any starting weights."""
 

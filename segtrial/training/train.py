@@ -22,7 +22,7 @@ from segtrial.training.loop import Listener, fit
 from segtrial.training.patches.foreground_search import ForegroundSearch
 from segtrial.training.patches.sampler import PatchSampler
 from segtrial.training.plugins_used import require_unchanged
-from segtrial.training.post_processing import choose_post_processing, describe_post_processing
+from segtrial.training.post_processing import finished_card
 from segtrial.training.profiling import tracing
 from segtrial.training.records import (
     CHECKPOINT_FILE,
@@ -54,7 +54,8 @@ def _train(prepared: PreparedRun, folder: Path, listener: Listener) -> TrainedRu
     first = train_locator_stage(prepared, ancestor.locator if ancestor else None, folder / LOCATOR_FOLDER, listener)
     recipe = prepared.recipe.model_copy(update={"budget": first.budget})
     learner = Learner(card, recipe, ancestor=ancestor)
-    validator = Validator(Segmenter(card, as_predictor(learner.teacher), locator=first.locator), prepared.workspace)
+    predictor = as_predictor(learner.teacher)
+    validator = Validator(Segmenter(card, predictor, locator=first.locator), prepared.workspace)
     curve = LearningCurve(validator, prepared.cached(split.validation), recipe)
     listener = CollapseWarner(StageListener(listener, first.progress, 1.0), card.labels, settings.epoch_steps)
     with tracing(folder / PROFILE_FOLDER, listener) if settings.profile else nullcontext(listener) as listening:
@@ -62,13 +63,10 @@ def _train(prepared: PreparedRun, folder: Path, listener: Listener) -> TrainedRu
         done = fit(
             learner, patches, checkpoint, listening, curve, len(curve.cases), ForegroundSearch(patches, learner.teacher)
         )
-    if split.tuning and settings.keep_largest is None:
-        tuning = prepared.cached(split.tuning)
-        card = choose_post_processing(card, learner.teacher, tuning, prepared.workspace, first.locator)
-    with_sample_logits(SavedModel.of_stages(card, learner.weights(), first.model)).write(folder / MODEL_FOLDER)
     steps, seconds = first.steps + done.step, first.seconds + done.train_seconds
     logger.info("Trained %s for %d steps in %.0f seconds.", recipe.method, steps, seconds)
-    logger.info("%s", describe_post_processing(card, settings, len(split.labelled)))
+    card = finished_card(prepared, predictor, first.locator)
+    with_sample_logits(SavedModel.of_stages(card, learner.weights(), first.model)).write(folder / MODEL_FOLDER)
     return TrainedRun(prepared, folder / MODEL_FOLDER, card.keep_largest, steps, seconds, done.epochs)
 
 

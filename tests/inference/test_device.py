@@ -66,8 +66,8 @@ def segmenter(card, window, on_device, box_mm=None, function=logits):
 def assert_alike(host, other, voxels, facts):
     """Returns the mask and the searches. Rounding may turn a voxel that is on the edge of a tie."""
     certainties, searches = [Certainty(host.card.labels), Certainty(host.card.labels)], [[], []]
-    expected = host.classes(voxels, facts, searches[0].append, certainties[0])
-    found = other.classes(voxels, facts, searches[1].append, certainties[1])
+    expected = host.raw_classes(voxels, facts, searches[0].append, certainties[0])
+    found = other.raw_classes(voxels, facts, searches[1].append, certainties[1])
     assert (found.shape, found.dtype, searches[1]) == (facts.shape, np.uint8, searches[0])
     assert np.count_nonzero(found != expected) <= 1
     np.testing.assert_allclose(other.scores(voxels, facts), host.scores(voxels, facts), atol=1e-5)
@@ -139,7 +139,7 @@ def test_scans_of_new_sizes_compile_nothing_new(card):
 
     def traces_after(*shapes):
         for shape in shapes:
-            model.classes(*scan(shape, (1.5, 1.5, 1.5)), certainty=Certainty(card.labels))
+            model.raw_classes(*scan(shape, (1.5, 1.5, 1.5)), certainty=Certainty(card.labels))
         functions = [*vars(device).values(), model.device._network, *model.device._rules.values()]
         functions = [each for each in functions if isinstance(each, tf.types.experimental.PolymorphicFunction)]
         assert len(functions) >= 10
@@ -170,9 +170,9 @@ def test_a_window_is_added_to_the_buffer_in_place():
 def test_one_copy_comes_back_and_one_more_for_a_coarse_pass_or_a_locator(card, copies, window, box_mm, expected):
     model, (voxels, facts) = segmenter(card, window, True, box_mm), scan((30, 26, 28), (1.5, 1.5, 1.5))
     # Tracing reads constants.
-    model.classes(voxels, facts, certainty=Certainty(card.labels))
+    model.raw_classes(voxels, facts, certainty=Certainty(card.labels))
     copies.clear()
-    assert model.classes(voxels, facts, certainty=Certainty(card.labels)).any()
+    assert model.raw_classes(voxels, facts, certainty=Certainty(card.labels)).any()
     assert len(copies) == expected
 
 

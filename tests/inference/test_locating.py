@@ -4,7 +4,7 @@ import pytest
 from segtrial.data.boxes import centre_of_most, corners
 from segtrial.data.resampling import Resampling
 from segtrial.inference import locating
-from segtrial.inference.locating import Locator, Search, on_whole_grid, outline
+from segtrial.inference.locating import Locator, Search, choose_box, on_whole_grid, outline
 
 SHAPE, SPACING = (60, 50, 40), (2.0, 2.0, 2.0)
 
@@ -17,9 +17,14 @@ def segmenting(scores):
     return lambda box: (scores[box].argmax(-1).astype(np.uint8), scores[box])
 
 
-def place(voxels, box_mm=(40, 40, 40)):
+def find(voxels, box_mm=(40, 40, 40), organs=True):
     locator = Locator(lambda coarse, window: coarse[..., 0], Resampling(spacing=(4, 4, 4)), box_mm)
-    return locator.place_box(voxels[..., None], SPACING, (8, 8, 8))
+    return locator.find(voxels[..., None], SPACING, (8, 8, 8), organs)
+
+
+def place(voxels, box_mm=(40, 40, 40)):
+    """With a second stage that finds nothing anywhere, so that the locator's own choice stands."""
+    return Search(choose_box(finds := find(voxels, box_mm), lambda box: 0.0, None).box, finds.note)
 
 
 def volume(*boxes, value=1.0):
@@ -57,7 +62,7 @@ def test_the_search_is_widened_before_it_is_given_up(value, note):
 )
 def test_a_side_that_a_structure_touches_is_widened(organ, x, note):
     scores = scores_of(volume(organ))
-    search, found = outline(segmenting(scores), Search(np.s_[20:40, 15:35, 0:25]), SHAPE, SPACING)
+    search, found = outline(segmenting(scores), Search(np.s_[20:40, 15:35, 0:25]), SHAPE, SPACING, [1])
     assert search == Search(np.s_[x[0] : x[1], 15:35, 0:25], note)
     expected = scores_of(volume(organ) * volume(search.box))
     np.testing.assert_array_equal(np.concatenate(list(on_whole_grid(search.box, found, SHAPE, 2)), axis=2), expected)
@@ -66,7 +71,43 @@ def test_a_side_that_a_structure_touches_is_widened(organ, x, note):
 def test_a_speck_at_the_edge_widens_nothing():
     scores = scores_of(volume(np.s_[14:20, 24:30, 14:20], np.s_[49:51, 20:22, 14:16]))
     placed = Search(np.s_[10:50, 15:35, 0:25])
-    assert outline(segmenting(scores), placed, SHAPE, SPACING)[0] == placed
+    assert outline(segmenting(scores), placed, SHAPE, SPACING, [1])[0] == placed
+    # Unless it may be a lesion.
+    assert outline(segmenting(scores), placed, SHAPE, SPACING, [])[0].box[0] == slice(10, 60)
+
+
+ORGAN, LOOK_ALIKE = np.s_[6:14, 6:14, 6:14], np.s_[40:52, 30:42, 22:34]
+
+
+def holding(part):
+    return lambda box: float(volume(part)[box].sum() / volume(part).sum())
+
+
+def test_the_second_stage_picks_the_organ_though_the_locator_prefers_a_look_alike():
+    finds = find(volume(LOOK_ALIKE) + volume(ORGAN, value=0.3))
+    assert [holding(ORGAN)(box) for box in finds.boxes] == [0, 1]
+    assert finds.in_doubt
+    assert choose_box(finds, holding(ORGAN), None) == Search(finds.boxes[1])
+
+
+def test_of_two_equal_finds_the_one_in_the_usual_place_is_kept_with_a_warning():
+    finds = find(volume(LOOK_ALIKE, ORGAN))
+    assert choose_box(finds, lambda box: 0.9, np.array([12, 12, 12])) == Search(finds.boxes[1], locating.RIVAL_FIND)
+
+
+def test_a_lone_find_is_not_judged_and_not_in_doubt():
+    finds = find(volume(LOOK_ALIKE))
+    assert not finds.in_doubt
+    assert choose_box(finds, None, None) == Search(finds.boxes[0])
+
+
+def test_a_find_larger_than_the_box_gets_one_box():
+    assert len(find(volume(np.s_[4:56, 4:46, 4:36])).boxes) == 1
+
+
+def test_without_an_organ_the_box_holds_every_find():
+    [box] = find(volume(LOOK_ALIKE, ORGAN), organs=False).boxes
+    assert holding(ORGAN)(box) == holding(LOOK_ALIKE)(box) == 1
 
 
 @pytest.mark.parametrize("seed", range(20))

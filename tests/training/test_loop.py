@@ -15,7 +15,7 @@ from segtrial.training import checkpoint
 from segtrial.training.checkpoint import read_checkpoint
 from segtrial.training.loop import fit, learning_rate
 from segtrial.training.patches.foreground_search import ForegroundSearch
-from segtrial.training.post_processing import choose_post_processing, describe_post_processing
+from segtrial.training.post_processing import choose_post_processing
 from tests.support import Recorder, assert_same_arrays, blob, learner_for, save, set_up, state_of, tiny, write_cases
 
 
@@ -161,15 +161,6 @@ def test_planned_models_learn_and_are_scored_on_whole_volumes(data, workspace, t
     assert scores.by_label()[4]["dice"] > 0.8
 
 
-def test_only_a_label_that_is_in_one_piece_keeps_its_largest_cluster(data, workspace):
-    write_cases(data, 5, shape=(40, 10, 8))
-    mask = blob(shape=(40, 10, 8), values=(1, 2))[1]
-    mask[34:36, 2:7, 2:5] = 2
-    for path in (data / "labels").iterdir():
-        save(path, mask)
-    assert set_up(data, workspace, tiny(fold="all", spacing=[1, 1, 1]))[2].keep_largest == (1,)
-
-
 @pytest.mark.parametrize(("stray_is_true", "chosen"), [(False, (1,)), (True, ())])
 def test_tuning_cases_choose_the_post_processing(data, workspace, stray_is_true, chosen):
     for index in range(3):
@@ -177,33 +168,15 @@ def test_tuning_cases_choose_the_post_processing(data, workspace, stray_is_true,
         image[34:36, 2:5, 2:5], mask[34:36, 2:5, 2:5] = 140, stray_is_true
         save(data / "images" / f"{index}.nii", image)
         save(data / "labels" / f"{index}.nii", mask)
-    split, cache, card, _ = set_up(data, workspace, tiny(fold="all", spacing=[1, 1, 1], tuning_cases=1))
+    split, cache, card, _ = set_up(data, workspace, tiny(fold="all", spacing=[1, 1, 1], tuning_cases=1, organs=[1]))
 
     def bright(windows):
         return (windows - 2) * [-9, 9]
 
-    assert choose_post_processing(card, bright, cache.prepare(split.tuning), workspace).keep_largest == chosen
-
-
-@pytest.mark.parametrize(
-    ("lengths", "chosen", "said"),
-    [
-        ([4], (1,), "keeps only the largest cluster of label 1, since each is in one piece in the 1 labelled"),
-        ([4, 8], (1,), "keeps only the largest cluster of label 1"),
-        ([2, 10], (), "There is no post-processing"),
-        ([4, 0], (), "There is no post-processing"),
-    ],
-    ids=["one mask", "two alike", "two unlike", "absent from one"],
-)
-def test_post_processing_begins_with_the_first_mask_unless_it_looks_like_a_lesion(
-    data, workspace, lengths, chosen, said
-):
-    write_cases(data, len(lengths))
-    for index, length in enumerate(lengths):
-        save(data / "labels" / f"case{index}.nii.gz", (np.indices((12, 10, 8))[0] < length).astype(np.uint8))
-    card = set_up(data, workspace, settings := tiny(fold="all", spacing=[1, 1, 1]))[2]
-    assert card.keep_largest == chosen
-    assert said in describe_post_processing(card, settings, len(lengths))
+    assert (
+        choose_post_processing(card, as_predictor(bright), cache.prepare(split.tuning), workspace).keep_largest
+        == chosen
+    )
 
 
 def test_the_ct_window_suits_the_typical_label_and_not_the_largest(data, workspace):

@@ -3,6 +3,7 @@ import pytest
 
 from segtrial import library
 from segtrial.data.labels import UNKNOWN_CLASS
+from segtrial.data.organs import label_kinds
 from segtrial.inference.validation import Validator
 from segtrial.models.saved import SavedModel
 from segtrial.networks.runtime import tf
@@ -113,9 +114,10 @@ def test_slices_far_apart_still_show_one_organ_and_its_size(data, workspace):
             save(data / str(step) / "images" / f"{index}.nii.gz", image, np.diag([4, 4, 4, 1]))
             save(data / str(step) / "labels" / f"{index}.nii.gz", mask, np.diag([4, 4, 4, 1]))
         split, _, card, patches = set_up(
-            data / str(step), workspace, tiny(fold="all", ignore_value=9, patch=[16, 16, 2])
+            data / str(step), workspace, tiny(fold="all", ignore_value=9, patch=[16, 16, 2], labels={"liver": [1]})
         )
-        box_mm = choose_stages(split, card.labels, library.Settings(), Budget(steps=1000), workspace).box_mm
+        kinds = label_kinds(split.labelled, card.labels, workspace)
+        box_mm = choose_stages(split, card.labels, kinds, library.Settings(), Budget(steps=1000), workspace).box_mm
         found[step] = card.keep_largest, box_mm, card.usual[1].volumes_ml[0]
     assert found[1][0] == found[8][0] == (1,)
     assert found[8][1] == pytest.approx(found[1][1], abs=16)

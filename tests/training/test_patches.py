@@ -104,7 +104,11 @@ def test_far_from_the_one_organ_that_was_found_a_pseudo_label_is_background(data
     save(data / "images" / "a.nii.gz", image)
     save(data / "images" / "b.nii.gz", np.indices(image.shape, np.int16)[0])
     plain = {"patch": [64, 16, 16], "spacing": [1, 1, 1], "augment": {"spatial_share": 0}}
-    *_, patches = set_up(data, workspace, tiny(method="mixmatch", fold="all", one_organ=one_organ, **plain))
+    *_, patches = set_up(
+        data,
+        workspace,
+        tiny(method="mixmatch", fold="all", one_organ=one_organ, organs=[1, 2] if far_label == 2 else [1], **plain),
+    )
     group = patches.group(0, TeacherFindings({0: ((5, 8, 8), (10, 8, 8))}))
     guess = tf.broadcast_to([0.0, 1.0], (*group.lookup.shape, 2))
     moved, known = (np.array(part) for part in on_augmented(guess, tf.constant(group.lookup)))

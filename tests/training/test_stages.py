@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from segtrial import api, library
+from segtrial.data.organs import label_kinds
 from segtrial.data.splits import split_cases
 from segtrial.inference.locating import NOTHING_FOUND
 from segtrial.models.saved import SavedModel
@@ -36,8 +37,15 @@ def write_scans(root, count=10, extra=None, size=3):
     return root
 
 
+def stages_of(found, settings, workspace):
+    """With every label taken for an organ, though `write_scans` puts its cube anywhere."""
+    split, labels = split_cases(found, settings, workspace), checked_labels(found, settings)
+    kinds = label_kinds(split.labelled, labels, workspace, [label.value for label in labels])
+    return choose_stages(split, labels, kinds, settings, choose_budget(settings, workspace), workspace)
+
+
 def two_stages(**changes):
-    return tiny(**{"stages": 2, "spacing": [10, 10, 10], "patch": [8, 8, 8], "batch": 2} | changes)
+    return tiny(**{"stages": 2, "organs": [1], "spacing": [10, 10, 10], "patch": [8, 8, 8], "batch": 2} | changes)
 
 
 def train(data, workspace, settings, folder, listener=None):
@@ -59,24 +67,14 @@ def train(data, workspace, settings, folder, listener=None):
 )
 def test_the_stages_follow_from_the_masks_and_the_budget(data, workspace, options, changes, box_mm, reason):
     found, settings = survey(write_scans(data, **options), workspace), Settings(**changes)
-    choice = choose_stages(
-        split_cases(found, settings, workspace),
-        checked_labels(found, settings),
-        settings,
-        choose_budget(settings, workspace),
-        workspace,
-    )
+    choice = stages_of(found, settings, workspace)
     assert choice.box_mm == box_mm, choice
     assert reason in choice.reason
 
 
 def test_a_speck_of_a_label_apart_and_single_slices_keep_one_stage(data, workspace):
     def reason(folder):
-        found, settings = survey(folder, workspace), Settings(fold="all")
-        split = split_cases(found, settings, workspace)
-        return choose_stages(
-            split, checked_labels(found, settings), settings, choose_budget(settings, workspace), workspace
-        ).reason
+        return stages_of(survey(folder, workspace), Settings(fold="all"), workspace).reason
 
     mask = np.zeros((64, 48, 32), np.uint8)
     mask[2:6, 2:6, 2:6], mask[12, 4, 4] = 1, 2
@@ -88,11 +86,13 @@ def test_a_speck_of_a_label_apart_and_single_slices_keep_one_stage(data, workspa
 
 
 def test_init_explains_the_stages_and_its_file_gives_the_same_plan(data, workspace, tmp_path):
-    text = api.init(write_scans(data), Settings(steps=800), tmp_path / "s.yaml", workspace=workspace.root).read_text()
+    text = api.init(
+        write_scans(data), Settings(steps=800, organs=[1]), tmp_path / "s.yaml", workspace=workspace.root
+    ).read_text()
     assert "A box of 80x80x80 mm" in text
     written, planned = (
         library.prepare(data, settings, workspace=workspace.root).card
-        for settings in (Settings(**yaml.safe_load(text)), Settings(steps=800))
+        for settings in (Settings(**yaml.safe_load(text)), Settings(steps=800, organs=[1]))
     )
     assert (written.stages, len(written.stages)) == (planned.stages, 2)
 
@@ -204,10 +204,10 @@ def test_a_challenger_starts_from_both_of_the_champions_stages(run):
 )
 def test_auto_follows_the_data_and_the_budget_and_a_supervised_run_names_it(data, workspace, caplog, changes, method):
     found = survey(write_scans(data), workspace)
-    request = Settings(method="auto", **changes)
+    request = Settings(method="auto", organs=[1], **changes)
     recipe = resolve(request, found, workspace)
     assert (recipe.method, recipe.request) == (method, request)
-    supervised = resolve(Settings(**changes), found, workspace)
+    supervised = resolve(Settings(organs=[1], **changes), found, workspace)
     logging.getLogger("segtrial.training.recipe").addHandler(caplog.handler)
     with caplog.at_level(logging.INFO, "segtrial.training.recipe"):
         point_out_unused_scans(supervised, split_cases(found, request, workspace))

@@ -86,7 +86,7 @@ class ForegroundSearch:
     def _mask(self, case: PreparedCase) -> np.ndarray:
         classes = self.segmenter.class_map(case.image(), case.image_entry().intensities)
         spacing = model_spacing(case.facts.image, self.card.plan.resampling)
-        keep_largest_clusters(classes, self.card.kept_classes, spacing)
+        keep_largest_clusters(classes, self.card.class_indices(self.card.keep_largest), spacing)
         return classes
 
 

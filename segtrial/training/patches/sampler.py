@@ -49,9 +49,9 @@ class PatchSampler(Feed):
         self.patch = np.array(card.plan.patch)
         self._partial = any(case.facts.mask and case.facts.mask.partial for case in labelled)
         complete = [case for case in labelled if not undrawn_classes(case.facts, card.labels).any()]
-        self.organ = (
-            OrganPrior.learned_from(complete, card.plan.resampling) if unlabelled and self.settings.one_organ else None
-        )
+        # What lies far from the organ is taught as background, which a second lesion must never be.
+        one_organ = unlabelled and self.settings.one_organ and len(card.organs) == len(card.labels)
+        self.organ = OrganPrior.learned_from(complete, card.plan.resampling) if one_organ else None
         self._augmenter = None
         if has_gpu() if on_device is None else on_device:
             self._augmenter = Augmenter(
