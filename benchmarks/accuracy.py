@@ -40,7 +40,7 @@ def main(bed: str, public: str, scratch: str, *flags: str) -> None:
     result = json.loads(done.stdout)
     print(f"{bed}: mean Dice {result['metrics']['dice']:.3f} after {result['steps']} steps")
     for label in result["labels"]:
-        cases = sorted(row["dice"] for row in result["cases"] if row["label"] == label["label"])
+        cases = sorted(row["dice"] for row in result["cases"] if row["label"] == label["label"] and row["reference_ml"])
         lowest = " ".join(f"{dice:.2f}" for dice in cases[:10])
         print(f"  {label['name']}: {label['metrics']['dice']:.3f}; lowest cases {lowest}")
 

@@ -47,7 +47,7 @@ def one_seed(data: Path, folder: Path, settings: api.Settings, workspace: Path) 
     scores = library.score(trained)
     scans = write_list(folder / "all.csv", split, cases, ())
     confidence = by_case(library.predict(trained.model, scans, folder / "masks").cases, "confidence")
-    dice = by_case(scores.cases, "dice")
+    dice = by_case([row for row in scores.cases if row.dice is not None], "dice")
     correlation = stats.spearmanr([confidence[name] for name in dice], list(dice.values())).statistic
     print(f"seed {settings.seed}: Dice {scores.metrics['dice']:.3f}, Spearman {correlation:.2f}", flush=True)
     pool = [case.name for case in split.unlabelled if case.name in cases]

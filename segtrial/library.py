@@ -46,10 +46,10 @@ def prepare(data: Path | str, settings: Settings = Settings(), *, workspace: Pat
     """
     show_messages()
     settings, space = with_plugins_loaded(settings), workspace_for(data, workspace)
-    survey = survey_of(data, space, settings)
+    ancestor = read_ancestor(Path(settings.start_from).expanduser()) if settings.start_from else None
+    survey = survey_of(data, space, settings, ancestor.card.channel_names if ancestor else ())
     survey.raise_errors()
     survey.log_warnings()
-    ancestor = read_ancestor(Path(settings.start_from).expanduser()) if settings.start_from else None
     recipe, selected = resolve(settings, survey, space, ancestor=ancestor), select_data(survey, settings, space)
     point_out_unused_scans(recipe, selected.split)
     with show_progress("Preparing") as update:

@@ -65,7 +65,8 @@ class Dataset(Frozen):
     """Each channel's name, from that or from the files. Empty if they have none."""
     chosen_labels: dict[str, tuple[int, ...]] = {}
     organs: tuple[int, ...] | None = None
-    """The settings `labels` and `organs`, which settle what a mask leaves in doubt."""
+    empty_slices: str | None = None
+    """The settings `labels`, `organs` and `empty_slices`, which settle what a mask leaves in doubt."""
     folds: dict[int, GivenFold] | None = None
     """Folds that came with the data, keyed by the number that `--fold` takes."""
     reserved: tuple[str, ...] = ()

@@ -90,8 +90,8 @@ class Occurrence:
             connected=pieces.max() / pieces.sum(),
             clustered=largest_cluster_fraction(own, spacing_mm) if len(pieces) > 2 else 1.0,
             offset_mm=(np.mean(corners(box), axis=0) - np.divide(shape, 2)) * spacing,
-            extent_mm=own.shape * spacing,
-            scan_mm=shape * spacing,
+            extent_mm=spacing * own.shape,
+            scan_mm=spacing * shape,
         )
 
 

@@ -44,7 +44,7 @@ def with_unknowns(dataset: Dataset, reading: Reading, named: Mapping[str, Sequen
             errors.append(Finding.of(error))
     notes = [f"Voxels of the value {value} are unknown." for value in sorted(ignored)]
     changes = {"cases": tuple(cases), "errors": tuple(errors), "notes": (*dataset.notes, *notes)}
-    return dataset.model_copy(update=changes | {"label_names": names or None})
+    return dataset.model_copy(update=changes | {"label_names": names or None, "empty_slices": reading.empty_slices})
 
 
 def _drawn(case: Case, values: Mapping[str, Sequence[int]], dataset: Dataset) -> tuple[int, ...] | None:

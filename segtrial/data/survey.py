@@ -172,11 +172,11 @@ def _ambiguities(case: CaseFacts, dataset: Dataset, stray: int | None) -> Iterat
     if not case.mask or case.mask.predicted:
         return
     file, value = str(case.case.label), case.mask.fills_slices
-    if case.mask.few_slices and not case.case.empty_slices_unknown and name_key(case.case.drawn_as_listed) != "all":
+    if case.mask.few_slices and not dataset.empty_slices and name_key(case.case.drawn_as_listed) != "all":
         yield Finding(
             file=file,
             message="seems to be drawn on a few slices only. If the others are not drawn, set empty_slices=unknown. "
-            "If they are background, write `all` in the column `drawn` of a case list. `check --case-list` makes one.",
+            "If they are background, set empty_slices=background.",
         )
     declared = {*(dataset.label_names or ()), *(each for own in dataset.chosen_labels.values() for each in own)}
     if value and value not in declared:

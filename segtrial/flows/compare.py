@@ -46,7 +46,8 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
         specs = expand_runs(settings, compare, keep_ancestor(ancestor, workspace) if ancestor else None)
         requested = SettingsFile(**dict(settings), compare=compare)
         store, root = Store.open(workspace), workspace.root
-        survey_path = check(Path(data), root, settings.reading, settings.labels)
+        channels = ancestor.card.channel_names if ancestor else ()
+        survey_path = check(Path(data), root, settings.reading, settings.labels, channels=channels)
         survey, checked = Survey.read(survey_path), time.time()
 
         # On a worker, whose devices the plan must suit.

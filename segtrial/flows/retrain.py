@@ -110,7 +110,8 @@ def _retrain(
         return RetrainResult.model_validate(values | {"decision": decision, "reason": reason, "skipped": skipped})
 
     with Meter() as meter:
-        survey_path, skipped = collect(data, rules.settle_seconds, workspace.root, settings, incoming)
+        channels = known.card.channel_names if (known := champion or given) else ()
+        survey_path, skipped = collect(data, rules.settle_seconds, workspace.root, settings, incoming, channels)
         survey, checked = Survey.read(survey_path), time.time() - meter.started
         request, split = request_digest(survey, settings, rules), split_cases(survey, settings, workspace).digest()
         if reason := history.why_unchanged(request, split, content, store.has_run):

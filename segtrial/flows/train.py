@@ -42,7 +42,10 @@ def train_flow(data: str, settings: Settings = Settings(), resume: str = "") -> 
     with flow_workspace() as workspace, Meter() as meter:
         earlier = RunFolder.find(workspace, resume) if resume else None
         settings, ancestor = (earlier.read().requested, None) if earlier else fetch_ancestor(settings, workspace)
-        survey = Survey.read(check(Path(data), workspace.root, settings.reading, settings.labels))
+        # The scans are read in the order of channels that the weights know.
+        known = earlier.stored_recipe() if earlier else ancestor
+        channels = known.card.channel_names if known else ()
+        survey = Survey.read(check(Path(data), workspace.root, settings.reading, settings.labels, channels=channels))
         checked = time.time() - meter.started
         recipe = (
             recipe_to_resume(earlier, survey) if earlier else resolve(settings, survey, workspace, ancestor=ancestor)

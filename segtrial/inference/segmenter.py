@@ -291,9 +291,10 @@ class Segmenter:
 
     def require_channels(self, facts: ImageFacts, file: str) -> None:
         if len(facts.channels) != self.card.channels:
+            names = f": {', '.join(self.card.channel_names)}" if self.card.channel_names else ""
             raise FileError(
                 file,
-                f"has {len(facts.channels)} channel(s), but the model takes {self.card.channels}. "
+                f"has {len(facts.channels)} channel(s), but the model takes {self.card.channels}{names}. "
                 "Give it the channels that it was trained on.",
             )
 

@@ -172,7 +172,8 @@ def _split(survey: Survey, settings: Settings, workspace: Workspace) -> tuple[li
         subjects = {groups[case.name] for case in split.validation} - {groups[case.name] for case in training}
         others = [case for case in survey.cases if not case.mask and groups[case.name] in subjects]
         return training, [*split.validation, *others]
-    cases = [case for case in survey.cases if case.name not in survey.dataset.reserved]
+    unused = {*survey.dataset.reserved, *(() if settings.use_test_scans else survey.dataset.test_scans)}
+    cases = [case for case in survey.cases if case.name not in unused]
     if settings.fold == "all":
         return cases, []
     if settings.fold >= FOLDS:

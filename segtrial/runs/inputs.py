@@ -30,12 +30,15 @@ def workspace_for(data: Path | str, workspace: Path | str | None) -> Workspace:
     return Workspace.open(workspace)
 
 
-def survey_of(data: Path | str, workspace: Workspace, settings: Settings) -> Survey:
+def survey_of(data: Path | str, workspace: Workspace, settings: Settings, channels: tuple[str, ...] = ()) -> Survey:
+    """Read and check the data. `channels` are the names of a model's channels, in whose order it is read."""
     from segtrial.data.checking import with_data_warnings
     from segtrial.data.layouts import find_cases
     from segtrial.data.survey import survey_data
     from segtrial.system.progress import show_progress
 
     with show_progress("Checking") as update:
-        survey = survey_data(find_cases(Path(data), settings.reading, labels=settings.labels), workspace, update)
+        survey = survey_data(
+            find_cases(Path(data), settings.reading, labels=settings.labels, channels=channels), workspace, update
+        )
     return with_data_warnings(survey, settings.labels, workspace)

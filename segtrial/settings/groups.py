@@ -143,7 +143,11 @@ IgnoreValueSetting = Annotated[
     IgnoreValue | None, Field(description="Mask voxels of this value are unknown: neither background nor any label.")
 ]
 EmptySlices = Annotated[
-    Literal["background", "unknown"], Field(description="What a mask's slices are when nothing is drawn in them.")
+    Literal["background", "unknown"] | None,
+    Field(
+        description="What a mask's slices are when nothing is drawn in them. If empty, they are background, and a "
+        "mask that seems to be drawn on a few slices only is refused."
+    ),
 ]
 Organs = Annotated[
     Annotated[tuple[Count, ...], CommaSeparated] | None,
@@ -160,6 +164,6 @@ class Reading(SettingsSection):
     subject_pattern: SubjectPattern = None
     segments: Segments = ()
     ignore_value: IgnoreValueSetting = None
-    empty_slices: EmptySlices = "background"
+    empty_slices: EmptySlices = None
     organs: Organs = None
     use_test_scans: UseTestScans = False

@@ -79,7 +79,7 @@ class Settings(Frozen):
     subject_pattern: SubjectPattern = None
     segments: Segments = ()
     ignore_value: IgnoreValueSetting = None
-    empty_slices: EmptySlices = "background"
+    empty_slices: EmptySlices = None
     organs: Organs = None
     use_test_scans: UseTestScans = False
     tuning_cases: int = Field(default=0, ge=0)

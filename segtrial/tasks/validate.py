@@ -1,5 +1,6 @@
 """Score any model on chosen cases of a surveyed data set."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from segtrial.data.survey import Survey
@@ -24,9 +25,11 @@ def evaluate(
     log: RunLog,
     keep_largest: tuple[int, ...] | None = None,
 ) -> Scores:
-    segmenter = Segmenter.load(read_model(model), window, keep_largest)
+    loaded, data = read_model(model), Survey.read(survey)
+    if (organs := data.dataset.organs) is not None:
+        loaded = replace(loaded, card=loaded.card.model_copy(update={"organs": organs}))
+    segmenter = Segmenter.load(loaded, window, keep_largest)
     log.params(as_params(window.model_copy(update={"roi": segmenter.roi}), "window.") | {"tolerance_mm": tolerance_mm})
-    data = Survey.read(survey)
     with timed(log, "prepare"), progress("Preparing") as update:
         cases = prepare_cases(segmenter, data.named(names), log.workspace, update)
     with timed(log, "validate"), progress("Validating") as update:

@@ -49,6 +49,7 @@ def make_card(recipe: Recipe, data: RunData, cache: Cache) -> ModelCard:
         ct=tuple(ct_channels(split.labelled, None, data.modalities, warn=False)),
         usual=dict(_usual(split.labelled, cache.labels)),
         organs=organs,
+        channel_names=data.channel_names,
         usual_centre=_usual_centre(labelled),
     )
 

@@ -15,11 +15,12 @@ def read(data, workspace, labels=None, corrected=(), **reading):
     return survey_data(find_cases(data, Reading(**reading), labels=labels, corrected=corrected), workspace)
 
 
-def test_a_case_list_can_say_that_the_empty_slices_are_background(data, workspace):
+def test_a_setting_or_a_case_list_can_say_that_the_empty_slices_are_background(data, workspace):
     mask = np.zeros((12, 10, 8), np.uint8)
     mask[2:8, 2:8, 1::3] = 1
     save(write_cases(data, 1) / "labels" / "case0.nii.gz", mask)
-    assert "write `all` in the column `drawn`" in messages(read(data, workspace).errors)
+    assert "set empty_slices=background" in messages(read(data, workspace).errors)
+    assert read(data, workspace, empty_slices="background").errors == ()
     (data / "list.csv").write_text("image,label,drawn\nimages/case0.nii.gz,labels/case0.nii.gz,all")
     survey = read(data / "list.csv", workspace)
     assert (survey.errors, survey.cases[0].mask.partial) == ((), False)

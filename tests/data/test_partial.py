@@ -204,6 +204,6 @@ def test_score_leaves_out_the_labels_that_a_case_list_says_are_not_drawn(data, t
     assert [(row.case, row.label, row.dice) for row in result.cases] == [
         ("case0", 1, 1),
         ("case1", 1, 1),
-        ("case1", 2, 0),
+        ("case1", 2, None),
     ]
     assert (result.metrics["partial"], result.metrics["both_empty"]) == (1, 0)
