@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 DEMO_SETTINGS = {
     "labelled": 2,
+    "organs": [1],
     "steps": 250,
     "epoch_steps": 25,  # Short, so that the learning curves have several points.
     "batch": 2,

@@ -11,6 +11,7 @@ from segtrial.comparison.summary import ComparisonSummary, Picture
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.models.saved import SavedModel
+from segtrial.planning.budget import Budget
 from segtrial.planning.plan import Plan
 from segtrial.plugins.loading import require_sendable
 from segtrial.runs.folder import RunFolder
@@ -48,7 +49,8 @@ class RunSpec(Frozen):
     settings: Settings
     variant: str = ""
     plan: Plan | None = None
-    """A comparison plans once for all its methods, so that workers of any speed train the same network."""
+    budget: Budget | None = None
+    """These are decided once for all methods, so that workers of any speed train the same network for as long."""
     ancestor: Path | None = None
     """A copy, in the workspace, of the model that `start_from` names."""
 

@@ -1,5 +1,6 @@
 """The work that the runs of a comparison share: one plan for each fold, variant and box, and one preparation."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import cast
 from segtrial.comparison.design import RunSpec
 from segtrial.data.cache import Cache
 from segtrial.data.facts import CaseFacts
+from segtrial.data.organs import describe_kinds, organ_values
 from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
 from segtrial.planning.plan import Plan
@@ -18,6 +20,8 @@ from segtrial.storage.workspace import Workspace
 from segtrial.training.cases import cases_to_prepare
 from segtrial.training.methods import find_method
 from segtrial.training.recipe import resolve, select_data
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,24 +43,33 @@ def plan_comparison(
     """Plan every run, and raise if any could not start. `is_logged` tells whether MLflow has a run id."""
     own_plans: dict[tuple, Plan] = {}
     shared: dict[tuple, Plan] = {}
-    recipes, finished, splits = [], set(), []
+    hints: dict[str, None] = {}
+    resolved, finished, splits = [], set(), []
     for spec in specs:
         splits.append(split_cases(survey, spec.settings, workspace).digest())
         # Planning reads masks, so it is done once for each set of labelled scans.
         subset = (spec.variant, splits[-1])
         recipe = resolve(spec.settings, survey, workspace, ancestor=spec.read_ancestor(), plan=own_plans.get(subset))
+        if any(each.undecided for each in recipe.kinds):
+            # Each run would settle them by its own predictions, and the methods must share their post-processing.
+            settings = spec.settings.model_copy(update={"organs": organ_values(recipe.kinds)})
+            spec = spec.model_copy(update={"settings": settings})
+            hints.update(dict.fromkeys(describe_kinds(recipe.kinds)))
+            recipe = resolve(settings, survey, workspace, ancestor=spec.read_ancestor(), plan=recipe.plan)
         own_plans[subset] = recipe.plan
-        recipes.append(recipe)
+        resolved.append((spec, recipe))
         run = RunFolder(workspace.runs / run_identity(recipe))
         if stored := run.stored_recipe():
             # New runs follow those that they are added to, even on a faster machine.
             shared.setdefault((spec.variant, spec.settings.fold, recipe.plan.box_mm), stored.recipe.plan)
         if run.finished and is_logged(run.read().run_id):
             finished.add(spec.name)
+    for hint in hints:
+        logger.info("%s", hint)
     planned, seconds = [], {}
-    for spec, recipe in zip(specs, recipes, strict=True):
+    for spec, recipe in resolved:
         plan = shared.setdefault((spec.variant, spec.settings.fold, recipe.plan.box_mm), recipe.plan)
-        planned.append(spec.model_copy(update={"plan": plan}))
+        planned.append(spec.model_copy(update={"plan": plan, "budget": recipe.budget}))
         if spec.name not in finished:
             cost = find_method(recipe.method).cost
             seconds[spec.name] = expected_seconds(plan, survey.channels, recipe.budget, cost, workspace)

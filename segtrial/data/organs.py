@@ -37,14 +37,19 @@ _MOST_SHIFT_OF_OWN_SIZE, _MOST_SHIFT_OF_SCAN = 0.45, 0.08
 _LESION_WORDS = re.compile(
     r"lesion|tumou?r|cancer|carcinom|sarcom|lymphom|adenom|gliom|glioblast|meningiom|schwannom|neoplas|metasta|nodul|"
     r"infarct|isch[ae]+mi|stroke|h[ae]+morrh|h[ae]+matom|bleed|o?edema|necro|enhanc|cyst|polyp|plaque|calcif|aneurysm|"
-    r"thromb|embol|scar\b|fibros|abscess|stone|fracture|hyperintens|infect|\b(mass|mets?|nodes?|wmh|[gcpi]tv[a-z]?)\b"
+    r"thromb|embol|scars?\b|fibros|abscess|stone|fracture|hyperintens|infect|\b(mass(es)?|mets?|nodes?|wmh|[gcpi]tv[a-z]?)\b"
 )
-_ORGAN_WORDS = re.compile(
-    r"liver|spleen|pancrea|kidney|adrenal|bladder|stomach|duoden|o?esophag|rectum|prostat|uterus|heart|atri(um|al)|"
-    r"ventric|myocard|aorta|cava|trachea|lung|brain|cerebell|hippocamp|thalam|amygdal|putamen|caudate|spinal|parotid|"
-    r"mandib|thyroid|larynx|pharyn|cochlea|chiasm|optic|pituitar|femur|femoral|tibia|patella|humerus|sternum|sacrum|"
-    r"\b(lv|rv|la|ra|myo|cord|eye|lens)\b"
+_ORGAN_WORD = re.compile(
+    r"(liver|spleen|pancrea|kidney|adrenal|(gall)?bladder|stomach|duoden|o?esophag|rectum|prostat|uterus|heart|atri|"
+    r"ventricl|ventricul|myocardi|aorta|cava|trachea|lung|brain(stem)?|cerebell|hippocamp|thalam|amygdal|putamen|"
+    r"caudate|spinal(cord)?|parotid|mandib|thyroid|larynx|pharyn|cochlea|chiasm|optic|pituitar|femur|femoral|tibia|"
+    r"patella|humerus|sternum|sacrum)\w{0,2}|lv|rv|la|ra|myo|cord|eye|lens"
 )
+_QUALIFIERS = set(
+    "left right l r lt rt upper lower middle anterior posterior superior inferior normal whole urinary gall bone gland "
+    "glnd lobe head body tail stem nerve nrv vena cavity wall blood pool of the".split()
+)
+"""The only other words that an organ's name may have. With any further one, it may be a lesion in that organ."""
 
 
 class LabelKind(Frozen):
@@ -136,7 +141,8 @@ def judge(value: int, name: str, found: Sequence[Occurrence], absent: int, masks
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W\d_]+", " ", name).lower()
     if _LESION_WORDS.search(words):
         return _kind(value, name, False, "its name is that of a lesion")
-    named = bool(_ORGAN_WORDS.search(words))
+    own_words = set(words.split()) - _QUALIFIERS
+    named = bool(own_words) and all(map(_ORGAN_WORD.fullmatch, own_words))
     if not found:
         return _kind(value, name, False, "no mask holds it")
     if absent > _MOST_ABSENT * masks:
@@ -168,6 +174,11 @@ def with_predictions(kind: LabelKind, drawn: Sequence[Occurrence], predicted: Se
     if difference := _difference([*drawn, *found], named=False, spread=_robust_sd):
         return _kind(kind.label, kind.name, False, f"its {difference} differs widely between the predicted masks")
     return _kind(kind.label, kind.name, True, f"it is alike in size and place in {len(found)} predicted masks too")
+
+
+def as_known_organ(kind: LabelKind) -> LabelKind:
+    """Settle an undecided label that an earlier model, with more evidence, took for an organ."""
+    return _kind(kind.label, kind.name, True, "the model that this run follows knew it as one")
 
 
 def organ_values(kinds: Sequence[LabelKind]) -> tuple[int, ...]:

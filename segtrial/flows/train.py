@@ -44,7 +44,7 @@ def train_flow(data: str, settings: Settings = Settings(), resume: str = "") -> 
         settings, ancestor = (earlier.read().requested, None) if earlier else fetch_ancestor(settings, workspace)
         # The scans are read in the order of channels that the weights know.
         known = earlier.stored_recipe() if earlier else ancestor
-        channels = known.card.channel_names if known else ()
+        channels = known.card.channel_names if known and known.card else ()
         survey = Survey.read(check(Path(data), workspace.root, settings.reading, settings.labels, channels=channels))
         checked = time.time() - meter.started
         recipe = (

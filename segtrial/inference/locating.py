@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from segtrial.data.boxes import box_around, centre_of_most, corners, grown
+from segtrial.data.boxes import box_around, box_between, centre_of_most, corners, grown
 from segtrial.data.components import keep_largest_clusters, pieces_of
 from segtrial.data.geometry import Box, bounding_box
 from segtrial.data.resampling import Resampling
@@ -32,6 +32,7 @@ NOTHING_FOUND = "shows none of the model's structures, even in a wider search, s
 NOTHING_IN_BOX = "shows none of the model's structures where the locator pointed, so its mask is empty."
 FAINT_FIND = "gave the locator only a faint find, in a wider search. Check the mask with care."
 RIVAL_FIND = "has a second place that looks much like the structures, which was left out. Check the mask with care."
+DISTANT_LESION = "may have a lesion far from the organs, so the box was widened to hold it. Check the mask with care."
 WIDENED = "has a structure at the edge of the box that the locator placed, so the box was widened."
 CUT_OFF = "has a structure at the edge of its box even after that was widened. Check whether the mask is cut off."
 
@@ -84,7 +85,9 @@ class Locator:
         )
         if not organs:
             low, high = np.argwhere(possible).min(axis=0) * zoom, (np.argwhere(possible).max(axis=0) + 1) * zoom
-            return Finds((box_around((low + high) / 2, np.maximum(high - low + size / 2, sides), shape),), note)
+            return Finds(
+                (box_around((low + high) / 2, np.maximum(high - low + size / 2, sides), shape),), note, bool(note)
+            )
         centres, counts = _places(found, possible, size / zoom)
         boxes = tuple(box_around(centre * zoom, sides, shape) for centre in centres)
         return Finds(boxes, note, bool(note) or max(counts[1:], default=0) > _SERIOUS_RIVAL * counts[0])
@@ -108,24 +111,40 @@ def _places(found: np.ndarray, possible: np.ndarray, size: np.ndarray) -> tuple[
     return centres, counts
 
 
-def choose_box(finds: Finds, confidence: Callable[[Box], float], usual_centre: np.ndarray | None) -> Search:
+class BoxVerdict(NamedTuple):
+    """What the second stage makes of one box."""
+
+    confidence: float
+    """In the organs that it finds there."""
+    has_lesion: bool = False
+
+
+def choose_box(finds: Finds, judge: Callable[[Box], BoxVerdict], usual_centre: np.ndarray | None) -> Search:
     """Let the second stage judge the locator's finds, since it tells a look-alike from the organ far better.
 
-    Of boxes that it finds equally good, the one nearest to where the organ usually lies is taken.
+    Of boxes that it finds equally good, the one nearest to where the organ usually lies is taken. The box then
+    grows to hold any other in which it finds a lesion.
     """
     if len(finds.boxes) < 2:
         return Search(finds.boxes[0] if finds.boxes else None, finds.note)
-    scored = [(confidence(box), box) for box in finds.boxes]
-    best = max(score for score, _ in scored)
-    equals = [box for score, box in scored if score > best - _TIE]
+    verdicts = [(judge(box), box) for box in finds.boxes]
+    best = max(verdict.confidence for verdict, _ in verdicts)
+    equals = [box for verdict, box in verdicts if verdict.confidence > best - _TIE]
     if usual_centre is not None and best > _TIE:
         equals.sort(key=lambda box: float(np.linalg.norm(np.mean(corners(box), axis=0) - usual_centre)))
     centre = np.mean(corners(equals[0]), axis=0)
     # Boxes that hold the chosen one's centre show the same structures.
-    others = [
-        score for score, box in scored if not all(a.start <= at < a.stop for a, at in zip(box, centre, strict=True))
-    ]
-    return Search(equals[0], finds.note or (RIVAL_FIND if max(others, default=-1) > best - _CLOSE else None))
+    others = [(verdict, box) for verdict, box in verdicts if not _holds(box, centre)]
+    if with_lesions := [box for verdict, box in others if verdict.has_lesion]:
+        ends = np.array([corners(box) for box in (equals[0], *with_lesions)])
+        return Search(box_between(ends[:, 0].min(axis=0), ends[:, 1].max(axis=0)), finds.note or DISTANT_LESION)
+    is_close = any(verdict.confidence > best - _CLOSE for verdict, _ in others)
+    return Search(equals[0], finds.note or (RIVAL_FIND if is_close else None))
+
+
+def _holds(box: Box, point: np.ndarray) -> bool:
+    low, high = corners(box)
+    return bool(((low <= point) & (point < high)).all())
 
 
 def outline(

@@ -20,7 +20,7 @@ from segtrial.data.resampling import axis_weights, reached
 from segtrial.errors import FileError, InputError
 from segtrial.inference.confidence import Certainty, CertaintySums, volume_plausibility
 from segtrial.inference.familiarity import unfamiliar
-from segtrial.inference.locating import Locator, Result, Search, choose_box, on_whole_grid, outline
+from segtrial.inference.locating import BoxVerdict, Locator, Result, Search, choose_box, on_whole_grid, outline
 from segtrial.inference.restore import restore_slabs
 from segtrial.inference.shortcuts import near_foreground, not_air
 from segtrial.inference.windows import Output, WindowGrid, blend, flip_averaged
@@ -218,14 +218,14 @@ class Segmenter:
         spacing, organs = model_spacing(facts, card.plan.resampling), card.class_indices(card.organs)
         finds = locator.find(voxels, spacing, self.roi, bool(organs))
         usual_centre = np.multiply(card.usual_centre, shape) if card.usual_centre else None
-        chosen = choose_box(finds, lambda box: self._confidence_in(box, voxels, spacing), usual_centre)
+        chosen = choose_box(finds, lambda box: self._judge_box(box, voxels, spacing), usual_centre)
         search, result = outline(segment, chosen, shape, spacing, organs)
         if on_search:
             on_search(search)
         return search.box, result
 
-    def _confidence_in(self, box: Box, voxels: np.ndarray, spacing_mm: Sequence[float]) -> float:
-        """The mean confidence that the organs' masks would have if this box were taken."""
+    def _judge_box(self, box: Box, voxels: np.ndarray, spacing_mm: Sequence[float]) -> BoxVerdict:
+        """The mean confidence that the organs' masks would have in this box, and whether it has a lesion."""
         card, certainty = self.card, Certainty(self.card.labels)
         certainty.add(scores := np.concatenate(list(self._slabs(voxels[box], describe(voxels))), axis=2))
         classes = card.labels.likeliest_class(scores).astype(np.uint8)
@@ -236,7 +236,7 @@ class Segmenter:
                 count = np.count_nonzero(region.of(mask))
                 likely = volume_plausibility(count * math.prod(spacing_mm) / 1000, card.usual.get(region.number))
                 confidences.append(likely * certainty.expected_dice(index, count / mask.size) if count else 0.0)
-        return float(np.mean(confidences))
+        return BoxVerdict(float(np.mean(confidences)), has_lesion=not np.isin(mask, [0, *card.organs]).all())
 
     def _slabs(self, voxels: np.ndarray, own: Sequence[Intensity]) -> Iterator[np.ndarray]:
         if self.device and (results := self._on_device(voxels, own, self.window, [Output(_same_grid(voxels.shape))])):

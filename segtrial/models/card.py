@@ -38,7 +38,7 @@ class LabelStatistics(Frozen):
 
 def _with_organs(card: dict[str, Any]) -> dict[str, Any]:
     """Format 2 did not tell organs from lesions. What it post-processed, it took for organs."""
-    return card | {"organs": card["keep_largest"]}
+    return card | {"organs": card["keep_largest"], "organs_assumed": True}
 
 
 class ModelCard(Stored):
@@ -69,6 +69,8 @@ class ModelCard(Stored):
     """By the numbers of `labels.scored`. Models of format 1 and of other tools have none."""
     organs: tuple[int, ...] = ()
     """The mask values that are organs. All others are treated as lesions."""
+    organs_assumed: bool = False
+    """They are only those that an older model post-processes, which may be lesions."""
     channel_names: tuple[str, ...] = ()
     """Each channel's name, such as FLAIR. Empty if the training data named none, and in models before format 3."""
     usual_centre: tuple[float, ...] = ()

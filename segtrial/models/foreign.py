@@ -118,8 +118,12 @@ class ForeignModel:
         card = ModelCard(
             stages=(stage,),
             labels=LabelEncoding(tuple(Label(name=name, values=merged) for name, merged in values.items())),
-            **dict.fromkeys(("flips", "keep_largest", "usual_spacing", "trained_on"), ()),
-            **dict.fromkeys(("spacing_range", "contrast_range"), ()),
+            flips=(),
+            keep_largest=(),
+            usual_spacing=(),
+            spacing_range=(),
+            contrast_range=(),
+            trained_on=(),
             usual={},
             channel_names=told.channels,
         )

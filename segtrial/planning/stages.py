@@ -21,7 +21,7 @@ from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.text import format_size
 
-_MOST_INSPECTED = 30
+_MOST_INSPECTED, _ENOUGH_FOR_LESIONS = 30, 5
 _ROOM_FACTOR, _ROOM_MM = 1.15, 40.0
 """The box is the largest foreground times this factor, plus these mm, for larger patients and locator error."""
 _ROUNDING_MM = 16
@@ -81,6 +81,8 @@ def choose_stages(
         return StageChoice(box_mm, f"Set by you. {box}.")
     if not in_one_piece([each.compact for each in found]):
         return StageChoice(None, "The labelled structures are scattered, so a box could leave some of them out.")
+    if len(organs) < len(kinds) and len(found) < _ENOUGH_FOR_LESIONS:
+        return StageChoice(None, f"{len(found)} mask(s) cannot show that a box round the organs holds every lesion.")
     if not all(each.lesions_at_organs for each in found):
         return StageChoice(None, "Some lesions lie apart from the organs, so a box could leave them out.")
     if of_scan > _MOST_OF_SCAN:

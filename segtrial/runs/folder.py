@@ -13,7 +13,7 @@ from segtrial.data.splits import Split
 from segtrial.errors import InputError
 from segtrial.runs.results import RunSummary, learning_curve
 from segtrial.settings import Settings
-from segtrial.storage.records import Stored, digest, same_values
+from segtrial.storage.records import Stored, digest
 from segtrial.storage.workspace import Workspace
 from segtrial.training.plugins_used import plugin_digest
 from segtrial.training.records import CHECKPOINT_FILE, MODEL_FOLDER, RECIPE_FILE, RecipeFile, RunData
@@ -26,11 +26,16 @@ def _without_outcomes(run: dict[str, Any]) -> dict[str, Any]:
     return kept | {"split_digest": digest(names), "plugin_digest": ""}
 
 
+def _using_test_scans(run: dict[str, Any]) -> dict[str, Any]:
+    """Runs of format 2 learned from the test scans unasked."""
+    return run | {"requested": run["requested"] | {"use_test_scans": True}}
+
+
 class RunRecord(Stored):
     """What a run was started with, and its run in MLflow."""
 
     VERSION = 3
-    MIGRATIONS = {1: _without_outcomes, 2: same_values}
+    MIGRATIONS = {1: _without_outcomes, 2: _using_test_scans}
 
     data: Path
     data_digest: str

@@ -59,7 +59,7 @@ class StartedRun:
             card=stored.card if stored else None,
             progress=progress,
         )
-        if not stored:
+        if not (stored and stored.card):
             RecipeFile(recipe=self.recipe, card=prepared.card).write(folder.recipe_path)
         return prepared
 
@@ -81,7 +81,7 @@ def recipe_to_resume(folder: RunFolder, survey: Survey) -> Recipe:
         if stored := folder.stored_recipe():
             require_names(stored.recipe.as_settings())
             return stored.recipe
-    # It stopped while its scans were prepared.
+    # A run of release 1014cda has no recipe until its scans are prepared.
     ancestor = SavedModel.read(folder.ancestor) if folder.ancestor.exists() else None
     return resolve(folder.read().requested, survey, folder.workspace, ancestor=ancestor)
 
@@ -111,8 +111,9 @@ def start_run(
             title += f", {request.steps} steps" if request.steps else f", {request.minutes:g} minutes"
         inputs = _Inputs(data.source, data.digest, data.split.digest(), plugin_digest(recipe.as_settings()))
         record = _record_start(tracker, folder, title, request, inputs, started)
-        stored = folder.stored_recipe()
-        yield StartedRun(stored.recipe if stored else recipe, start.variant, data, folder, record)
+        if not (stored := folder.stored_recipe()):
+            (stored := RecipeFile(recipe=recipe)).write(folder.recipe_path)
+        yield StartedRun(stored.recipe, start.variant, data, folder, record)
 
 
 @contextmanager

@@ -58,6 +58,7 @@ def _run(chain: Callable, survey: Path, spec: RunSpec, code: str, parent: RunLog
             StartOptions(spec.read_ancestor(), parent_run_id=parent.run_id, variant=spec.variant),
         )
         recipe = resolve(spec.settings, data, store.workspace, ancestor=start.ancestor, plan=spec.plan)
+        recipe = recipe.model_copy(update={"budget": spec.budget or recipe.budget})
         folder, _ = chain(store, data, recipe, start, meter)
     return folder.path
 

@@ -1,6 +1,6 @@
 """What a run takes over from the model that it starts from: the plan, the weights and the cases that it has seen."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from segtrial.data.cases import name_key
 from segtrial.data.facts import CaseFacts
 from segtrial.data.intensity import CtWindow
 from segtrial.data.labels import Label, LabelEncoding
+from segtrial.data.organs import LabelKind, as_known_organ
 from segtrial.data.splits import unseen
 from segtrial.errors import FileError, InputError
 from segtrial.inference.familiarity import unfamiliar
@@ -93,6 +94,13 @@ def card_after_ancestor(ancestor: ModelCard, card: ModelCard, takes_weights: boo
     stages = [stage.model_copy(update={"normalisation": windows}) for stage in card.stages]
     seen = tuple(sorted({*ancestor.trained_on, *card.trained_on})) if takes_weights else card.trained_on
     return card.model_copy(update={"stages": tuple(stages), "trained_on": seen})
+
+
+def kinds_after(earlier: ModelCard, kinds: Sequence[LabelKind], labels: LabelEncoding) -> tuple[LabelKind, ...]:
+    """Settle the undecided labels that an earlier model found to be organs."""
+    organs = [] if earlier.organs_assumed else earlier.class_indices(earlier.organs)
+    pairs = zip(kinds, matching_classes(earlier.labels, labels)[1:], strict=True)
+    return tuple(as_known_organ(kind) if kind.undecided and index in organs else kind for kind, index in pairs)
 
 
 def without_seen_cases(data: RunData, ancestor: ModelCard) -> RunData:

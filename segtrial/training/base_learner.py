@@ -97,7 +97,6 @@ class BaseLearner(ABC):
             self._probing = False
             self._trace(xla=False)
             return self.step(groups, progress, learning_rate)
-        self._probing = False
         return figures
 
     def read(self, steps: Sequence[StepMetrics]) -> tuple[MetricColumns, MetricColumns]:

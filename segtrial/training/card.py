@@ -64,12 +64,12 @@ def _require_foreground(labelled: Sequence[PreparedCase], labels: LabelEncoding)
         logger.warning("No labelled training case holds %s, which the model therefore cannot learn.", quoted(absent))
 
 
-def _usual_centre(labelled: Sequence[PreparedCase]) -> list[float]:
+def _usual_centre(labelled: Sequence[PreparedCase]) -> tuple[float, ...]:
     centres = []
     for case in labelled:
         if points := [point for own in case.classes_entry().points.values() for point in own]:
             centres.append((np.min(points, axis=0) + np.max(points, axis=0) + 1) / 2 / case.image().shape[:3])
-    return np.median(centres, axis=0).round(3).tolist()
+    return tuple(np.median(centres, axis=0).round(3).tolist())
 
 
 def _normalisation(labelled: Sequence[PreparedCase], ct: Sequence[bool]) -> Normalisation:

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Protocol
 
@@ -10,6 +11,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from segtrial.errors import SegtrialError
+from segtrial.networks.runtime import has_gpu
 from segtrial.planning.budget import Budget
 from segtrial.system import time_limit
 from segtrial.training.base_learner import BaseLearner, StepMetrics
@@ -60,6 +62,12 @@ class _Clock:
     def stop(self) -> None:
         self._state = (self.seconds(), None)
 
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        self.stop()
+        yield
+        self.start()
+
     def seconds(self) -> float:
         counted, since = self._state
         return counted if since is None else counted + time.perf_counter() - since
@@ -82,7 +90,7 @@ def fit(
     """
     done, guidance = _resume(learner, checkpoint_path, listener)
     budget, epoch_steps = learner.optimisation.budget, learner.optimisation.request.epoch_steps
-    clock = _Clock(done.train_seconds)
+    clock, on_gpu = _Clock(done.train_seconds), has_gpu()
     stream = _stream(learner, feed, guidance, done.step, clock)
     step, progress, saving = done.step, budget.progress(done.step, done.train_seconds), 0.0
     with CheckpointWriter(checkpoint_path, listener.on_epoch) as writer:
@@ -90,7 +98,9 @@ def fit(
             figures: list[StepMetrics] = []
             samples, waiting = learner.groups * feed.samples_per_batch(guidance), 0.0
             for drawn, planned_progress, rate in stream:
-                figures.append(learner.step(feed.finish(drawn), planned_progress, rate))
+                # On a GPU, the first step of an epoch may have to be compiled, which can outlast a short budget.
+                with clock.stopped() if on_gpu and not figures else nullcontext():
+                    figures.append(learner.step(feed.finish(drawn), planned_progress, rate))
                 step, waiting = step + 1, waiting + stream.waited
                 before, progress = progress, budget.progress(step, clock.seconds())
                 listener.on_step(min(progress, 1.0))

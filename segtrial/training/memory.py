@@ -1,7 +1,9 @@
 """Make sure that a plan fits a GPU's memory, by trying a step of it before the run begins."""
 
 import logging
+import math
 from collections.abc import Callable
+from typing import Any
 
 from segtrial.data.labels import LabelEncoding
 from segtrial.models.card import ModelCard, Stage
@@ -24,6 +26,8 @@ _MOST_DEMANDING = "mixmatch"
 """The built-in method that needs the most memory. All get the plan that fits it, so that they compare fairly."""
 _SURELY_FITS = 1 / 3
 """A plan that is estimated at under this fraction of the memory is not tried, since compiling a step takes long."""
+_BYTES_PER_SCORE, _MUCH_HELD = 60, 2**30
+"""A step holds about fifteen float32 tensors with a value for each voxel and class."""
 _SHRINKING, _LEAST_BYTES = 0.6, 2**24
 
 
@@ -34,11 +38,12 @@ def plan_that_fits(
     plan = plan_within(memory := step_memory_bytes())
     built_in = find_method(method).built_in
     estimated = built_in and plan.network.abilities.planned_levels
-    if not has_gpu() or (estimated and plan.batch * training_bytes(plan.patch, plan.levels) < _SURELY_FITS * memory):
+    scores = _BYTES_PER_SCORE * labels.classes * math.prod(plan.patch)
+    estimate = plan.batch * (training_bytes(plan.patch, plan.levels) + scores)
+    if not has_gpu() or (estimated and estimate < _SURELY_FITS * memory):
         return plan
     tried = _MOST_DEMANDING if built_in else method
-    # In a process of its own, since TensorFlow never gives memory back.
-    while not in_own_process(steps_fit, plan, optimisation, tried, labels, channels, int(resident_scan_bytes())):
+    while not _trial(plan, optimisation, tried, labels, channels, int(resident_scan_bytes())):
         failed = plan
         while plan == failed:
             if (memory := _SHRINKING * memory) < _LEAST_BYTES:
@@ -55,6 +60,13 @@ def plan_that_fits(
             ),
         )
     return plan
+
+
+def _trial(*arguments: Any) -> bool:
+    """TensorFlow never gives memory back. So `steps_fit` gets a process of its own, unless this one holds much."""
+    if tf.config.experimental.get_memory_info("GPU:0")["peak"] > _MUCH_HELD:
+        return steps_fit(*arguments)
+    return in_own_process(steps_fit, *arguments)
 
 
 def steps_fit(

@@ -24,7 +24,7 @@ from segtrial.planning.stages import choose_stages, foreground_ml
 from segtrial.settings import AUTO, Settings
 from segtrial.storage.records import digest
 from segtrial.storage.workspace import Workspace
-from segtrial.training.ancestry import require_unseen_cases, settings_from_ancestor, with_plan_of
+from segtrial.training.ancestry import kinds_after, require_unseen_cases, settings_from_ancestor, with_plan_of
 from segtrial.training.cases import cases_to_pseudo_label
 from segtrial.training.memory import plan_that_fits
 from segtrial.training.methods import find_method
@@ -64,6 +64,8 @@ def resolve(
     if request.window.flip_average:
         require_flips(request.augment.flips)
     kinds = label_kinds(split.labelled, data.labels, workspace, request.organs)
+    if earlier := (ancestor.card if ancestor else champion):
+        kinds = kinds_after(earlier, kinds, data.labels)
     box_mm = plan.box_mm if plan else choose_stages(split, data.labels, kinds, fixed, budget, workspace).box_mm
     method = _method(request, data, budget, two_stages=bool(box_mm), test_scans=len(survey.dataset.test_scans))
     ct = ct_channels(split.labelled, fixed.normalisation, data.modalities)

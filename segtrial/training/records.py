@@ -130,7 +130,8 @@ class RecipeFile(Stored):
     MIGRATIONS = {1: _migrate_format_1}
 
     recipe: Recipe
-    card: ModelCard
+    card: ModelCard | None = None
+    """None until the scans are prepared."""
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,9 @@ def train_model(prepared: PreparedRun, folder: Path | str, listener: Listener | 
     folder = Path(folder).expanduser().absolute()
     require_unchanged(prepared.recipe.as_settings(), prepared.plugin_digest)
     with _claimed(folder, prepared) as stored:
-        return _train(replace(prepared, recipe=stored.recipe, card=stored.card), folder, listener or Listener())
+        return _train(
+            replace(prepared, recipe=stored.recipe, card=stored.card or prepared.card), folder, listener or Listener()
+        )
 
 
 def _train(prepared: PreparedRun, folder: Path, listener: Listener) -> TrainedRun:

@@ -4,7 +4,7 @@ import pytest
 from segtrial.data.boxes import centre_of_most, corners
 from segtrial.data.resampling import Resampling
 from segtrial.inference import locating
-from segtrial.inference.locating import Locator, Search, choose_box, on_whole_grid, outline
+from segtrial.inference.locating import BoxVerdict, Locator, Search, choose_box, on_whole_grid, outline
 
 SHAPE, SPACING = (60, 50, 40), (2.0, 2.0, 2.0)
 
@@ -24,7 +24,7 @@ def find(voxels, box_mm=(40, 40, 40), organs=True):
 
 def place(voxels, box_mm=(40, 40, 40)):
     """With a second stage that finds nothing anywhere, so that the locator's own choice stands."""
-    return Search(choose_box(finds := find(voxels, box_mm), lambda box: 0.0, None).box, finds.note)
+    return Search(choose_box(finds := find(voxels, box_mm), lambda box: BoxVerdict(0.0), None).box, finds.note)
 
 
 def volume(*boxes, value=1.0):
@@ -87,12 +87,22 @@ def test_the_second_stage_picks_the_organ_though_the_locator_prefers_a_look_alik
     finds = find(volume(LOOK_ALIKE) + volume(ORGAN, value=0.3))
     assert [holding(ORGAN)(box) for box in finds.boxes] == [0, 1]
     assert finds.in_doubt
-    assert choose_box(finds, holding(ORGAN), None) == Search(finds.boxes[1])
+    assert choose_box(finds, lambda box: BoxVerdict(holding(ORGAN)(box)), None) == Search(finds.boxes[1])
 
 
 def test_of_two_equal_finds_the_one_in_the_usual_place_is_kept_with_a_warning():
     finds = find(volume(LOOK_ALIKE, ORGAN))
-    assert choose_box(finds, lambda box: 0.9, np.array([12, 12, 12])) == Search(finds.boxes[1], locating.RIVAL_FIND)
+    assert choose_box(finds, lambda box: BoxVerdict(0.9), np.array([12, 12, 12])) == Search(
+        finds.boxes[1], locating.RIVAL_FIND
+    )
+
+
+def test_a_lesion_far_from_the_organ_is_not_boxed_away():
+    lesion = LOOK_ALIKE
+    chosen = choose_box(
+        find(volume(lesion, ORGAN)), lambda box: BoxVerdict(holding(ORGAN)(box), holding(lesion)(box) > 0), None
+    )
+    assert (holding(ORGAN)(chosen.box), holding(lesion)(chosen.box), chosen.note) == (1, 1, locating.DISTANT_LESION)
 
 
 def test_a_lone_find_is_not_judged_and_not_in_doubt():

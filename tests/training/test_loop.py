@@ -1,4 +1,5 @@
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from segtrial.networks.runtime import tf
 from segtrial.planning.budget import Budget
 from segtrial.settings import Settings
 from segtrial.system import time_limit
-from segtrial.training import checkpoint
+from segtrial.training import checkpoint, loop
 from segtrial.training.checkpoint import read_checkpoint
 from segtrial.training.loop import fit, learning_rate
 from segtrial.training.patches.foreground_search import ForegroundSearch
@@ -122,6 +123,21 @@ def test_later_steps_do_not_change_a_snapshot(phantoms, workspace, xla):
     learner.step([patches.group(1)], 0.5, 0.01)
     assert_same_arrays({name: tensor.numpy() for name, tensor in snapshot.items()}, before)
     assert not np.array_equal(state_of(learner)["student/head/kernel"], before["student/head/kernel"])
+
+
+def test_on_a_gpu_compiling_does_not_use_up_a_budget_of_minutes(phantoms, workspace, tmp_path, monkeypatch):
+    *_, card, patches = set_up(phantoms, workspace, tiny())
+    learner, now = learner_for(card, tiny(steps=None, minutes=1, epoch_steps=100)), [0.0]
+    step = learner.step
+
+    def timed_step(*arguments):
+        now[0] += 10 if now[0] else 100
+        return step(*arguments)
+
+    monkeypatch.setattr(learner, "step", timed_step)
+    monkeypatch.setattr(loop, "has_gpu", lambda: True)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: now[0], time=lambda: now[0]))
+    assert fit(learner, patches, tmp_path / "a.npz", Recorder()).step == 1 + 6
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(phantoms, workspace, tmp_path):

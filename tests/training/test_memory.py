@@ -17,14 +17,14 @@ def small_gpu(monkeypatch):
     """Its steps run out of memory over 12,000 voxels, which is far less than the estimate allows."""
     tried = []
 
-    def trial(function, plan, optimisation, method, *_):
+    def trial(plan, optimisation, method, *_):
         tried.append((plan, method))
         return plan.batch * math.prod(plan.patch) <= 12_000
 
     monkeypatch.setattr(memory, "has_gpu", lambda: True)
     monkeypatch.setattr(memory, "step_memory_bytes", lambda: 2**25)
     monkeypatch.setattr(memory, "_LEAST_BYTES", 2**16)
-    monkeypatch.setattr(memory, "in_own_process", trial)
+    monkeypatch.setattr(memory, "_trial", trial)
     return tried
 
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from segtrial import api, library
+from segtrial.comparison.design import expand_runs
+from segtrial.comparison.shared_plans import plan_comparison
 from segtrial.data.labels import choose_labels
 from segtrial.data.organs import Occurrence, judge, label_kinds
 from segtrial.data.scans import read_image
@@ -57,6 +59,8 @@ def settings(**changes):
         ("SpinalCord", [cubes(anywhere(i)) for i in range(8)], "organ", "in every mask"),
         ("kidneys", [cubes((4, 10, 8), (30, 10, 8))] * 8, "lesion", "several pieces"),
         ("liver tumour", [cubes((10, 10, 8))] * 8, "lesion", "its name"),
+        ("liver_HCC", [cubes((10, 10, 8))], "lesion", "too few"),
+        ("brainmets", [cubes(anywhere(i)) for i in range(8)], "lesion", "its place differs"),
         ("GTVp1", [cubes((10, 10, 8))] * 8, "lesion", "its name"),
     ],
 )
@@ -140,3 +144,19 @@ def test_check_and_init_show_the_decision_and_a_setting_overrules_it(data, works
     assert api.check(data, reading=api.Reading(organs=[1]), **at).kinds[0].kind == "organ"
     with pytest.raises(api.InputError, match=r"organs names \[7\]"):
         api.check(data, reading=api.Reading(organs=[7]), **at)
+
+
+def test_a_comparison_gives_all_methods_one_decision(data, workspace):
+    for index in range(4):
+        write(data, f"case{index}", cubes(near_the_middle(index)))
+    specs = expand_runs(settings(fold=0, labelled=1), api.Comparison(methods=["supervised", "mean-teacher"]))
+    planned = plan_comparison(survey(data, workspace), specs, workspace, lambda run_id: False)
+    assert [spec.settings.organs for spec in planned.specs] == [(), ()]
+
+
+@pytest.mark.parametrize(("assumed", "kind"), [(False, "organ"), (True, "lesion")])
+def test_a_few_new_masks_do_not_unsettle_what_a_champion_knew(data, workspace, assumed, kind):
+    write(data, "only", cubes(near_the_middle(0)))
+    champion = library.prepare(data, settings(organs=[1]), workspace=workspace.root).card
+    champion = champion.model_copy(update={"organs_assumed": assumed})
+    assert resolve(settings(), survey(data, workspace), workspace, champion=champion).kinds[0].kind == kind
