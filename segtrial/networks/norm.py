@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from segtrial.networks.runtime import tf
+from segtrial.networks.runtime import fused, tf
 from segtrial.networks.spec import LEAK, NORM_EPSILON
 
 AXES = {"instance": (1,), "channel": (2,)}
@@ -14,14 +14,14 @@ def normalise_and_activate(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, no
     axes = AXES[norm]
 
     @tf.custom_gradient
-    def fused(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+    def with_gradient(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tuple[tf.Tensor, Callable]:
         y, mean, inverse = _forward(x, scale, offset, axes)
         return y, lambda dy: _backward(dy, x, mean, inverse, scale, offset, axes)
 
-    return tf.reshape(fused(tf.reshape(x, [x.shape[0], -1, x.shape[-1]]), scale, offset), x.shape)
+    return tf.reshape(with_gradient(tf.reshape(x, [x.shape[0], -1, x.shape[-1]]), scale, offset), x.shape)
 
 
-@tf.function(jit_compile=True, autograph=False)
+@fused
 def _forward(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, axes: tuple[int]) -> tuple[tf.Tensor, ...]:
     # Sums over many voxels lose too much precision in 16 bits.
     dtype, x = x.dtype, tf.cast(x, tf.float32)
@@ -31,7 +31,7 @@ def _forward(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, axes: tuple[int]
     return tf.cast(tf.maximum(y, LEAK * y), dtype), mean, inverse
 
 
-@tf.function(jit_compile=True, autograph=False)
+@fused
 def _backward(
     dy: tf.Tensor,
     x: tf.Tensor,

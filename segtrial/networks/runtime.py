@@ -1,12 +1,14 @@
 """TensorFlow and Keras, imported with the settings that they read only once."""
 
 import ctypes
+import functools
 import os
 import platform
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from segtrial.system.machine import usable_cores
 from segtrial.system.start_up import without_keras_extras
@@ -39,7 +41,7 @@ with _without_start_up_notices(), without_keras_extras():
     import keras
     import tensorflow as tf
 
-__all__ = ["MEMORY_ERRORS", "has_gpu", "keras", "tf"]
+__all__ = ["MEMORY_ERRORS", "fused", "has_gpu", "keras", "tf"]
 
 MEMORY_ERRORS = (tf.errors.ResourceExhaustedError, MemoryError)
 
@@ -51,6 +53,22 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 def has_gpu() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
+
+
+def fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a small function with XLA, unless it is called from code that XLA compiles as a whole.
+
+    Inside such code, the gradient of a second compiled function makes TensorFlow take all the inputs for constants,
+    and so compile the whole again at every step.
+    """
+    compiled = tf.function(function, jit_compile=True, autograph=False)
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        inside_xla = tf.inside_function() and tf.__internal__.get_enclosing_xla_context() is not None
+        return (function if inside_xla else compiled)(*arguments, **options)
+
+    return call
 
 
 def _keep_freed_memory() -> None:

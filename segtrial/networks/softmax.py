@@ -1,6 +1,6 @@
 """The softmax over a handful of classes."""
 
-from segtrial.networks.runtime import tf
+from segtrial.networks.runtime import fused, tf
 
 
 def classes_first(scores: tf.Tensor) -> tf.Tensor:
@@ -13,7 +13,7 @@ def log_softmax(logits: tf.Tensor) -> tf.Tensor:
     return logits - tf.reduce_logsumexp(logits, axis=0, keepdims=True)
 
 
-@tf.function(jit_compile=True, autograph=False)
+@fused
 def softmax(logits: tf.Tensor) -> tf.Tensor:
     """The softmax over the last axis."""
     return tf.reshape(tf.transpose(tf.exp(log_softmax(classes_first(logits)))), logits.shape)

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segtrial.networks.runtime import tf
+from segtrial.networks.runtime import fused, tf
 
 SQUARINGS = 7
 
 
-@tf.function(jit_compile=True, autograph=False)
+@fused
 def warp(volume: tf.Tensor, field: tf.Tensor) -> tf.Tensor:
     """Read a (batch, x, y, z, channels) volume trilinearly through a field. Its edges continue outwards."""
     batch, *shape, channels = volume.shape
@@ -45,7 +45,7 @@ def integrate(velocity: tf.Tensor) -> tf.Tensor:
     return field
 
 
-@tf.function(jit_compile=True, autograph=False)
+@fused
 def enlarged(field: tf.Tensor, factors: Sequence[int]) -> tf.Tensor:
     """The same displacement on a grid that is finer by these factors, in that grid's voxels."""
     field = field * np.array(factors, np.float32)
@@ -70,7 +70,7 @@ def _upsampled(volume: tf.Tensor, axis: int, factor: int) -> tf.Tensor:
     return tf.reshape(tf.concat(parts, 2), shape)
 
 
-@tf.function(jit_compile=True, autograph=False)
+@fused
 def jacobian_determinants(field: tf.Tensor) -> tf.Tensor:
     """(batch, x, y, z): by how much the field stretches each voxel. Space folds where that is not positive."""
     rows = []

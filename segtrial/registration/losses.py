@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from segtrial.networks.runtime import tf
+from segtrial.networks.runtime import fused, tf
 
 WINDOW = 9
 """The side of the correlation's window in voxels. `_shifted_sums` adds three sums of three."""
@@ -23,7 +23,7 @@ def correlation_loss(warped: tf.Tensor, fixed: tf.Tensor, inside: tf.Tensor) -> 
     return _shortfall_of_correlation(of_warped, of_fixed, inside)
 
 
-@tf.function(jit_compile=True, autograph=False)
+@fused
 def _shortfall_of_correlation(of_warped: tf.Tensor, of_fixed: tf.Tensor, inside: tf.Tensor) -> tf.Tensor:
     (warped, warped_squared, product), (fixed, fixed_squared) = tf.split(of_warped, 3, -1), tf.split(of_fixed, 2, -1)
     variances = (tf.nn.relu(warped_squared - warped**2) + _NOISE) * (tf.nn.relu(fixed_squared - fixed**2) + _NOISE)
@@ -41,7 +41,7 @@ def roughness(field: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean([tf.reduce_mean(step**2) for step in steps if step.shape.num_elements()])
 
 
-@tf.function(jit_compile=True, autograph=False)
+@fused
 def dice_loss(warped: tf.Tensor, fixed: tf.Tensor) -> tf.Tensor:
     """1 less soft Dice, over the labels that both volumes of a pair hold. The channels are the labels."""
     overlap, ours, theirs = (tf.reduce_sum(each, [1, 2, 3]) for each in (warped * fixed, warped, fixed))
@@ -71,7 +71,7 @@ def _window_sums(volume: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf
     return _shifted_sums(volume), _shifted_sums
 
 
-@tf.function(jit_compile=True, autograph=False)
+@fused
 def _shifted_sums(volume: tf.Tensor) -> tf.Tensor:
     shape = volume.shape
     for axis in (1, 2, 3):

@@ -1,6 +1,6 @@
 """Losses on (batch, x, y, z, classes) logits. Each is fused by XLA, as it works at full resolution."""
 
-from segtrial.networks.runtime import tf
+from segtrial.networks.runtime import fused, tf
 from segtrial.networks.softmax import classes_first, log_softmax, softmax
 from segtrial.plugins import catalogue
 from segtrial.training.patches.interpolation import UNKNOWN
@@ -14,7 +14,7 @@ _MASKED_LOGIT = -1e4
 
 
 @catalogue.loss("dice-ce")
-@tf.function(jit_compile=True, autograph=False)
+@fused
 def segmentation_losses(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
     """Compute cross-entropy, and a soft Dice loss with a log term for the labels that the targets hold.
 
@@ -29,7 +29,7 @@ def segmentation_losses(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor 
 
 
 @catalogue.loss("plain-dice-ce")
-@tf.function(jit_compile=True, autograph=False)
+@fused
 def plain_losses(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor | None = None) -> dict[str, tf.Tensor]:
     """Cross-entropy and 1 - soft Dice, as most papers have them."""
     cross_entropy, dice, _ = _cross_entropy_and_dice(logits, targets, valid)
@@ -52,7 +52,7 @@ def _cross_entropy_and_dice(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Ten
     return cross_entropy, dice, tf.reduce_sum(targets, axis=1)[1:] > 0
 
 
-@tf.function(jit_compile=True, autograph=False)
+@fused
 def squared_error(logits: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
     """The squared difference between the softmax and target probabilities, divided by the amount of foreground.
 
@@ -66,7 +66,7 @@ def squared_error(logits: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor | No
     return tf.reduce_mean(errors) / (foreground + _LEAST_FOREGROUND)
 
 
-@tf.function(jit_compile=True, autograph=False)
+@fused
 def with_undrawn_as_background(logits: tf.Tensor, classes: tf.Tensor, undrawn: tf.Tensor) -> tf.Tensor:
     """Merge the logits of undrawn labels into the background's, wherever the mask is 0.
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 
 from segtrial.data.labels import UNKNOWN_CLASS, Label
-from segtrial.networks.runtime import tf
+from segtrial.networks.runtime import fused, tf
 
 _SUBSAMPLE = (slice(None), *[slice(None, None, 2)] * 3)
 """An eighth of the voxels tells as much as all."""
 
 
-@tf.function(jit_compile=True, autograph=False)
+@fused
 def pseudo_label_fractions(
     pseudo: tf.Tensor, logits: tf.Tensor, target: tf.Tensor, classes: tf.Tensor, undrawn: tf.Tensor | None = None
 ) -> dict[str, tf.Tensor]:
