@@ -38,13 +38,13 @@ def check(
     from segtrial.data.checking import with_data_warnings
     from segtrial.data.findings import Finding
     from segtrial.data.folds import split_anew
-    from segtrial.data.labels import choose_labels
     from segtrial.data.layouts import find_cases
     from segtrial.data.layouts.case_list import write_case_list
     from segtrial.data.organs import LabelKind, describe_kinds, label_kinds
     from segtrial.data.splits import folds_of
     from segtrial.data.summary import CheckResult, summarise
     from segtrial.data.survey import survey_data
+    from segtrial.data.undrawn import labels_of
     from segtrial.system.progress import show_progress
 
     notes: list[str] = []
@@ -63,7 +63,7 @@ def check(
             notes.append("Made a new split." + (f" The old one is kept as {old}." if old else ""))
         result = summarise(with_data_warnings(survey, labels, space), labels, folds_of(survey, space))
         if survey.labelled and not result.errors:
-            kinds = label_kinds(survey.labelled, choose_labels(survey.label_names(), labels), space, reading.organs)
+            kinds = label_kinds(survey.labelled, labels_of(survey.cases, dataset), space, reading.organs)
     except FileError as error:
         return CheckResult(errors=(Finding.of(error),))
     return result.model_copy(update={"kinds": kinds, "notes": (*result.notes, *describe_kinds(kinds), *notes)})

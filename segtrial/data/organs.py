@@ -21,6 +21,7 @@ from segtrial.data.geometry import Box, bounding_box
 from segtrial.data.labels import LabelEncoding
 from segtrial.data.partial import completed
 from segtrial.errors import InputError
+from segtrial.settings import MAX_CLASSES
 from segtrial.settings.types import Frozen
 from segtrial.storage.workspace import Workspace
 from segtrial.text import first_few
@@ -127,10 +128,11 @@ def occurrences(cases: Sequence[CaseFacts], labels: LabelEncoding, workspace: Wo
     # By content, so that the sample does not depend on the files' names.
     for case in sorted(cases, key=lambda case: case.image.digest):
         wanted = [each for each in labels if len(found[each.value]) < _MOST_INSPECTED and volume_ml(case, each.values)]
-        if wanted:
-            classes = labels.to_classes(completed(*cached_mask(case, workspace), case.image.spacing))
-            for index, (label, box) in enumerate(zip(labels, ndimage.find_objects(classes), strict=False), start=1):
-                if box and label in wanted:
+        if wanted := wanted[:MAX_CLASSES]:
+            mask = completed(*cached_mask(case, workspace), case.image.spacing)
+            classes = LabelEncoding(tuple(wanted)).to_classes(mask)
+            for index, (label, box) in enumerate(zip(wanted, ndimage.find_objects(classes), strict=False), start=1):
+                if box:
                     own = classes[box] == index
                     found[label.value].append(Occurrence.in_box(own, box, classes.shape, case.image.spacing))
     return found

@@ -22,7 +22,7 @@ def with_undrawn_labels(
     Those are the organs for which it has no segment, and the labels that were added after it was corrected. An empty
     mask, where nearly all others hold an organ, is no mask at all.
     """
-    labels = _labels(cases, dataset)
+    labels = labels_of(cases, dataset)
     unlisted = [case for case in cases if case.mask and not case.case.drawn_as_listed]
     lacking = {case.name: _without_segment(case, labels) for case in unlisted}
     expected = _expected({label for own in lacking.values() for label in own}, cases, dataset, workspace)
@@ -47,7 +47,8 @@ def with_undrawn_labels(
     return decided, warnings
 
 
-def _labels(cases: Sequence[CaseFacts], dataset: Dataset) -> LabelEncoding:
+def labels_of(cases: Sequence[CaseFacts], dataset: Dataset) -> LabelEncoding:
+    """The labels that the settings choose, or else all in the data. Unlike `choose_labels`, it refuses nothing."""
     found = sorted({value for case in cases if case.mask for value in case.mask.counts})
     names = dataset.label_names or {value: f"label {value}" for value in found}
     chosen = dataset.chosen_labels.items() or [(name, (value,)) for value, name in names.items()]

@@ -34,8 +34,8 @@ CONTEXT_FRACTION, CONTEXT_MM = 0.45, 200.0
 """A patch should span this fraction of the scan on each axis, but need not exceed these millimetres."""
 CONTEXT_VOXELS, CONTEXT_SLICES = 64, 4
 """It should also span this many of the finest voxels, or of thick slices."""
-_LARGE_PATCH = 128**3
-"""A wider network is worth more than a patch of over this many voxels, which is the size of nnU-Net's."""
+_LARGE_PATCH = 112**3
+"""A wider network is worth more than a patch of over this many voxels, which is two thirds of nnU-Net's."""
 _ROUNDING_SLACK = 1.1
 _BATCH = {2: (8, 64), 3: (2, 8)}
 """The least and the greatest batch, by dimensions."""

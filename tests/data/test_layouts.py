@@ -255,7 +255,7 @@ def two_scans_each(data, people):
 def test_check_shows_a_split_that_parts_nobody(data, workspace, people):
     result = api.check(two_scans_each(data, people), workspace=workspace.root)
     assert (result.subjects, len(result.split), result.warnings) == (people, min(people, 5), ())
-    assert r"patient\d+" in result.notes[-1]
+    assert r"patient\d+" in result.notes[-2]
     assert not workspace.splits.exists()
     for fold in result.split:
         names = split_cases(survey(data, workspace), Settings(fold=int(fold.fold)), workspace).names()

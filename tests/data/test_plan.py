@@ -24,7 +24,7 @@ def test_a_cpu_budget_trades_resolution_for_context_and_a_gpu_budget_need_not():
     assert min(cpu.resampling.spacing) > 2
     assert min(np.multiply(cpu.patch, cpu.resampling.spacing)) > 90
     assert gpu.resampling.spacing == (0.8, 0.8, 2.5)
-    assert np.prod(gpu.patch) > 1.5e6
+    assert np.prod(gpu.patch) > 1.3e6
 
 
 def test_thick_slices_get_anisotropic_kernels_and_strides():
@@ -88,7 +88,7 @@ def test_ten_minutes_on_a_fast_gpu_plan_a_network_of_nnunet_s_size():
     plan = make_plan([CT], Settings(), step_flops(Budget(minutes=10), "gpu", 250e12), 300e9)
     assert plan.resampling.spacing == (0.8, 0.8, 2.5)
     assert [level.channels for level in plan.levels] == [32, 64, 128, 256, 320, 320]
-    assert np.prod(plan.patch) > 0.9 * 128**3
+    assert np.prod(plan.patch) > 0.6 * 128**3
 
 
 def test_a_faster_gpu_gets_a_shorter_default_budget():

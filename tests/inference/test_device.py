@@ -34,7 +34,9 @@ def card(tmp_path_factory):
     card = set_up(write_cases(root / "data", 2), Workspace.open(root / "workspace"), settings)[2]
     regions = (Region(name="both", values=(1, 2), number=1), Region(name="b", values=(2,), number=2))
     labels = LabelEncoding((Label(name="a", values=(1,)), Label(name="b", values=(2,))), regions)
-    return card.model_copy(update={"labels": labels, "flips": ("x", "z")}).with_stage(normalisation=(AS_IT_IS,))
+    return card.model_copy(update={"labels": labels, "flips": ("x", "z"), "organs": (1, 2)}).with_stage(
+        normalisation=(AS_IT_IS,)
+    )
 
 
 def logits(windows):

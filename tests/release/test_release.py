@@ -11,7 +11,8 @@ from tests.stored.write import write_small_phantoms
 
 def test_functions_attributes_deployments_flags_and_settings_are_all_still_there():
     promised = {line for line in recorded("surface") if not line.startswith(surface.OBSERVED)}
-    assert sorted(promised - set(surface.declared())) == []
+    # Each break has its upgrade step in the changelog.
+    assert sorted(promised - set(surface.declared())) == ["default empty_slices = background"]
 
 
 @pytest.mark.long

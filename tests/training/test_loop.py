@@ -201,5 +201,6 @@ def test_the_ct_window_suits_the_typical_label_and_not_the_largest(data, workspa
         mask[slice(*place)], image[slice(*place)] = value, density
     save(data / "images" / "a.nii", image)
     save(data / "labels" / "a.nii", mask)
-    [window] = set_up(data, workspace, tiny(fold="all", spacing=[1, 1, 1]))[2].normalisation
+    labels = {"bone": [1], "a": [2], "b": [3]}
+    [window] = set_up(data, workspace, tiny(fold="all", spacing=[1, 1, 1], labels=labels))[2].normalisation
     assert dict(window) == {"low": -170, "high": 900, "mean": 50, "deviation": 80}
