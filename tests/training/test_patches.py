@@ -38,7 +38,7 @@ def test_hidden_and_validation_labels_never_reach_training(phantoms, tmp_path, w
     for path in (spoiled / "labels").iterdir():
         name, affine = path.name.removesuffix(".nii.gz"), nib.load(path).affine
         if name not in seen:
-            save(path, np.roll(2 - load(path), 9, axis=0), affine)
+            save(path, np.roll((3 - load(path)) % 3, 9, axis=0), affine)
         if name in held_out:
             save(spoiled / "images" / path.name, 5 * load(spoiled / "images" / path.name), affine)
     _, _, spoiled_card, spoiled_patches = set_up(spoiled, Workspace.open(tmp_path / "other"), settings)
