@@ -125,7 +125,7 @@ class Cache:
         if case.classes_path and not _is_intact(case.classes_path, ClassesEntry):
             values, known = cached_mask(case.facts, self.workspace)
             classes = self.resampling.classes(self.labels.to_classes(values), case.facts.image.spacing, known)
-            _store(case.classes_path, classes, _classes_entry(classes))
+            store_classes(case.classes_path, classes)
 
     def _refuse_if_too_large(self, cases: Sequence[PreparedCase]) -> None:
         needed = 0
@@ -150,6 +150,11 @@ def resample_scan(scan: Scan, facts: ImageFacts, resampling: Resampling) -> np.n
     # Scanners pad outside their field of view with -2048 or -3024, which is only more air.
     voxels = resampling.image(scan.voxels, facts.spacing, least=AIR_HU)
     return np.rint(voxels.clip(max=np.iinfo(np.int16).max)).astype(np.int16)
+
+
+def store_classes(path: Path, classes: np.ndarray) -> None:
+    """Write an (x, y, z) class map on a model's grid, as the `classes_path` of a `PreparedCase`."""
+    _store(path, classes, _classes_entry(classes))
 
 
 def model_spacing(facts: ImageFacts, resampling: Resampling) -> tuple[float, ...]:

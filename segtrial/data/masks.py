@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from segtrial.data.ambiguous import is_on_few_slices, value_of_whole_slices
 from segtrial.data.arrays import read_arrays
 from segtrial.data.canvas import Canvas
 from segtrial.data.cases import Case
 from segtrial.data.findings import Finding
 from segtrial.data.formats import format_by_name
 from segtrial.data.geometry import bounding_box
-from segtrial.data.partial import completed, drawn_slices, sparsely_drawn
+from segtrial.data.partial import completed, drawn_slices
 from segtrial.data.scans import read_mask, value_counts, voxel_hash
 from segtrial.data.segments import read_segments
 from segtrial.settings.types import Frozen
@@ -82,7 +83,7 @@ def read_case_mask(case: Case, canvas: Canvas) -> tuple[Mask, tuple[Finding, ...
         values = values * np.isin(values, case.drawn)
     if known is not None or case.drawn is not None:
         values = values.astype(np.min_scalar_type(int(values.max())), order="F")
-    return Mask(values, known), warnings + _forgotten_ignore_value(case, values)
+    return Mask(values, known), warnings
 
 
 def store_mask(case: Case, mask: Mask, spacing: Sequence[float], workspace: Workspace) -> MaskFacts:
@@ -93,13 +94,12 @@ def store_mask(case: Case, mask: Mask, spacing: Sequence[float], workspace: Work
     if known is not None:
         arrays["known"] = np.packbits(known.T)
         hashed = digest(hashed, voxel_hash(arrays["known"][:, None, None]))
-    long_axes = [axis for axis in range(3) if values.shape[axis] > 3]
     whole = completed(values, known, spacing)
     facts = MaskFacts(
         digest=hashed if case.drawn is None else digest(hashed, case.drawn),
         counts=value_counts(values),
-        few_slices=known is None and any(sparsely_drawn(values[box], spacing, axis) for axis in long_axes),
-        fills_slices=_value_of_whole_slices(values),
+        few_slices=known is None and is_on_few_slices(values, spacing),
+        fills_slices=value_of_whole_slices(values),
         known_fraction=1.0 if known is None else np.count_nonzero(known) / known.size,
         estimated_counts=None if known is None else value_counts(whole),
         drawn=case.drawn,
@@ -154,23 +154,6 @@ def _at_edge(mask: np.ndarray) -> tuple[int, ...]:
     """The non-zero values on the faces of an (x, y, z) mask. A single slice has only its four sides."""
     faces = [np.moveaxis(mask, axis, 0)[end] for axis in range(3) if mask.shape[axis] > 1 for end in (0, -1)]
     return tuple(sorted({value for face in faces for value in np.unique(face[face != 0]).tolist()}))
-
-
-def _value_of_whole_slices(values: np.ndarray) -> int | None:
-    """A value that fills a slice. 1 does not count: it is the first label, which may well fill a tight crop."""
-    for axis in range(3):
-        slices = np.moveaxis(values, axis, 0)
-        for each in slices[slices[:, 0, 0] > 1] if min(slices.shape[1:]) > 1 else ():
-            if (each == each[0, 0]).all():
-                return int(each[0, 0])
-    return None
-
-
-def _forgotten_ignore_value(case: Case, values: np.ndarray) -> tuple[Finding, ...]:
-    if (value := _value_of_whole_slices(values)) is None:
-        return ()
-    message = f"has whole slices of the value {value}. If that marks unknown voxels, set ignore_value={value}."
-    return (Finding(file=str(case.label), message=message),)
 
 
 def _path(facts: MaskFacts, workspace: Workspace) -> Path:

@@ -18,6 +18,7 @@ from segtrial.settings import MAX_CLASSES
 
 ROUNDING_TOLERANCE = 0.1
 _VALUES_OF_A_MASK = 12
+LIKE_A_MASK = "is read as a channel, but looks like a mask."
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,7 @@ def as_image(files: Sequence[Volume]) -> Scan:
         if any((plane != voxels[0, 0, 0, index]).any() for plane in voxels[..., index].T):
             varied = True
             if len(files) > 1 and len(np.unique(channel[::3, ::3])) <= _VALUES_OF_A_MASK:
-                message = "is used as a channel, but looks like a mask. If it gives the labels away, move it."
-                warnings.append(Finding(file=str(source), message=message))
+                warnings.append(Finding(file=str(source), message=LIKE_A_MASK))
         else:
             warnings.append(Finding(file=str(source), message=f"channel {index} is constant. Check the export."))
     if not varied:

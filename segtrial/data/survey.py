@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from segtrial.data.cases import Dataset, name_key
+from segtrial.data.ambiguous import ambiguities
+from segtrial.data.cases import Dataset
 from segtrial.data.facts import CaseFacts, case_facts
 from segtrial.data.findings import Finding, summed
 from segtrial.data.outliers import outliers
 from segtrial.data.predicted import with_prediction_noted
+from segtrial.data.scans import LIKE_A_MASK
 from segtrial.data.undrawn import with_undrawn_labels
 from segtrial.errors import FileError, InputError
 from segtrial.storage.records import Stored, digest, same_values
@@ -149,6 +151,12 @@ def _case_errors(case: CaseFacts, dataset: Dataset, channels: int, voxel_mm: flo
             message=f"has {len(case.image.channels)} channel(s), but {others} {channels}. "
             "Give every case the same channels.",
         )
+    # Only a case list or a dataset.json shows that such a channel is meant, as a prior from another model may be.
+    if case.mask and dataset.source.is_dir() and not dataset.modalities:
+        remedy = "It could give the labels away. Move it, or name it as a channel in a case list."
+        for found in case.warnings:
+            if found.message == LIKE_A_MASK:
+                yield Finding(file=found.file, message=f"{LIKE_A_MASK} {remedy}")
     if case.mask and dataset.label_names:
         for value, count in case.mask.counts.items():
             if value not in dataset.label_names:
@@ -171,23 +179,10 @@ def _ambiguities(case: CaseFacts, dataset: Dataset, stray: int | None) -> Iterat
     """Refuse a mask that has two readings, of which the wrong one would teach something false."""
     if not case.mask or case.mask.predicted:
         return
-    file, value = str(case.case.label), case.mask.fills_slices
-    if case.mask.few_slices and not dataset.empty_slices and name_key(case.case.drawn_as_listed) != "all":
+    yield from ambiguities(case.case, case.mask.few_slices, case.mask.fills_slices, dataset)
+    if stray in case.mask.counts and not case.mask.fills_slices:
         yield Finding(
-            file=file,
-            message="seems to be drawn on a few slices only. If the others are not drawn, set empty_slices=unknown. "
-            "If they are background, set empty_slices=background.",
-        )
-    declared = {*(dataset.label_names or ()), *(each for own in dataset.chosen_labels.values() for each in own)}
-    if value and value not in declared:
-        yield Finding(
-            file=file,
-            message=f"has whole slices of the value {value}. If that marks unknown voxels, set ignore_value={value}. "
-            f"If it is a label, name it with the others in `labels`, as in labels={{structure: [{value}]}}.",
-        )
-    elif stray in case.mask.counts:
-        yield Finding(
-            file=file,
+            file=str(case.case.label),
             message=f"has the value {stray}, where other masks have {256 - (stray or 0)}. If they are one structure, "
             "set labels={structure: [1, 255]}. If they are two, set labels={first: [1], second: [255]}.",
         )

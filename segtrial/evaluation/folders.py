@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from segtrial.data.ambiguous import ambiguities, is_on_few_slices, value_of_whole_slices
 from segtrial.data.canvas import Canvas
 from segtrial.data.cases import Case
 from segtrial.data.findings import Finding, summed
@@ -44,6 +45,7 @@ def score_folders(
     errors, warnings = list(found.errors), list(found.warnings)
     chosen = LabelEncoding(tuple(Label(name=name, values=tuple(values)) for name, values in (labels or {}).items()))
     regions = () if chosen else found.regions
+    declared = found.model_copy(update={"chosen_labels": {label.name: label.values for label in chosen}})
     seen: set[int] = set()
     predicted: set[int] = set()
     evidence = _OrganEvidence(chosen)
@@ -54,6 +56,8 @@ def score_folders(
         except FileError as error:
             errors.append(Finding.of(error))
             return []
+        few_slices = reference.known is None and is_on_few_slices(reference.values, grid.spacing)
+        errors.extend(ambiguities(pair[1], few_slices, value_of_whole_slices(reference.values), declared))
         ours, theirs = (
             chosen.to_values(chosen.to_classes(each)) if chosen else each for each in (mask.values, reference.values)
         )

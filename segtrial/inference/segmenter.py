@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from segtrial.data.cache import model_spacing
-from segtrial.data.components import keep_largest_clusters
+from segtrial.data.components import clear_small_classes, keep_largest_clusters
 from segtrial.data.facts import ImageFacts
 from segtrial.data.geometry import Box
 from segtrial.data.intensity import Intensity, background, describe, normalise
@@ -284,10 +284,12 @@ class Segmenter:
 
     def post_process(self, classes: np.ndarray, facts: ImageFacts) -> dict[int, float]:
         """Change the class map in place, and return the ml that were taken from each label, by its mask value."""
-        chosen = self.card.class_indices(self.card.keep_largest)
+        card, voxel_ml = self.card, math.prod(facts.spacing) / 1000
+        chosen = card.class_indices(card.keep_largest)
         removed = keep_largest_clusters(classes, chosen, facts.spacing) if chosen else {}
-        voxel_ml = math.prod(facts.spacing) / 1000
-        return {self.card.labels[index - 1].value: count * voxel_ml for index, count in removed.items()}
+        least = {index: ml / voxel_ml for value, ml in card.least_ml.items() for index in card.class_indices([value])}
+        removed |= clear_small_classes(classes, least)
+        return {card.labels[index - 1].value: count * voxel_ml for index, count in removed.items()}
 
     def require_channels(self, facts: ImageFacts, file: str) -> None:
         if len(facts.channels) != self.card.channels:

@@ -52,6 +52,8 @@ class ModelCard(Stored):
     """The axes that training mirrored."""
     keep_largest: tuple[int, ...]
     """Mask values for which post-processing keeps only the largest cluster."""
+    least_ml: dict[int, float] = {}
+    """By a lesion's mask value: post-processing clears a scan in which less than this is predicted in all."""
     usual_spacing: tuple[float, ...]
     """The training scans' median voxel size in mm. An array that comes without an affine is taken to have it."""
     spacing_range: tuple[Range, ...]
@@ -112,11 +114,11 @@ class ModelCard(Stored):
         return self.model_copy(update={"stages": (*self.stages[:-1], self.stages[-1].model_copy(update=changes))})
 
     def post_processing(self, keep_largest: Sequence[int]) -> Self:
-        """The card with only these mask values' largest clusters kept."""
+        """The card whose only post-processing is to keep these mask values' largest clusters."""
         values = [label.value for label in self.labels]
         if unknown := sorted(set(keep_largest) - set(values)):
             raise InputError(f"keep_largest names {unknown}, but the model's labels have the values {values}.")
-        return self.model_copy(update={"keep_largest": tuple(keep_largest)})
+        return self.model_copy(update={"keep_largest": tuple(keep_largest), "least_ml": {}})
 
     def caveats(self) -> list[str]:
         """What a reader of this model's scores should know."""

@@ -34,7 +34,11 @@ class Budget(Frozen):
     def divided(self) -> tuple[Self, Self]:
         """The locator's part, and the second stage's."""
         if self.steps:
-            steps = min(math.ceil(_LOCATOR_STEPS * self.steps), _MOST_LOCATOR_STEPS)
-            return type(self)(steps=steps), type(self)(steps=self.steps - steps)
-        minutes = min(_LOCATOR_MINUTES * self.amount, _MOST_LOCATOR_MINUTES)
-        return type(self)(minutes=minutes), type(self)(minutes=self.amount - minutes)
+            return self.split(min(_LOCATOR_STEPS * self.steps, _MOST_LOCATOR_STEPS))
+        return self.split(min(_LOCATOR_MINUTES * self.amount, _MOST_LOCATOR_MINUTES))
+
+    def split(self, amount: float) -> tuple[Self, Self]:
+        """So much of it in its own unit, with steps rounded up, and the rest."""
+        if self.steps:
+            return type(self)(steps=math.ceil(amount)), type(self)(steps=self.steps - math.ceil(amount))
+        return type(self)(minutes=amount), type(self)(minutes=self.amount - amount)

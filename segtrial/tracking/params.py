@@ -19,7 +19,9 @@ def log_preparation(log: RunLog, prepared: PreparedRun) -> None:
     settings = recipe.as_settings()
     # What tuning cases or predictions will settle stays empty.
     if not (settings.tuning_cases or any(each.undecided for each in recipe.kinds)):
-        settings = settings.model_copy(update={"keep_largest": card.keep_largest, "organs": card.organs})
+        # Naming the labels in keep_largest would turn a lesion's least volume off.
+        kept = None if card.least_ml else card.keep_largest
+        settings = settings.model_copy(update={"keep_largest": kept, "organs": card.organs})
     digests = {"data.digest": prepared.data.digest, "split.digest": split.digest()}
     counts = {f"cases.{part}": count for part, count in case_counts(split, recipe.method).items()}
     log.params(as_params(settings) | digests | counts)

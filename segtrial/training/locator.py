@@ -34,6 +34,8 @@ _BOX_MARGIN = 0.1
 """Training boxes grow by this fraction on each side, so that they hold all that a box placed off centre would show."""
 _PLACING_FRACTION = 0.12
 """The most of a budget of minutes that goes on placing boxes in unlabelled scans."""
+_REFINING_FRACTION, _MOST_IN_DOUBT = 0.12, 0.1
+"""So much of the second stage's budget goes back to a locator that is in doubt in over this fraction of the scans."""
 
 Corners = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -62,6 +64,13 @@ class LocatorOutcome:
     seconds: float = 0.0
     progress: float = 0.0
     """The fraction of the run that is done."""
+    refining: Budget | None = None
+    """What is set aside to train the locator further, after the second stage."""
+
+    @property
+    def second_ends(self) -> float:
+        """The fraction of the run that will be done after the second stage."""
+        return 1 - (1 - self.progress) * _REFINING_FRACTION if self.refining else 1.0
 
 
 def train_locator_stage(
@@ -93,6 +102,9 @@ def train_locator_stage(
     if recipe.budget.minutes:
         # A slow start must still leave the second stage something to learn in.
         rest = Budget(minutes=max(recipe.budget.minutes - seconds / 60, rest.amount / 2))
+    refining = None
+    if _needs_refining(placed, card) and split.unlabelled and rest.steps != 1:
+        refining, rest = rest.split(_REFINING_FRACTION * rest.amount)
     boxed = [_cut(unlabelled[index], box_between(*box)) for index, box in placed.boxes.items() if box]
     return LocatorOutcome(
         labelled=[_cut(case, _box_of_mask(case, card)) for case in labelled],
@@ -103,7 +115,14 @@ def train_locator_stage(
         steps=done.step,
         seconds=seconds,
         progress=progress,
+        refining=refining,
     )
+
+
+def _needs_refining(placed: PlacedBoxes, card: ModelCard) -> bool:
+    """The locator would learn that all outside a box is background, which a second lesion must never be."""
+    in_doubt = sum(box is None for box in placed.boxes.values())
+    return len(card.organs) == len(card.labels) and in_doubt > _MOST_IN_DOUBT * len(placed.boxes)
 
 
 # NumPy's idle BLAS threads spin, which takes cores from TensorFlow.

@@ -44,7 +44,13 @@ def finished_card(prepared: PreparedRun, predictor: Predictor, locator: Locator 
 
 def describe_post_processing(card: ModelCard, request: Settings) -> str:
     names = first_few([f"'{label.name}'" for label in card.labels if label.value in card.keep_largest])
-    keeps = f"Post-processing keeps only the largest cluster of {names}" if names else "There is no post-processing"
+    steps = [f"keeps only the largest cluster of {names}"] if names else []
+    steps += [
+        f"removes '{label.name}' from a scan with under {card.least_ml[label.value]:.2g} ml of it in all"
+        for label in card.labels
+        if label.value in card.least_ml
+    ]
+    keeps = f"Post-processing {', and '.join(steps)}" if steps else "There is no post-processing"
     if request.keep_largest is not None:
         return f"{keeps}, as keep_largest says."
     return f"{keeps}, as chosen on the tuning cases." if request.tuning_cases and card.organs else f"{keeps}."
@@ -57,7 +63,7 @@ def choose_post_processing(
     workspace: Workspace,
     locator: Locator | None = None,
 ) -> ModelCard:
-    """Turn post-processing off for each organ whose Dice it lowers on these cases. A lesion never gets any."""
+    """Turn post-processing off for each organ whose Dice it lowers on these cases. A lesion's stays as it is."""
 
     def dice_with(values: tuple[int, ...]) -> dict[int, float]:
         segmenter = Segmenter(card.model_copy(update={"keep_largest": values}), predictor, locator=locator)

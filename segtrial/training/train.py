@@ -34,6 +34,7 @@ from segtrial.training.records import (
     RecipeFile,
     TrainedRun,
 )
+from segtrial.training.refining import refine_locator
 
 logger = logging.getLogger(__name__)
 
@@ -57,14 +58,15 @@ def _train(prepared: PreparedRun, folder: Path, listener: Listener) -> TrainedRu
     recipe = prepared.recipe.model_copy(update={"budget": first.budget})
     learner = Learner(card, recipe, ancestor=ancestor)
     predictor = as_predictor(learner.teacher)
-    validator = Validator(Segmenter(card, predictor, locator=first.locator), prepared.workspace)
-    curve = LearningCurve(validator, prepared.cached(split.validation), recipe)
-    listener = CollapseWarner(StageListener(listener, first.progress, 1.0), card.labels, settings.epoch_steps)
-    with tracing(folder / PROFILE_FOLDER, listener) if settings.profile else nullcontext(listener) as listening:
+    segmenter = Segmenter(card, predictor, locator=first.locator)
+    curve = LearningCurve(Validator(segmenter, prepared.workspace), prepared.cached(split.validation), recipe)
+    own = CollapseWarner(StageListener(listener, first.progress, first.second_ends), card.labels, settings.epoch_steps)
+    with tracing(folder / PROFILE_FOLDER, own) if settings.profile else nullcontext(own) as listening:
         patches = PatchSampler(first.labelled, first.unlabelled, card, recipe)
         done = fit(
             learner, patches, checkpoint, listening, curve, len(curve.cases), ForegroundSearch(patches, learner.teacher)
         )
+    first = refine_locator(prepared, first, segmenter, folder / LOCATOR_FOLDER, listener)
     steps, seconds = first.steps + done.step, first.seconds + done.train_seconds
     logger.info("Trained %s for %d steps in %.0f seconds.", recipe.method, steps, seconds)
     card = finished_card(prepared, predictor, first.locator)

@@ -7,6 +7,8 @@ from segtrial.data.cases import Case
 from segtrial.data.layouts import find_cases
 from segtrial.data.splits import split_cases
 from segtrial.data.survey import survey_data
+from segtrial.errors import InputError
+from segtrial.evaluation.folders import score_folders
 from segtrial.settings import Reading, Settings
 from tests.support import blob, messages, save, write_cases
 
@@ -45,6 +47,32 @@ def test_whole_slices_of_one_value_are_refused_until_a_setting_says_what_they_ar
     assert "labels={structure: [255]}" in error.message
     assert read(data, workspace, ignore_value=255).errors == ()
     assert read(data, workspace, labels={"organ": [1], "table": [255]}).errors == ()
+
+
+@pytest.mark.parametrize(
+    ("where", "value", "said", "settled"),
+    [
+        (np.s_[..., 6:], 255, "ignore_value=255", {"ignore_value": 255}),
+        (np.s_[2:8, 2:8, 1::3], 1, "empty_slices=unknown", {"empty_slices": "unknown"}),
+    ],
+)
+def test_score_refuses_a_reference_with_two_readings(tmp_path, where, value, said, settled):
+    reference = blob()[1] * (value == 255)
+    reference[where] = value
+    ours = save(tmp_path / "ours" / "a.nii.gz", (reference == 1).astype(np.uint8)).parent
+    theirs = save(tmp_path / "theirs" / "a.nii.gz", reference).parent
+    with pytest.raises(InputError, match=said):
+        score_folders(ours, theirs)
+    assert [row.dice for row in score_folders(ours, theirs, reading=Reading(**settled)).cases] == [1]
+
+
+def test_a_channel_that_looks_like_a_mask_is_refused_unless_a_case_list_names_it(data, workspace):
+    image, mask = blob()
+    for name, voxels in (("images/a_0000", image), ("images/a_0001", mask), ("labels/a", mask)):
+        save(data / f"{name}.nii.gz", voxels)
+    assert "a_0001.nii.gz: is read as a channel, but looks like a mask" in messages(read(data, workspace).errors)
+    (data / "list.csv").write_text("image,image2,label\nimages/a_0000.nii.gz,images/a_0001.nii.gz,labels/a.nii.gz")
+    assert read(data / "list.csv", workspace).errors == ()
 
 
 def test_a_missing_segment_is_unknown_for_an_organ_and_absent_for_a_lesion(data, workspace):

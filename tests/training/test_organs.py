@@ -126,6 +126,40 @@ def test_a_box_is_planned_only_for_lesions_that_lie_at_an_organ(data, workspace,
     assert bool(recipe.locator) == two_stages
 
 
+def lesion_cohort(data, with_lesion, healthy):
+    """Lesions of 13.8 ml, and in one scan of 5.8 ml."""
+    for index in range(with_lesion + healthy):
+        mask = cubes(anywhere(index), side=4 if index else 3) if index < with_lesion else cubes()
+        write(data, f"case{index}", mask)
+    return data
+
+
+@pytest.mark.parametrize(
+    ("with_lesion", "healthy", "changes", "least"),
+    [(20, 3, {}, {1: 2.916}), (19, 3, {}, {}), (20, 2, {}, {}), (20, 3, {"keep_largest": []}, {})],
+)
+def test_a_least_volume_needs_many_lesions_and_some_healthy_scans(
+    data, workspace, with_lesion, healthy, changes, least
+):
+    _, _, card, _ = set_up(lesion_cohort(data, with_lesion, healthy), workspace, settings(**changes))
+    assert card.least_ml == pytest.approx(least)
+
+
+def test_specks_are_cleared_and_reported_only_in_a_scan_that_has_nothing_larger(data, workspace, tmp_path):
+    _, _, card, _ = set_up(lesion_cohort(data, 20, 3), workspace, settings())
+    speck = cubes(FAR_APART[0], side=2)
+    beside_a_lesion = speck | cubes(FAR_APART[1])
+
+    def predicted(model, mask):
+        models = [thresholding(model, level=10)]
+        return predict_scan(models, load_scan(models, read_image([write(tmp_path, "new", mask, labelled=False)])))
+
+    cleared, kept = predicted(card, speck), predicted(card, beside_a_lesion)
+    assert (cleared.mask.any(), cleared.removed_ml) == (False, pytest.approx({1: 1.728}))
+    np.testing.assert_array_equal(kept.mask, beside_a_lesion)
+    np.testing.assert_array_equal(predicted(card.post_processing([]), speck).mask, speck)
+
+
 def test_tuning_cases_never_turn_post_processing_on_for_a_lesion(data, workspace):
     for index in range(6):
         path = write(data, f"case{index}", cubes(anywhere(index), side=3))
