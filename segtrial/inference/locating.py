@@ -67,11 +67,12 @@ class Locator:
     grid: Resampling
     """The coarse grid on which the locator sees a scan."""
     box_mm: Sequence[float]
+    lesions: Callable[[np.ndarray], np.ndarray] | None = None
+    """The locator's `Segmenter.lesion_mask`."""
 
     def find(self, voxels: np.ndarray, spacing_mm: Sequence[float], least_size: Sequence[int], organs: bool) -> Finds:
         """With `organs`, a box for each likely place. Lesions may be in all of them, so they get one box round all."""
-        # The voxels are in the model's axis order already.
-        coarse = self.grid.model_copy(update={"slices_last": False}).image(voxels, spacing_mm)
+        coarse = self._coarse(voxels, spacing_mm)
         probabilities, note = self.foreground(coarse, LOCATOR_WINDOW), None
         if not (found := probabilities > _SURE).any():
             probabilities, note = self.foreground(coarse, _THOROUGH_WINDOW), FAINT_FIND
@@ -91,6 +92,17 @@ class Locator:
         centres, counts = _places(found, possible, size / zoom)
         boxes = tuple(box_around(centre * zoom, sides, shape) for centre in centres)
         return Finds(boxes, note, bool(note) or max(counts[1:], default=0) > _SERIOUS_RIVAL * counts[0])
+
+    def sees_lesion_at(self, points: np.ndarray, voxels: np.ndarray, spacing_mm: Sequence[float]) -> bool:
+        """Whether the locator marks a lesion at any of these (n, 3) voxels."""
+        if self.lesions is None or not len(points):
+            return False
+        marked = self.lesions(self._coarse(voxels, spacing_mm))
+        return bool(marked[tuple(((points + 0.5) * marked.shape // voxels.shape[:3]).astype(int).T)].any())
+
+    def _coarse(self, voxels: np.ndarray, spacing_mm: Sequence[float]) -> np.ndarray:
+        # The voxels are in the model's axis order already.
+        return self.grid.model_copy(update={"slices_last": False}).image(voxels, spacing_mm)
 
 
 def _places(found: np.ndarray, possible: np.ndarray, size: np.ndarray) -> tuple[list[np.ndarray], list[int]]:
@@ -117,13 +129,14 @@ class BoxVerdict(NamedTuple):
     confidence: float
     """In the organs that it finds there."""
     has_lesion: bool = False
+    """Both networks mark one there. Away from the organs, the second stage alone marks many false ones."""
 
 
 def choose_box(finds: Finds, judge: Callable[[Box], BoxVerdict], usual_centre: np.ndarray | None) -> Search:
     """Let the second stage judge the locator's finds, since it tells a look-alike from the organ far better.
 
     Of boxes that it finds equally good, the one nearest to where the organ usually lies is taken. The box then
-    grows to hold any other in which it finds a lesion.
+    grows to hold any other that has a lesion.
     """
     if len(finds.boxes) < 2:
         return Search(finds.boxes[0] if finds.boxes else None, finds.note)

@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 
+from segtrial.data.boxes import corners
 from segtrial.data.cache import model_spacing
 from segtrial.data.components import clear_small_classes, keep_largest_clusters
 from segtrial.data.facts import ImageFacts
@@ -122,6 +123,10 @@ class Segmenter:
         """The last stage's (x, y, z) probabilities of any label, with these scan windows."""
         return self._voxelwise(self.card.labels.foreground_probability, voxels, describe(voxels), window)
 
+    def lesion_mask(self, voxels: np.ndarray) -> np.ndarray:
+        """Where the last stage marks any label that is not an organ, as (x, y, z) booleans."""
+        return ~np.isin(self.class_map(voxels, describe(voxels)), [0, *self.card.class_indices(self.card.organs)])
+
     def likeliest_labels(
         self, voxels: np.ndarray, own: Sequence[Intensity], select: Callable[[np.ndarray], np.ndarray]
     ) -> np.ndarray:
@@ -218,13 +223,13 @@ class Segmenter:
         spacing, organs = model_spacing(facts, card.plan.resampling), card.class_indices(card.organs)
         finds = locator.find(voxels, spacing, self.roi, bool(organs))
         usual_centre = np.multiply(card.usual_centre, shape) if card.usual_centre else None
-        chosen = choose_box(finds, lambda box: self._judge_box(box, voxels, spacing), usual_centre)
+        chosen = choose_box(finds, lambda box: self._judge_box(locator, box, voxels, spacing), usual_centre)
         search, result = outline(segment, chosen, shape, spacing, organs)
         if on_search:
             on_search(search)
         return search.box, result
 
-    def _judge_box(self, box: Box, voxels: np.ndarray, spacing_mm: Sequence[float]) -> BoxVerdict:
+    def _judge_box(self, locator: Locator, box: Box, voxels: np.ndarray, spacing_mm: Sequence[float]) -> BoxVerdict:
         """The mean confidence that the organs' masks would have in this box, and whether it has a lesion."""
         card, certainty = self.card, Certainty(self.card.labels)
         certainty.add(scores := np.concatenate(list(self._slabs(voxels[box], describe(voxels))), axis=2))
@@ -236,7 +241,8 @@ class Segmenter:
                 count = np.count_nonzero(region.of(mask))
                 likely = volume_plausibility(count * math.prod(spacing_mm) / 1000, card.usual.get(region.number))
                 confidences.append(likely * certainty.expected_dice(index, count / mask.size) if count else 0.0)
-        return BoxVerdict(float(np.mean(confidences)), has_lesion=not np.isin(mask, [0, *card.organs]).all())
+        lesions = np.argwhere(~np.isin(mask, [0, *card.organs])) + corners(box)[0]
+        return BoxVerdict(float(np.mean(confidences)), locator.sees_lesion_at(lesions, voxels, spacing_mm))
 
     def _slabs(self, voxels: np.ndarray, own: Sequence[Intensity]) -> Iterator[np.ndarray]:
         if self.device and (results := self._on_device(voxels, own, self.window, [Output(_same_grid(voxels.shape))])):
@@ -309,7 +315,8 @@ def load_locator(first: Model | None, card: ModelCard) -> Locator | None:
     """`first` is the locator of the model that `card` describes, if that has two stages."""
     if first is None or card.plan.box_mm is None:
         return None
-    return Locator(Segmenter.load(first).foreground, first.card.plan.resampling, card.plan.box_mm)
+    segmenter = Segmenter.load(first)
+    return Locator(segmenter.foreground, first.card.plan.resampling, card.plan.box_mm, segmenter.lesion_mask)
 
 
 def require_flips(flips: Sequence[str]) -> None:

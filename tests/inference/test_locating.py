@@ -105,6 +105,13 @@ def test_a_lesion_far_from_the_organ_is_not_boxed_away():
     assert (holding(ORGAN)(chosen.box), holding(lesion)(chosen.box), chosen.note) == (1, 1, locating.DISTANT_LESION)
 
 
+def test_the_locator_confirms_only_a_lesion_that_it_marks_itself():
+    locator = Locator(None, Resampling(spacing=(4, 4, 4)), (40, 40, 40), lambda coarse: coarse[..., 0] > 0.5)
+    voxels = volume(LOOK_ALIKE)[..., None]
+    assert locator.sees_lesion_at(np.array([[10, 10, 10], [51, 30, 33]]), voxels, SPACING)
+    assert not locator.sees_lesion_at(np.array([[10, 10, 10], [52, 30, 33]]), voxels, SPACING)
+
+
 def test_a_lone_find_is_not_judged_and_not_in_doubt():
     finds = find(volume(LOOK_ALIKE))
     assert not finds.in_doubt
