@@ -145,6 +145,14 @@ def test_a_least_volume_needs_many_lesions_and_some_healthy_scans(
     assert card.least_ml == pytest.approx(least)
 
 
+@pytest.mark.parametrize(
+    ("scans", "changes", "intensity"),
+    [(21, {}, 0.5), (20, {}, 1.6), (21, {"organs": [1]}, 1.6), (21, {"augment": {"intensity": 1.6}}, 1.6)],
+)
+def test_many_scans_of_a_lesion_get_gentle_changes_of_intensity(data, workspace, scans, changes, intensity):
+    assert set_up(lesion_cohort(data, scans, 0), workspace, settings(**changes))[3].intensity == intensity
+
+
 def test_specks_are_cleared_and_reported_only_in_a_scan_that_has_nothing_larger(data, workspace, tmp_path):
     _, _, card, _ = set_up(lesion_cohort(data, 20, 3), workspace, settings())
     speck = cubes(FAR_APART[0], side=2)

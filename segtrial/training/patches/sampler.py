@@ -27,6 +27,11 @@ _LABELLED, _UNLABELLED, _METHOD = range(3)
 _JITTER, _OVERHANG = 1 / 4, 1 / 8
 _PATCHES_TO_MEMORISE, _HEAD_START = 50, 1000
 _RECENT_SEARCHES = 16
+_INTENSITY, _LESION_INTENSITY, _MANY_SCANS = 1.6, 0.5, 20
+"""A lesion often differs from its surroundings only in brightness, which strong changes hide.
+
+So it gets weak ones, if over this many labelled scans bring variation of their own.
+"""
 _UNLABELLED_INTENSITY = 0.5
 """A fraction of `augment.intensity`. Unlabelled scans already differ, and more change only blurs the pseudo-labels."""
 
@@ -46,6 +51,9 @@ class PatchSampler(Feed):
         self.labelled, self.unlabelled = [*map(PatchSource, labelled)], [*map(PatchSource, unlabelled)]
         self.card, self.settings, self.method = card, recipe.request, find_method(recipe.method)
         self._scans = len({case.facts.name for case in labelled})
+        gentle = len(card.organs) < len(card.labels) and self._scans > _MANY_SCANS
+        asked = self.settings.augment.intensity
+        self.intensity = (_LESION_INTENSITY if gentle else _INTENSITY) if asked is None else asked
         self.patch = np.array(card.plan.patch)
         self._partial = any(case.facts.mask and case.facts.mask.partial for case in labelled)
         complete = [case for case in labelled if not undrawn_classes(case.facts, card.labels).any()]
@@ -94,23 +102,20 @@ class PatchSampler(Feed):
         source = self.labelled[rng.integers(len(self.labelled))]
         at_foreground = self._at_foreground(sample) and source.structures
         points = source.structures[rng.integers(len(source.structures))] if at_foreground else source.known
-        augment = self._augment_for(sample)
+        strength, full = self._strength(sample), self.settings.augment
+        augment = full.model_copy(update={"spatial_share": strength * full.spatial_share})
         place = self._place(rng, source, points, augment)
         # As background, the padding would outweigh a few drawn slices.
         outside = UNKNOWN_CLASS if source.case.has_unknown_voxels else 0
         mask = MaskCrop(source.case.classes(), place.start, outside)
-        return PatchSpec(source, place, self._change(rng, augment.intensity), mask)
+        return PatchSpec(source, place, self._change(rng, strength * self.intensity), mask)
 
-    def _augment_for(self, sample: int) -> Augment:
-        """Ramp the augmentation up with the patches drawn per scan.
+    def _strength(self, sample: int) -> float:
+        """The fraction of the full augmentation, which rises with the patches drawn per scan.
 
         Before overfitting can begin, it only slows learning.
         """
-        full = self.settings.augment
-        fraction = min(1.0, (sample + _HEAD_START) / (_PATCHES_TO_MEMORISE * self._scans))
-        return full.model_copy(
-            update={"spatial_share": fraction * full.spatial_share, "intensity": fraction * full.intensity}
-        )
+        return min(1.0, (sample + _HEAD_START) / (_PATCHES_TO_MEMORISE * self._scans))
 
     def _unlabelled(self, sample: int, searched: FoundPoints) -> PatchSpec:
         rng, augment = self._rng(_UNLABELLED, sample), self.settings.augment
@@ -124,7 +129,7 @@ class PatchSampler(Feed):
         if self.organ and searched.get(index) and _is_recent(index, searched):
             # A teacher that sees one patch takes look-alikes for the organ, and a student would learn them.
             reach = self.organ.reach(np.array(searched[index]) - place.start, self.patch, source.case)
-        return PatchSpec(source, place, self._change(rng, _UNLABELLED_INTENSITY * augment.intensity), reach=reach)
+        return PatchSpec(source, place, self._change(rng, _UNLABELLED_INTENSITY * self.intensity), reach=reach)
 
     def _masked(self, sample: int, guidance: TeacherFindings) -> PatchSpec:
         """Like `_unlabelled`, from a scan of which the teacher has drawn a mask."""
@@ -133,7 +138,7 @@ class PatchSampler(Feed):
         source, points = self.unlabelled[index], np.array(guidance.points[index])
         place = self._place(rng, source, points if self._at_foreground(sample) else None, augment)
         mask = MaskCrop(guidance.masks[index], place.start - points.min(axis=0), 0)
-        return PatchSpec(source, place, self._change(rng, augment.intensity), mask)
+        return PatchSpec(source, place, self._change(rng, self.intensity), mask)
 
     def _at_foreground(self, sample: int) -> bool:
         # Foreground patches come at regular intervals, so that even batches of two get their share.
