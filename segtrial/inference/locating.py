@@ -1,7 +1,7 @@
 """Prediction in two stages: the locator places a box, and the second network draws the mask inside it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -32,7 +32,7 @@ NOTHING_FOUND = "shows none of the model's structures, even in a wider search, s
 NOTHING_IN_BOX = "shows none of the model's structures where the locator pointed, so its mask is empty."
 FAINT_FIND = "gave the locator only a faint find, in a wider search. Check the mask with care."
 RIVAL_FIND = "has a second place that looks much like the structures, which was left out. Check the mask with care."
-DISTANT_LESION = "may have a lesion far from the organs, so the box was widened to hold it. Check the mask with care."
+DISTANT_LESION = "may have a lesion far from the organs, which was added to its mask. Check the mask with care."
 WIDENED = "has a structure at the edge of the box that the locator placed, so the box was widened."
 CUT_OFF = "has a structure at the edge of its box even after that was widened. Check whether the mask is cut off."
 
@@ -45,6 +45,8 @@ class Search:
     """On the second stage's grid. None if the locator found nothing."""
     note: str | None = None
     """What the user should know, as a sentence whose subject is the scan."""
+    lesion_boxes: tuple[Box, ...] = ()
+    """Further boxes, from which only the lesions are taken."""
 
 
 @dataclass(frozen=True)
@@ -135,8 +137,8 @@ class BoxVerdict(NamedTuple):
 def choose_box(finds: Finds, judge: Callable[[Box], BoxVerdict], usual_centre: np.ndarray | None) -> Search:
     """Let the second stage judge the locator's finds, since it tells a look-alike from the organ far better.
 
-    Of boxes that it finds equally good, the one nearest to where the organ usually lies is taken. The box then
-    grows to hold any other that has a lesion.
+    Of boxes that it finds equally good, the one nearest to where the organ usually lies is taken. Any other
+    that has a lesion is kept for that.
     """
     if len(finds.boxes) < 2:
         return Search(finds.boxes[0] if finds.boxes else None, finds.note)
@@ -149,8 +151,7 @@ def choose_box(finds: Finds, judge: Callable[[Box], BoxVerdict], usual_centre: n
     # Boxes that hold the chosen one's centre show the same structures.
     others = [(verdict, box) for verdict, box in verdicts if not _holds(box, centre)]
     if with_lesions := [box for verdict, box in others if verdict.has_lesion]:
-        ends = np.array([corners(box) for box in (equals[0], *with_lesions)])
-        return Search(box_between(ends[:, 0].min(axis=0), ends[:, 1].max(axis=0)), finds.note or DISTANT_LESION)
+        return Search(equals[0], finds.note or DISTANT_LESION, tuple(with_lesions))
     is_close = any(verdict.confidence > best - _CLOSE for verdict, _ in others)
     return Search(equals[0], finds.note or (RIVAL_FIND if is_close else None))
 
@@ -180,15 +181,40 @@ def outline(
         # A stray speck of an organ is no reason to look further, but any piece of a lesion is.
         keep_largest_clusters(classes, organs, spacing_mm)
         if (found := bounding_box(classes)) is None:
-            return Search(box, NOTHING_IN_BOX), result
+            return replace(placed, box=box, note=NOTHING_IN_BOX), result
         low, high = corners(found)
         step = _WIDENING * np.array(classes.shape)
         wider = grown(box, np.where(low == 0, step, 0), np.where(high == classes.shape, step, 0), shape)
         if wider == box:
-            return Search(box, note), result
+            return replace(placed, box=box, note=note), result
         if widenings < _WIDENINGS:
             box, note = wider, placed.note or WIDENED
-    return Search(box, CUT_OFF), result
+    return replace(placed, box=box, note=CUT_OFF), result
+
+
+def with_distant_lesions(
+    search: Search,
+    scores: np.ndarray | None,
+    segment: Callable[[Box], tuple[np.ndarray, np.ndarray]],
+    organs: Sequence[int],
+) -> tuple[Box | None, np.ndarray | None]:
+    """A box round all of the search's, and its (x, y, z, classes) probabilities. `scores` are those of the main box.
+
+    The second stage has never seen what lies between the boxes, and could take that for the organ. So it is background.
+    """
+    if not search.lesion_boxes or search.box is None or scores is None:
+        return search.box, scores
+    ends = np.array([corners(box) for box in (search.box, *search.lesion_boxes)])
+    low, high = ends[:, 0].min(axis=0), ends[:, 1].max(axis=0)
+    main, *others = (box_between(*each) for each in ends - low)
+    joined = np.zeros((*(high - low), scores.shape[-1]), np.float32)
+    joined[..., 0] = 1
+    for box, part in zip(search.lesion_boxes, others, strict=True):
+        classes, own = segment(box)
+        is_lesion = ~np.isin(classes, [0, *organs])
+        joined[part][is_lesion] = own[is_lesion]
+    joined[main] = scores
+    return box_between(low, high), joined
 
 
 def on_whole_grid(

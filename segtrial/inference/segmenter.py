@@ -21,7 +21,16 @@ from segtrial.data.resampling import axis_weights, reached
 from segtrial.errors import FileError, InputError
 from segtrial.inference.confidence import Certainty, CertaintySums, volume_plausibility
 from segtrial.inference.familiarity import unfamiliar
-from segtrial.inference.locating import BoxVerdict, Locator, Result, Search, choose_box, on_whole_grid, outline
+from segtrial.inference.locating import (
+    BoxVerdict,
+    Locator,
+    Result,
+    Search,
+    choose_box,
+    on_whole_grid,
+    outline,
+    with_distant_lesions,
+)
 from segtrial.inference.restore import restore_slabs
 from segtrial.inference.shortcuts import near_foreground, not_air
 from segtrial.inference.windows import Output, WindowGrid, blend, flip_averaged
@@ -39,8 +48,8 @@ OnSearch = Callable[[Search], None]
 """Is told where a two-stage model looked."""
 
 
-class _DeviceFull(Exception):
-    """A scan does not fit the GPU's memory."""
+class _NotOnDevice(Exception):
+    """A scan does not fit the GPU's memory, or has several boxes, which the host joins."""
 
 
 class Segmenter:
@@ -160,7 +169,8 @@ class Segmenter:
             return labels.likeliest_class(scores).astype(np.uint8), scores
 
         if self.locator:
-            box, scores = self._in_box(self.locator, segment, voxels, facts, on_search)
+            search, scores = self._in_box(self.locator, segment, voxels, facts, on_search)
+            box, scores = with_distant_lesions(search, scores, segment, self.card.class_indices(self.card.organs))
             slabs = on_whole_grid(box, scores, voxels.shape[:3], labels.classes)
         else:
             slabs = self._slabs(voxels, own)
@@ -190,16 +200,18 @@ class Segmenter:
             if certainty:
                 outputs["sums"] = Output(same, self._certainty_sums, is_summary=True)
             if not (arrays := self._on_device(voxels[box], own, self.window, list(outputs.values()))):
-                raise _DeviceFull
+                raise _NotOnDevice
             results = dict(zip(outputs, arrays, strict=True))
             return results.get("in box", arrays[0]), (target, results)
 
         try:
             if self.locator:
-                _, found = self._in_box(self.locator, segment, voxels, facts, on_search)
+                search, found = self._in_box(self.locator, segment, voxels, facts, on_search)
+                if search.lesion_boxes:
+                    raise _NotOnDevice
             else:
                 _, found = segment(tuple(slice(0, side) for side in source))
-        except _DeviceFull:
+        except _NotOnDevice:
             slabs = self._without_device()._all_stages(voxels, facts, on_search, certainty)
             return restore_slabs(slabs, source, shape)
         classes = np.zeros(shape, np.uint8, order="F")
@@ -217,8 +229,8 @@ class Segmenter:
         voxels: np.ndarray,
         facts: ImageFacts,
         on_search: OnSearch | None,
-    ) -> tuple[Box | None, Result | None]:
-        """Choose a box, and widen it as needed. Returns the last box and what `segment` gave for it."""
+    ) -> tuple[Search, Result | None]:
+        """Choose a box, and widen it as needed. Returns the search, and what `segment` gave for its last box."""
         card, shape = self.card, voxels.shape[:3]
         spacing, organs = model_spacing(facts, card.plan.resampling), card.class_indices(card.organs)
         finds = locator.find(voxels, spacing, self.roi, bool(organs))
@@ -227,7 +239,7 @@ class Segmenter:
         search, result = outline(segment, chosen, shape, spacing, organs)
         if on_search:
             on_search(search)
-        return search.box, result
+        return search, result
 
     def _judge_box(self, locator: Locator, box: Box, voxels: np.ndarray, spacing_mm: Sequence[float]) -> BoxVerdict:
         """The mean confidence that the organs' masks would have in this box, and whether it has a lesion."""

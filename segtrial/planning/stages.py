@@ -1,5 +1,6 @@
 """One stage or two, and the size of the second one's box. Of all masks, this reads only the run's labelled ones."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,16 +13,17 @@ from segtrial.data.geometry import bounding_box
 from segtrial.data.labels import LabelEncoding
 from segtrial.data.organs import LabelKind
 from segtrial.data.partial import completed
-from segtrial.data.resampling import slice_order
+from segtrial.data.resampling import THICK, slice_order
 from segtrial.data.splits import Split
 from segtrial.errors import InputError
 from segtrial.planning.budget import SHORT_MINUTES, SHORT_STEPS, Budget
 from segtrial.planning.plan import BoxSize, fingerprint, training_images
+from segtrial.planning.sizing import plan_run
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.text import format_size
 
-_MOST_INSPECTED, _ENOUGH_FOR_LESIONS = 30, 5
+_MOST_INSPECTED, _ENOUGH_FOR_LESIONS = 30, 10
 _ROOM_FACTOR, _ROOM_MM = 1.15, 40.0
 """The box is the largest foreground times this factor, plus these mm, for larger patients and locator error."""
 _ROUNDING_MM = 16
@@ -87,6 +89,10 @@ def choose_stages(
         return StageChoice(None, "Some lesions lie apart from the organs, so a box could leave them out.")
     if of_scan > _MOST_OF_SCAN:
         return StageChoice(None, f"{box}, so locating them first would save little.")
+    whole = plan_run(split, settings, budget, workspace, None, math.inf).resampling.spacing
+    if (sizes := [size for size in whole if size]) and max(sizes) > THICK * min(sizes):
+        reason = f"Whole scans can be seen at {format_size(whole)} mm, where the slices' thickness limits the detail"
+        return StageChoice(None, f"{reason}, so a finer grid in a box would gain little.")
     return StageChoice(box_mm, f"{box}. A coarse locator places that box, and a fine network draws the mask inside it.")
 
 

@@ -4,7 +4,15 @@ import pytest
 from segtrial.data.boxes import centre_of_most, corners
 from segtrial.data.resampling import Resampling
 from segtrial.inference import locating
-from segtrial.inference.locating import BoxVerdict, Locator, Search, choose_box, on_whole_grid, outline
+from segtrial.inference.locating import (
+    BoxVerdict,
+    Locator,
+    Search,
+    choose_box,
+    on_whole_grid,
+    outline,
+    with_distant_lesions,
+)
 
 SHAPE, SPACING = (60, 50, 40), (2.0, 2.0, 2.0)
 
@@ -102,7 +110,14 @@ def test_a_lesion_far_from_the_organ_is_not_boxed_away():
     chosen = choose_box(
         find(volume(lesion, ORGAN)), lambda box: BoxVerdict(holding(ORGAN)(box), holding(lesion)(box) > 0), None
     )
-    assert (holding(ORGAN)(chosen.box), holding(lesion)(chosen.box), chosen.note) == (1, 1, locating.DISTANT_LESION)
+    assert chosen.note == locating.DISTANT_LESION
+    expected = (volume(ORGAN) + 2 * volume(lesion)).astype(int)
+    # The second stage also sees the organ between the boxes, and beside the lesion.
+    seen = expected + volume(np.s_[26:32, 22:25, 2:38], np.s_[37:39, 30:42, 22:34]).astype(int)
+    segment = segmenting(np.eye(3, dtype=np.float32)[seen])
+    search, scores = outline(segment, chosen, SHAPE, SPACING, [1])
+    slabs = on_whole_grid(*with_distant_lesions(search, scores, segment, [1]), SHAPE, 3)
+    np.testing.assert_array_equal(np.concatenate(list(slabs), axis=2).argmax(-1), expected)
 
 
 def test_the_locator_confirms_only_a_lesion_that_it_marks_itself():

@@ -72,6 +72,14 @@ def test_the_stages_follow_from_the_masks_and_the_budget(data, workspace, option
     assert reason in choice.reason
 
 
+@pytest.mark.parametrize(("slice_mm", "two_stages"), [(25, True), (40, False)])
+def test_slices_that_stay_thick_on_the_planned_grid_keep_one_stage(data, workspace, slice_mm, two_stages):
+    for path in write_scans(data).glob("*/*.nii"):
+        save(path, load(path).copy(), np.diag([10.0, 10, slice_mm, 1]))
+    choice = stages_of(survey(data, workspace), Settings(), workspace)
+    assert (bool(choice.box_mm), "thickness" in choice.reason) == (two_stages, not two_stages)
+
+
 def test_a_speck_of_a_label_apart_and_single_slices_keep_one_stage(data, workspace):
     def reason(folder):
         return stages_of(survey(folder, workspace), Settings(fold="all"), workspace).reason
