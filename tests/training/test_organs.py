@@ -116,7 +116,7 @@ def test_one_mask_and_predictions_show_an_organ_and_what_is_removed_from_it_is_r
 
 @pytest.mark.parametrize(("lesion", "two_stages"), [((21, 19, 11), True), ((2, 2, 2), False)])
 def test_a_box_is_planned_only_for_lesions_that_lie_at_an_organ(data, workspace, lesion, two_stages):
-    for index in range(6):
+    for index in range(10):
         mask = cubes((18, 18, 10))
         if index % 2:
             mask[cubes(lesion, side=2) > 0] = 2
