@@ -9,6 +9,7 @@ from scipy import special
 from segtrial.settings.types import Frozen
 
 LEVEL = 0.05
+_POWER, MOST_SEEDS = 0.8, 100
 
 Repeat = tuple[int | str, int]
 """A fold and a seed, which together also fix the labelled subset."""
@@ -27,6 +28,11 @@ class Difference(Frozen):
     p: float | None = None
     p_holm: float | None = None
     """Corrected for the others that were set against the same baseline."""
+    seeds_needed: int | None = None
+    """Without a verdict: about how many seeds in all would give one, if this mean and spread were the true ones.
+
+    None if that is over `MOST_SEEDS`.
+    """
 
     @property
     def verdict(self) -> Literal["better", "worse", "not distinguishable", "no verdict"]:
@@ -45,6 +51,8 @@ class Difference(Frozen):
             verdict += f" with {self.seeds} seeds"
             if self.p < LEVEL:
                 verdict += ", once corrected for several comparisons"
+            needed = f"about {self.seeds_needed}" if self.seeds_needed else f"over {MOST_SEEDS}"
+            verdict += f"; a difference like this needs {needed}"
         return f"{self.mean:+z.3f} Dice ({self.interval[0]:z.3f} to {self.interval[1]:z.3f}), {verdict}"
 
 
@@ -52,10 +60,31 @@ def differences(
     baseline: Mapping[Repeat, float], others: Mapping[str, Mapping[Repeat, float]]
 ) -> dict[str, Difference]:
     """Run a paired t-test of each of `others` against the baseline, with Holm's correction across them."""
-    found = {name: _paired(baseline, scores) for name, scores in others.items() if scores.keys() & baseline.keys()}
+    found = {
+        name: _paired(baseline, scores, len(others))
+        for name, scores in others.items()
+        if scores.keys() & baseline.keys()
+    }
     tested = {name: difference.p for name, difference in found.items() if difference.p is not None}
     corrected = dict(zip(tested, holm(list(tested.values())), strict=True))
-    return {name: each.model_copy(update={"p_holm": corrected.get(name)}) for name, each in found.items()}
+    found = {name: each.model_copy(update={"p_holm": corrected.get(name)}) for name, each in found.items()}
+    return {
+        name: each if each.verdict == "not distinguishable" else each.model_copy(update={"seeds_needed": None})
+        for name, each in found.items()
+    }
+
+
+def seeds_needed(mean: float, sd: float, seeds: int, pairs_per_seed: float, tests: int) -> int | None:
+    """The least number over `seeds` with which four of five comparisons show a true difference of this mean and SD.
+
+    The level is that of the first of Holm's steps among so many tests.
+    """
+    for count in range(seeds + 1, MOST_SEEDS + 1):
+        pairs = count * pairs_per_seed
+        quantiles = special.stdtrit(pairs - 1, 1 - LEVEL / tests / 2) + special.stdtrit(pairs - 1, _POWER)
+        if abs(mean) > quantiles * sd / np.sqrt(pairs):
+            return count
+    return None
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -65,7 +94,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return np.minimum(stepped, 1.0)[np.argsort(order)].tolist()
 
 
-def _paired(baseline: Mapping[Repeat, float], scores: Mapping[Repeat, float]) -> Difference:
+def _paired(baseline: Mapping[Repeat, float], scores: Mapping[Repeat, float], tests: int) -> Difference:
     shared = [repeat for repeat in scores if repeat in baseline]
     gaps = np.array([scores[repeat] - baseline[repeat] for repeat in shared])
     mean, count, seeds = float(gaps.mean()), len(gaps), len({seed for _, seed in shared})
@@ -75,4 +104,7 @@ def _paired(baseline: Mapping[Repeat, float], scores: Mapping[Repeat, float]) ->
     # Student's t from scipy.special, since importing scipy.stats would add half a second to each command.
     reach = special.stdtrit(count - 1, 1 - LEVEL / 2) * error
     p = 2 * special.stdtr(count - 1, -abs(mean) / error) if error else float(mean == 0)
-    return Difference(mean=mean, pairs=count, seeds=seeds, interval=(mean - reach, mean + reach), p=p)
+    needed = seeds_needed(mean, gaps.std(ddof=1), seeds, count / seeds, tests)
+    return Difference(
+        mean=mean, pairs=count, seeds=seeds, interval=(mean - reach, mean + reach), p=p, seeds_needed=needed
+    )

@@ -58,10 +58,14 @@ def write_report(files: Mapping[str, str | bytes], folder: Path) -> Path:
 
 
 def reading_notes(contrasts: Sequence[Contrast], matched_by: str) -> list[str]:
-    """How the methods were matched and, if a verdict is missing, how to get one."""
+    """How the methods were matched and, if a verdict is missing or open, how to get one."""
     notes = [MATCHED[matched_by]]
     if any(contrast.verdict == "no verdict" for contrast in contrasts):
         notes.append(ONE_SEED)
+    if needed := [each.difference.seeds_needed for each in contrasts if each.difference.seeds_needed]:
+        notes.append(
+            f"To extend the comparison, repeat its command with --seeds {min(needed)}; finished runs are reused."
+        )
     return notes
 
 
