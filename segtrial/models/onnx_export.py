@@ -16,7 +16,7 @@ from segtrial.models.network import as_predictor, load_network
 from segtrial.models.onnx_model import CARD_KEY, LOCATE, OnnxModel
 from segtrial.models.runtimes import open_runtime
 from segtrial.models.saved import SavedModel
-from segtrial.networks.onnx_unet import tensor, unet_graph
+from segtrial.networks.onnx_graphs import built_in_graph, tensor
 from segtrial.networks.runtime import tf
 from segtrial.storage.records import atomic_write
 
@@ -54,7 +54,7 @@ def write_onnx(model: SavedModel, path: Path) -> None:
 
 def _stage_graph(model: SavedModel) -> onnx.GraphProto:
     spec = model.card.plan.network
-    return unet_graph(spec, model.last_weights) if spec.abilities.any_window else _converted(model)
+    return built_in_graph(spec, model.last_weights) if spec.abilities.any_window else _converted(model)
 
 
 def _converted(model: SavedModel) -> onnx.GraphProto:

@@ -10,13 +10,14 @@ import numpy as np
 from segtrial.errors import InputError
 from segtrial.networks import conv3d
 from segtrial.networks.description import describe, foreign_parts, rebuild
+from segtrial.networks.resnet import resnet18
 from segtrial.networks.runtime import has_gpu, keras, tf
 from segtrial.networks.spec import NetworkSpec
 from segtrial.networks.unet import unet
 from segtrial.networks.weights import assign, named_weights, sublayers, values_of
 from segtrial.plugins import catalogue
 from segtrial.plugins.faults import fault_at, faults_in, place_of
-from segtrial.settings import UNET
+from segtrial.settings import RESNET, UNET
 from segtrial.text import first_few
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 _SAMPLED_LOGITS = 32
 
 catalogue.network(UNET)(unet)
+catalogue.network(RESNET)(resnet18)
 
 
 def build(
@@ -38,7 +40,7 @@ def build(
     """A new network with random weights, for inputs of `shape`, which is (x, y, z, channels)."""
     builder = catalogue.find_network(spec.name)
     if builder.built_in:
-        network = builder.function(spec.levels, shape[-1], classes, spec.norm, sliced, precision)
+        network = builder.function(spec, shape[-1], classes, sliced, precision)
         network.initialise(seed)
         return network
     with _fresh_keras(seed, precision), faults_in(builder.function, f"the {builder}"):

@@ -1,4 +1,4 @@
-"""The U-Net's layers, on (batch, depth, height, width, channels) tensors of known shape.
+"""The built-in networks' layers, on (batch, depth, height, width, channels) tensors of known shape.
 
 Resolution changes by a reshape and a matrix product, because strided and transposed 3D convolutions have
 slow gradients on a CPU.
@@ -7,9 +7,13 @@ slow gradients on a CPU.
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from segtrial.networks.convolution import convolve
 from segtrial.networks.norm import normalise_and_activate
 from segtrial.networks.runtime import keras, tf
+
+_PRIOR_BACKGROUND_LOGIT = 3.0
 
 
 class ConvBlock(keras.layers.Layer):
@@ -53,6 +57,18 @@ class Up(keras.layers.Layer):
     def call(self, x: tf.Tensor) -> tf.Tensor:
         bias = tf.tile(self.bias, [math.prod(self.stride)])
         return depth_to_space(tf.nn.bias_add(_product(x, self.kernel), tf.cast(bias, x.dtype)), self.stride)
+
+
+def initialise(network: keras.Layer, head: Up, seed: int) -> None:
+    """Draw a network's kernels from NumPy, whose stream is the same on every device. `head` gives its logits."""
+    rng = np.random.default_rng(seed)
+    for weight in network.weights:
+        if weight.name == "kernel":
+            fan_in = math.prod(weight.shape[:-1])
+            weight.assign(rng.normal(0, fan_in**-0.5, weight.shape).astype(np.float32))
+    head.kernel.assign(0.1 * head.kernel)
+    # Most voxels are background. Predicting background from the start saves the steps that would only learn that.
+    head.bias.assign(_PRIOR_BACKGROUND_LOGIT * np.eye(head.bias.shape[0], dtype=np.float32)[0])
 
 
 def space_to_depth(x: tf.Tensor, stride: Sequence[int]) -> tf.Tensor:

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segtrial.networks.layers import ConvBlock, Down, Up, space_to_depth
+from segtrial.networks.layers import ConvBlock, Down, Up, initialise, space_to_depth
 from segtrial.networks.runtime import keras, tf
-from segtrial.networks.spec import axis_order
+from segtrial.networks.spec import NetworkSpec, axis_order
 from segtrial.settings import Level
-
-_PRIOR_BACKGROUND_LOGIT = 3.0
 
 
 class UNet(keras.layers.Layer):
@@ -52,15 +50,7 @@ class UNet(keras.layers.Layer):
         self.head = Up(self.stem, widths[0], classes, "head")
 
     def initialise(self, seed: int) -> None:
-        """Draw the kernels from NumPy, whose stream is the same on every device."""
-        rng = np.random.default_rng(seed)
-        for weight in self.weights:
-            if weight.name == "kernel":
-                fan_in = math.prod(weight.shape[:-1])
-                weight.assign(rng.normal(0, fan_in**-0.5, weight.shape).astype(np.float32))
-        self.head.kernel.assign(0.1 * self.head.kernel)
-        # Most voxels are background. Predicting background from the start saves the steps that would only learn that.
-        self.head.bias.assign(_PRIOR_BACKGROUND_LOGIT * np.eye(self.head.bias.shape[0], dtype=np.float32)[0])
+        initialise(self, self.head, seed)
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
         order = [0, *(axis + 1 for axis in self.axes), 4]
@@ -75,6 +65,6 @@ class UNet(keras.layers.Layer):
         return tf.cast(tf.transpose(self.head(x), np.argsort(order)), tf.float32)
 
 
-def unet(levels: Sequence[Level], channels: int, classes: int, norm: str, sliced: bool, precision: str) -> UNet:
+def unet(spec: NetworkSpec, channels: int, classes: int, sliced: bool, precision: str) -> UNet:
     """Build the U-Net. Unlike a plug-in's network, it takes its levels from the plan."""
-    return UNet(levels, channels, classes, norm, sliced, precision)
+    return UNet(spec.levels, channels, classes, spec.norm or "instance", sliced, precision)

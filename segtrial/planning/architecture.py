@@ -21,6 +21,8 @@ NETWORK_SIZES = (
     NetworkSize((32, 64, 128, 256, 320, 320), folded=False),
 )
 """From the cheapest network to one of nnU-Net's size. Full resolution gains more than a wider folded network does."""
+RESNET_VOXEL_FLOPS, RESNET_STRIDE = 185e3, 16
+"""The operations of `resnet18` for each voxel of a patch, forward and backward, and what it shrinks a slice by."""
 _LEAST_FEATURE_SIDE = 3
 _POOL_WITHIN, _CONVOLVE_WITHIN = 1.5, 2.05
 _LEAST_LEVELS = 3

@@ -18,6 +18,8 @@ from segtrial.errors import InputError
 from segtrial.networks.spec import NetworkSpec, abilities_of
 from segtrial.planning.architecture import (
     NETWORK_SIZES,
+    RESNET_STRIDE,
+    RESNET_VOXEL_FLOPS,
     NetworkSize,
     design_levels,
     require_multiple,
@@ -130,11 +132,16 @@ def make_plan(
         raise InputError(f"dimensions=2 needs a patch of 1 on {axis}; received {list(settings.patch)}.")
     least_batch, most_batch = _BATCH[3 if found.slice_axis is None else 2]
 
+    slice_by_slice = abilities_of(settings.network.name).pretrained
+
+    def flops_per_voxel(levels: Sequence[Level]) -> float:
+        return RESNET_VOXEL_FLOPS if slice_by_slice else training_flops((1, 1, 1), levels, found.channels)
+
     def design(spacing: np.ndarray, tier: NetworkSize) -> tuple[tuple[Level, ...], np.ndarray, float]:
         """The levels, the wanted patch, and how many voxels a patch may have."""
         wanted = np.array(settings.patch) if settings.patch else _wanted_patch(found, spacing)
         levels = settings.network.levels or design_levels(wanted.tolist(), spacing.tolist(), tier, bool(settings.patch))
-        voxel_flops = (settings.batch or least_batch) * training_flops((1, 1, 1), levels, found.channels)
+        voxel_flops = (settings.batch or least_batch) * flops_per_voxel(levels)
         needed = min(wanted.prod(), needed_flops / voxel_flops) if tier is NETWORK_SIZES[0] else 0
         room = memory_bytes / (_ROUNDING_SLACK * (settings.batch or least_batch) * training_bytes((1, 1, 1), levels))
         return levels, wanted, min(max(step_flops / voxel_flops, needed), room)
@@ -147,14 +154,14 @@ def make_plan(
     spacing = next((spacing for spacing in spacings if fits(spacing, NETWORK_SIZES[0])), spacings[-1])
     affordable = [tier for tier in NETWORK_SIZES if spacing is spacings[0] and fits(spacing, tier, _LARGE_PATCH)]
     levels, wanted, voxels = design(spacing, affordable[-1] if affordable else NETWORK_SIZES[0])
-    network = _network(settings, levels)
+    network = _network(settings, levels, found)
     if found.slice_axis is not None and network.multiple[found.slice_axis] > 1 and not network.abilities.planned_levels:
         raise InputError(
             f"A 2D model takes single slices, but the network '{network.name}' needs multiples of "
             f"{format_size(network.multiple)}. Give it a multiple of 1 on {'xyz'[found.slice_axis]}, or train in 3D."
         )
     # A plug-in's network gets the U-Net's patch wherever it can take that, so that the two compare fairly.
-    stride = np.lcm(total_stride(levels), network.multiple)
+    stride = np.array(network.multiple) if slice_by_slice else np.lcm(total_stride(levels), network.multiple)
     if found.slice_axis is None:
         sides = _grown_patch(wanted, np.minimum(2 * wanted, found.extent_mm / spacing), stride, voxels)
     else:
@@ -163,7 +170,7 @@ def make_plan(
     require_multiple("patch", patch, network.multiple)
     require_multiple("window", settings.window.roi or patch, network.multiple)
     x, y, z = (None if axis == found.slice_axis else float(size) for axis, size in enumerate(spacing))
-    batch = np.clip(step_flops // training_flops(patch, levels, found.channels), least_batch, most_batch)
+    batch = np.clip(step_flops // (math.prod(patch) * flops_per_voxel(levels)), least_batch, most_batch)
     return Plan(
         resampling=Resampling(spacing=settings.spacing or (x, y, z), slices_last=found.slices_last),
         patch=patch,
@@ -173,10 +180,13 @@ def make_plan(
     )
 
 
-def _network(settings: Settings, levels: tuple[Level, ...]) -> NetworkSpec:
+def _network(settings: Settings, levels: tuple[Level, ...], found: Fingerprint) -> NetworkSpec:
     name = settings.network.name
     if abilities_of(name).planned_levels:
         values = {"multiple": total_stride(levels), "levels": levels, "norm": settings.network.norm or "instance"}
+    elif abilities_of(name).pretrained:
+        across = slice_order(found.spacing_mm.tolist())[2] if found.slice_axis is None else found.slice_axis
+        values = {"multiple": [1 if axis == across else RESNET_STRIDE for axis in range(3)]}
     else:
         values = {"multiple": find_network(name).multiple}
     return NetworkSpec.model_validate({"name": name, **values})

@@ -19,7 +19,7 @@ ENTRY_POINTS = "segtrial.plugins"
 BUILT_IN: dict[Kind, tuple[str, ...]] = {
     "method": ("supervised", "mean-teacher", "mixmatch", "copy-paste", "self-training"),
     "loss": ("dice-ce", "plain-dice-ce"),
-    "network": ("unet",),
+    "network": ("unet", "resnet18"),
 }
 """Settings are checked against these names without TensorFlow, which their definitions need.
 

@@ -10,13 +10,14 @@ from segtrial.data.intensity import Normalisation
 from segtrial.errors import FileError
 from segtrial.models.saved import REGISTRATION_CARD, inner_folder, read_weights, weights_digest, write_weights
 from segtrial.planning.plan import Plan
-from segtrial.storage.records import Stored
+from segtrial.storage.records import Stored, same_values
 
 _TEMPLATE = "@template"
 
 
 class RegistrationCard(Stored):
-    VERSION = 1
+    VERSION = 2
+    MIGRATIONS = {1: same_values}
 
     plan: Plan
     """Its patch is the whole grid, whose axes point right, front and head."""

@@ -64,6 +64,8 @@ def require_supported(settings: Settings, options: Registration, pairing: PairSp
     unused = [name for name, default in Settings() if name not in SETTINGS_USED and getattr(settings, name) != default]
     if settings.network.name != UNET:
         unused.append("network.name")
+    if settings.network.weights:
+        unused.append("network.weights")
     if unused:
         raise InputError(f"{unused[0]} is a setting of segmentation, and has no effect on registration. Leave it out.")
     if options.dice_weight and sum(map(has_whole_mask, pairing.training)) < 2:

@@ -10,7 +10,7 @@ from segtrial.settings.commands import (
     SettingsFile,
     Slurm,
 )
-from segtrial.settings.groups import UNET, Augment, Level, Network, Reading, Sweep, Window, WindowChange
+from segtrial.settings.groups import RESNET, UNET, Augment, Level, Network, Reading, Sweep, Window, WindowChange
 from segtrial.settings.run import AUTO, BASELINE, FOLDS, MAX_CLASSES, Settings
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "BASELINE",
     "FOLDS",
     "MAX_CLASSES",
+    "RESNET",
     "UNET",
     "Augment",
     "Cluster",

@@ -12,6 +12,7 @@ from segtrial.settings.types import (
     Fraction,
     Frozen,
     IgnoreValue,
+    Location,
     Name,
     NameOf,
     Pattern,
@@ -20,7 +21,7 @@ from segtrial.settings.types import (
     Size,
 )
 
-UNET = "unet"
+UNET, RESNET = "unet", "resnet18"
 
 
 class Level(Frozen):
@@ -35,10 +36,12 @@ class Level(Frozen):
 
 
 class Network(SettingsSection):
-    """The network. `levels` and `norm` shape the U-Net, and mean nothing to a plug-in's network."""
+    """The network. `levels` and `norm` shape the U-Net, and mean nothing to any other."""
 
     name: Annotated[str, NameOf("network")] = UNET
-    """The built-in U-Net, or a plug-in's network."""
+    """`unet`, `resnet18` with its pretrained encoder, or a plug-in's network."""
+    weights: Location | None = None
+    """A safetensors file with the pretrained weights of `resnet18`. They are downloaded once if empty."""
     levels: Annotated[tuple[Level, ...], Field(min_length=1, max_length=8)] | None = None
     """Levels from fine to coarse. Planned if empty."""
     norm: Literal["instance", "channel"] | None = None

@@ -33,6 +33,8 @@ def log_preparation(log: RunLog, prepared: PreparedRun) -> None:
                 "locator.spacing": format_size(locator.plan.resampling.spacing),
             }
         )
+    if pretrained := card.plan.network.pretrained:
+        log.params(as_params(pretrained, "pretrained."))
     if sources := plugin_sources(settings):
         log.files({f"plugins/{name}": text for name, text in sources.items()})
         log.tags({"version.plugin_digest": plugin_digest(settings)})

@@ -16,7 +16,7 @@ from segtrial.errors import FileError, InputError
 from segtrial.inference.familiarity import unfamiliar
 from segtrial.models.card import ModelCard
 from segtrial.models.saved import SavedModel
-from segtrial.settings import UNET, Network, Settings
+from segtrial.settings import UNET, Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.training.records import RunData
 
@@ -73,7 +73,9 @@ def with_plan_of(card: ModelCard, settings: Settings, single_slices: bool) -> Se
         return settings
     unset = {name: value for name, value in plan.as_settings().items() if getattr(settings, name) is None}
     own = settings.network
-    network = Network(name=own.name, levels=own.levels or plan.levels or None, norm=own.norm or plan.network.norm)
+    network = own.model_copy(
+        update={"levels": own.levels or plan.levels or None, "norm": own.norm or plan.network.norm}
+    )
     return settings.model_copy(update=unset | {"network": network})
 
 

@@ -142,7 +142,8 @@ class BaseLearner(ABC):
         # The last kernel gives the logits, and Muon is for hidden layers.
         hidden = [weight for weight in self.student.trainable_weights if weight.name == "kernel" and weight.ndim > 1]
         kernels = hidden[:-1] if settings.optimiser == "muon" else []
-        self._inner = Optimiser(kernels, settings.weight_decay, _MAX_GRADIENT_NORM / self._replicas)
+        pretrained = self.student.encoder.trainable_weights if self._plan.network.abilities.pretrained else []
+        self._inner = Optimiser(kernels, settings.weight_decay, _MAX_GRADIENT_NORM / self._replicas, pretrained)
         # In float16 small gradients would vanish, unless the loss is scaled up first.
         self.optimiser = keras.optimizers.LossScaleOptimizer(self._inner) if precision == "float16" else self._inner
         self.optimiser.build(self.student.trainable_weights)

@@ -7,6 +7,7 @@ import numpy as np
 from segtrial.models.card import ModelCard
 from segtrial.models.network import build_network
 from segtrial.models.saved import SavedModel
+from segtrial.networks.pretrained import encoder_weights
 from segtrial.networks.runtime import keras, tf
 from segtrial.networks.weights import named_weights, values_of
 from segtrial.plugins.catalogue import find, find_network
@@ -31,12 +32,16 @@ class Learner(BaseLearner):
         devices: Sequence[str] | None = None,
         ancestor: SavedModel | None = None,
     ) -> None:
-        """It starts from `weights`, or from those of `ancestor` that fit its labels, or else from random ones."""
+        """It starts from `weights`, or from those of `ancestor` that fit its labels, or else from new ones."""
         self._card, self._recipe, self._method = card, recipe, find_method(recipe.method)
         self.plugins = plugins_used(recipe.as_settings())
-        if ancestor:
-            fresh = values_of(named_weights(build_network(card, seed=recipe.request.seed)))
-            weights = inherited_weights(ancestor, card, fresh)
+        pretrained = card.plan.network.pretrained
+        if ancestor or (pretrained and weights is None):
+            weights = values_of(named_weights(build_network(card, seed=recipe.request.seed)))
+            if ancestor:
+                weights = inherited_weights(ancestor, card, weights)
+            elif pretrained:
+                weights = weights | encoder_weights(pretrained, card.channels)
         super().__init__(card.plan, recipe, weights, devices)
 
     def new_network(self, sliced: bool, precision: str) -> keras.Layer:

@@ -13,17 +13,27 @@ from segtrial.networks.weights import Variables
 _MOMENTUM = 0.85
 _UPDATE_SIZE = 0.8
 """The root mean square of a kernel's update, in learning rates."""
+_PRETRAINED_RATE = 0.05
+"""The learning rate of pretrained weights, as a fraction of the others'."""
 _ROUNDS, _POLYNOMIAL = 4, (3.4445, -4.7750, 2.0315)
 
 
 class Optimiser(keras.optimizers.AdamW):
     """Muon for `kernels`, and AdamW for all other weights."""
 
-    def __init__(self, kernels: Sequence[keras.Variable], weight_decay: float, max_gradient_norm: float) -> None:
+    def __init__(
+        self,
+        kernels: Sequence[keras.Variable],
+        weight_decay: float,
+        max_gradient_norm: float,
+        pretrained: Sequence[keras.Variable] = (),
+    ) -> None:
+        """The `pretrained` weights always get AdamW, and move slowly, so that they keep what they have learned."""
         super().__init__(weight_decay=weight_decay, beta_2=0.99, global_clipnorm=max_gradient_norm)
         self.exclude_from_weight_decay(var_names=["scale", "offset", "bias", "gamma", "beta"])
         self._orthogonalised = orthogonalised_in_full_precision if has_gpu() else orthogonalised
-        self._kernel_keys = frozenset(map(self._var_key, kernels))
+        self._pretrained_keys = frozenset(map(self._var_key, pretrained))
+        self._kernel_keys = frozenset(map(self._var_key, kernels)) - self._pretrained_keys
 
     def state(self, weights: Sequence[str]) -> Variables:
         """Its own variables by name. `weights` are the names of those that it was built for."""
@@ -33,6 +43,8 @@ class Optimiser(keras.optimizers.AdamW):
         return named
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
+        if self._var_key(variable) in self._pretrained_keys:
+            learning_rate = _PRETRAINED_RATE * learning_rate
         if self._var_key(variable) not in self._kernel_keys:
             super().update_step(gradient, variable, learning_rate)
             return

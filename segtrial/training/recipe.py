@@ -14,14 +14,15 @@ from segtrial.models.saved import SavedModel
 from segtrial.networks.builders import with_layer_description
 from segtrial.networks.devices import training_devices
 from segtrial.networks.precision import training_precision
-from segtrial.networks.spec import abilities_of
+from segtrial.networks.pretrained import find_pretrained
+from segtrial.networks.spec import Pretrained, abilities_of
 from segtrial.planning.budget import Budget
 from segtrial.planning.method import recommended_method
 from segtrial.planning.normalisation import ct_channels
 from segtrial.planning.plan import Plan
 from segtrial.planning.sizing import choose_budget, plan_locator, plan_run
 from segtrial.planning.stages import choose_stages, foreground_ml
-from segtrial.settings import AUTO, Settings
+from segtrial.settings import AUTO, RESNET, Settings
 from segtrial.storage.records import digest
 from segtrial.storage.workspace import Workspace
 from segtrial.training.ancestry import kinds_after, require_unseen_cases, settings_from_ancestor, with_plan_of
@@ -56,6 +57,8 @@ def resolve(
         require_same_channels(champion.channel_names, survey.dataset.channel_names, "the champion")
     fixed = _fixed_settings(request, survey, ancestor, champion)
     require_names(fixed)
+    if request.network.weights and not abilities_of(fixed.network.name).pretrained:
+        raise InputError(f"network.weights is for {RESNET}. Set network.name={RESNET}, or leave it out.")
     data = select_data(survey, request, workspace)
     optimisation = optimisation_for(request, fixed.network.name, workspace)
     split, budget = data.split, optimisation.budget
@@ -77,6 +80,8 @@ def resolve(
         plan = plan_that_fits(plan_within, optimisation, method, data.labels, survey.channels)
         # A plug-in's network is tried on the planned patch, and refused if it cannot take that.
         network = with_layer_description(plan.network, (*plan.patch, survey.channels), data.labels.classes)
+        if network.abilities.pretrained:
+            network = network.model_copy(update={"pretrained": _pretrained(request, ancestor)})
         plan = plan.model_copy(update={"network": network})
     return Recipe(
         **dict(optimisation),
@@ -150,6 +155,13 @@ def _method(request: Settings, data: RunData, budget: Budget, two_stages: bool, 
             remedy += f" To learn from its {test_scans} test scan(s), set use_test_scans=true."
         raise InputError(f"{request.method} needs unlabelled scans, and {data.source} has none to train on. {remedy}")
     return request.method
+
+
+def _pretrained(request: Settings, ancestor: SavedModel | None) -> Pretrained | None:
+    """A run that takes another model's weights downloads nothing."""
+    if ancestor and request.start_with == "weights":
+        return ancestor.card.plan.network.pretrained
+    return find_pretrained(request.network.weights)
 
 
 def _locator(plan: Plan, data: RunData, ancestor: SavedModel | None) -> Plan:

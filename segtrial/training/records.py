@@ -100,6 +100,7 @@ class Recipe(Optimisation):
             **dict(self.budget),
             **{name: getattr(self, name) for name in ("method", "loss", "groups", "precision")},
             **plan.as_settings(),
+            "network": plan.as_settings()["network"].model_copy(update={"weights": request.network.weights}),
             "dimensions": 2 if request.start_from and plan.is_2d else request.dimensions,
             "normalisation": kinds.pop() if len(kinds) == 1 else None,
             "window": request.window.model_copy(update={"roi": request.window.roi or plan.patch}),
