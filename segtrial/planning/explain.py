@@ -70,7 +70,7 @@ def explain_plan(
             f"It spans {format_size((spacing * plan.patch).round())} mm, "
             f"where {region} spans {format_size(found.extent_mm.round())} mm.",
         ),
-        "batch": (plan.batch, "The budget affords this many patches in a step of the U-Net."),
+        "batch": (plan.batch, "The budget affords this many patches in a step."),
     }
     if plan.levels:
         gflop = plan.batch * training_flops(plan.patch, plan.levels, found.channels) / 1e9

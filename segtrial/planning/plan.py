@@ -186,7 +186,7 @@ def _network(settings: Settings, levels: tuple[Level, ...], found: Fingerprint) 
         values = {"multiple": total_stride(levels), "levels": levels, "norm": settings.network.norm or "instance"}
     elif abilities_of(name).pretrained:
         across = slice_order(found.spacing_mm.tolist())[2] if found.slice_axis is None else found.slice_axis
-        values = {"multiple": [1 if axis == across else RESNET_STRIDE for axis in range(3)]}
+        values = {"multiple": tuple(1 if axis == across else RESNET_STRIDE for axis in range(3))}
     else:
         values = {"multiple": find_network(name).multiple}
     return NetworkSpec.model_validate({"name": name, **values})

@@ -51,9 +51,7 @@ class PatchSampler(Feed):
         self.labelled, self.unlabelled = [*map(PatchSource, labelled)], [*map(PatchSource, unlabelled)]
         self.card, self.settings, self.method = card, recipe.request, find_method(recipe.method)
         self._scans = len({case.facts.name for case in labelled})
-        gentle = len(card.organs) < len(card.labels) and self._scans > _MANY_SCANS
-        asked = self.settings.augment.intensity
-        self.intensity = (_LESION_INTENSITY if gentle else _INTENSITY) if asked is None else asked
+        self.intensity = intensity_for(self.settings.augment, card, self._scans)
         self.patch = np.array(card.plan.patch)
         self._partial = any(case.facts.mask and case.facts.mask.partial for case in labelled)
         complete = [case for case in labelled if not undrawn_classes(case.facts, card.labels).any()]
@@ -173,6 +171,13 @@ class PatchSampler(Feed):
 
     def _rng(self, stream: int, index: int) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, stream, index])
+
+
+def intensity_for(augment: Augment, card: ModelCard, labelled_scans: int) -> float:
+    """The strength of the changes to intensities: the setting, or what suits the labels if that is empty."""
+    if augment.intensity is not None:
+        return augment.intensity
+    return _LESION_INTENSITY if len(card.organs) < len(card.labels) and labelled_scans > _MANY_SCANS else _INTENSITY
 
 
 def _is_recent(index: int, searched: FoundPoints) -> bool:
