@@ -56,8 +56,9 @@ def score_folders(
         except FileError as error:
             errors.append(Finding.of(error))
             return []
-        few_slices = reference.known is None and is_on_few_slices(reference.values, grid.spacing)
-        errors.extend(ambiguities(pair[1], few_slices, value_of_whole_slices(reference.values), declared))
+        if not _is_prediction(pair[1]):
+            few_slices = reference.known is None and is_on_few_slices(reference.values, grid.spacing)
+            errors.extend(ambiguities(pair[1], few_slices, value_of_whole_slices(reference.values), declared))
         ours, theirs = (
             chosen.to_values(chosen.to_classes(each)) if chosen else each for each in (mask.values, reference.values)
         )
@@ -136,10 +137,14 @@ def _on_one_grid(mask: Case, reference: Case, warnings: list[Finding]) -> tuple[
         canvas = Canvas(canvas.source, canvases[0].grid.around(canvases[-1].grid))
     read = [read_case_mask(case, canvas) for case in (mask, reference)]
     warnings += [warning for _, own in read for warning in own]
-    if reference.label and reference.label.is_file() and is_untouched_prediction(reference.label):
+    if _is_prediction(reference):
         message = "is itself an uncorrected prediction, so its scores show agreement and not accuracy."
         warnings.append(Finding(file=str(reference.label), message=message))
     return [voxels for voxels, _ in read], canvas.grid
+
+
+def _is_prediction(case: Case) -> bool:
+    return bool(case.label and case.label.is_file() and is_untouched_prediction(case.label))
 
 
 def _own_canvas(case: Case) -> Canvas | None:

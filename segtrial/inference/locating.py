@@ -95,12 +95,12 @@ class Locator:
         boxes = tuple(box_around(centre * zoom, sides, shape) for centre in centres)
         return Finds(boxes, note, bool(note) or max(counts[1:], default=0) > _SERIOUS_RIVAL * counts[0])
 
-    def sees_lesion_at(self, points: np.ndarray, voxels: np.ndarray, spacing_mm: Sequence[float]) -> bool:
-        """Whether the locator marks a lesion at any of these (n, 3) voxels."""
+    def confirmed_lesions(self, points: np.ndarray, voxels: np.ndarray, spacing_mm: Sequence[float]) -> np.ndarray:
+        """Those of these (n, 3) voxels at which the locator marks a lesion."""
         if self.lesions is None or not len(points):
-            return False
+            return points[:0]
         marked = self.lesions(self._coarse(voxels, spacing_mm))
-        return bool(marked[tuple(((points + 0.5) * marked.shape // voxels.shape[:3]).astype(int).T)].any())
+        return points[marked[tuple(((points + 0.5) * marked.shape // voxels.shape[:3]).astype(int).T)]]
 
     def _coarse(self, voxels: np.ndarray, spacing_mm: Sequence[float]) -> np.ndarray:
         # The voxels are in the model's axis order already.
@@ -130,15 +130,15 @@ class BoxVerdict(NamedTuple):
 
     confidence: float
     """In the organs that it finds there."""
-    has_lesion: bool = False
-    """Both networks mark one there. Away from the organs, the second stage alone marks many false ones."""
+    lesions: np.ndarray = np.empty((0, 3), int)
+    """The voxels at which both networks mark one. Away from the organs, the second stage alone marks many falsely."""
 
 
 def choose_box(finds: Finds, judge: Callable[[Box], BoxVerdict], usual_centre: np.ndarray | None) -> Search:
     """Let the second stage judge the locator's finds, since it tells a look-alike from the organ far better.
 
     Of boxes that it finds equally good, the one nearest to where the organ usually lies is taken. Any other
-    that has a lesion is kept for that.
+    that has a further lesion is kept for that.
     """
     if len(finds.boxes) < 2:
         return Search(finds.boxes[0] if finds.boxes else None, finds.note)
@@ -150,15 +150,15 @@ def choose_box(finds: Finds, judge: Callable[[Box], BoxVerdict], usual_centre: n
     centre = np.mean(corners(equals[0]), axis=0)
     # Boxes that hold the chosen one's centre show the same structures.
     others = [(verdict, box) for verdict, box in verdicts if not _holds(box, centre)]
-    if with_lesions := [box for verdict, box in others if verdict.has_lesion]:
-        return Search(equals[0], finds.note or DISTANT_LESION, tuple(with_lesions))
+    if with_lesions := [box for verdict, box in others if not _holds(equals[0], verdict.lesions)]:
+        return Search(equals[0], DISTANT_LESION, tuple(with_lesions))
     is_close = any(verdict.confidence > best - _CLOSE for verdict, _ in others)
     return Search(equals[0], finds.note or (RIVAL_FIND if is_close else None))
 
 
-def _holds(box: Box, point: np.ndarray) -> bool:
+def _holds(box: Box, points: np.ndarray) -> bool:
     low, high = corners(box)
-    return bool(((low <= point) & (point < high)).all())
+    return bool(((low <= points) & (points < high)).all())
 
 
 def outline(
@@ -181,7 +181,7 @@ def outline(
         # A stray speck of an organ is no reason to look further, but any piece of a lesion is.
         keep_largest_clusters(classes, organs, spacing_mm)
         if (found := bounding_box(classes)) is None:
-            return replace(placed, box=box, note=NOTHING_IN_BOX), result
+            return replace(placed, box=box, note=placed.note if placed.lesion_boxes else NOTHING_IN_BOX), result
         low, high = corners(found)
         step = _WIDENING * np.array(classes.shape)
         wider = grown(box, np.where(low == 0, step, 0), np.where(high == classes.shape, step, 0), shape)
@@ -189,13 +189,15 @@ def outline(
             return replace(placed, box=box, note=note), result
         if widenings < _WIDENINGS:
             box, note = wider, placed.note or WIDENED
-    return replace(placed, box=box, note=CUT_OFF), result
+    return replace(placed, box=box, note=placed.note if placed.lesion_boxes else CUT_OFF), result
 
 
 def with_distant_lesions(
     search: Search,
     scores: np.ndarray | None,
     segment: Callable[[Box], tuple[np.ndarray, np.ndarray]],
+    shape: Sequence[int],
+    spacing_mm: Sequence[float],
     organs: Sequence[int],
 ) -> tuple[Box | None, np.ndarray | None]:
     """A box round all of the search's, and its (x, y, z, classes) probabilities. `scores` are those of the main box.
@@ -204,14 +206,15 @@ def with_distant_lesions(
     """
     if not search.lesion_boxes or search.box is None or scores is None:
         return search.box, scores
-    ends = np.array([corners(box) for box in (search.box, *search.lesion_boxes)])
+    outlined = [outline(segment, Search(box), shape, spacing_mm, organs) for box in search.lesion_boxes]
+    distant = [(each.box, own) for each, own in outlined if each.box and own is not None]
+    ends = np.array([corners(box) for box in (search.box, *(box for box, _ in distant))])
     low, high = ends[:, 0].min(axis=0), ends[:, 1].max(axis=0)
     main, *others = (box_between(*each) for each in ends - low)
     joined = np.zeros((*(high - low), scores.shape[-1]), np.float32)
     joined[..., 0] = 1
-    for box, part in zip(search.lesion_boxes, others, strict=True):
-        classes, own = segment(box)
-        is_lesion = ~np.isin(classes, [0, *organs])
+    for (_, own), part in zip(distant, others, strict=True):
+        is_lesion = ~np.isin(own.argmax(axis=-1), [0, *organs])
         joined[part][is_lesion] = own[is_lesion]
     joined[main] = scores
     return box_between(low, high), joined

@@ -162,7 +162,7 @@ class Segmenter:
         self, voxels: np.ndarray, facts: ImageFacts, on_search: OnSearch | None, certainty: Certainty | None
     ) -> Iterator[np.ndarray]:
         """The (x, y, z, classes) probabilities of the whole scan, a few z at a time."""
-        own, labels = describe(voxels), self.card.labels
+        own, card, labels = describe(voxels), self.card, self.card.labels
 
         def segment(box: Box) -> tuple[np.ndarray, np.ndarray]:
             scores = np.concatenate(list(self._slabs(voxels[box], own)), axis=2)
@@ -170,7 +170,8 @@ class Segmenter:
 
         if self.locator:
             search, scores = self._in_box(self.locator, segment, voxels, facts, on_search)
-            box, scores = with_distant_lesions(search, scores, segment, self.card.class_indices(self.card.organs))
+            spacing, organs = model_spacing(facts, card.plan.resampling), card.class_indices(card.organs)
+            box, scores = with_distant_lesions(search, scores, segment, voxels.shape[:3], spacing, organs)
             slabs = on_whole_grid(box, scores, voxels.shape[:3], labels.classes)
         else:
             slabs = self._slabs(voxels, own)
@@ -242,7 +243,7 @@ class Segmenter:
         return search, result
 
     def _judge_box(self, locator: Locator, box: Box, voxels: np.ndarray, spacing_mm: Sequence[float]) -> BoxVerdict:
-        """The mean confidence that the organs' masks would have in this box, and whether it has a lesion."""
+        """The mean confidence that the organs' masks would have in this box, and the lesions in it."""
         card, certainty = self.card, Certainty(self.card.labels)
         certainty.add(scores := np.concatenate(list(self._slabs(voxels[box], describe(voxels))), axis=2))
         classes = card.labels.likeliest_class(scores).astype(np.uint8)
@@ -254,7 +255,7 @@ class Segmenter:
                 likely = volume_plausibility(count * math.prod(spacing_mm) / 1000, card.usual.get(region.number))
                 confidences.append(likely * certainty.expected_dice(index, count / mask.size) if count else 0.0)
         lesions = np.argwhere(~np.isin(mask, [0, *card.organs])) + corners(box)[0]
-        return BoxVerdict(float(np.mean(confidences)), locator.sees_lesion_at(lesions, voxels, spacing_mm))
+        return BoxVerdict(float(np.mean(confidences)), locator.confirmed_lesions(lesions, voxels, spacing_mm))
 
     def _slabs(self, voxels: np.ndarray, own: Sequence[Intensity]) -> Iterator[np.ndarray]:
         if self.device and (results := self._on_device(voxels, own, self.window, [Output(_same_grid(voxels.shape))])):

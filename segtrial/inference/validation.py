@@ -140,10 +140,10 @@ class Validator:
 
     def _box_score(self, case: PreparedCase, search: Search, reference: np.ndarray) -> BoxScore:
         turned = reference.transpose(self.segmenter.card.plan.resampling.axes(case.facts.image.spacing))
-        inside = (
-            np.count_nonzero(turned[rescaled(search.box, case.image().shape[:3], turned.shape)]) if search.box else 0
-        )
-        total = np.count_nonzero(turned)
+        total, outside = np.count_nonzero(turned), turned > 0
+        for box in filter(None, (search.box, *search.lesion_boxes)):
+            outside[rescaled(box, case.image().shape[:3], turned.shape)] = False
+        inside = total - np.count_nonzero(outside)
         return BoxScore(case=case.facts.name, reference_in_box=inside / total if total else None, note=search.note)
 
 

@@ -185,7 +185,9 @@ def _network(settings: Settings, levels: tuple[Level, ...], found: Fingerprint) 
     if abilities_of(name).planned_levels:
         values = {"multiple": total_stride(levels), "levels": levels, "norm": settings.network.norm or "instance"}
     elif abilities_of(name).pretrained:
-        across = slice_order(found.spacing_mm.tolist())[2] if found.slice_axis is None else found.slice_axis
+        # A given spacing decides, so that a model which is trained further keeps its plane.
+        spacing = [size or np.inf for size in settings.spacing] if settings.spacing else found.spacing_mm.tolist()
+        across = slice_order(spacing)[2] if found.slice_axis is None else found.slice_axis
         values = {"multiple": tuple(1 if axis == across else RESNET_STRIDE for axis in range(3))}
     else:
         values = {"multiple": find_network(name).multiple}

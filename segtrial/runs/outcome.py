@@ -46,7 +46,7 @@ def run_summary(
     epochs = [epoch.metrics for epoch in trained.epochs]
     epoch_seconds = statistics.median(metrics["epoch/seconds"] for metrics in epochs)
     cost = Cost(epoch_seconds=epoch_seconds, cpu_percent=cpu_percent, memory_mb=memory_mb, hardware=hardware)
-    curve = learning_curve(epochs, trained.locating_seconds)
+    curve = learning_curve(epochs, trained.locating_seconds - trained.refining_seconds)
     cases = int(max(metrics.get("validation/cases", 0) for metrics in epochs))
     return RunSummary(arm=arm, result=result, cost=cost, curve=curve, curve_cases=cases)
 

@@ -84,6 +84,7 @@ def _with_full_paths(model: ScheduledModel, folder: Path, source: str) -> Schedu
     changes = {
         "retrain": validated(Retraining, dict(rules) | folders, source),
         "start_from": start if is_model_uri(start or "") else full(start),
+        "network": model.settings.network.model_copy(update={"weights": full(model.settings.network.weights)}),
     }
     settings = model.settings.model_copy(update=changes)
     return model.model_copy(update={"data": (folder / model.data.expanduser()).resolve(), "settings": settings})

@@ -60,7 +60,7 @@ class Augment(SettingsSection):
     elastic: float = Field(default=0.03, ge=0, le=0.2)
     """How far patches are bent: the standard deviation of the displacement, as a fraction of the patch's side."""
     intensity: Annotated[float, Field(ge=0, le=3)] | None = None
-    """Strength of noise, blur, brightness, contrast and gamma; half for unlabelled patches. 1.6 or 0.5 if empty."""
+    """Strength of noise, blur, contrast and the like, or 0 for none. If empty, 1.6, or 0.5 for many lesion scans."""
     flips: Annotated[tuple[Literal["x", "y", "z"], ...], CommaSeparated] = ()
     """Axes to mirror. Leave out x if labels tell left from right."""
 

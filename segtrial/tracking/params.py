@@ -27,7 +27,7 @@ def log_preparation(log: RunLog, prepared: PreparedRun) -> None:
         settings = settings.model_copy(update={"keep_largest": kept, "organs": card.organs})
     digests = {"data.digest": prepared.data.digest, "split.digest": split.digest()}
     counts = {f"cases.{part}": count for part, count in case_counts(split, recipe.method).items()}
-    log.params(as_params(settings) | digests | counts)
+    log.params(as_params(settings) | digests | counts | {"least_ml": str(card.least_ml)})
     log.files({"settings.yaml": to_yaml(settings), "split.json": json.dumps(split.names(), indent=1)})
     if locator := card.locator:
         log.params(

@@ -103,7 +103,7 @@ def train_locator_stage(
         # A slow start must still leave the second stage something to learn in.
         rest = Budget(minutes=max(recipe.budget.minutes - seconds / 60, rest.amount / 2))
     refining = None
-    if _needs_refining(placed, card) and split.unlabelled and rest.steps != 1:
+    if recipe.request.one_organ and _needs_refining(placed, card) and split.unlabelled and rest.steps != 1:
         refining, rest = rest.split(_REFINING_FRACTION * rest.amount)
     boxed = [_cut(unlabelled[index], box_between(*box)) for index, box in placed.boxes.items() if box]
     return LocatorOutcome(
@@ -148,8 +148,10 @@ def _place_boxes(locator: Locator, cases: Sequence[PreparedCase], recipe: Recipe
         )
     if lost := [cases[index].facts.name for index, box in boxes.items() if box is None]:
         # A box on a look-alike would teach the second stage that this is the organ.
-        outcome = "they are not used" if any(boxes.values()) else "the run learns from the labelled scans alone"
-        logger.warning("The locator is unsure where the structures are in %s, so %s.", first_few(lost), outcome)
+        outcome = "leaves them out" if any(boxes.values()) else "learns from the labelled scans alone"
+        logger.warning(
+            "The locator is unsure where the structures are in %s, so the second stage %s.", first_few(lost), outcome
+        )
     return PlacedBoxes(boxes=boxes, seconds=time.perf_counter() - started)
 
 

@@ -91,7 +91,7 @@ def resolve(
         locator=_locator(plan, data, ancestor) if box_mm else None,
         ct=tuple(ct),
         kinds=kinds,
-        inputs=_inputs_digest(fixed.model_copy(update={"method": method}), data, ancestor),
+        inputs=_inputs_digest(fixed.model_copy(update={"method": method}), data, ancestor, plan),
     )
 
 
@@ -172,11 +172,12 @@ def _locator(plan: Plan, data: RunData, ancestor: SavedModel | None) -> Plan:
     return coarse.with_keep_negative(plan.resampling.keep_negative)
 
 
-def _inputs_digest(fixed: Settings, data: RunData, ancestor: SavedModel | None) -> str:
-    """Hash a run's data, split, settings, plug-ins and ancestor.
+def _inputs_digest(fixed: Settings, data: RunData, ancestor: SavedModel | None, plan: Plan) -> str:
+    """Hash a run's data, split, settings, plug-ins and starting weights.
 
     Settings at their defaults are left out, so that adding a setting to segtrial changes no digest.
     """
     values = fixed.model_dump(mode="json", exclude_defaults=True, exclude={"plugins", "start_from"})
     weights = [ancestor.content()] if ancestor else []
+    weights += [plan.network.pretrained.sha256] if plan.network.pretrained else []
     return digest(data.digest, data.split.digest(), values, plugin_digest(fixed), *weights)

@@ -178,6 +178,8 @@ class TrainedRun:
     """Of all stages, as `steps` is."""
     epochs: tuple[Epoch, ...]
     """Those of the stage that draws the mask."""
+    refining_seconds: float = 0.0
+    """The part of `locating_seconds` that came after that stage."""
 
     @property
     def locating_seconds(self) -> float:

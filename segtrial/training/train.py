@@ -66,12 +66,15 @@ def _train(prepared: PreparedRun, folder: Path, listener: Listener) -> TrainedRu
         done = fit(
             learner, patches, checkpoint, listening, curve, len(curve.cases), ForegroundSearch(patches, learner.teacher)
         )
+    before = first.seconds
     first = refine_locator(prepared, first, segmenter, folder / LOCATOR_FOLDER, listener)
     steps, seconds = first.steps + done.step, first.seconds + done.train_seconds
     logger.info("Trained %s for %d steps in %.0f seconds.", recipe.method, steps, seconds)
     card = finished_card(prepared, predictor, first.locator)
     with_sample_logits(SavedModel.of_stages(card, learner.weights(), first.model)).write(folder / MODEL_FOLDER)
-    return TrainedRun(prepared, folder / MODEL_FOLDER, card.keep_largest, steps, seconds, done.epochs)
+    return TrainedRun(
+        prepared, folder / MODEL_FOLDER, card.keep_largest, steps, seconds, done.epochs, first.seconds - before
+    )
 
 
 @contextmanager

@@ -108,7 +108,9 @@ def test_of_two_equal_finds_the_one_in_the_usual_place_is_kept_with_a_warning():
 def test_a_lesion_far_from_the_organ_is_not_boxed_away():
     lesion = LOOK_ALIKE
     chosen = choose_box(
-        find(volume(lesion, ORGAN)), lambda box: BoxVerdict(holding(ORGAN)(box), holding(lesion)(box) > 0), None
+        find(volume(lesion, ORGAN)),
+        lambda box: BoxVerdict(holding(ORGAN)(box), np.argwhere(volume(lesion)[box]) + corners(box)[0]),
+        None,
     )
     assert chosen.note == locating.DISTANT_LESION
     expected = (volume(ORGAN) + 2 * volume(lesion)).astype(int)
@@ -116,15 +118,22 @@ def test_a_lesion_far_from_the_organ_is_not_boxed_away():
     seen = expected + volume(np.s_[26:32, 22:25, 2:38], np.s_[37:39, 30:42, 22:34]).astype(int)
     segment = segmenting(np.eye(3, dtype=np.float32)[seen])
     search, scores = outline(segment, chosen, SHAPE, SPACING, [1])
-    slabs = on_whole_grid(*with_distant_lesions(search, scores, segment, [1]), SHAPE, 3)
+    slabs = on_whole_grid(*with_distant_lesions(search, scores, segment, SHAPE, SPACING, [1]), SHAPE, 3)
     np.testing.assert_array_equal(np.concatenate(list(slabs), axis=2).argmax(-1), expected)
 
 
 def test_the_locator_confirms_only_a_lesion_that_it_marks_itself():
     locator = Locator(None, Resampling(spacing=(4, 4, 4)), (40, 40, 40), lambda coarse: coarse[..., 0] > 0.5)
     voxels = volume(LOOK_ALIKE)[..., None]
-    assert locator.sees_lesion_at(np.array([[10, 10, 10], [51, 30, 33]]), voxels, SPACING)
-    assert not locator.sees_lesion_at(np.array([[10, 10, 10], [52, 30, 33]]), voxels, SPACING)
+    points = np.array([[10, 10, 10], [51, 30, 33], [52, 30, 33]])
+    assert locator.confirmed_lesions(points, voxels, SPACING).tolist() == [[51, 30, 33]]
+
+
+def test_a_lesion_that_the_chosen_box_holds_too_is_not_distant():
+    chosen = choose_box(
+        find(volume(LOOK_ALIKE, ORGAN)), lambda box: BoxVerdict(holding(ORGAN)(box), np.array([[10, 10, 10]])), None
+    )
+    assert (chosen.note, chosen.lesion_boxes) == (None, ())
 
 
 def test_a_lone_find_is_not_judged_and_not_in_doubt():

@@ -92,7 +92,7 @@ def test_unlabelled_patches_are_drawn_where_the_teacher_found_something(data, wo
 
 def test_with_many_cases_augmentation_starts_gently(data, workspace):
     *_, patches = set_up(write_cases(data, 100), workspace, tiny(fold="all", spacing=None))
-    shares = [patches._augment_for(sample).spatial_share for sample in (0, 1500, 4000, 10**6)]
+    shares = [0.9 * patches._strength(sample) for sample in (0, 1500, 4000, 10**6)]
     assert shares == pytest.approx([0.18, 0.45, 0.9, 0.9])
 
 
