@@ -23,8 +23,11 @@ _RIVAL, _MOST_BOXES, _COVERED = 0.2, 3, 0.75
 """Pieces over this probability get further boxes, up to this many, unless this much of them is in an earlier one."""
 _LEAST_RIVAL, _SERIOUS_RIVAL = 0.03, 0.25
 """As fractions of the main find's voxels: the least that gets a box, and the least that puts the main find in doubt."""
-_TIE, _CLOSE = 0.02, 0.15
-"""Boxes whose confidences differ by less than the first are equal, and by less than the second worth a warning."""
+_TIE, _CLOSE = 0.05, 0.15
+"""Boxes whose confidences differ by less than the first are equal, and by less than the second worth a warning.
+
+Two copies of the same anatomy differ by up to the first, as the windows fall differently on them.
+"""
 _WIDENINGS, _WIDENING = 2, 0.25
 _SLAB_DEPTH = 16
 

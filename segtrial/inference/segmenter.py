@@ -34,7 +34,7 @@ from segtrial.inference.locating import (
 from segtrial.inference.restore import restore_slabs
 from segtrial.inference.shortcuts import near_foreground, not_air
 from segtrial.inference.windows import Output, WindowGrid, blend, flip_averaged
-from segtrial.models.card import ModelCard
+from segtrial.models.card import SURE_LESION, ModelCard
 from segtrial.models.loading import Model, read_model
 from segtrial.models.predictors import DevicePredictor, Predictor
 from segtrial.models.saved import SavedModel
@@ -92,8 +92,9 @@ class Segmenter:
 
     def classes(self, voxels: np.ndarray, facts: ImageFacts, on_search: OnSearch | None = None) -> np.ndarray:
         """The post-processed (x, y, z) class map on the scan's original grid."""
-        classes = self.raw_classes(voxels, facts, on_search)
-        self.post_process(classes, facts)
+        certainty = Certainty(self.card.labels) if self.card.least_ml else None
+        classes = self.raw_classes(voxels, facts, on_search, certainty)
+        self.post_process(classes, facts, [certainty] if certainty else [])
         return classes
 
     def raw_classes(
@@ -301,12 +302,21 @@ class Segmenter:
         grid = WindowGrid(normalise(voxels, own, normalisation), self.roi, window.overlap, padding)
         return grid, not_air(grid) if window.skip_air else np.ones(grid.shape, bool)
 
-    def post_process(self, classes: np.ndarray, facts: ImageFacts) -> dict[int, float]:
-        """Change the class map in place, and return the ml that were taken from each label, by its mask value."""
+    def post_process(
+        self, classes: np.ndarray, facts: ImageFacts, certainties: Sequence[Certainty]
+    ) -> dict[int, float]:
+        """Change the class map in place, and return the ml that were taken from each label, by its mask value.
+
+        `certainties` are those of the models that drew it, and are needed only if the card has a `least_ml`.
+        """
         card, voxel_ml = self.card, math.prod(facts.spacing) / 1000
         chosen = card.class_indices(card.keep_largest)
         removed = keep_largest_clusters(classes, chosen, facts.spacing) if chosen else {}
-        least = {index: ml / voxel_ml for value, ml in card.least_ml.items() for index in card.class_indices([value])}
+        least = {
+            index: card.least_ml[card.labels[index - 1].value] / voxel_ml
+            for index in card.class_indices(list(card.least_ml))
+            if all(each.highest(index) < SURE_LESION for each in certainties)
+        }
         removed |= clear_small_classes(classes, least)
         return {card.labels[index - 1].value: count * voxel_ml for index, count in removed.items()}
 

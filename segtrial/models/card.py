@@ -16,6 +16,9 @@ from segtrial.storage.records import Stored
 
 Range = tuple[float, float]
 
+SURE_LESION = 0.9
+"""A lesion that has this probability in any voxel is kept, however small it is."""
+
 
 class Stage(Frozen):
     """One network, with the grid and intensities that it sees and the windows in which it is run."""
@@ -53,7 +56,7 @@ class ModelCard(Stored):
     keep_largest: tuple[int, ...]
     """Mask values for which post-processing keeps only the largest cluster."""
     least_ml: dict[int, float] = {}
-    """By a lesion's mask value: post-processing clears a scan in which less than this is predicted in all."""
+    """By a lesion's mask value: post-processing clears a scan in which less is predicted in all, none of it sure."""
     usual_spacing: tuple[float, ...]
     """The training scans' median voxel size in mm. An array that comes without an affine is taken to have it."""
     spacing_range: tuple[Range, ...]

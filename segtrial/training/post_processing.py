@@ -13,7 +13,7 @@ from segtrial.data.splits import training_hashes
 from segtrial.inference.locating import Locator
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
-from segtrial.models.card import ModelCard
+from segtrial.models.card import SURE_LESION, ModelCard
 from segtrial.models.predictors import Predictor
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
@@ -46,7 +46,8 @@ def describe_post_processing(card: ModelCard, request: Settings) -> str:
     names = first_few([f"'{label.name}'" for label in card.labels if label.value in card.keep_largest])
     steps = [f"keeps only the largest cluster of {names}"] if names else []
     steps += [
-        f"removes '{label.name}' from a scan with under {card.least_ml[label.value]:.2g} ml of it in all"
+        f"removes '{label.name}' from a scan with under {card.least_ml[label.value]:.2g} ml of it in all, "
+        f"if no voxel's probability reaches {SURE_LESION}"
         for label in card.labels
         if label.value in card.least_ml
     ]

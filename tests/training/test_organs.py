@@ -9,6 +9,7 @@ from segtrial.comparison.shared_plans import plan_comparison
 from segtrial.data.labels import choose_labels
 from segtrial.data.organs import Occurrence, judge, label_kinds
 from segtrial.data.scans import read_image
+from segtrial.inference.segmenter import Segmenter
 from segtrial.prediction.one_scan import load_scan, predict_scan
 from segtrial.prediction.predict import predict_files
 from segtrial.training.post_processing import finished_card
@@ -153,17 +154,24 @@ def test_many_scans_of_a_lesion_get_gentle_changes_of_intensity(data, workspace,
     assert set_up(lesion_cohort(data, scans, 0), workspace, settings(**changes))[3].intensity == intensity
 
 
-def test_specks_are_cleared_and_reported_only_in_a_scan_that_has_nothing_larger(data, workspace, tmp_path):
+def test_specks_are_cleared_and_reported_only_if_unsure_and_in_a_scan_that_has_nothing_larger(
+    data, workspace, tmp_path
+):
     _, _, card, _ = set_up(lesion_cohort(data, 20, 3), workspace, settings())
     speck = cubes(FAR_APART[0], side=2)
     beside_a_lesion = speck | cubes(FAR_APART[1])
 
-    def predicted(model, mask):
-        models = [thresholding(model, level=10)]
+    def predicted(model, mask, highest=0.85):
+        def predictor(windows):
+            marked = np.where(windows > 10, highest, 0).astype(np.float32)
+            return np.concatenate([1 - marked, marked], axis=-1)
+
+        models = [Segmenter(model, predictor)]
         return predict_scan(models, load_scan(models, read_image([write(tmp_path, "new", mask, labelled=False)])))
 
     cleared, kept = predicted(card, speck), predicted(card, beside_a_lesion)
     assert (cleared.mask.any(), cleared.removed_ml) == (False, pytest.approx({1: 1.728}))
+    np.testing.assert_array_equal(predicted(card, speck, highest=0.95).mask, speck)
     np.testing.assert_array_equal(kept.mask, beside_a_lesion)
     np.testing.assert_array_equal(predicted(card.post_processing([]), speck).mask, speck)
 
