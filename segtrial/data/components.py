@@ -1,6 +1,6 @@
-"""Find and remove parts of a mask. Its clusters are its connected components, joined across small gaps."""
+"""Find the clusters of a mask, which are its connected components joined across small gaps."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from scipy import ndimage
@@ -54,35 +54,18 @@ def keep_largest_clusters(classes: np.ndarray, indices: Iterable[int], spacing: 
     classes = classes[_widened(box)]
     for index in indices:
         mask = classes == index
-        if count := _erase(classes, mask & ~largest_cluster(mask, spacing), index):
-            removed[index] = count
-    return removed
-
-
-def clear_small_classes(classes: np.ndarray, least_voxels: Mapping[int, float]) -> dict[int, int]:
-    """Remove, in place, each of these classes that has fewer voxels in all. They take the class around them.
-
-    Returns the number of voxels that each class lost, if it lost any.
-    """
-    removed: dict[int, int] = {}
-    for index, least in least_voxels.items():
-        if 0 < np.count_nonzero(mask := classes == index) < least:
-            removed[index] = _erase(classes, mask, index)
-    return removed
-
-
-def _erase(classes: np.ndarray, unwanted: np.ndarray, index: int) -> int:
-    """Give each unwanted piece of one class the commonest class among its neighbours, and count the voxels."""
-    if (box := bounding_box(unwanted)) is None:
-        return 0
-    near, unwanted = classes[_widened(box)], unwanted[_widened(box)]
-    near[unwanted] = 0
-    if ((near != 0) & (near != index)).any():
-        pieces = ndimage.label(unwanted)[0]
+        stray = mask & ~largest_cluster(mask, spacing)
+        if (own := bounding_box(stray)) is None:
+            continue
+        near, stray = classes[_widened(own)], stray[_widened(own)]
+        near[stray], removed[index] = 0, int(np.count_nonzero(stray))
+        if not ((near != 0) & (near != index)).any():
+            continue
+        pieces = ndimage.label(stray)[0]
         for number, place in enumerate(map(_widened, ndimage.find_objects(pieces)), start=1):
             piece = pieces[place] == number
             near[place][piece] = np.bincount(near[place][ndimage.binary_dilation(piece) & ~piece], minlength=1).argmax()
-    return int(np.count_nonzero(unwanted))
+    return removed
 
 
 def _widened(box: Sequence[slice]) -> tuple[slice, ...]:

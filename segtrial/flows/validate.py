@@ -64,8 +64,7 @@ def validate_flow(
         names = [case.name for case in cases]
         with model_run(store, experiment, "validate", model, survey, left_out, meter) as (log, url):
             log.params({"keep_largest": list(card.keep_largest), "cases.validation": len(names)})
-            log.params({"least_ml": card.least_ml})
-            scores = evaluate(folder, survey_path, names, window.on(card.window), tolerance_mm, log, keep_largest)
+            scores = evaluate(folder, survey_path, names, window.on(card.window), tolerance_mm, log, card.keep_largest)
             result = ValidateResult(**score_fields(scores), run_id=log.run_id, run_url=url, left_out=left_out)
             describe_run(log, page := validation_page(result, model, survey.dataset.source.name))
         show_summary(page, url)

@@ -57,10 +57,6 @@ class Certainty:
         self._total += total
         self._highest = np.maximum(self._highest, sums[:, 3].max(axis=0))
 
-    def highest(self, class_index: int) -> float:
-        """The highest probability of a class in any voxel. With regions, that of the tightest one that holds it."""
-        return float(self._highest[self._members[class_index] > 0].min(initial=1))
-
     def expected_dice(self, index: int, fraction: float) -> float:
         """The Dice that a mask would have if the probabilities were true.
 

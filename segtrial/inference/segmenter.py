@@ -12,7 +12,7 @@ import numpy as np
 
 from segtrial.data.boxes import corners
 from segtrial.data.cache import model_spacing
-from segtrial.data.components import clear_small_classes, keep_largest_clusters
+from segtrial.data.components import keep_largest_clusters
 from segtrial.data.facts import ImageFacts
 from segtrial.data.geometry import Box
 from segtrial.data.intensity import Intensity, background, describe, normalise
@@ -34,7 +34,7 @@ from segtrial.inference.locating import (
 from segtrial.inference.restore import restore_slabs
 from segtrial.inference.shortcuts import near_foreground, not_air
 from segtrial.inference.windows import Output, WindowGrid, blend, flip_averaged
-from segtrial.models.card import SURE_LESION, ModelCard
+from segtrial.models.card import ModelCard
 from segtrial.models.loading import Model, read_model
 from segtrial.models.predictors import DevicePredictor, Predictor
 from segtrial.models.saved import SavedModel
@@ -92,9 +92,8 @@ class Segmenter:
 
     def classes(self, voxels: np.ndarray, facts: ImageFacts, on_search: OnSearch | None = None) -> np.ndarray:
         """The post-processed (x, y, z) class map on the scan's original grid."""
-        certainty = Certainty(self.card.labels) if self.card.least_ml else None
-        classes = self.raw_classes(voxels, facts, on_search, certainty)
-        self.post_process(classes, facts, [certainty] if certainty else [])
+        classes = self.raw_classes(voxels, facts, on_search)
+        self.post_process(classes, facts)
         return classes
 
     def raw_classes(
@@ -302,23 +301,12 @@ class Segmenter:
         grid = WindowGrid(normalise(voxels, own, normalisation), self.roi, window.overlap, padding)
         return grid, not_air(grid) if window.skip_air else np.ones(grid.shape, bool)
 
-    def post_process(
-        self, classes: np.ndarray, facts: ImageFacts, certainties: Sequence[Certainty]
-    ) -> dict[int, float]:
-        """Change the class map in place, and return the ml that were taken from each label, by its mask value.
-
-        `certainties` are those of the models that drew it, and are needed only if the card has a `least_ml`.
-        """
-        card, voxel_ml = self.card, math.prod(facts.spacing) / 1000
-        chosen = card.class_indices(card.keep_largest)
+    def post_process(self, classes: np.ndarray, facts: ImageFacts) -> dict[int, float]:
+        """Change the class map in place, and return the ml that were taken from each label, by its mask value."""
+        chosen = self.card.class_indices(self.card.keep_largest)
         removed = keep_largest_clusters(classes, chosen, facts.spacing) if chosen else {}
-        least = {
-            index: card.least_ml[card.labels[index - 1].value] / voxel_ml
-            for index in card.class_indices(list(card.least_ml))
-            if all(each.highest(index) < SURE_LESION for each in certainties)
-        }
-        removed |= clear_small_classes(classes, least)
-        return {card.labels[index - 1].value: count * voxel_ml for index, count in removed.items()}
+        voxel_ml = math.prod(facts.spacing) / 1000
+        return {self.card.labels[index - 1].value: count * voxel_ml for index, count in removed.items()}
 
     def require_channels(self, facts: ImageFacts, file: str) -> None:
         if len(facts.channels) != self.card.channels:

@@ -16,9 +16,6 @@ from segtrial.storage.records import Stored
 
 Range = tuple[float, float]
 
-SURE_LESION = 0.9
-"""A lesion that has this probability in any voxel is kept, however small it is."""
-
 
 class Stage(Frozen):
     """One network, with the grid and intensities that it sees and the windows in which it is run."""
@@ -55,8 +52,6 @@ class ModelCard(Stored):
     """The axes that training mirrored."""
     keep_largest: tuple[int, ...]
     """Mask values for which post-processing keeps only the largest cluster."""
-    least_ml: dict[int, float] = {}
-    """By a lesion's mask value: post-processing clears a scan in which less is predicted in all, none of it sure."""
     usual_spacing: tuple[float, ...]
     """The training scans' median voxel size in mm. An array that comes without an affine is taken to have it."""
     spacing_range: tuple[Range, ...]
@@ -117,11 +112,11 @@ class ModelCard(Stored):
         return self.model_copy(update={"stages": (*self.stages[:-1], self.stages[-1].model_copy(update=changes))})
 
     def post_processing(self, keep_largest: Sequence[int]) -> Self:
-        """The card whose only post-processing is to keep these mask values' largest clusters."""
+        """The card with only these mask values' largest clusters kept."""
         values = [label.value for label in self.labels]
         if unknown := sorted(set(keep_largest) - set(values)):
             raise InputError(f"keep_largest names {unknown}, but the model's labels have the values {values}.")
-        return self.model_copy(update={"keep_largest": tuple(keep_largest), "least_ml": {}})
+        return self.model_copy(update={"keep_largest": tuple(keep_largest)})
 
     def caveats(self) -> list[str]:
         """What a reader of this model's scores should know."""

@@ -64,7 +64,7 @@ def predict_scan(models: Sequence[Segmenter], loaded: LoadedScan, probabilities:
         classes = restore_classes(scores, facts.shape)
     else:
         classes = first.raw_classes(loaded.voxels[0], facts, searches.append, certainties[0])
-    removed_ml = first.post_process(classes, facts, certainties)
+    removed_ml = first.post_process(classes, facts)
     messages = [message for model in models for message in model.unfamiliar(facts)]
     member = "for one model of the ensemble, " if models[1:] else ""
     messages += [member + search.note for search in searches if search.note]

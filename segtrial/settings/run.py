@@ -105,7 +105,7 @@ class Settings(Frozen):
     one_organ: bool = True
     """If all labels are organs that lie together, count voxels far from them in unlabelled scans as background."""
     keep_largest: Annotated[tuple[Count, ...], CommaSeparated] | None = None
-    """Post-process only by keeping the largest cluster of each of these mask values. Decided for you if empty."""
+    """Mask values for which post-processing keeps only the largest cluster. The organs if empty."""
     optimiser: Literal["muon", "adamw"] = "muon"
     """The optimiser of the hidden layers' kernels. All other weights use AdamW."""
     learning_rate: Positive = 4e-3

@@ -22,12 +22,10 @@ def log_preparation(log: RunLog, prepared: PreparedRun) -> None:
     settings = settings.model_copy(update={"augment": settings.augment.model_copy(update={"intensity": intensity})})
     # What tuning cases or predictions will settle stays empty.
     if not (settings.tuning_cases or any(each.undecided for each in recipe.kinds)):
-        # Naming the labels in keep_largest would turn a lesion's least volume off.
-        kept = None if card.least_ml else card.keep_largest
-        settings = settings.model_copy(update={"keep_largest": kept, "organs": card.organs})
+        settings = settings.model_copy(update={"keep_largest": card.keep_largest, "organs": card.organs})
     digests = {"data.digest": prepared.data.digest, "split.digest": split.digest()}
     counts = {f"cases.{part}": count for part, count in case_counts(split, recipe.method).items()}
-    log.params(as_params(settings) | digests | counts | {"least_ml": str(card.least_ml)})
+    log.params(as_params(settings) | digests | counts)
     log.files({"settings.yaml": to_yaml(settings), "split.json": json.dumps(split.names(), indent=1)})
     if locator := card.locator:
         log.params(

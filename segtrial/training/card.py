@@ -22,10 +22,6 @@ from segtrial.training.records import Recipe, RunData
 
 logger = logging.getLogger(__name__)
 _AT_EDGE_FRACTION = 0.2
-_ENOUGH_WITH_LESION, _ENOUGH_WITHOUT = 20, 3
-"""The masks that it takes to show how little of a lesion a scan can have, and that some scans have none."""
-_LEAST_OF_SMALLEST = 0.5
-"""Of 20 masks or more, few new ones are below the smallest. This leaves room for a lesion that is only half found."""
 
 
 def make_card(recipe: Recipe, data: RunData, cache: Cache) -> ModelCard:
@@ -46,7 +42,6 @@ def make_card(recipe: Recipe, data: RunData, cache: Cache) -> ModelCard:
         labels=cache.labels,
         flips=settings.augment.flips,
         keep_largest=organs if settings.keep_largest is None else settings.keep_largest,
-        least_ml=dict(_least_ml(split.labelled, cache.labels, organs)) if settings.keep_largest is None else {},
         usual_spacing=np.median([case.image.spacing for case in seen], axis=0).tolist(),
         spacing_range=np.stack([spacings.min(axis=0), spacings.max(axis=0)], axis=1).tolist(),
         contrast_range=np.stack([spreads.min(axis=0), spreads.max(axis=0)], axis=1).tolist(),
@@ -89,18 +84,6 @@ def _normalisation(labelled: Sequence[PreparedCase], ct: Sequence[bool]) -> Norm
         shared_window([fit_window(sample[:, channel]) for sample in by_label]) if is_ct else None
         for channel, is_ct in enumerate(ct)
     )
-
-
-def _least_ml(
-    labelled: Sequence[CaseFacts], labels: LabelEncoding, organs: Sequence[int]
-) -> Iterator[tuple[int, float]]:
-    """For each lesion that some scans lack, the volume under which a scan's marks are taken to be false."""
-    whole = [case for case in labelled if case.mask and case.mask.known_fraction == 1]
-    for label in labels:
-        present = [volume for volume in _volumes(labelled, label) if volume]
-        absent = _volumes(whole, label).count(0)
-        if label.value not in organs and len(present) >= _ENOUGH_WITH_LESION and absent >= _ENOUGH_WITHOUT:
-            yield label.value, _LEAST_OF_SMALLEST * min(present)
 
 
 def _usual(labelled: Sequence[CaseFacts], labels: LabelEncoding) -> Iterator[tuple[int, LabelStatistics]]:

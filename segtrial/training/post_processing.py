@@ -13,7 +13,7 @@ from segtrial.data.splits import training_hashes
 from segtrial.inference.locating import Locator
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
-from segtrial.models.card import SURE_LESION, ModelCard
+from segtrial.models.card import ModelCard
 from segtrial.models.predictors import Predictor
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
@@ -44,14 +44,7 @@ def finished_card(prepared: PreparedRun, predictor: Predictor, locator: Locator 
 
 def describe_post_processing(card: ModelCard, request: Settings) -> str:
     names = first_few([f"'{label.name}'" for label in card.labels if label.value in card.keep_largest])
-    steps = [f"keeps only the largest cluster of {names}"] if names else []
-    steps += [
-        f"removes '{label.name}' from a scan with under {card.least_ml[label.value]:.2g} ml of it in all, "
-        f"if no voxel's probability reaches {SURE_LESION}"
-        for label in card.labels
-        if label.value in card.least_ml
-    ]
-    keeps = f"Post-processing {', and '.join(steps)}" if steps else "There is no post-processing"
+    keeps = f"Post-processing keeps only the largest cluster of {names}" if names else "There is no post-processing"
     if request.keep_largest is not None:
         return f"{keeps}, as keep_largest says."
     return f"{keeps}, as chosen on the tuning cases." if request.tuning_cases and card.organs else f"{keeps}."
@@ -64,7 +57,7 @@ def choose_post_processing(
     workspace: Workspace,
     locator: Locator | None = None,
 ) -> ModelCard:
-    """Turn post-processing off for each organ whose Dice it lowers on these cases. A lesion's stays as it is."""
+    """Turn post-processing off for each organ whose Dice it lowers on these cases. A lesion never gets any."""
 
     def dice_with(values: tuple[int, ...]) -> dict[int, float]:
         segmenter = Segmenter(card.model_copy(update={"keep_largest": values}), predictor, locator=locator)

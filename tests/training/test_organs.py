@@ -9,7 +9,6 @@ from segtrial.comparison.shared_plans import plan_comparison
 from segtrial.data.labels import choose_labels
 from segtrial.data.organs import Occurrence, judge, label_kinds
 from segtrial.data.scans import read_image
-from segtrial.inference.segmenter import Segmenter
 from segtrial.prediction.one_scan import load_scan, predict_scan
 from segtrial.prediction.predict import predict_files
 from segtrial.training.post_processing import finished_card
@@ -127,53 +126,14 @@ def test_a_box_is_planned_only_for_lesions_that_lie_at_an_organ(data, workspace,
     assert bool(recipe.locator) == two_stages
 
 
-def lesion_cohort(data, with_lesion, healthy):
-    """Lesions of 13.8 ml, and in one scan of 5.8 ml."""
-    for index in range(with_lesion + healthy):
-        mask = cubes(anywhere(index), side=4 if index else 3) if index < with_lesion else cubes()
-        write(data, f"case{index}", mask)
-    return data
-
-
-@pytest.mark.parametrize(
-    ("with_lesion", "healthy", "changes", "least"),
-    [(20, 3, {}, {1: 2.916}), (19, 3, {}, {}), (20, 2, {}, {}), (20, 3, {"keep_largest": []}, {})],
-)
-def test_a_least_volume_needs_many_lesions_and_some_healthy_scans(
-    data, workspace, with_lesion, healthy, changes, least
-):
-    _, _, card, _ = set_up(lesion_cohort(data, with_lesion, healthy), workspace, settings(**changes))
-    assert card.least_ml == pytest.approx(least)
-
-
 @pytest.mark.parametrize(
     ("scans", "changes", "intensity"),
     [(21, {}, 0.5), (20, {}, 1.6), (21, {"organs": [1]}, 1.6), (21, {"augment": {"intensity": 1.6}}, 1.6)],
 )
 def test_many_scans_of_a_lesion_get_gentle_changes_of_intensity(data, workspace, scans, changes, intensity):
-    assert set_up(lesion_cohort(data, scans, 0), workspace, settings(**changes))[3].intensity == intensity
-
-
-def test_specks_are_cleared_and_reported_only_if_unsure_and_in_a_scan_that_has_nothing_larger(
-    data, workspace, tmp_path
-):
-    _, _, card, _ = set_up(lesion_cohort(data, 20, 3), workspace, settings())
-    speck = cubes(FAR_APART[0], side=2)
-    beside_a_lesion = speck | cubes(FAR_APART[1])
-
-    def predicted(model, mask, highest=0.85):
-        def predictor(windows):
-            marked = np.where(windows > 10, highest, 0).astype(np.float32)
-            return np.concatenate([1 - marked, marked], axis=-1)
-
-        models = [Segmenter(model, predictor)]
-        return predict_scan(models, load_scan(models, read_image([write(tmp_path, "new", mask, labelled=False)])))
-
-    cleared, kept = predicted(card, speck), predicted(card, beside_a_lesion)
-    assert (cleared.mask.any(), cleared.removed_ml) == (False, pytest.approx({1: 1.728}))
-    np.testing.assert_array_equal(predicted(card, speck, highest=0.95).mask, speck)
-    np.testing.assert_array_equal(kept.mask, beside_a_lesion)
-    np.testing.assert_array_equal(predicted(card.post_processing([]), speck).mask, speck)
+    for index in range(scans):
+        write(data, f"case{index}", cubes(anywhere(index)))
+    assert set_up(data, workspace, settings(**changes))[3].intensity == intensity
 
 
 def test_tuning_cases_never_turn_post_processing_on_for_a_lesion(data, workspace):
