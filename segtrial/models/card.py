@@ -96,6 +96,15 @@ class ModelCard(Stored):
         """Those of the labels with these mask values."""
         return [index for index, label in enumerate(self.labels, start=1) if label.value in values]
 
+    def sometimes_absent_lesions(self) -> tuple[int, ...]:
+        """The class indices of the lesions that some training masks lacked."""
+        lacked = [
+            region for region in self.labels.scored if (usual := self.usual.get(region.number)) and not usual.always
+        ]
+        return tuple(
+            self.class_indices([value for each in lacked for value in each.values if value not in self.organs])
+        )
+
     @property
     def locator(self) -> Self | None:
         """The first of two stages, as a model of its own."""

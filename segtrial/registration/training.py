@@ -23,7 +23,7 @@ from segtrial.registration.pairs import PairSplit
 from segtrial.registration.planning import plan_grid
 from segtrial.registration.scoring import PairValidator
 from segtrial.registration.volumes import Volumes, has_whole_mask, place_cases
-from segtrial.settings import UNET, Augment, Reading, Registration, Settings
+from segtrial.settings import UNET, Reading, Registration, Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.system.machine import Progress
 from segtrial.training.checkpoint import Checkpoint
@@ -61,9 +61,6 @@ class PreparedRegistration:
 
 def require_supported(settings: Settings, options: Registration, pairing: PairSplit) -> None:
     """Refuse what a registration cannot do, before it leaves a failed run behind."""
-    if settings.augment == Augment(intensity=1.6):
-        # The settings that format 2 logged hold this, which was its default.
-        settings = settings.model_copy(update={"augment": Augment()})
     unused = [name for name, default in Settings() if name not in SETTINGS_USED and getattr(settings, name) != default]
     if settings.network.name != UNET:
         unused.append("network.name")

@@ -59,8 +59,10 @@ class Augment(SettingsSection):
     """Largest relative change of size."""
     elastic: float = Field(default=0.03, ge=0, le=0.2)
     """How far patches are bent: the standard deviation of the displacement, as a fraction of the patch's side."""
-    intensity: Annotated[float, Field(ge=0, le=3)] | None = None
-    """Strength of noise, blur, contrast and the like, or 0 for none. If empty, 1.6, or 0.5 for many lesion scans."""
+    intensity: float = Field(default=1.6, ge=0, le=3)
+    """Strength of noise, blur, brightness, contrast and gamma; half of it for unlabelled patches. 0 turns them off."""
+    lesion_intensity: float = Field(default=0.5, ge=0, le=3)
+    """The most that `intensity` may be if a label is a lesion and over 20 scans are labelled."""
     flips: Annotated[tuple[Literal["x", "y", "z"], ...], CommaSeparated] = ()
     """Axes to mirror. Leave out x if labels tell left from right."""
 

@@ -9,7 +9,6 @@ from segtrial.settings.types import Frozen
 from segtrial.text import format_size
 from segtrial.tracking.outbox import RunLog
 from segtrial.training.cases import case_counts
-from segtrial.training.patches.sampler import intensity_for
 from segtrial.training.plugins_used import plugin_digest, plugin_sources
 from segtrial.training.records import PreparedRun
 
@@ -18,8 +17,6 @@ def log_preparation(log: RunLog, prepared: PreparedRun) -> None:
     """The resolved settings, the split, and the source of the plug-ins."""
     recipe, card, split = prepared.recipe, prepared.card, prepared.data.split
     settings = recipe.as_settings()
-    intensity = intensity_for(settings.augment, card, len(split.labelled))
-    settings = settings.model_copy(update={"augment": settings.augment.model_copy(update={"intensity": intensity})})
     # What tuning cases or predictions will settle stays empty.
     if not (settings.tuning_cases or any(each.undecided for each in recipe.kinds)):
         settings = settings.model_copy(update={"keep_largest": card.keep_largest, "organs": card.organs})

@@ -11,7 +11,7 @@ from segtrial.networks.pretrained import encoder_weights
 from segtrial.networks.runtime import keras, tf
 from segtrial.networks.weights import named_weights, values_of
 from segtrial.plugins.catalogue import find, find_network
-from segtrial.settings import BASELINE
+from segtrial.settings import BASELINE, Settings
 from segtrial.training.ancestry import inherited_weights
 from segtrial.training.base_learner import BaseLearner, MetricColumns
 from segtrial.training.guards import checked_logits, checked_losses
@@ -61,6 +61,7 @@ class Learner(BaseLearner):
             classes=self._card.labels.classes,
             unlabelled_weight=self._recipe.request.unlabelled_weight,
             loss=checked_losses(find("loss", self._recipe.loss)),
+            absent_lesions=self._card.sometimes_absent_lesions() if self._recipe.loss == Settings().loss else (),
         )
         # The teacher has drawn no masks yet, or the locator has placed no box that it is sure of.
         lacks_patches = (self._method.unlabelled or self._method.whole_masks) and not group.views.shape[1]

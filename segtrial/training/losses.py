@@ -8,6 +8,7 @@ from segtrial.training.patches.interpolation import UNKNOWN
 _SMOOTHING_VOXELS = 1.0
 _LOG_DICE_WEIGHT = 0.15
 """The weight of -log(Dice), which is added to 1 - Dice. Used alone, it slows the first hundred steps."""
+_FALSE_LESION_WEIGHT = 0.05
 _LEAST_FOREGROUND = 0.002
 _MASKED_LOGIT = -1e4
 """A logit whose probability is 0, and whose product with a target of 0 is still finite."""
@@ -50,6 +51,19 @@ def _cross_entropy_and_dice(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Ten
     voxels = tf.maximum(tf.reduce_sum(valid), 1.0)
     cross_entropy = -tf.reduce_sum(tf.reduce_sum(targets * log_probabilities, axis=0)) / voxels
     return cross_entropy, dice, tf.reduce_sum(targets, axis=1)[1:] > 0
+
+
+@fused
+def false_lesion_loss(logits: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor, lesions: tuple[int, ...]) -> tf.Tensor:
+    """Punish these classes' probabilities in each patch that lacks them, by the logarithm of their sum.
+
+    Dice ignores such a patch, and cross-entropy hardly notices a few voxels. A logarithm is steepest for the last ones.
+    """
+    probabilities, losses = softmax(logits), []
+    for index in lesions:
+        marked, drawn = (tf.reduce_sum(each[..., index] * valid, [1, 2, 3]) for each in (probabilities, targets))
+        losses.append(tf.where(drawn == 0, tf.math.log1p(marked), 0.0))
+    return _FALSE_LESION_WEIGHT * tf.reduce_mean(losses)
 
 
 @fused

@@ -12,8 +12,7 @@ from tests.stored.write import write_small_phantoms
 def test_functions_attributes_deployments_flags_and_settings_are_all_still_there():
     promised = {line for line in recorded("surface") if not line.startswith(surface.OBSERVED)}
     # Each break has its upgrade step in the changelog.
-    changed = ["default augment.intensity = 1.6", "default empty_slices = background"]
-    assert sorted(promised - set(surface.declared())) == changed
+    assert sorted(promised - set(surface.declared())) == ["default empty_slices = background"]
 
 
 @pytest.mark.long

@@ -11,6 +11,7 @@ from segtrial.data.organs import Occurrence, judge, label_kinds
 from segtrial.data.scans import read_image
 from segtrial.prediction.one_scan import load_scan, predict_scan
 from segtrial.prediction.predict import predict_files
+from segtrial.training.losses import false_lesion_loss
 from segtrial.training.post_processing import finished_card
 from segtrial.training.recipe import resolve
 from tests.support import load, save, set_up, survey, thresholding, tiny
@@ -128,12 +129,29 @@ def test_a_box_is_planned_only_for_lesions_that_lie_at_an_organ(data, workspace,
 
 @pytest.mark.parametrize(
     ("scans", "changes", "intensity"),
-    [(21, {}, 0.5), (20, {}, 1.6), (21, {"organs": [1]}, 1.6), (21, {"augment": {"intensity": 1.6}}, 1.6)],
+    [(21, {}, 0.5), (20, {}, 1.6), (21, {"organs": [1]}, 1.6), (21, {"augment": {"intensity": 0.2}}, 0.2)],
 )
 def test_many_scans_of_a_lesion_get_gentle_changes_of_intensity(data, workspace, scans, changes, intensity):
     for index in range(scans):
         write(data, f"case{index}", cubes(anywhere(index)))
     assert set_up(data, workspace, settings(**changes))[3].intensity == intensity
+
+
+@pytest.mark.parametrize(("healthy", "changes", "punished"), [(1, {}, (1,)), (0, {}, ()), (1, {"organs": [1]}, ())])
+def test_false_marks_are_punished_only_for_a_lesion_that_some_scans_lack(data, workspace, healthy, changes, punished):
+    for index in range(3):
+        write(data, f"case{index}", cubes(anywhere(index)))
+    if healthy:
+        write(data, "healthy", 2 * cubes(anywhere(9)))
+    card = set_up(data, workspace, settings(labels={"spot": [1]}, **changes))[2]
+    assert card.sometimes_absent_lesions() == punished
+
+
+def test_only_the_known_voxels_of_a_patch_without_the_lesion_are_punished():
+    logits, classes, valid = np.zeros((2, 4, 1, 1, 2), "f4"), np.zeros((2, 4, 1, 1), int), np.ones((2, 4, 1, 1), "f4")
+    classes[0, 0], valid[1, :2] = 1, 0
+    loss = false_lesion_loss(logits, np.eye(2, dtype="f4")[classes], valid, (1,))
+    assert float(loss) == pytest.approx(0.05 * np.log(1 + 2 * 0.5) / 2)
 
 
 def test_tuning_cases_never_turn_post_processing_on_for_a_lesion(data, workspace):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from segtrial.networks.runtime import tf
-from segtrial.training.losses import one_hot, segmentation_losses, with_undrawn_as_background
+from segtrial.training.losses import false_lesion_loss, one_hot, segmentation_losses, with_undrawn_as_background
 from segtrial.training.patches.group import Group
 
 Losses = dict[str, tf.Tensor]
@@ -25,12 +25,18 @@ class Context:
     noted: list[tuple[tf.Tensor, ...]] = field(default_factory=list)
     loss: Callable[[tf.Tensor, tf.Tensor, tf.Tensor], Losses] = segmentation_losses
     """The one that the `loss` setting names."""
+    absent_lesions: tuple[int, ...] = ()
+    """The classes that are punished in a labelled patch which lacks them."""
 
     def supervised_losses(self, logits: tf.Tensor, group: Group) -> Losses:
         """Compute the run's loss for the student's logits on `group.images`. What a mask leaves unknown is ignored."""
         if group.partial:
             logits = with_undrawn_as_background(logits, group.classes, group.undrawn)
-        return self.loss(logits, one_hot(group.classes, self.classes), group.valid)
+        targets = one_hot(group.classes, self.classes)
+        losses = self.loss(logits, targets, group.valid)
+        if self.absent_lesions:
+            return losses | {"false_lesions": false_lesion_loss(logits, targets, group.valid, self.absent_lesions)}
+        return losses
 
     def note(self, pseudo: tf.Tensor, logits: tf.Tensor, target: tf.Tensor) -> None:
         """Log figures on the pseudo-labels, the student's logits on unlabelled patches, and the target for those."""

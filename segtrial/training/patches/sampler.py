@@ -27,11 +27,7 @@ _LABELLED, _UNLABELLED, _METHOD = range(3)
 _JITTER, _OVERHANG = 1 / 4, 1 / 8
 _PATCHES_TO_MEMORISE, _HEAD_START = 50, 1000
 _RECENT_SEARCHES = 16
-_INTENSITY, _LESION_INTENSITY, _MANY_SCANS = 1.6, 0.5, 20
-"""A lesion often differs from its surroundings only in brightness, which strong changes hide.
-
-So it gets weak ones, if over this many labelled scans bring variation of their own.
-"""
+_MANY_SCANS = 20
 _UNLABELLED_INTENSITY = 0.5
 """A fraction of `augment.intensity`. Unlabelled scans already differ, and more change only blurs the pseudo-labels."""
 
@@ -51,7 +47,10 @@ class PatchSampler(Feed):
         self.labelled, self.unlabelled = [*map(PatchSource, labelled)], [*map(PatchSource, unlabelled)]
         self.card, self.settings, self.method = card, recipe.request, find_method(recipe.method)
         self._scans = len({case.facts.name for case in labelled})
-        self.intensity = intensity_for(self.settings.augment, card, self._scans)
+        self.intensity = self.settings.augment.intensity
+        if len(card.organs) < len(card.labels) and self._scans > _MANY_SCANS:
+            # A lesion often differs from its surroundings only in brightness, and many scans vary enough by themselves.
+            self.intensity = min(self.intensity, self.settings.augment.lesion_intensity)
         self.patch = np.array(card.plan.patch)
         self._partial = any(case.facts.mask and case.facts.mask.partial for case in labelled)
         complete = [case for case in labelled if not undrawn_classes(case.facts, card.labels).any()]
@@ -171,13 +170,6 @@ class PatchSampler(Feed):
 
     def _rng(self, stream: int, index: int) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, stream, index])
-
-
-def intensity_for(augment: Augment, card: ModelCard, labelled_scans: int) -> float:
-    """The strength of the changes to intensities: the setting, or what suits the labels if that is empty."""
-    if augment.intensity is not None:
-        return augment.intensity
-    return _LESION_INTENSITY if len(card.organs) < len(card.labels) and labelled_scans > _MANY_SCANS else _INTENSITY
 
 
 def _is_recent(index: int, searched: FoundPoints) -> bool:
