@@ -88,9 +88,9 @@ def up(workspace, environment, *flags):
         yield SimpleNamespace(**addresses, process=process, prefect=prefect, workspace=workspace)
 
 
-def artifacts_of(url, flow_run=None):
+def artifacts_of(url, flow_run=None, auth=None):
     """The contents of a flow run's artifacts by their keys. By default, those of the run that started last."""
-    prefect = PrefectApi(f"{url}/")
+    prefect = PrefectApi(f"{url}/", auth)
     flow_run = flow_run or prefect.post("flow_runs/filter", sort="START_TIME_DESC", limit=1)[0]["id"]
     found = prefect.post("artifacts/filter", artifacts={"flow_run_id": {"any_": [flow_run]}})
     # A task that happens to take long also shows its progress, which has no key.

@@ -13,6 +13,7 @@ from segtrial.api.machine import doctor
 from segtrial.api.prediction import predict, tune, validate
 from segtrial.api.records import clean, export, models, rollback, runs
 from segtrial.api.registration import registration_apply, registration_train, registration_validate
+from segtrial.api.reviewing import review, review_app
 from segtrial.api.training import compare, demo, report, resume, retrain, train
 from segtrial.errors import InputError, SegtrialError
 from segtrial.settings import Cluster, Comparison, Reading, Registration, Retraining, Settings, Sweep, WindowChange
@@ -21,6 +22,6 @@ __all__ = [
     "Cluster", "Comparison", "InputError", "Reading", "Registration", "Retraining", "SegtrialError", "Settings",
     "Sweep", "WindowChange",
     "check", "clean", "compare", "demo", "doctor", "download", "export", "init", "models", "predict",
-    "registration_apply", "registration_train", "registration_validate", "report", "resume", "retrain", "rollback",
-    "runs", "score", "train", "tune", "validate",
+    "registration_apply", "registration_train", "registration_validate", "report", "resume", "retrain", "review",
+    "review_app", "rollback", "runs", "score", "train", "tune", "validate",
 ]  # fmt: skip

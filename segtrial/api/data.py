@@ -128,7 +128,8 @@ def init(
     from segtrial.training.recipe import resolve, select_data
 
     recipe, run = resolve(settings, survey, space), select_data(survey, settings, space)
-    reason = choose_stages(run.split, run.labels, recipe.kinds, settings, recipe.budget, space).reason
+    planned = settings.with_network(recipe.plan.network.name)
+    reason = choose_stages(run.split, run.labels, recipe.kinds, planned, recipe.budget, space).reason
     text = explain_plan(recipe.plan, run.split, settings, recipe.budget, recipe.ct, recipe.kinds, reason).encode()
     path = Path(absolute(out or f"{run.source.name}.yaml"))
     if path.is_dir() or (path.exists() and path.read_bytes() != text):

@@ -14,7 +14,7 @@ from segtrial.storage.workspace import Workspace
 from segtrial.text import is_model_uri
 
 if TYPE_CHECKING:
-    from segtrial.prediction.records import Predictions
+    from segtrial.prediction.results import Predictions
     from segtrial.runs.results import ValidateResult
     from segtrial.tuning.candidates import TuneResult
 

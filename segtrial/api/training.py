@@ -31,7 +31,7 @@ DEMO_SETTINGS = {
     "network": {"levels": [{"channels": 16}, {"channels": 32}, {"channels": 48}]},
     "experiment": "demo",
 }
-_DEMO_LABELLED, _DEMO_UNLABELLED = 30, 20
+_DEMO_LABELLED, _DEMO_UNLABELLED = 45, 5
 
 
 def train(data: PathOrText, settings: Settings = Settings(), *, workspace: PathOrText | None = None) -> TrainResult:
@@ -98,7 +98,7 @@ def demo(
     from segtrial.data.phantoms import write_phantoms
 
     data = write_phantoms(
-        Workspace.open(workspace).root / "varied-phantoms", _DEMO_LABELLED, _DEMO_UNLABELLED, varied=True
+        Workspace.open(workspace).root / "demo-phantoms", _DEMO_LABELLED, _DEMO_UNLABELLED, varied=True
     )
     return compare(data, settings or Settings.model_validate(DEMO_SETTINGS), comparison, cluster, workspace=workspace)
 

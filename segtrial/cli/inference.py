@@ -1,5 +1,6 @@
 """`validate`, `tune`, `predict` and `score`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -135,7 +136,8 @@ def predict(
     if flagged := result.least_trusted(flagged=True):
         facts["Flagged"] = f"{len(flagged)} of {len(result.outputs)} case(s)"
     if result.review:
-        facts |= {"Review": str(result.review), "Volumes": str(result.summary)}
+        facts |= {"Volumes": str(result.summary), "Pictures": str(result.review)}
+        facts["Review"] = f"segtrial review {shlex.quote(str(out))}"
     output.show(result, common, [(flagged or result.least_trusted())[:_MOST_SHOWN]], facts)
     return output.report_errors(result.errors)
 

@@ -12,7 +12,7 @@ from importlib import metadata
 
 from cyclopts import App, CycloptsError, Parameter
 
-from segtrial.cli import data, inference, machine, records, registration, service, training
+from segtrial.cli import data, inference, machine, records, registration, review, service, training
 from segtrial.cli.output import print_json
 from segtrial.errors import InputError, SegtrialError, causes, is_disk_full
 from segtrial.system import time_limit
@@ -43,6 +43,7 @@ _COMMANDS: tuple[Callable[..., int | None], ...] = (
     inference.validate,
     inference.tune,
     inference.predict,
+    review.review,
     inference.score,
     service.up,
     service.retrain,

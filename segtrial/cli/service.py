@@ -1,5 +1,6 @@
 """`up`, `retrain`, `rollback`, `export` and `clean`."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -42,6 +43,7 @@ def up(
         facts = {
             "Prefect": addresses.prefect_url,
             "MLflow": addresses.mlflow_url,
+            **{f"Review {name}": url for name, url in addresses.review_urls.items()},
             "Scheduled": ", ".join(addresses.models) or "nothing",
             "To stop": "Ctrl-C",
         }
@@ -64,6 +66,9 @@ def retrain(
     if masks:
         facts |= {"Incoming": masks.headline(), "Review": str(masks.review or "nothing")}
         output.report_errors(masks.errors)
+    if result.reviewed:
+        uses = Counter(each.use for each in result.reviewed)
+        facts["Reviewed"] = ", ".join(f"{count} {use}" for use, count in uses.items())
     output.show(result, common, [masks.least_trusted(flagged=True)] if masks else [], facts)
 
 

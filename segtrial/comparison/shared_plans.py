@@ -1,4 +1,4 @@
-"""The work that the runs of a comparison share: one plan for each fold, variant and box, and one preparation."""
+"""The work that the runs of a comparison share: their plans, and one preparation."""
 
 import logging
 from collections import defaultdict
@@ -61,19 +61,24 @@ def plan_comparison(
         run = RunFolder(workspace.runs / run_identity(recipe))
         if stored := run.stored_recipe():
             # New runs follow those that they are added to, even on a faster machine.
-            shared.setdefault((spec.variant, spec.settings.fold, recipe.plan.box_mm), stored.recipe.plan)
+            shared.setdefault(_sharing(spec, recipe.plan), stored.recipe.plan)
         if run.finished and is_logged(run.read().run_id):
             finished.add(spec.name)
     for hint in hints:
         logger.info("%s", hint)
     planned, seconds = [], {}
     for spec, recipe in resolved:
-        plan = shared.setdefault((spec.variant, spec.settings.fold, recipe.plan.box_mm), recipe.plan)
+        plan = shared.setdefault(_sharing(spec, recipe.plan), recipe.plan)
         planned.append(spec.model_copy(update={"plan": plan, "budget": recipe.budget}))
         if spec.name not in finished:
             cost = find_method(recipe.method).cost
             seconds[spec.name] = expected_seconds(plan, survey.channels, recipe.budget, cost, workspace)
     return PlannedComparison(tuple(planned), seconds, tuple(splits))
+
+
+def _sharing(spec: RunSpec, plan: Plan) -> tuple:
+    """What the runs of one plan have in common. The box and the network follow from a run's labelled scans."""
+    return spec.variant, spec.settings.fold, plan.box_mm, plan.network.name
 
 
 def cases_by_cache(

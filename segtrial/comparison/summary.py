@@ -13,7 +13,7 @@ from segtrial.evaluation.lesions import Detection, rates_over_labels
 from segtrial.evaluation.scores import mean_metrics
 from segtrial.runs.results import Arm, RunSummary, run_name
 from segtrial.settings.types import Frozen
-from segtrial.storage.records import Stored
+from segtrial.storage.records import Stored, same_values
 
 SUMMARY_FILE = "study.json"
 """Where a `ComparisonSummary` is kept, in its folder and in MLflow."""
@@ -34,8 +34,8 @@ def _with_methods_described(old: dict[str, Any]) -> dict[str, Any]:
 class ComparisonSummary(Stored):
     """All that the report shows. MLflow keeps it, so the report can be rebuilt without the data or any plug-in."""
 
-    VERSION = 2
-    MIGRATIONS = {1: _with_methods_described}
+    VERSION = 3
+    MIGRATIONS = {1: _with_methods_described, 2: same_values}
 
     title: str
     command: str
@@ -52,6 +52,7 @@ class ComparisonSummary(Stored):
     runs: tuple[RunSummary, ...]
     failures: tuple[Failure, ...] = ()
     pictures: tuple[Picture, ...] = ()
+    overview: Picture | None = None
 
     def result(self, run_id: str, run_url: str, report: Path) -> CompareResult:
         return CompareResult(
@@ -103,6 +104,11 @@ class ComparisonSummary(Stored):
                 for found in self._against(arm, "variant", dice)
             ),
         ]
+
+    def leading_contrasts(self) -> list[Contrast]:
+        """Those of the methods in the first variant, with the fewest labelled scans."""
+        methods = [each for each in self.contrasts() if each.varies == "method"]
+        return [each for each in methods if (each.variant, each.labelled) == (methods[0].variant, methods[0].labelled)]
 
     def warnings(self) -> list[str]:
         """List each warning once, with the runs that it concerns."""

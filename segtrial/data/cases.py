@@ -43,7 +43,14 @@ class Case(Frozen):
     drawn: tuple[int, ...] | None = None
     """Their values. None if all labels are drawn."""
     predicted_labels: tuple[int, ...] | None = None
-    """For a corrected prediction, the values of the labels that its model knew."""
+    """For a reviewed prediction, the values of the labels that its model knew."""
+    related: tuple[str, ...] = ()
+    """For a reviewed prediction, the names of the data's cases that may be of the same subject."""
+
+    @property
+    def is_reviewed(self) -> bool:
+        """Its mask is a prediction that a person accepted or corrected."""
+        return self.predicted_labels is not None
 
 
 class GivenFold(Frozen):

@@ -53,7 +53,7 @@ class CaseFacts(Stored):
     @property
     def is_reference(self) -> bool:
         """Whether a model may be scored against its mask."""
-        return self.mask is not None and not self.mask.predicted
+        return self.mask is not None and not self.mask.predicted and not self.case.is_reviewed
 
     def without_mask(self) -> "CaseFacts":
         case = self.case.model_copy(update={"label": None, "segments": None})
@@ -78,7 +78,7 @@ def image_facts(scan: Scan, hashed: bool = True) -> ImageFacts:
 def case_facts(case: Case, workspace: Workspace) -> CaseFacts | list[Finding]:
     """The facts of a valid case, or the errors of a bad one. Errors are not cached."""
     # A case's name and subject may change while its files stay the same.
-    files = case.model_dump(exclude={"name", "subject", "channels", "predicted_labels"})
+    files = case.model_dump(exclude={"name", "subject", "channels", "predicted_labels", "related"})
     path = (
         workspace.cache
         / "facts"

@@ -113,8 +113,11 @@ def _inherited(survey: Survey, workspace: Workspace) -> dict[str, int]:
 
 
 def _to_split(survey: Survey) -> Sequence[CaseFacts]:
-    """Return the labelled cases, or all cases if none is labelled, as may happen in registration."""
-    return survey.labelled or survey.cases
+    """Return the labelled cases, or all cases if none is labelled, as may happen in registration.
+
+    No model is scored on a reviewed prediction, so that gets no fold.
+    """
+    return [case for case in survey.labelled if not case.case.is_reviewed] or survey.cases
 
 
 def _keys(case: CaseFacts) -> list[str]:

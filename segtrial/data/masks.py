@@ -13,7 +13,7 @@ from segtrial.data.arrays import read_arrays
 from segtrial.data.canvas import Canvas
 from segtrial.data.cases import Case
 from segtrial.data.findings import Finding
-from segtrial.data.formats import format_by_name
+from segtrial.data.formats import origin_of
 from segtrial.data.geometry import bounding_box
 from segtrial.data.partial import completed, drawn_slices
 from segtrial.data.scans import read_mask, value_counts, voxel_hash
@@ -143,10 +143,10 @@ def empty_mark(case: str, shape: Sequence[int]) -> str:
 
 def is_untouched_prediction(mask: Path, scan: Path | None = None) -> bool:
     """Whether segtrial predicted the mask and nobody has edited it since, by the signature in its header."""
-    origin = format_by_name(mask).module.origin(mask)
+    origin = origin_of(mask)
     if origin == "" and scan:
         # Version 0.1.0 named no model in its signatures. Phantoms name none either, but their scans are signed too.
-        return format_by_name(scan).module.origin(scan) is None
+        return origin_of(scan) is None
     return bool(origin)
 
 

@@ -17,13 +17,15 @@ _FIELD_MM = 64.0
 _ORGAN, _LESION = 1.0, 0.45
 _MOST_TURN, _MOST_BEND = 1.2, 0.02
 """In radians about each axis, and in mm sideways for each square mm along the organ."""
+_RIPPLE_MM, _RIPPLE_HEIGHT = (8, 20), (0.1, 0.45)
 
 
 def make_phantom(seed: int | tuple[int, ...], varied: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """An (x, y, z) image, its mask and their affine, with voxels of 1.6 to 2.6 mm.
 
     `varied` phantoms differ as patients and scanners do, more widely than a few labelled ones can show: in the
-    organ's direction, bend and size, and in noise and shading.
+    organ's direction, bend and size, in noise and shading, and in a ripple like that of a spike in MRI's k-space.
+    No augmentation imitates that ripple, so only other scans can teach a model to ignore it.
     """
     rng = np.random.default_rng(seed)
     spacing = np.array([*[rng.uniform(1.6, 2.2)] * 2, rng.uniform(1.8, 2.6)])
@@ -36,7 +38,7 @@ def make_phantom(seed: int | tuple[int, ...], varied: bool = False) -> tuple[np.
     if varied:
         local = local @ Rotation.from_rotvec(rng.uniform(-1, 1, 3) * _MOST_TURN).as_matrix() / rng.uniform(0.75, 1.1)
         local[..., 1] += rng.uniform(-1, 1) * _MOST_BEND * local[..., 0] ** 2
-        noise, shading = rng.uniform(0.05, 0.45), 0.01
+        noise, shading = rng.uniform(0.05, 0.2), 0.01
     reach = np.linalg.norm(local / radii, axis=-1)
     lesion = np.linalg.norm(local - [rng.uniform(-8, 8), 0, 0], axis=-1) < rng.uniform(7, 8.5)
     mask = np.where(lesion, 2, reach < 1).astype(np.uint8)
@@ -47,6 +49,9 @@ def make_phantom(seed: int | tuple[int, ...], varied: bool = False) -> tuple[np.
         ball = np.linalg.norm(points - free[rng.integers(len(free))], axis=-1) < rng.uniform(5, 7.5)
         image[ball & (reach > 1.2)] = brightness
     image = ndimage.gaussian_filter(image, 0.5) + points @ rng.normal(0, shading, 3) + rng.normal(0, noise, shape)
+    if varied:
+        wave = Rotation.random(rng=rng).apply([2 * np.pi / rng.uniform(*_RIPPLE_MM), 0, 0])
+        image = image + rng.uniform(*_RIPPLE_HEIGHT) * np.sin(points @ wave + rng.uniform(0, 7))
     # A magnitude, as in MRI. With negative values, a noisy phantom would be taken for CT.
     return (np.abs(image + 1) * rng.uniform(200, 600)).astype(np.float32), mask, np.diag([*spacing, 1.0])
 

@@ -99,6 +99,22 @@ def with_segments(
     return dataset.model_copy(update=changes)
 
 
+def segments_by_name(path: Path, names: Mapping[int, str]) -> tuple[Segment, ...] | None:
+    """List the segments of an edited prediction, each with the value that its name has in `names`.
+
+    A segment of another name gets the next free value. None if the file has only numbers.
+    """
+    found = _named_in(path)
+    values = {name_key(name): value for value, name in names.items()}
+    # DICOM cuts a name short, and allows no backslash in it.
+    values = {name_key(" ".join(name.replace("\\", "/").split())[:64]): value for value, name in names.items()} | values
+    # Slicer names the segments of a plain mask after their numbers.
+    if all(name_key(each.name) == f"segment {each.value}" and name_key(each.name) not in values for each in found):
+        return tuple(found) or None
+    free = itertools.count(max(names, default=0) + 1)
+    return tuple(each.model_copy(update={"value": values.get(name_key(each.name)) or next(free)}) for each in found)
+
+
 def _own_segments(case: Case) -> tuple[Segment, ...] | None:
     """List a case's segments, with the values that their files give them. None if the mask has only numbers."""
     assert case.label is not None

@@ -42,12 +42,8 @@ def split_cases(survey: Survey, settings: Settings, workspace: Workspace) -> Spl
     """Hold out the fold, and draw the labelled subset and the tuning cases with the seed."""
     groups = subject_groups(survey.cases)
     held_out = _held_out(survey, settings, workspace)
-    # A held-out scan whose file is bad or whose mask has gone still keeps its subject out of training.
-    names = {*held_out, *survey.dataset.reserved}
-    subjects = {case.subject for case in survey.dataset.cases if case.name in names and case.subject}
-    barred = {groups[case.name] for case in survey.cases if case.name in names or case.case.subject in subjects}
-    usable = _in_usual_units(survey, settings)
-    pool = [case for case in usable if groups[case.name] not in barred]
+    usable, barred = _in_usual_units(survey, settings), _with_their_subjects(survey, held_out)
+    pool = [case for case in usable if case.name not in barred]
     if survey.dataset.folds and settings.fold != "all":
         listed = set(survey.dataset.folds[settings.fold].train)
         pool = [case for case in pool if case.name in listed or not case.mask]
@@ -89,6 +85,20 @@ def split_cases(survey: Survey, settings: Settings, workspace: Workspace) -> Spl
             "no model is scored on those. Correct some of them, or give another --fold.",
         )
     return split
+
+
+def barred_cases(survey: Survey, settings: Settings, workspace: Workspace) -> set[str]:
+    """The names of the cases that no training may see: those of the held-out fold's and the test set's subjects."""
+    return _with_their_subjects(survey, _held_out(survey, settings, workspace))
+
+
+def _with_their_subjects(survey: Survey, held_out: set[str]) -> set[str]:
+    # A held-out scan whose file is bad or whose mask has gone still keeps its subject out of training.
+    names, groups = {*held_out, *survey.dataset.reserved}, subject_groups(survey.cases)
+    subjects = {case.subject for case in survey.dataset.cases if case.name in names and case.subject}
+    barred = {groups[case.name] for case in survey.cases if case.name in names or case.case.subject in subjects}
+    names |= {case.name for case in survey.cases if groups[case.name] in barred}
+    return names | {case.name for case in survey.cases if names.intersection(case.case.related)}
 
 
 def case_hashes(case: CaseFacts) -> set[str]:
@@ -157,7 +167,8 @@ def parted_subjects(survey: Survey, workspace: Workspace) -> Iterator[Finding]:
     """Warn if a subject has labelled scans both in a fold and outside it."""
     groups, members = subject_groups(survey.cases), defaultdict(set)
     for case in survey.labelled:
-        members[groups[case.name]].add(case.name)
+        if not case.case.is_reviewed:
+            members[groups[case.name]].add(case.name)
     if all(len(names) == 1 for names in members.values()):
         return
     folds = {fold: set(names) for fold, names in folds_of(survey, workspace).items()}

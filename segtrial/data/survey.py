@@ -196,7 +196,7 @@ def _case_warnings(cases: Sequence[CaseFacts]) -> Iterator[Finding]:
                 file=str(case.case.images[0]),
                 message=f"is the same scan as {twin.case.images[0]}. They stay on one side of every split.",
             )
-        if case.mask and case.mask.predicted:
+        if case.mask and case.mask.predicted and not case.case.is_reviewed:
             yield Finding(
                 file=str(case.case.label),
                 message="is a prediction of segtrial's that nobody has corrected. It may be learned from, but no "

@@ -1,8 +1,8 @@
 """The slices of a scan that show its structures best, and the part of each that is worth showing."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,6 +21,12 @@ class Slice:
     spacing_mm: np.ndarray
     names: Sequence[str] = ()
     """The labels' names, from class 1 on."""
+    axis: int = 2
+    """The axis that it is cut across."""
+
+    def of_reference(self) -> "Slice":
+        """The slice with the reference in the place of the prediction."""
+        return replace(self, prediction=self.reference)
 
 
 @dataclass(frozen=True)
@@ -37,13 +43,20 @@ class CaseVolumes:
         """The slice along `axis` that shows the reference best. By default, the best of all three axes."""
         shown = self.reference if self.reference.any() else self.prediction
         if axis is None:
-            axis = max(range(3), key=lambda axis: _fullest_slice(shown, axis)[1] / math.sqrt(self.spacing_mm[axis]))
-        index, _ = _fullest_slice(shown, axis)
+            axis = max(range(3), key=lambda axis: fullest_slice(shown, axis)[1] / math.sqrt(self.spacing_mm[axis]))
+        index, _ = fullest_slice(shown, axis)
         # Not `np.take`, which would first copy a whole volume that is in Fortran order.
         grey = np.moveaxis(self.image, axis, 0)[int((index + 0.5) * self.image.shape[axis] / shown.shape[axis])]
         reference, prediction = (np.moveaxis(mask, axis, 0)[index] for mask in (self.reference, self.prediction))
         grey, reference, prediction = grey.copy(), reference.copy(), prediction.copy()
-        return Slice(grey, reference, prediction, np.delete(self.spacing_mm, axis), self.names)
+        return Slice(grey, reference, prediction, np.delete(self.spacing_mm, axis), self.names, axis)
+
+
+@dataclass(frozen=True)
+class TypicalCase:
+    name: str
+    volumes: Mapping[str, CaseVolumes]
+    """Those of the baseline and of the best method, by their titles."""
 
 
 def crop_mm(views: Sequence[Slice], least_mm: float = 0.0) -> np.ndarray:
@@ -60,7 +73,7 @@ def crop_mm(views: Sequence[Slice], least_mm: float = 0.0) -> np.ndarray:
     return np.array([first, first + size])
 
 
-def _fullest_slice(classes: np.ndarray, axis: int) -> tuple[int, float]:
+def fullest_slice(classes: np.ndarray, axis: int) -> tuple[int, float]:
     """The index of the slice that shows most, and its score. Square roots of areas favour slices with more labels."""
     if (box := bounding_box(classes)) is None:
         return classes.shape[axis] // 2, 0.0

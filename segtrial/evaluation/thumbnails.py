@@ -1,11 +1,13 @@
 """Three small views of a predicted mask. They are drawn without Matplotlib, which would take longer than the mask."""
 
 import io
+from dataclasses import replace
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageOps
 from scipy import ndimage
 
+from segtrial.data.geometry import bounding_box
 from segtrial.data.labels import colour
 from segtrial.evaluation.slices import CaseVolumes, Slice, crop_mm
 
@@ -17,11 +19,37 @@ _LEAST_MM = 140.0
 
 
 def draw_views(case: CaseVolumes) -> bytes:
-    """A WebP picture of the axial, coronal and sagittal slices, side by side."""
-    picture = Image.new("RGB", (3 * SIDE, SIDE))
-    for position, axis in enumerate((2, 1, 0)):
-        view = _draw(case.best_slice(axis))
-        picture.paste(view, (position * SIDE + (SIDE - view.width) // 2, (SIDE - view.height) // 2))
+    """A WebP picture of the axial, coronal and sagittal slices, side by side, in radiological convention.
+
+    Labels that none of them shows get up to three more axial slices, in a second row.
+    """
+    views = [(axis, case.best_slice(axis)) for axis in (2, 1, 0)]
+    box = bounding_box(case.prediction) or (slice(0, 0),) * 3
+    present = set(np.unique(case.prediction[box]).tolist()) - {0}
+    while len(views) < 6 and (unseen := present.difference(*(np.unique(view.prediction) for _, view in views))):
+        wanted = np.zeros_like(case.prediction)
+        wanted[box] = case.prediction[box] * np.isin(case.prediction[box], list(unseen))
+        views.append((2, replace(case, reference=wanted).best_slice(2)))
+    return _arranged([(axis, _draw(view)) for axis, view in views])
+
+
+def in_radiological_convention(content: bytes) -> bytes:
+    """Convert a picture of version 0.2.0, whose three views had the patient's right and front on the right."""
+    old = Image.open(io.BytesIO(content))
+    return _arranged([(2 - place, old.crop((place * SIDE, 0, (place + 1) * SIDE, SIDE))) for place in range(3)])
+
+
+def _arranged(views: list[tuple[int, Image.Image]]) -> bytes:
+    """Mirror each view of an axis, mark its sides, and lay them out in rows of three."""
+    picture = Image.new("RGB", (3 * SIDE, -(-len(views) // 3) * SIDE))
+    pen = ImageDraw.Draw(picture)
+    for position, (axis, view) in enumerate(views):
+        left, top = position % 3 * SIDE, position // 3 * SIDE
+        picture.paste(ImageOps.mirror(view), (left + (SIDE - view.width) // 2, top + (SIDE - view.height) // 2))
+        for x, letter in zip((left + 12, left + SIDE - 12), "RL" if axis else "AP", strict=True):
+            pen.text(
+                (x, top + SIDE // 2), letter, "yellow", anchor="mm", font_size=15, stroke_width=2, stroke_fill="black"
+            )
     content = io.BytesIO()
     picture.save(content, "WEBP", quality=70, method=0)
     return content.getvalue()

@@ -22,7 +22,7 @@ from segtrial.plugins.loading import require_loaded
 from segtrial.runs.identity import code_digest
 from segtrial.settings import Comparison, Settings, SettingsFile
 from segtrial.tasks.check import check
-from segtrial.tasks.compare import comparison_run, illustrate, plan_all, prepare_all, report
+from segtrial.tasks.compare import comparison_run, illustrate, overview, plan_all, prepare_all, report
 from segtrial.tracking.models import fetch_ancestor
 from segtrial.tracking.pages import comparison_page
 from segtrial.tracking.resources import Meter
@@ -70,6 +70,8 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
             groups = runs_to_draw(specs, folders)
             drawn = gather(illustrate, {f"draw {name}": (survey_path, groups[name], name) for name in groups})
             summary = summarise_comparison(requested, survey, specs, folders, failures, list(itertools.chain(*drawn)))
+            [picture] = gather(overview, {"draw the overview": (survey_path, summary, folders)})
+            summary = summary.model_copy(update={"overview": picture})
             summary.write(comparison.folder / SUMMARY_FILE)
             result = summary.result(log.run_id, comparison.url, report(comparison.folder, log))
             describe_run(log, page := comparison_page(store, result, summary.title))

@@ -11,8 +11,8 @@ from segtrial.orchestration.artifacts import show_least_trusted, show_summary
 from segtrial.orchestration.fan_out import gather, scan_parts
 from segtrial.orchestration.flow_states import flow_workspace
 from segtrial.orchestration.forms import from_form
-from segtrial.prediction.records import Predictions
-from segtrial.prediction.review import with_review
+from segtrial.prediction.page import with_review
+from segtrial.prediction.results import Predictions
 from segtrial.settings import MaskFormat, WindowChange
 from segtrial.tasks.predict import predict
 from segtrial.tracking.models import newest_model
@@ -58,7 +58,7 @@ def predict_flow(
         is_divided = len(parts) > 1
         calls = {name: (*arguments, part if is_divided else None, keep_largest, format) for name, part in parts.items()}
         results = gather(predict, calls)
-        result = with_review(Predictions.joined(results), folder, workspace) if is_divided else results[0]
+        result = with_review(Predictions.joined(results), scans, folder, workspace) if is_divided else results[0]
         show_least_trusted(result)
         show_summary(prediction_page(result, models, folder))
     if result.errors and not keep_going:

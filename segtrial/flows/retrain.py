@@ -16,11 +16,12 @@ from segtrial.orchestration.artifacts import show_summary
 from segtrial.orchestration.flow_states import flow_workspace
 from segtrial.orchestration.forms import Skipped, from_form, is_scheduled
 from segtrial.plugins.loading import require_loaded
-from segtrial.prediction.records import Predictions
+from segtrial.prediction.results import Predictions
 from segtrial.retraining.challenger import challenger_recipe, request_digest
 from segtrial.retraining.history import Attempt, History
-from segtrial.retraining.incoming import IncomingFolders
+from segtrial.retraining.incoming import IncomingFolders, review_url
 from segtrial.retraining.results import RetrainResult
+from segtrial.retraining.reviewed import fates
 from segtrial.runs.starting import StartOptions
 from segtrial.settings import Retraining, Settings
 from segtrial.storage.workspace import Workspace
@@ -58,10 +59,12 @@ def retrain_flow(data: str, settings: Settings = Settings(), retrain: Retraining
                 with suppress(SegtrialError):
                     _segment(workspace, Path(data), name, settings, retrain, incoming)
                 raise
+            if incoming:
+                incoming.note_retraining(result.decision, result.reviewed)
             _announce(name, result, retrain)
             masks = _segment(workspace, Path(data), name, settings, retrain, incoming)
             result = result.model_copy(update={"incoming": masks})
-            show_summary(retraining_page(Store.open(workspace), name, result))
+            show_summary(retraining_page(Store.open(workspace), name, result, review_url(name)))
     except Exception as error:
         if isinstance(error, BeingRetrained) and is_scheduled():
             raise Skipped(f"The last retraining of '{name}' is still at work.") from None
@@ -75,6 +78,8 @@ def _announce(name: str, result: RetrainResult, rules: Retraining) -> None:
     lines = [f"{name}: {result.decision}. {result.reason}"]
     logger.info("%s", lines[0])
     lines += [f"Skipped {finding}" for finding in result.skipped]
+    for fate in result.reviewed:
+        logger.info("Reviewed case %s: %s. %s", fate.case, fate.use, fate.reason)
     if not result.champion_uri:
         lines.append("There is no champion.")
     if rules.notify and (result.decision != "unchanged" or len(lines) > 1):
@@ -86,7 +91,11 @@ def _segment(
 ) -> Predictions | None:
     masks = segment_incoming(incoming, data, name, settings, rules, workspace.root) if incoming else None
     if masks and rules.notify:
-        page = Page(f"{name}: {masks.headline()}", {"Review page": masks.review}, lists=prediction_lists(masks))
+        page = Page(
+            f"{name}: {masks.headline()}",
+            {"Review page": masks.review, "Review app": review_url(name)},
+            lists=prediction_lists(masks),
+        )
         notify(rules.notify, f"{name}: new masks", page.text({}))
     return masks
 
@@ -106,14 +115,18 @@ def _retrain(
     content, last = champion.content() if champion else None, history.last_attempt()
 
     def ended(decision: str, reason: str, **outcome: object) -> RetrainResult:
-        values = dict(current_champion(store, name)) | outcome
+        values = dict(current_champion(store, name)) | outcome | {"reviewed": reviewed}
         return RetrainResult.model_validate(values | {"decision": decision, "reason": reason, "skipped": skipped})
 
     with Meter() as meter:
         channels = known.card.channel_names if (known := champion or given) else ()
-        survey_path, skipped = collect(data, rules.settle_seconds, workspace.root, settings, incoming, channels)
+        survey_path, skipped, candidates = collect(
+            data, rules.settle_seconds, workspace.root, settings, incoming, channels
+        )
         survey, checked = Survey.read(survey_path), time.time() - meter.started
-        request, split = request_digest(survey, settings, rules), split_cases(survey, settings, workspace).digest()
+        cases = split_cases(survey, settings, workspace)
+        request, split = request_digest(survey, settings, rules, champion), cases.digest()
+        reviewed = tuple(fates(candidates, survey, cases, settings, workspace))
         if reason := history.why_unchanged(request, split, content, store.has_run):
             return ended("unchanged", reason)
         if rules.start == "champion" and not champion:

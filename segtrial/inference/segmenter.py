@@ -65,6 +65,8 @@ class Segmenter:
         self.card, self.predictor, self.window, self.locator = card, predictor, window or card.window, locator
         self.content = ""
         """A hash of the weights, once `load` has set it. It is unknown for a bare predictor."""
+        self.name = ""
+        """What people know the model by, such as its URI."""
         self.roi = self.window.roi or card.plan.patch
         require_multiple("window", self.roi, card.plan.network.multiple)
         flip_axes = sorted({"xyz".index(axis) for axis in card.flips}) if self.window.flip_average else []
@@ -356,4 +358,6 @@ def _predictor(model: Model, window: Window) -> Predictor:
 def load_segmenter(path: Path, window: WindowChange, keep_largest: Sequence[int] | None = None) -> Segmenter:
     """Only the model's description and weights are read; code inside its folder never runs."""
     model = read_model(path)
-    return Segmenter.load(model, window.on(model.card.window), keep_largest)
+    segmenter = Segmenter.load(model, window.on(model.card.window), keep_largest)
+    segmenter.name = path.resolve().name
+    return segmenter

@@ -1,5 +1,6 @@
 """Write a model as one ONNX file, with every stage and with its card in the metadata."""
 
+import hashlib
 import logging
 import tempfile
 from importlib import metadata
@@ -13,7 +14,7 @@ from segtrial.data.channels import numbered
 from segtrial.errors import FileError, InputError
 from segtrial.models.card import ModelCard
 from segtrial.models.network import as_predictor, load_network
-from segtrial.models.onnx_model import CARD_KEY, LOCATE, OnnxModel
+from segtrial.models.onnx_model import CARD_KEY, LOCATE, SOURCE_KEY, UNSEALED, OnnxModel
 from segtrial.models.runtimes import open_runtime
 from segtrial.models.saved import SavedModel
 from segtrial.networks.onnx_graphs import built_in_graph, tensor
@@ -46,10 +47,11 @@ def write_onnx(model: SavedModel, path: Path) -> None:
         producer_version=metadata.version("segtrial"),
         doc_string=_ABOUT + (f" The channels are {numbered(card.channel_names)}." if card.channel_names else ""),
     )
-    helper.set_model_props(proto, {CARD_KEY: card.dumps()})
+    helper.set_model_props(proto, {CARD_KEY: card.dumps(), SOURCE_KEY: f"{model.content()} {UNSEALED}"})
     _require_same_scores(model, proto)
+    content = proto.SerializeToString()
     with atomic_write(path) as file:
-        file.write(proto.SerializeToString())
+        file.write(content.replace(UNSEALED.encode(), hashlib.sha256(content).hexdigest().encode()))
 
 
 def _stage_graph(model: SavedModel) -> onnx.GraphProto:

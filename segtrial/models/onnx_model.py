@@ -1,6 +1,7 @@
 """A model that segtrial exported as one ONNX file. It predicts without TensorFlow."""
 
 import functools
+import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -15,6 +16,10 @@ from segtrial.settings import Window
 
 CARD_KEY = "segtrial"
 """The key in the file's metadata under which it holds what model.json does."""
+SOURCE_KEY = "segtrial.source"
+"""The key for the hash of the exported model's weights, and then that of the file as it was written."""
+UNSEALED = "?" * 64
+"""What stands in the file for its own hash while that is computed."""
 LOCATE = "locate"
 """The optional input of a two-stage file. If it is true, the locator runs in place of the last stage."""
 
@@ -46,6 +51,13 @@ class OnnxModel:
         return type(self)(self.path, self.card.locator, replace(self.network, run=run))
 
     def content(self) -> str:
+        """The hash of the model that was exported, unless the file was changed since, or does not name it."""
+        source, _, seal = self.network.metadata.get(SOURCE_KEY, "").partition(" ")
+        if (
+            seal
+            and hashlib.sha256(self.path.read_bytes().replace(seal.encode(), UNSEALED.encode())).hexdigest() == seal
+        ):
+            return source
         return file_hash(self.path)[:20]
 
     def predictor(self, window: Window) -> Predictor:

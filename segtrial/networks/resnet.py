@@ -9,6 +9,8 @@ from segtrial.networks.spec import BATCH_NORM_EPSILON, NetworkSpec, slices_first
 WIDTHS, DECODER_WIDTH = (64, 64, 128, 256), 32
 """The channels of the encoder's features, at a half to a sixteenth of the resolution, and those of the decoder."""
 _IN_PLANE = (1, 2, 2)
+_DECODER_KERNELS = ((1, 3, 3), (3, 3, 3), (3, 3, 3))
+"""From fine to coarse. The coarse ones see the neighbouring slices, which tells an organ from a look-alike."""
 
 
 class ConvNorm(keras.layers.Layer):
@@ -78,7 +80,8 @@ class ResNet18(keras.layers.Layer):
         self.lateral = [Up((1, 1, 1), width, DECODER_WIDTH, f"lateral{level}") for level, width in enumerate(WIDTHS)]
         self.up = [Up(_IN_PLANE, DECODER_WIDTH, DECODER_WIDTH, f"up{level}") for level in below]
         self.decode = [
-            ConvBlock((1, 3, 3), DECODER_WIDTH, DECODER_WIDTH, "instance", sliced, f"decode{level}") for level in below
+            ConvBlock(kernel, DECODER_WIDTH, DECODER_WIDTH, "instance", sliced, f"decode{level}")
+            for level, kernel in enumerate(_DECODER_KERNELS)
         ]
         self.head = Up(_IN_PLANE, DECODER_WIDTH, classes, "head")
 

@@ -19,7 +19,8 @@ from prefect.settings import get_current_settings
 from segtrial.evaluation.scores import ScoreResult, Scores, score_fields
 from segtrial.orchestration.flow_states import prefect_answers, prefect_ui
 from segtrial.orchestration.task_support import comparison_run_name
-from segtrial.prediction.records import CaseReview, Predictions
+from segtrial.prediction.folder import MaskFolder
+from segtrial.prediction.results import Predictions
 from segtrial.reporting.tables import Row, label_rows, lesion_rows, size_rows
 from segtrial.storage.records import digest
 from segtrial.text import is_loopback, markdown_text
@@ -68,7 +69,9 @@ def show_scores(log: RunLog, scores: Scores) -> None:
         show_table("lesion-sizes", size_rows(result.lesions()))
     if scores.pictures:
         if may_show_scans():
-            show_picture("median-case", scores.pictures["median"], "The reference and predicted outlines")
+            show_picture(
+                "median-case", scores.pictures["median"], "The prediction in colour, and the reference in white"
+            )
         else:
             logger.info(
                 "Pictures of scans are not sent to Prefect on another machine. %s=1 sends them.", PICTURES_SETTING
@@ -99,9 +102,11 @@ def show_picture(key: str, png: bytes, description: str) -> None:
 def show_least_trusted(result: Predictions) -> None:
     show_table("least-trusted", result.least_trusted()[:_WORST])
     if may_show_scans():
-        reviews = sorted(filter(None, map(CaseReview.of_mask, result.outputs)), key=lambda review: review.confidence)
-        for rank, review in enumerate(reviews[:_WORST], start=1):
-            caption = markdown_text(f"{review.case}, confidence {review.confidence:.2f}")
+        records = (MaskFolder(mask.parent).of_mask(mask.name) for mask in result.outputs)
+        waiting = {each.case: each.assessment for each in records if each and each.is_untouched}
+        worst = sorted(waiting.items(), key=lambda item: item[1].confidence)[:_WORST]
+        for rank, (case, review) in enumerate(worst, start=1):
+            caption = markdown_text(f"{case}, confidence {review.confidence:.2f}")
             _show(create_image_artifact, f"data:image/webp;base64,{review.picture}", f"least-trusted-{rank}", caption)
 
 

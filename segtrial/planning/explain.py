@@ -12,7 +12,7 @@ from segtrial.planning.architecture import training_flops
 from segtrial.planning.budget import Budget
 from segtrial.planning.plan import Plan, fingerprint, training_images
 from segtrial.planning.speed import device
-from segtrial.settings import Settings
+from segtrial.settings import AUTO, Settings
 from segtrial.settings.files import to_yaml
 from segtrial.text import format_size
 
@@ -79,6 +79,9 @@ def explain_plan(
             f"The largest U-Net that the budget affords, at {gflop:.0f} GFLOP a step. A coarse axis has strides and "
             "kernels of 1 until the other axes have become as coarse.",
         )
+    elif settings.network.name == AUTO and not settings.network.weights:
+        why = "A pretrained encoder helps with thick slices and few labelled scans."
+        entries["network"] = ({"name": plan.network.name}, why)
     given = settings.model_dump(mode="json", exclude_defaults=True)
     blocks = [
         _block("Set by you." if name in given and name != unit else why, {name: value})

@@ -4,12 +4,12 @@ from segtrial.data.splits import Split
 from segtrial.planning.budget import SHORT_MINUTES, SHORT_STEPS, Budget
 from segtrial.settings import BASELINE
 
-_IN_A_BOX, _IN_WHOLE_SCANS = "self-training", "mean-teacher"
+_WITH_A_GOOD_TEACHER, _OTHERWISE = "self-training", "mean-teacher"
 _MANY_LABELLED = 20
 """With more masks than this, a run's time is better spent on them alone."""
 
 
-def recommended_method(split: Split, budget: Budget, two_stages: bool) -> tuple[str, str]:
+def recommended_method(split: Split, budget: Budget, two_stages: bool, pretrained: bool) -> tuple[str, str]:
     """Choose the method for `--method auto`. Return its name and the reason for it."""
     labelled, unlabelled = len(split.labelled), len(split.unlabelled)
     if not unlabelled:
@@ -20,5 +20,7 @@ def recommended_method(split: Split, budget: Budget, two_stages: bool) -> tuple[
         return BASELINE, f"unlabelled scans seldom help in under {SHORT_STEPS} steps or {SHORT_MINUTES} minutes"
     counts = f"{labelled} scans are labelled, {unlabelled} are not"
     if two_stages:
-        return _IN_A_BOX, f"{counts}, and the model has two stages"
-    return _IN_WHOLE_SCANS, f"{counts}, and the model has one stage"
+        return _WITH_A_GOOD_TEACHER, f"{counts}, and the model has two stages"
+    if pretrained:
+        return _WITH_A_GOOD_TEACHER, f"{counts}, and the network is pretrained"
+    return _OTHERWISE, f"{counts}, and the model has one stage"

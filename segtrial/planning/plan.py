@@ -28,7 +28,7 @@ from segtrial.planning.architecture import (
     training_flops,
 )
 from segtrial.plugins.catalogue import find_network
-from segtrial.settings import Level, Network, Settings
+from segtrial.settings import AUTO, UNET, Level, Network, Settings
 from segtrial.settings.types import Frozen, Size
 from segtrial.text import format_size
 
@@ -181,7 +181,7 @@ def make_plan(
 
 
 def _network(settings: Settings, levels: tuple[Level, ...], found: Fingerprint) -> NetworkSpec:
-    name = settings.network.name
+    name = UNET if settings.network.name == AUTO else settings.network.name
     if abilities_of(name).planned_levels:
         values = {"multiple": total_stride(levels), "levels": levels, "norm": settings.network.norm or "instance"}
     elif abilities_of(name).pretrained:

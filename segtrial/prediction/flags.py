@@ -3,14 +3,12 @@
 import base64
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from segtrial.data.components import pieces_of
-from segtrial.data.facts import states_of
 from segtrial.data.geometry import Box, bounding_box, slice_areas, turn
-from segtrial.data.masks import empty_mark, mask_mark
+from segtrial.data.predicted import Trace
 from segtrial.evaluation.slices import CaseVolumes
 from segtrial.evaluation.thumbnails import draw_views
 from segtrial.inference.confidence import volume_plausibility
@@ -18,8 +16,7 @@ from segtrial.inference.familiarity import unfamiliar
 from segtrial.inference.locating import CUT_OFF
 from segtrial.models.card import LabelStatistics, ModelCard
 from segtrial.prediction.one_scan import LoadedScan, Prediction
-from segtrial.prediction.outputs import Origin
-from segtrial.prediction.records import CaseReview, Flag, LabelReview
+from segtrial.prediction.records import Assessment, Flag, LabelReview
 
 _MUCH_REMOVED = 0.05
 """What post-processing removed is always reported, and flagged if it is over this fraction of what is left."""
@@ -30,16 +27,8 @@ In a tight crop, whole structures touch the edge with less.
 """
 
 
-def review_case(
-    case: str,
-    scans: Sequence[Path],
-    target: Path,
-    origin: Origin,
-    card: ModelCard,
-    loaded: LoadedScan,
-    prediction: Prediction,
-) -> CaseReview:
-    """`card` is that of the first model, and `target` is the mask's file."""
+def review_case(case: str, card: ModelCard, loaded: LoadedScan, prediction: Prediction) -> Assessment:
+    """`card` is that of the first model."""
     mask, spacing = turn(prediction.mask, loaded.scan.orientation), loaded.facts.spacing
     box = bounding_box(mask) or (slice(0, 1),) * 3
     is_unfamiliar = any(unfamiliar(card, loaded.facts))
@@ -72,18 +61,14 @@ def review_case(
                 flags=tuple(flags),
             )
         )
-    return CaseReview(
-        case=case,
-        scans=tuple(path.absolute() for path in scans),
-        mask=target.name,
-        origin=str(origin),
-        mark=mask_mark(mask) or empty_mark(case, mask.shape),
-        scan_digest=origin.scan,
-        states=states_of([*scans, target]),
+    return Assessment(
         labels=tuple(rows),
-        legend=tuple(label.name for label in card.labels),
+        legend=card.labels.names,
+        members={region.number: region.values for region in card.labels.scored},
+        usual_ml={number: usual.volumes_ml for number, usual in card.usual.items()},
         notes=tuple(notes),
         picture=base64.b64encode(_picture(card, loaded, mask)).decode(),
+        trace=Trace.of(case, mask),
     )
 
 

@@ -2,14 +2,15 @@
 
 import tempfile
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from segtrial.data.formats import DICOM, NIFTI, SLICER, digest_of_files, format_by_name, split_name
+from segtrial.data.formats import DICOM, NIFTI, SLICER, format_by_name, origin_of, split_name
 from segtrial.data.formats.volume import Output
 from segtrial.data.scans import Scan
 from segtrial.errors import FileError
@@ -23,6 +24,10 @@ class Edited(FileError):
 
     def __init__(self, file: Path | str, message: str = "") -> None:
         super().__init__(file, "exists and is not an untouched prediction of segtrial's. Give another output folder.")
+
+
+class OtherModels(FileError):
+    """The place of an output holds another model's."""
 
 
 @dataclass(frozen=True)
@@ -42,16 +47,15 @@ class Origin:
         return cls(digest(contents) if all(contents) else "")
 
     @classmethod
-    def of_scan(cls, models: Sequence[Segmenter], files: Sequence[Path]) -> Self:
+    def of_scan(cls, models: Sequence[Segmenter], scan: str) -> Self:
         # The batch of windows changes only the speed.
         choices = [(model.card, model.window.model_dump(exclude={"batch"})) for model in models]
-        scan = digest_of_files(files)
         return cls(cls.of_models(models).models, digest(scan, choices), scan)
 
     def require_replaces(self, target: Path, earlier: str) -> None:
         """Refuse to replace an untouched output whose origin, `earlier`, names other models."""
         if earlier and not earlier.startswith(self.models):
-            raise FileError(target, "is another model's prediction. Give another output folder, or empty this one.")
+            raise OtherModels(target, "is another model's prediction. Give another output folder, or empty this one.")
 
     def __str__(self) -> str:
         return f"{self.models} {self.request}" if self.models else ""
@@ -74,25 +78,25 @@ def require_writable(target: Path, scan: Scan) -> None:
 
 
 def is_done(target: Path, origin: Origin) -> bool:
-    return bool(origin.models) and target.exists() and format_by_name(target).module.origin(target) == str(origin)
+    return bool(origin.models) and target.exists() and origin_of(target) == str(origin)
 
 
 def require_replaceable(target: Path, origin: Origin) -> None:
     """Refuse to replace a file that a person made or edited, or that `origin` has no claim to."""
     if not target.exists():
         return
-    if (earlier := format_by_name(target).module.origin(target)) is None:
+    if (earlier := origin_of(target)) is None:
         raise Edited(target)
     origin.require_replaces(target, earlier)
 
 
-def prepare_targets(targets: Sequence[Path], inputs: Sequence[Path], origin: Origin) -> None:
-    """Refuse what cannot be written before any work is done, and make the folders."""
+def prepare_targets(targets: Sequence[Path], inputs: Sequence[Path], check: Callable[[Path], None]) -> None:
+    """Refuse what cannot be written before any work is done, and make the folders. `check` may refuse a target."""
     resolved = {path.resolve() for path in inputs}
     for target in targets:
         if target.resolve() in resolved:
             raise FileError(target, "is an input, which segtrial never overwrites. Give another output folder.")
-        require_replaceable(target, origin)
+        check(target)
     for folder in {target.parent for target in targets}:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -105,9 +109,15 @@ def write_output(target: Path, voxels: np.ndarray, scan: Scan, names: Mapping[in
 
     The target is checked at the last moment, since a person or another command may have written it meanwhile.
     """
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
-        output = Output(voxels, scan.header, str(origin), names, scan.canvas.series)
-        format_by_name(target).module.write(Path(scratch) / target.name, output)
+    with drafted(target, Output(voxels, scan.header, str(origin), names, scan.canvas.series)) as draft:
         require_replaceable(target, origin)
-        for file in list(Path(scratch).iterdir()):
+        for file in list(draft.parent.iterdir()):
             file.replace(target.with_name(file.name))
+
+
+@contextmanager
+def drafted(target: Path, output: Output) -> Iterator[Path]:
+    """Write the file under its name into a hidden folder beside `target`, which lasts as long as the block."""
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
+        format_by_name(target).module.write(draft := Path(scratch) / target.name, output)
+        yield draft

@@ -1,37 +1,41 @@
 """Masks for scans on disk, from one model or the mean of several."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import cast
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
 from segtrial.data.cases import case_name
 from segtrial.data.channels import ChannelMismatch, channel_order
 from segtrial.data.findings import Finding, summed
+from segtrial.data.formats import digest_of_files
 from segtrial.data.layouts.scans_only import find_scans
 from segtrial.data.scans import read_image
 from segtrial.errors import FileError, InputError
 from segtrial.inference.familiarity import require_units
 from segtrial.inference.segmenter import Segmenter
-from segtrial.models.card import ModelCard
 from segtrial.prediction.flags import review_case
+from segtrial.prediction.folder import MaskFolder
 from segtrial.prediction.one_scan import LoadedScan, Prediction, load_scan, predict_scan, require_memory
 from segtrial.prediction.outputs import (
     Edited,
     Origin,
+    OtherModels,
     is_done,
     mask_name,
     prepare_targets,
+    require_replaceable,
     require_writable,
     write_output,
 )
-from segtrial.prediction.records import CaseReview, Predictions
-from segtrial.prediction.review import with_review
+from segtrial.prediction.page import with_review
+from segtrial.prediction.placing import Identity, Job, Placer, probabilities_of, require_unchanged
+from segtrial.prediction.records import Assessment, CaseReview, stamp
+from segtrial.prediction.results import Predictions
 from segtrial.settings import MaskFormat
 from segtrial.storage.workspace import Workspace
 from segtrial.system.machine import Progress, ahead
@@ -40,17 +44,16 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Job:
-    case: str
-    scans: tuple[Path, ...]
+class _Done:
     mask: Path
-    probabilities: Path | None
-    keeps_record: bool
-    """A mask that the user named is written with nothing beside it."""
+    assessment: Assessment | None
+    """None if the file is no longer the model's work, or was rejected."""
+    is_new: bool
 
-    @property
-    def outputs(self) -> list[Path]:
-        return [self.mask, self.probabilities] if self.probabilities else [self.mask]
+    @classmethod
+    def of(cls, record: CaseReview, out: Path, is_new: bool) -> "_Done":
+        stands = record.is_predicted(record.latest.mark) and record.state != "rejected"
+        return cls(out / record.mask, record.assessment if stands else None, is_new and record.is_untouched)
 
 
 def predict_and_review(
@@ -62,17 +65,16 @@ def predict_and_review(
     *,
     probabilities: bool = False,
     format: MaskFormat = "same",
-    only: Mapping[str, str] | None = None,
-    scheduled: str = "",
+    due: Collection[str] | None = None,
     part: slice | None = None,
 ) -> Predictions:
     """Write the masks, and then summary.csv and review.html. Every command that predicts files comes through here.
 
-    See `predict_files` and `with_review` for the options. A worker that has only a `part` of the scans writes no
-    review, since its flow writes one for all parts.
+    See `predict_files` for the options. A worker that has only a `part` of the scans writes no review, since its flow
+    writes one for all parts.
     """
-    result = predict_files(models, source, out, probabilities, progress, part or slice(None), format, only)
-    return result if part else with_review(result, out, workspace, scheduled)
+    result = predict_files(models, source, out, probabilities, progress, part or slice(None), format, due)
+    return result if part else with_review(result, source, out, workspace)
 
 
 # NumPy's idle BLAS threads spin, which takes cores from TensorFlow.
@@ -85,110 +87,140 @@ def predict_files(
     progress: Progress | None = None,
     part: slice = slice(None),
     format: MaskFormat = "same",
-    only: Mapping[str, str] | None = None,
+    due: Collection[str] | None = None,
 ) -> Predictions:
     """Write a mask for a file, or for each scan of a folder. A bad scan becomes an error and the rest go on.
 
     One scan is read, and another written, while a third is computed. `part` picks some of the folder's scans by
-    position, and `only` by name, with the name that each one's mask gets.
+    position. A nightly run picks those that are `due` by name, and may replace an earlier champion's masks.
     """
     _require_alike(models)
     found, errors, unused = find_scans(source, models[0].card.channels, [out.resolve()], _channel_names(models))
     errors, warnings = ([], []) if part.start else (errors, list(summed(unused)))
+    is_file = bool(case_name(out)) and [*found.values()] == [(source,)]
+    every = [
+        Job(name, tuple(path.absolute() for path in files), out.name if is_file else mask_name(name, files, format))
+        for name, files in found.items()
+    ]
+    jobs, folder = [job for job in every[part] if due is None or job.case in due], out.parent if is_file else out
+    # A mask that the user named is written with no record beside it.
+    placer = None if is_file else Placer(MaskFolder(out), models, {job.mask for job in every}, due is not None)
+    targets = [folder / job.mask for job in jobs]
+    prepare_targets(
+        targets + [probabilities_of(each) for each in targets if probabilities],
+        [path for files in found.values() for path in files],
+        placer.check if placer else partial(require_replaceable, origin=Origin.of_models(models)),
+    )
     for warning in warnings:
         logger.warning("%s", warning)
-    is_file = bool(case_name(out)) and [*found.values()] == [(source,)]
-    jobs = []
-    for name, files in list(found.items())[part]:
-        if only is None or name in only:
-            case = only[name] if only else name
-            mask = out if is_file else out / mask_name(case, files, format)
-            extra = mask.parent / "probabilities" / f"{case_name(mask)}.nii.gz" if probabilities else None
-            jobs.append(_Job(case, files, mask, extra, keeps_record=not is_file))
-    inputs = [path for files in found.values() for path in files]
-    prepare_targets([path for job in jobs for path in job.outputs], inputs, Origin.of_models(models))
-    reviews: dict[_Job, CaseReview] = {}
-    writing: dict[_Job, Future[CaseReview | Finding]] = {}
-    reused = 0
+    steps = _Steps(models, folder, placer, probabilities)
+    outcomes: dict[Job, _Done | Finding] = {}
+    writing: dict[Job, Future[_Done | Finding]] = {}
 
     def finish_writing() -> None:
         while writing:
             job, pending = writing.popitem()
-            if isinstance(outcome := pending.result(), Finding):
-                errors.append(outcome)
-            else:
-                reviews[job] = outcome
+            outcomes[job] = pending.result()
 
     with ThreadPoolExecutor(1) as writer:
-        for index, (job, outcome) in enumerate(zip(jobs, ahead(lambda job: _load(models, job), jobs), strict=True)):
-            if isinstance(outcome, CaseReview):
-                reviews[job] = outcome
-                reused += 1
-            elif isinstance(outcome, Finding):
-                errors.append(outcome)
-            else:
-                loaded, origin = outcome
-                prediction = predict_scan(models, loaded, probabilities)
+        for index, (job, outcome) in enumerate(zip(jobs, ahead(steps.load, jobs), strict=True)):
+            if isinstance(outcome, tuple):
+                prediction = predict_scan(models, outcome[1], probabilities)
                 finish_writing()
-                writing[job] = writer.submit(_write, models[0].card, job, loaded, prediction, origin)
+                writing[job] = writer.submit(steps.write, job, *outcome, prediction)
                 warnings += prediction.warnings
+            else:
+                outcomes[job] = outcome
             if progress:
                 progress((index + 1) / len(jobs))
         finish_writing()
-    if reused:
-        logger.info("%d mask(s) were there already, from the same scans, models and settings.", reused)
-    done = [job for job in jobs if job in reviews]
+    done = {job: outcome for job in jobs if isinstance(outcome := outcomes[job], _Done)}
+    if reused := sum(not each.is_new for each in done.values()):
+        logger.info(
+            "%d mask(s) are kept: they were reviewed, or come from the same scans, models and settings.", reused
+        )
+    assessments = [each.assessment for each in done.values() if each.assessment]
     return Predictions(
-        outputs=tuple(job.mask for job in done),
-        probabilities=tuple(job.probabilities for job in done if job.probabilities),
-        errors=tuple(errors),
-        warnings=tuple(warnings),
+        outputs=tuple(each.mask for each in done.values()),
+        probabilities=tuple(probabilities_of(each.mask) for each in done.values() if probabilities),
+        errors=(*errors, *(outcome for job in jobs if isinstance(outcome := outcomes[job], Finding))),
+        warnings=(*warnings, *_other_names(done)),
         windows=tuple(model.window.model_copy(update={"roi": model.roi}) for model in models),
         reused=reused,
-        cases=tuple(row for job in done for row in reviews[job].labels),
-        marks=tuple(reviews[job].mark for job in done),
+        cases=tuple(row for each in assessments for row in each.labels),
+        traces=tuple(each.trace for each in assessments),
     )
 
 
-def _load(models: Sequence[Segmenter], job: _Job) -> tuple[LoadedScan, Origin] | CaseReview | Finding:
-    """The scan, or the record of a mask that is there already, or the scan's fault."""
-    try:
-        origin = Origin.of_scan(models, job.scans)
-    except FileError as error:
-        return Finding.of(error)
-    except OSError as error:
-        return Finding(file=str(job.scans[0]), message=f"cannot be opened ({error.strerror}). Check its permissions.")
-    earlier = CaseReview.of_mask(job.mask)
-    if earlier and earlier.origin == str(origin) and all(is_done(path, origin) for path in job.outputs):
-        return earlier
-    try:
-        loaded = load_scan(models, read_image(job.scans))
-        for model in models:
-            require_units(model.card, loaded.facts, job.scans[0])
-        require_writable(job.mask, loaded.scan)
-        require_memory(models, loaded, bool(job.probabilities))
-    except FileError as error:
-        return Finding.of(error)
-    return loaded, origin
+@dataclass(frozen=True)
+class _Steps:
+    """What is done for each scan before and after its prediction."""
 
+    models: Sequence[Segmenter]
+    folder: Path
+    placer: Placer | None
+    probabilities: bool
 
-def _write(
-    card: ModelCard, job: _Job, loaded: LoadedScan, prediction: Prediction, origin: Origin
-) -> CaseReview | Finding:
-    for path, voxels in zip(job.outputs, (prediction.mask, prediction.probabilities), strict=False):
+    def load(self, job: Job) -> tuple[Identity, LoadedScan] | _Done | Finding:
+        """The scan, or the mask that it has already, or the scan's fault."""
         try:
-            write_output(path, cast(np.ndarray, voxels), loaded.scan, card.labels.names, origin)
-        except Edited:
-            return Finding(file=str(path), message="was edited while predict ran, and is kept as it is.")
+            scan = self.placer.identify(job) if self.placer else Identity(digest_of_files(job.scans), stamp(job.scans))
         except FileError as error:
-            # A scan's fault costs one mask, but another model's masks in the folder stop the command.
-            if error.file == str(path):
-                raise
             return Finding.of(error)
-    review = review_case(job.case, job.scans, job.mask, origin, card, loaded, prediction)
-    if job.keeps_record:
-        review.write(CaseReview.path_for(job.mask))
-    return review
+        except OSError as error:
+            return Finding(
+                file=str(job.scans[0]), message=f"cannot be opened ({error.strerror}). Check its permissions."
+            )
+        record = self.placer.record_of(job, scan) if self.placer else None
+        if record and self._needs_nothing(record, Origin.of_scan(self.models, scan.digest)):
+            return _Done.of(record, self.folder, is_new=False)
+        try:
+            loaded = load_scan(self.models, read_image(job.scans))
+            require_unchanged(job, scan)
+            for model in self.models:
+                require_units(model.card, loaded.facts, job.scans[0])
+            require_writable(self.folder / job.mask, loaded.scan)
+            require_memory(self.models, loaded, self.probabilities)
+        except FileError as error:
+            return Finding.of(error)
+        return scan, loaded
+
+    def write(self, job: Job, scan: Identity, loaded: LoadedScan, prediction: Prediction) -> _Done | Finding:
+        origin, card = Origin.of_scan(self.models, scan.digest), self.models[0].card
+        try:
+            if self.placer:
+                done = _Done.of(self.placer.place(job, scan, loaded, prediction), self.folder, is_new=True)
+            else:
+                write_output(self.folder / job.mask, prediction.mask, loaded.scan, card.labels.names, origin)
+                done = _Done(self.folder / job.mask, review_case(job.case, card, loaded, prediction), is_new=True)
+            if prediction.probabilities is not None:
+                write_output(probabilities_of(done.mask), prediction.probabilities, loaded.scan, {}, origin)
+        except Edited as error:
+            return Finding(file=error.file, message="was edited while predict ran, and is kept as it is.")
+        except OtherModels:
+            # A scan's fault costs one mask, but another model's masks in the folder stop the command.
+            raise
+        except FileError as error:
+            return Finding.of(error)
+        return done
+
+    def _needs_nothing(self, record: CaseReview, origin: Origin) -> bool:
+        is_current = bool(origin.models) and record.predictions[-1].origin == str(origin)
+        if record.is_removed or (record.is_untouched and not is_current):
+            return False
+        return not self.probabilities or is_done(probabilities_of(self.folder / record.mask), origin)
+
+
+def _other_names(done: dict[Job, _Done]) -> tuple[Finding, ...]:
+    """Warn of each mask that is not named after its scan, since a program that pairs them by name would go wrong."""
+    found = [
+        Finding(file=str(job.scans[0]), message=f"has the mask {each.mask}, which is not named after it.")
+        for job, each in done.items()
+        if each.mask.name != job.mask
+    ]
+    for warning in summed(found):
+        logger.warning("%s", warning)
+    return tuple(found)
 
 
 def _channel_names(models: Sequence[Segmenter]) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from segtrial.data.masks import read_case_mask
 from segtrial.data.scans import Scan, read_image
 from segtrial.data.segments import with_segments
 from segtrial.errors import FileError, InputError
-from segtrial.prediction.outputs import Origin, prepare_targets, write_output
+from segtrial.prediction.outputs import Origin, prepare_targets, require_replaceable, write_output
 from segtrial.registration.feed import PairBatch
 from segtrial.registration.mapping import Mapping
 from segtrial.registration.model import RegistrationCard, RegistrationModel
@@ -114,7 +115,9 @@ def apply_files(
         origins["mask"] = PairOrigin(pair, digest(hashlib.sha256(values.tobytes()).hexdigest()))
     # Also those that were not asked for, which would otherwise seem to belong to the new results.
     for name, path in paths.items():
-        prepare_targets([path], [moving, fixed, *([mask] if mask else [])], origins[name])
+        prepare_targets(
+            [path], [moving, fixed, *([mask] if mask else [])], partial(require_replaceable, origin=origins[name])
+        )
     found = align(model, Registrar.of_model(model), *scans)
     for warning in found.warnings:
         logger.warning("%s", warning)

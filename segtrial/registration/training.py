@@ -23,7 +23,7 @@ from segtrial.registration.pairs import PairSplit
 from segtrial.registration.planning import plan_grid
 from segtrial.registration.scoring import PairValidator
 from segtrial.registration.volumes import Volumes, has_whole_mask, place_cases
-from segtrial.settings import UNET, Reading, Registration, Settings
+from segtrial.settings import AUTO, UNET, Reading, Registration, Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.system.machine import Progress
 from segtrial.training.checkpoint import Checkpoint
@@ -62,7 +62,7 @@ class PreparedRegistration:
 def require_supported(settings: Settings, options: Registration, pairing: PairSplit) -> None:
     """Refuse what a registration cannot do, before it leaves a failed run behind."""
     unused = [name for name, default in Settings() if name not in SETTINGS_USED and getattr(settings, name) != default]
-    if settings.network.name != UNET:
+    if settings.network.name not in (AUTO, UNET):
         unused.append("network.name")
     if settings.network.weights:
         unused.append("network.weights")

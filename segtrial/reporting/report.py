@@ -38,6 +38,8 @@ def report_files(summary: ComparisonSummary) -> dict[str, str | bytes]:
         files |= {f"figures/{name}-{number}.svg": svg for number, (_, svg) in enumerate(drawn, start=1)}
     for number, picture in enumerate(summary.pictures, start=1):
         files[f"figures/worst-cases-{number}.png"] = base64.b64decode(picture.png_base64)
+    if summary.overview:
+        files["figures/overview.png"] = base64.b64decode(summary.overview.png_base64)
     page = _render(
         "report.html",
         {"base64": _base64},

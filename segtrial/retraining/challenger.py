@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from segtrial.data.labels import LabelEncoding
+from segtrial.data.predicted import drawn_independently
 from segtrial.data.splits import content_hashes, split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
@@ -17,7 +18,7 @@ from segtrial.retraining.gate import Detections, decide
 from segtrial.retraining.results import Evidence
 from segtrial.runs.folder import RunFolder
 from segtrial.runs.leakage import unseen_cases
-from segtrial.settings import Retraining, Settings, Window
+from segtrial.settings import AUTO, RESNET, UNET, Retraining, Settings, Window
 from segtrial.storage.records import digest
 from segtrial.storage.workspace import Workspace
 from segtrial.text import first_few
@@ -26,8 +27,11 @@ from segtrial.training.recipe import checked_labels, resolve
 from segtrial.training.records import Recipe
 
 
-def request_digest(survey: Survey, settings: Settings, rules: Retraining) -> str:
+def request_digest(survey: Survey, settings: Settings, rules: Retraining, champion: SavedModel | None) -> str:
     """Hash a retraining's data and settings. Defaults and unused plug-ins are left out, so upgrades change nothing."""
+    if settings.network.name == UNET and not (champion and champion.card.plan.network.name == RESNET):
+        # The challenger would be a U-Net without being asked to.
+        settings = settings.with_network(AUTO)
     parts = [
         survey.digest(),
         survey.dataset.folds,
@@ -62,7 +66,14 @@ def gather_evidence(
     models = [SavedModel.read(challenger.model)] + ([champion] if champion else [])
     card, held_out = models[0].card, split_cases(survey, challenger.read().requested, challenger.workspace).validation
     window = card.window.model_copy(update={"roi": card.window.roi or card.plan.patch})
-    cases = unseen_cases(held_out, [model.card for model in models])
+    unseen = unseen_cases(held_out, [model.card for model in models])
+    cases = drawn_independently(unseen, challenger.workspace) if champion else unseen
+    notes = list(partial_references(cases))
+    if edited := len(unseen) - len(cases):
+        notes = [
+            *notes,
+            f"{edited} held-out mask(s) began as predictions, and are not judged on. Draw some without one.",
+        ]
     scores = []
     for model in models:
         segmenter = Segmenter.load(model, window)
@@ -76,10 +87,11 @@ def gather_evidence(
     decision = decide(dice[0], champion_dice, rules, Detections(ours, theirs or {}, lesions))
     return Evidence(
         decision="promoted" if decision.promote else "rejected",
-        reason=" ".join([decision.reason, *partial_references(cases)]),
+        reason=" ".join([decision.reason, *notes]),
         version=version,
         cases=tuple(case.name for case in cases),
-        left_out=len(held_out) - len(cases),
+        left_out=len(held_out) - len(unseen),
+        from_predictions=edited,
         window=window,
         challenger_dice=dice[0],
         champion_dice=champion_dice,

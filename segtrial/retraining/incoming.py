@@ -1,100 +1,181 @@
-"""A scheduled model's incoming scans: which of them are new, and which masks people have corrected."""
+"""A scheduled model's incoming scans, and the folder in which people review their masks."""
 
-import itertools
-from collections import defaultdict
+import filecmp
+import json
+import logging
+import os
+import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
 from segtrial.data.arrivals import settled
 from segtrial.data.cases import Case, Dataset, case_name, entries
 from segtrial.data.findings import Finding
+from segtrial.data.formats import digest_of_files
 from segtrial.data.layouts.scans_only import NoScans, find_scans
 from segtrial.errors import FileError
-from segtrial.models.card import ModelCard
-from segtrial.prediction.outputs import mask_name
-from segtrial.prediction.records import CaseReview, reviews_in
+from segtrial.inference.segmenter import Segmenter
+from segtrial.prediction.folder import MaskFolder
+from segtrial.prediction.outputs import Origin
+from segtrial.prediction.page import with_review
+from segtrial.prediction.predict import predict_and_review
+from segtrial.prediction.records import CaseReview, Fate, Schedule, stamp
+from segtrial.prediction.results import Predictions
 from segtrial.settings import Retraining
+from segtrial.storage.records import atomic_write, digest
 from segtrial.storage.workspace import Workspace
+from segtrial.system.machine import Progress
+
+logger = logging.getLogger(__name__)
+
+REVIEW_URLS = "SEGTRIAL_REVIEW_URLS"
+"""The variable in which `segtrial up` gives the address of each scheduled model's review app, as JSON."""
+
+
+def review_url(name: str) -> str | None:
+    return json.loads(os.environ.get(REVIEW_URLS, "{}")).get(name)
+
+
+def outgoing_folder(rules: Retraining, name: str, workspace: Workspace) -> Path:
+    return Path(rules.outgoing or workspace.predictions / name).expanduser().resolve()
 
 
 @dataclass(frozen=True)
 class IncomingFolders:
+    model: str
     scans: Path
     masks: Path
+    backup: Path
+    """The workspace's copy of the masks' records. A copy of the masks often leaves their hidden folder behind."""
 
     @classmethod
     def of(cls, rules: Retraining, name: str, data: Path, workspace: Workspace) -> Self | None:
         """The folders of the model `name`, if it has any."""
         if not rules.incoming:
             return None
-        scans = Path(rules.incoming).expanduser().resolve()
-        masks = Path(rules.outgoing or workspace.predictions / name).expanduser().resolve()
+        scans, masks = Path(rules.incoming).expanduser().resolve(), outgoing_folder(rules, name, workspace)
         if not scans.is_dir():
             raise FileError(scans, "is not a folder. Create it, or correct retrain.incoming.")
         if masks.is_relative_to(data.expanduser().resolve()) or scans.is_relative_to(masks):
             raise FileError(masks, "would mix predictions with the data or the scans. Give another retrain.outgoing.")
-        return cls(scans, masks)
+        MaskFolder(masks).require_schedule(name)
+        return cls(name, scans, masks, workspace.root / "retraining" / f"{digest(name)}.reviews")
 
-    def corrections(self) -> tuple[list[Case], list[Finding]]:
-        """The cases whose masks people have changed, and the changes that cannot be used."""
-        reviews, cases, problems = reviews_in(self.masks), [], []
-        for review in (review for review in reviews if review.is_corrected(self.masks)):
-            mask = self.masks / review.mask
-            if all(path.exists() for path in review.scans) and review.is_of(review.scans):
-                known = tuple(row.label for row in review.labels)
-                cases.append(Case(name=review.case, images=review.scans, label=mask, predicted_labels=known))
-            else:
-                message = (
-                    f"is corrected, but its scan {review.scans[0]} has gone or was replaced, so it is not used. "
-                    "Put that scan back, or move the mask into the data with it."
-                )
-                problems.append(Finding(file=str(mask), message=message))
-        predicted = {review.mask for review in reviews}
+    def _claimed(self) -> MaskFolder:
+        folder = MaskFolder(self.masks)
+        with folder.locked():
+            folder.set_schedule(folder.schedule() or Schedule(model=self.model))
+        return folder
+
+    def records(self) -> list[CaseReview]:
+        """The records of all masks, each with the place at which its scan lies now."""
+        if not self.masks.is_dir():
+            return []
+        folder = self._claimed()
+        with folder.locked():
+            for copy in self.backup.glob("*.json"):
+                if not (folder.own / copy.name).exists() and (self.masks / CaseReview.read(copy).mask).is_file():
+                    _copy(copy, folder.own)
+        self._follow_scans(folder)
+        return [record for record in folder.records() if record.mask]
+
+    def _back_up(self) -> None:
+        records = {path.name: path for path in MaskFolder(self.masks).record_files()}
+        for copy in self.backup.glob("*.json"):
+            if copy.name not in records:
+                copy.unlink()
+        for name, path in records.items():
+            if not ((self.backup / name).exists() and filecmp.cmp(path, self.backup / name, shallow=False)):
+                _copy(path, self.backup)
+
+    def strays(self, records: Sequence[CaseReview]) -> list[Finding]:
+        """Name the masks in the folder that have no record."""
+        known = {record.mask for record in records}
         message = "is not one of the predicted masks. To hand it back, save it over the one that it corrects."
-        others = [path for path in entries(self.masks) if case_name(path)] if reviews else []
-        return cases, problems + [Finding(file=str(p), message=message) for p in others if p.name not in predicted]
+        others = [path for path in entries(self.masks) if case_name(path)] if records else []
+        return [Finding(file=str(path), message=message) for path in others if path.name not in known]
 
-    def new_scans(
-        self, card: ModelCard, settle_seconds: float, labelled: Iterable[Path]
-    ) -> tuple[dict[str, str], list[Finding]]:
-        """Map the name of each scan to segment to the name for its mask, and list the scans that the model cannot take.
+    def note_retraining(self, decision: str, fates: Sequence[Fate]) -> None:
+        if self.masks.is_dir():
+            schedule = Schedule(model=self.model, at=datetime.now(UTC), decision=decision, fates=tuple(fates))
+            MaskFolder(self.masks).set_schedule(schedule)
+
+    def segment(
+        self,
+        champion: Segmenter,
+        settle_seconds: float,
+        labelled: Iterable[Path],
+        workspace: Workspace,
+        progress: Progress | None = None,
+    ) -> Predictions | None:
+        """Draw the masks of the new scans, and again the waiting ones of earlier champions. None if there are none.
 
         The scans in `labelled` are skipped.
-        An uncorrected mask is removed if its scan has changed since, as when more slices of a series arrived.
         """
+        due, refused = self._due_scans(champion, settle_seconds, labelled)
+        result = None
+        if due or refused:
+            self._claimed()
+            result = predict_and_review([champion], self.scans, self.masks, workspace, progress, due=due)
+        else:
+            logger.info("%s holds no new scan.", self.scans)
+            nothing = Predictions(outputs=(), probabilities=(), errors=(), warnings=(), windows=())
+            with_review(nothing, self.scans, self.masks, workspace)
+        self._back_up()
+        return result
+
+    def _due_scans(
+        self, champion: Segmenter, settle_seconds: float, labelled: Iterable[Path]
+    ) -> tuple[list[str], list[Finding]]:
+        """Name the scans to segment, and list those that the model cannot take."""
+        records, card, models = self.records(), champion.card, Origin.of_models([champion]).models
         try:
             found, errors, _ = find_scans(self.scans, card.channels, [self.masks], card.channel_names)
         except NoScans:
-            return {}, []
-        skipped, earlier = {path.resolve() for path in labelled}, defaultdict(list)
-        # A case's name can change when others arrive or leave, and its files do not.
-        for review in reviews_in(self.masks):
-            earlier[review.scans].append(review)
-        new = tuple(
+            return [], []
+        skipped = {path.resolve() for path in labelled}
+        done = {
+            (record.scans, record.scan_stamp)
+            for record in records
+            if not record.is_removed and (not record.is_untouched or record.predictions[-1].origin.startswith(models))
+        }
+        due = tuple(
             Case(name=name, images=files)
             for name, files in found.items()
-            if files[0].resolve() not in skipped and not _has_mask(files, earlier[files])
+            if files[0].resolve() not in skipped and (files, stamp(files)) not in done
         )
-        names = {}
-        for case in settled(Dataset(source=self.scans, cases=new), settle_seconds)[0].cases:
-            for review in earlier[case.images]:
-                if not review.is_corrected(self.masks):
-                    (self.masks / review.mask).unlink()
-            candidates = itertools.chain([case.name], (f"{case.name}_{number}" for number in itertools.count(2)))
-            names[case.name] = next(
-                name
-                for name in candidates
-                if (name == case.name or name not in found)
-                and not (self.masks / mask_name(name, case.images, "same")).exists()
-            )
-        return names, errors
+        return [case.name for case in settled(Dataset(source=self.scans, cases=due), settle_seconds)[0].cases], errors
+
+    def _follow_scans(self, folder: MaskFolder) -> None:
+        """Find, by their content, the scans that were moved, renamed or touched since their masks were drawn."""
+        records = [record for record in folder.records() if record.mask and (record.has_work or not record.is_removed)]
+        inside = [record for record in records if record.scan_stamp and self.scans in record.scans[0].parents]
+        placed = {record.key: record.scans for record in inside if stamp(record.scans) == record.scan_stamp}
+        lost, taken = [record for record in records if record.key not in placed], set(placed.values())
+        places: dict[str, list[tuple[tuple[Path, ...], str]]] = {}
+        for channels in {record.channels or ("",) * len(record.scans) for record in lost}:
+            with suppress(NoScans):
+                found = find_scans(self.scans, len(channels), [self.masks], channels if all(channels) else ())[0]
+                for files in sorted(set(found.values()) - taken):
+                    # A scan that cannot be read is left to the prediction, which names it.
+                    with suppress(OSError, FileError):
+                        seen = stamp(files)
+                        places.setdefault(digest_of_files(files), []).append((files, seen))
+        for record in lost:
+            if candidates := places.get(record.scan_digest):
+                # Of several copies of a scan, each record takes that of its own name.
+                files, seen = min(
+                    candidates, key=lambda each: (each[0] != record.scans, each[0][0].name != record.scans[0].name)
+                )
+                with folder.locked():
+                    if current := folder.record(record.key):
+                        folder.store(current.model_copy(update={"scans": files, "scan_stamp": seen}))
 
 
-def _has_mask(scans: Sequence[Path], earlier: Sequence[CaseReview]) -> bool:
-    # A scan that cannot be read is left to the prediction, which names it.
-    with suppress(OSError, FileError):
-        return any(review.is_of(scans) for review in earlier)
-    return False
+def _copy(file: Path, folder: Path) -> None:
+    with atomic_write(folder / file.name) as target, file.open("rb") as source:
+        shutil.copyfileobj(source, target)

@@ -4,7 +4,8 @@ from typing import Literal
 
 from segtrial.data.findings import Finding
 from segtrial.evaluation.lesions import Detection
-from segtrial.prediction.records import Predictions
+from segtrial.prediction.records import Fate
+from segtrial.prediction.results import Predictions
 from segtrial.runs.results import TrainResult
 from segtrial.settings import Retraining, Window
 from segtrial.settings.types import Frozen
@@ -20,6 +21,8 @@ class Evidence(Frozen):
     cases: tuple[str, ...]
     left_out: int
     """Held-out cases that one of the models, or an ancestor, had learned from."""
+    from_predictions: int = 0
+    """Held-out cases whose masks are edited predictions, and which were left out too."""
     window: Window
     challenger_dice: dict[int, float]
     champion_dice: dict[int, float] | None
@@ -52,7 +55,9 @@ class RetrainResult(Champion, Tabular):
     challenger: TrainResult | None = None
     evidence: Evidence | None = None
     incoming: Predictions | None = None
-    """The masks that the champion drew for new scans in `retrain.incoming`."""
+    """The masks that the champion drew for the scans in `retrain.incoming`."""
+    reviewed: tuple[Fate, ...] = ()
+    """What became of each mask that a person accepted, corrected or rejected."""
 
     def headline(self) -> str:
         return f"{self.decision}. {self.reason}"
@@ -64,4 +69,5 @@ class RetrainResult(Champion, Tabular):
         return {
             "labels": [{"label": value, "challenger": new[value], "champion": old.get(value)} for value in new],
             "lesions": [{"label": label, "model": model, **counts.metrics()} for model, label, counts in lesions],
+            "reviewed": [each.model_dump(include={"case", "use", "reason"}) for each in self.reviewed],
         }

@@ -72,6 +72,9 @@ def load_service(file: Path | None, plugins: Sequence[str] = ()) -> Service:
     if twice := sorted({name for name in names if names.count(name) > 1}):
         raise FileError(str(file), f"lists '{twice[0]}' twice. Give each model a name of its own.")
     models = [_with_full_paths(model, folder, str(file)) for model in service.models]
+    folders = [model.settings.retrain.outgoing for model in models if model.settings.retrain.outgoing]
+    if shared := sorted({folder for folder in folders if folders.count(folder) > 1}):
+        raise FileError(str(file), f"gives two models the outgoing folder {shared[0]}. Give each a folder of its own.")
     return service.model_copy(update={"models": tuple(models), "plugins": loaded})
 
 

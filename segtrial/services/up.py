@@ -1,5 +1,6 @@
 """`segtrial up`: run both servers and the deployments until a signal stops them."""
 
+import json
 import logging
 import os
 import signal
@@ -14,8 +15,10 @@ from filelock import Timeout
 
 from segtrial.errors import InputError
 from segtrial.plugins.loading import SERVED
+from segtrial.retraining.incoming import REVIEW_URLS
 from segtrial.services.environment import OWN_SERVER, Running, variables, workspace_variables
 from segtrial.services.process import Server, answers
+from segtrial.services.review_apps import start_review_apps
 from segtrial.services.schedules import load_service
 from segtrial.services.servers import (
     MLFLOW_SECRET,
@@ -42,6 +45,8 @@ class Addresses(Frozen):
     mlflow_url: str
     models: tuple[str, ...]
     """The names of the scheduled models."""
+    review_urls: dict[str, str]
+    """For each of them that has incoming scans, the address of its review app, with the token."""
 
 
 def run_service(
@@ -70,6 +75,10 @@ def run_service(
                 stack.callback(signal.signal, number, signal.signal(number, _interrupt))
         try:
             servers, shared = _start_servers(workspace, prefect, mlflow, stack)
+            apps = list(start_review_apps(service, prefect.host, workspace, stack))
+            servers += [(app.server, app.is_ready) for app in apps]
+            # Others may be able to read a run's page, so its links have no token.
+            shared[REVIEW_URLS] = json.dumps({app.model: app.address.public_url for app in apps})
             stack.enter_context(variables(shared))
             store = open_store(workspace)
             require_prefect(os.environ["PREFECT_API_URL"])
@@ -84,7 +93,8 @@ def run_service(
 
             prefect_ui = os.environ.get("SEGTRIAL_PREFECT_UI_URL") or ui_of(os.environ["PREFECT_API_URL"])
             names = tuple(model.name for model in service.models)
-            announce(Addresses(prefect_url=without_credentials(prefect_ui), mlflow_url=store.ui_url(), models=names))
+            links = {"prefect_url": without_credentials(prefect_ui), "mlflow_url": store.ui_url()}
+            announce(Addresses(**links, models=names, review_urls={app.model: app.url for app in apps}))
             while True:
                 time.sleep(_CHECK_SECONDS)
                 _restart_stopped(servers)

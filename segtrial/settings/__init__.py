@@ -10,8 +10,8 @@ from segtrial.settings.commands import (
     SettingsFile,
     Slurm,
 )
-from segtrial.settings.groups import RESNET, UNET, Augment, Level, Network, Reading, Sweep, Window, WindowChange
-from segtrial.settings.run import AUTO, BASELINE, FOLDS, MAX_CLASSES, Settings
+from segtrial.settings.groups import AUTO, RESNET, UNET, Augment, Level, Network, Reading, Sweep, Window, WindowChange
+from segtrial.settings.run import BASELINE, FOLDS, MAX_CLASSES, Settings
 
 __all__ = [
     "AUTO",

@@ -22,6 +22,8 @@ from segtrial.settings.types import (
 )
 
 UNET, RESNET = "unet", "resnet18"
+AUTO = "auto"
+"""In place of a method's or a network's name, it asks for the one that suits the data and the budget."""
 
 
 class Level(Frozen):
@@ -38,8 +40,8 @@ class Level(Frozen):
 class Network(SettingsSection):
     """The network. `levels` and `norm` shape the U-Net, and mean nothing to any other."""
 
-    name: Annotated[str, NameOf("network")] = UNET
-    """`unet`, `resnet18` with its pretrained encoder, or a plug-in's network."""
+    name: Annotated[str, NameOf("network", also=(AUTO,))] = AUTO
+    """`unet`, `resnet18` with its pretrained encoder, or a plug-in's network. `auto` chooses one of the first two."""
     weights: Location | None = None
     """A safetensors file with the pretrained weights of `resnet18`. They are downloaded once if empty."""
     levels: Annotated[tuple[Level, ...], Field(min_length=1, max_length=8)] | None = None

@@ -7,6 +7,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from segtrial.plugins import catalogue
 from segtrial.settings.groups import (
+    AUTO,
     Augment,
     EmptySlices,
     IgnoreValueSetting,
@@ -40,8 +41,6 @@ from segtrial.settings.types import (
 
 BASELINE = "supervised"
 """The method that is the default, and that a comparison measures the others against."""
-AUTO = "auto"
-"""In place of a method's name, it asks for the one that suits the data and the budget."""
 FOLDS = 5
 MAX_CLASSES = 200
 
@@ -134,13 +133,16 @@ class Settings(Frozen):
     def reading(self) -> Reading:
         return Reading(**{name: getattr(self, name) for name in Reading.model_fields})
 
+    def with_network(self, name: str) -> Self:
+        return self.model_copy(update={"network": self.network.model_copy(update={"name": name})})
+
     @field_validator("method", "loss", "network")
     @classmethod
     def _known(cls, value: Any, info: ValidationInfo) -> Any:
         """Refuse an unknown name, except in a stored record or in settings whose plug-ins may not be loaded yet."""
         kind: Any = info.field_name
         name = value.name if kind == "network" else value
-        if (kind, name) == ("method", AUTO):
+        if kind != "loss" and name == AUTO:
             return value
         if info.context != ON_DISK and not info.data.get("plugins") and not catalogue.is_known(kind, name):
             raise ValueError(f"there is no {kind} '{name}'. {catalogue.choices(kind)}")

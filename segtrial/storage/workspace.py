@@ -78,7 +78,7 @@ class Workspace:
 
     @property
     def predicted(self) -> Path:
-        """An empty file for each mask that was predicted, named by its mark."""
+        """A file for each mask that was predicted, with its `Trace`."""
         return self.root / "predicted"
 
     @property

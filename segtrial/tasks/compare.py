@@ -1,16 +1,19 @@
-"""The tasks of a comparison: plan, prepare, train each run, draw the worst cases, and report."""
+"""The tasks of a comparison: plan, prepare, train each run, draw the pictures, and report."""
 
+import base64
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from segtrial.comparison.design import RunSpec
 from segtrial.comparison.shared_plans import PlannedComparison, cases_by_cache, plan_comparison
 from segtrial.comparison.summary import SUMMARY_FILE, ComparisonSummary, Picture
+from segtrial.comparison.typical_case import typical_case
 from segtrial.comparison.worst_cases import draw_worst_cases
 from segtrial.data.survey import Survey
 from segtrial.orchestration.artifacts import show_table
 from segtrial.orchestration.isolation import in_process_with_retry
 from segtrial.orchestration.task_support import as_comparison_run, progress, uncached_task
+from segtrial.reporting.overview import draw_overview
 from segtrial.reporting.report import report_files, write_report
 from segtrial.reporting.tables import method_rows
 from segtrial.runs.folder import RunFolder
@@ -66,6 +69,13 @@ def _run(chain: Callable, survey: Path, spec: RunSpec, code: str, parent: RunLog
 @uncached_task
 def illustrate(survey: Path, folders: list[Path], caption: str) -> list[Picture]:
     return draw_worst_cases(Survey.read(survey), list(map(RunFolder, folders)), caption)
+
+
+@uncached_task
+def overview(survey: Path, summary: ComparisonSummary, folders: dict[str, Path]) -> Picture | None:
+    if (case := typical_case(Survey.read(survey), summary, folders)) is None:
+        return None
+    return Picture(caption=case.name, png_base64=base64.b64encode(draw_overview(summary, case)).decode())
 
 
 @uncached_task

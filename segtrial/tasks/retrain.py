@@ -16,12 +16,11 @@ from segtrial.errors import InputError, SegtrialError
 from segtrial.inference.segmenter import Segmenter
 from segtrial.orchestration.artifacts import show_least_trusted, show_table
 from segtrial.orchestration.task_support import progress, uncached_task
-from segtrial.prediction.predict import predict_and_review
-from segtrial.prediction.records import Predictions
-from segtrial.prediction.review import with_review
+from segtrial.prediction.results import Predictions
 from segtrial.retraining.challenger import gather_evidence
 from segtrial.retraining.incoming import IncomingFolders
 from segtrial.retraining.results import Evidence
+from segtrial.retraining.reviewed import Candidate, problems, with_reviewed
 from segtrial.runs.folder import RunFolder
 from segtrial.settings import Retraining, Settings
 from segtrial.storage.workspace import Workspace
@@ -41,19 +40,24 @@ def collect(
     settings: Settings = Settings(),
     incoming: IncomingFolders | None = None,
     channels: tuple[str, ...] = (),
-) -> tuple[Path, list[Finding]]:
-    """Survey the usable cases, with corrected masks. Return the survey's path, and what was skipped.
+) -> tuple[Path, list[Finding], list[Candidate]]:
+    """Survey the usable cases, with the reviewed ones. Return the survey's path, what was skipped, and the reviewed.
 
     `channels` are the names of the champion's channels, in whose order the cases are read.
     """
-    corrected, unusable = incoming.corrections() if incoming else ([], [])
-    dataset = find_cases(data, settings.reading, labels=settings.labels, corrected=corrected, channels=channels)
+    dataset = find_cases(data, settings.reading, labels=settings.labels, channels=channels)
     with progress("Checking") as update:
         survey, skipped = survey_usable(dataset, settle_seconds, Workspace(workspace), update)
-    skipped += unusable
+    candidates: list[Candidate] = []
+    if incoming:
+        records = incoming.records()
+        survey, candidates = with_reviewed(survey, incoming, records, settings, Workspace(workspace))
+        skipped = [*dict.fromkeys([*skipped, *survey.errors]), *problems(candidates, incoming.masks)]
+        skipped += incoming.strays(records)
     for finding in skipped:
         logger.warning("Skipped %s", finding)
-    return keep_survey(with_data_warnings(survey, settings.labels, Workspace(workspace)), Workspace(workspace)), skipped
+    path = keep_survey(with_data_warnings(survey, settings.labels, Workspace(workspace)), Workspace(workspace))
+    return path, skipped, candidates
 
 
 @uncached_task
@@ -75,26 +79,18 @@ def judge(survey: Path, challenger: RunFolder, champion: str | None, name: str, 
 def segment_incoming(
     incoming: IncomingFolders, data: Path, name: str, settings: Settings, rules: Retraining, workspace: Path
 ) -> Predictions | None:
-    """Segment the new incoming scans with the champion. Return None if there is no champion or no new scan."""
+    """Have the champion draw the masks that are due. Return None if there is no champion, or none is due."""
     store = Store.open(Workspace(workspace))
     if not (version := current_champion(store, name).champion_version):
         logger.warning("'%s' has no champion yet, so the scans in %s wait.", name, incoming.scans)
         return None
-    champion = read_version(store, name, version)
+    champion = Segmenter.load(read_version(store, name, version))
+    champion.name = f"models:/{name}/{version}"
     labelled = {path for case in find_cases(data, settings.reading).cases if case.label for path in case.images}
-    new, refused = incoming.new_scans(champion.card, rules.settle_seconds, labelled)
-    if not new and not refused:
-        logger.info("%s holds no new scan.", incoming.scans)
-        # The page drops the masks that were corrected since.
-        nothing = Predictions(outputs=(), probabilities=(), errors=(), warnings=(), windows=())
-        with_review(nothing, incoming.masks, store.workspace, scheduled=name)
-        return None
     with progress("Predicting") as update:
-        models = [Segmenter.load(champion)]
-        result = predict_and_review(
-            models, incoming.scans, incoming.masks, store.workspace, update, only=new, scheduled=name
-        )
-    show_least_trusted(result)
+        result = incoming.segment(champion, rules.settle_seconds, labelled, store.workspace, update)
+    if result:
+        show_least_trusted(result)
     return result
 
 

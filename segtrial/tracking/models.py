@@ -30,6 +30,8 @@ def load_segmenters(
     for model in models:
         with model_folder(model, workspace) as folder:
             segmenters.append(load_segmenter(folder, window, keep_largest))
+        if is_model_uri(model):
+            segmenters[-1].name = model
     return segmenters
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from segtrial.comparison.results import CompareResult
 from segtrial.evaluation.scores import ScoreResult
-from segtrial.prediction.records import Predictions
+from segtrial.prediction.results import Predictions
 from segtrial.registration.results import PairScores
 from segtrial.reporting.report import by_heading, reading_notes
 from segtrial.reporting.tables import lesion_sentence
@@ -111,23 +111,29 @@ def prediction_page(result: Predictions, models: Sequence[str], folder: Path) ->
 def prediction_lists(result: Predictions) -> dict[str, list[str]]:
     flagged = ["{Case}: {Flags}; confidence {Confidence}".format(**row) for row in result.least_trusted(flagged=True)]
     lists = {"Flagged": flagged, "Failed": list(map(str, result.errors)), "Warnings": list(map(str, result.warnings))}
-    for lines in lists.values():
-        if more := len(lines[_MOST_LISTED:]):
-            lines[_MOST_LISTED:] = [f"and {more} more"]
-    return lists
+    return {heading: _few(lines) for heading, lines in lists.items()}
 
 
-def retraining_page(store: Store, name: str, result: RetrainResult) -> Page:
+def _few(lines: list[str]) -> list[str]:
+    more = len(lines[_MOST_LISTED:])
+    return [*lines[:_MOST_LISTED], f"and {more} more"] if more else lines
+
+
+def retraining_page(store: Store, name: str, result: RetrainResult, review_url: str | None) -> Page:
     champion = f"models:/{name}/{result.champion_version}" if result.champion_version else "none"
     facts, links = {"Champion": champion}, {"Open the model in MLflow": store.model_url(name)}
     if result.challenger:
         facts["Challenger"] = f"{result.challenger.model_uri}, {_scores(result.challenger)}"
         links["Open the challenger in MLflow"] = result.challenger.run_url
     lesions = result.evidence.lesions() if result.evidence else []
+    by_use = sorted(result.reviewed, key=lambda each: each.use == "training")
     lists = {
         "Lesions": [f"Label {label}, {model}: {lesion_sentence(counts)}" for model, label, counts in lesions],
         "Skipped": list(map(str, result.skipped)),
+        "Reviewed cases": _few([f"{each.case}: {each.use}. {each.reason}" for each in by_use]),
     }
+    if review_url:
+        links["Review the masks"] = review_url
     if result.incoming:
         facts |= {"Incoming scans": result.incoming.headline(), "Review page": str(result.incoming.review or "")}
         lists |= prediction_lists(result.incoming)

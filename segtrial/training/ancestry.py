@@ -16,7 +16,7 @@ from segtrial.errors import FileError, InputError
 from segtrial.inference.familiarity import unfamiliar
 from segtrial.models.card import ModelCard
 from segtrial.models.saved import SavedModel
-from segtrial.settings import UNET, Settings
+from segtrial.settings import AUTO, RESNET, UNET, Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.training.records import RunData
 
@@ -48,7 +48,8 @@ def settings_from_ancestor(ancestor: ModelCard, settings: Settings, channels: in
     plan, asked = ancestor.plan, settings.network
     network = plan.as_settings()["network"]
     conflicts = {
-        "network.name": asked.name not in (UNET, network.name),
+        # Version 0.2.0 stored `unet` for a name that was not given, also beside a plug-in's network.
+        "network.name": asked.name not in (AUTO, network.name) and (asked.name != UNET or network.name == RESNET),
         "network.levels": asked.levels not in (None, network.levels),
         "network.norm": asked.norm not in (None, network.norm),
         "stages": settings.stages not in (None, len(ancestor.stages)),
@@ -73,6 +74,9 @@ def with_plan_of(card: ModelCard, settings: Settings, single_slices: bool) -> Se
         return settings
     unset = {name: value for name, value in plan.as_settings().items() if getattr(settings, name) is None}
     own = settings.network
+    # A plug-in's network must be named, since it needs its plug-in.
+    if own.name == AUTO and not (own.weights or own.levels or own.norm):
+        own = own.model_copy(update={"name": RESNET if plan.network.name == RESNET else UNET})
     network = own.model_copy(
         update={"levels": own.levels or plan.levels or None, "norm": own.norm or plan.network.norm}
     )

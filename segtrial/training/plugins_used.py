@@ -3,7 +3,7 @@
 from segtrial.errors import InputError
 from segtrial.plugins import catalogue
 from segtrial.plugins.sources import refresh_sources, sources
-from segtrial.settings import AUTO, BASELINE, Settings
+from segtrial.settings import AUTO, BASELINE, UNET, Settings
 from segtrial.storage.records import digest
 
 
@@ -43,6 +43,7 @@ def require_unchanged(settings: Settings, prepared_with: str) -> None:
 
 
 def _chosen(settings: Settings) -> dict[catalogue.Kind, str]:
-    # `auto` chooses among the built-in methods.
+    # `auto` chooses among the built-in ones.
     method = BASELINE if settings.method == AUTO else settings.method
-    return {"method": method, "loss": settings.loss, "network": settings.network.name}
+    network = UNET if settings.network.name == AUTO else settings.network.name
+    return {"method": method, "loss": settings.loss, "network": network}

@@ -16,13 +16,13 @@ from segtrial.networks.devices import training_devices
 from segtrial.networks.precision import training_precision
 from segtrial.networks.pretrained import find_pretrained
 from segtrial.networks.spec import Pretrained, abilities_of
-from segtrial.planning.budget import Budget
 from segtrial.planning.method import recommended_method
+from segtrial.planning.network import choose_network
 from segtrial.planning.normalisation import ct_channels
 from segtrial.planning.plan import Plan
 from segtrial.planning.sizing import choose_budget, plan_locator, plan_run
 from segtrial.planning.stages import choose_stages, foreground_ml
-from segtrial.settings import AUTO, RESNET, Settings
+from segtrial.settings import AUTO, RESNET, UNET, Settings
 from segtrial.storage.records import digest
 from segtrial.storage.workspace import Workspace
 from segtrial.training.ancestry import kinds_after, require_unseen_cases, settings_from_ancestor, with_plan_of
@@ -57,9 +57,14 @@ def resolve(
         require_same_channels(champion.channel_names, survey.dataset.channel_names, "the champion")
     fixed = _fixed_settings(request, survey, ancestor, champion)
     require_names(fixed)
-    if request.network.weights and not abilities_of(fixed.network.name).pretrained:
-        raise InputError(f"network.weights is for {RESNET}. Set network.name={RESNET}, or leave it out.")
     data = select_data(survey, request, workspace)
+    ct = ct_channels(data.split.labelled, fixed.normalisation, data.modalities)
+    name, reason = (plan.network.name, None) if plan else choose_network(data.split, fixed, ct)
+    if reason:
+        logger.info("The network is %s, because %s.", name, reason)
+    fixed = fixed.with_network(name)
+    if request.network.weights and not abilities_of(name).pretrained:
+        raise InputError(f"network.weights is for {RESNET}. Set network.name={RESNET}, or leave it out.")
     optimisation = optimisation_for(request, fixed.network.name, workspace)
     split, budget = data.split, optimisation.budget
     if ancestor and request.start_from:
@@ -70,8 +75,8 @@ def resolve(
     if earlier := (ancestor.card if ancestor else champion):
         kinds = kinds_after(earlier, kinds, data.labels)
     box_mm = plan.box_mm if plan else choose_stages(split, data.labels, kinds, fixed, budget, workspace).box_mm
-    method = _method(request, data, budget, two_stages=bool(box_mm), test_scans=len(survey.dataset.test_scans))
-    ct = ct_channels(split.labelled, fixed.normalisation, data.modalities)
+    recommended = recommended_method(split, budget, two_stages=bool(box_mm), pretrained=abilities_of(name).pretrained)
+    method = _method(request, data, recommended, test_scans=len(survey.dataset.test_scans))
 
     def plan_within(memory_bytes: float) -> Plan:
         return plan_run(split, fixed, budget, workspace, box_mm, memory_bytes).with_keep_negative(not all(ct))
@@ -123,7 +128,7 @@ def checked_labels(survey: Survey, settings: Settings) -> LabelEncoding:
 
 
 def point_out_unused_scans(recipe: Recipe, split: Split) -> None:
-    name, _ = recommended_method(split, recipe.budget, two_stages=bool(recipe.locator))
+    name, _ = recommended_method(split, recipe.budget, bool(recipe.locator), recipe.plan.network.abilities.pretrained)
     if find_method(name).unlabelled and not find_method(recipe.method).unlabelled:
         logger.info(
             "This run leaves %d unlabelled scans unused. `--method auto` would learn from them, with %s.",
@@ -144,9 +149,9 @@ def _fixed_settings(
     return fixed
 
 
-def _method(request: Settings, data: RunData, budget: Budget, two_stages: bool, test_scans: int) -> str:
+def _method(request: Settings, data: RunData, recommended: tuple[str, str], test_scans: int) -> str:
     if request.method == AUTO:
-        name, reason = recommended_method(data.split, budget, two_stages)
+        name, reason = recommended
         logger.info("The method is %s, because %s.", name, reason)
         return name
     if find_method(request.method).unlabelled and not cases_to_pseudo_label(data.split, request.method):
@@ -175,8 +180,10 @@ def _locator(plan: Plan, data: RunData, ancestor: SavedModel | None) -> Plan:
 def _inputs_digest(fixed: Settings, data: RunData, ancestor: SavedModel | None, plan: Plan) -> str:
     """Hash a run's data, split, settings, plug-ins and starting weights.
 
-    Settings at their defaults are left out, so that adding a setting to segtrial changes no digest.
+    Settings at their defaults are left out, so that adding a setting to segtrial changes no digest. So is the
+    U-Net's name, whether it was planned or asked for.
     """
+    fixed = fixed.with_network(AUTO) if fixed.network.name == UNET else fixed
     values = fixed.model_dump(mode="json", exclude_defaults=True, exclude={"plugins", "start_from"})
     weights = [ancestor.content()] if ancestor else []
     weights += [plan.network.pretrained.sha256] if plan.network.pretrained else []

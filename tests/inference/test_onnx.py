@@ -117,3 +117,17 @@ def test_a_plug_in_s_network_is_exported_or_refused_by_name(data, workspace, tmp
     with pytest.raises(InputError, match=r"network 'odd' cannot be exported to ONNX .*Bessel"):
         write_onnx(model, tmp_path / "odd.onnx")
     assert not (tmp_path / "odd.onnx").exists()
+
+
+def test_a_model_and_its_export_are_one_model_until_the_file_is_changed(data, workspace, tmp_path):
+    model, _ = random_model(set_up(write_cases(data), workspace, for_blobs())[2])
+    model.write(tmp_path / "folder")
+    write_onnx(model, path := tmp_path / "model.onnx")
+    for each in (tmp_path / "folder", path):
+        done = api.predict(each, data / "images", tmp_path / "out", workspace=workspace.root)
+    assert done.reused == 5
+    proto = onnx.load(path)
+    proto.graph.initializer[0].raw_data = bytes(len(proto.graph.initializer[0].raw_data))
+    onnx.save(proto, path)
+    with pytest.raises(InputError, match="another model's prediction"):
+        api.predict(path, data / "images", tmp_path / "out", workspace=workspace.root)

@@ -101,8 +101,11 @@ def test_predict_never_overwrites_scans_or_other_peoples_masks(card, data, tmp_p
         assert len(predict_files([thresholding(card)], data / "images", tmp_path / "out").outputs) == 2
     mask = nib.load(corrected := tmp_path / "out" / "case0.nii.gz")
     nib.save(nib.Nifti1Image(np.roll(mask.dataobj, 1, axis=0), mask.affine, mask.header), corrected)
+    before = corrected.read_bytes()
+    assert predict_files([thresholding(card)], data / "images", tmp_path / "out").reused == 1
     with pytest.raises(FileError, match="not an untouched prediction"):
-        predict_files([thresholding(card)], data / "images", tmp_path / "out")
+        predict_files([thresholding(card)], data / "images" / "case0.nii.gz", corrected)
+    assert corrected.read_bytes() == before
 
 
 def test_an_ensemble_is_the_mean_of_its_models_probabilities(card, tmp_path):
@@ -149,8 +152,7 @@ def test_a_mask_that_is_corrected_while_predict_runs_is_kept(card, data, tmp_pat
         save(out / "case2.nii.gz", blob()[1])
 
     done = predict_files([known(card, "a", window=Window(overlap=0.25))], scans, out, progress=once(correct))
-    assert [path.name for path in done.outputs] == ["case0.nii.gz", "case1.nii.gz"]
-    assert "case2.nii.gz: was edited while predict ran" in messages(done.errors)
+    assert (len(done.outputs), done.reused, done.errors) == (3, 1, ())
     np.testing.assert_array_equal(load(out / "case2.nii.gz"), blob()[1])
 
 

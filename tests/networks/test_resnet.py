@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 from safetensors.numpy import save_file
 
-from segtrial import library
+from segtrial import api, library
 from segtrial.errors import InputError
 from segtrial.models.network import as_predictor, load_network
 from segtrial.models.onnx_export import write_onnx
@@ -14,7 +14,8 @@ from segtrial.models.saved import SavedModel
 from segtrial.networks import pretrained
 from segtrial.networks.resnet import Encoder
 from segtrial.networks.weights import assign, named_weights
-from tests.support import blob, learner_for, losses_of, save, set_up
+from segtrial.planning import network as planning
+from tests.support import assert_exit, blob, learner_for, losses_of, save, set_up, write_cases
 
 # From timm 1.0.32 on PyTorch 2.13, for the noise below in all three colours. For each feature: its mean over the
 # channels in the four corners, where padding shows, and its two largest values one voxel inside the first corner.
@@ -48,6 +49,8 @@ def no_network(request, monkeypatch):
 
     if "timm" not in request.node.name:
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    yield
+    planning._why_no_weights.cache_clear()
 
 
 def write_weights(path, seed=0):
@@ -125,3 +128,38 @@ def test_weights_that_cannot_be_had_or_do_not_fit_are_refused(data, workspace, t
     write_weights(other, seed=1)
     with pytest.raises(InputError, match="has changed"):
         pretrained.encoder_weights(found, 1)
+
+
+def test_the_planner_chooses_it_for_few_scans_of_thick_slices(data, workspace, tmp_path, monkeypatch):
+    file = write_weights(tmp_path / "weights.safetensors")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *arguments, **options: file)
+
+    def planned(folder, **changes):
+        own = library.Settings(steps=2, fold="all", **changes)
+        return library.prepare(folder, own, workspace=workspace.root).card.plan.network.name
+
+    assert planned(thick_slices(data)) == "resnet18"
+    for changes in ({"network": {"name": "unet"}}, {"patch": (4, 8, 8)}, {"dimensions": 2}, {"normalisation": "ct"}):
+        assert planned(data, **changes) == "unet", changes
+    assert planned(write_cases(tmp_path / "thin", 3)) == "unet"
+    written = api.init(data, library.Settings(steps=2, fold="all"), tmp_path / "plan.yaml", workspace=workspace.root)
+    assert "name: resnet18" in written.read_text()
+    monkeypatch.setattr(planning, "_FEW_LABELLED", 2)
+    assert (planned(data), planned(data, labelled=2)) == ("unet", "resnet18")
+
+
+def test_without_its_weights_the_planner_takes_the_unet_and_says_how_to_get_them(data, workspace, cli, tmp_path):
+    done = cli(
+        "init",
+        thick_slices(data),
+        "--fold",
+        "all",
+        "--steps",
+        2,
+        "--out",
+        tmp_path / "plan.yaml",
+        "--workspace",
+        workspace.root,
+    )
+    assert_exit(done, 0, "The network is unet", "network.weights")
+    assert "levels:" in (tmp_path / "plan.yaml").read_text()

@@ -18,7 +18,7 @@ from segtrial.data.survey import survey_data
 from segtrial.errors import InputError
 from segtrial.models.saved import SavedModel
 from segtrial.planning.budget import Budget
-from segtrial.registration import placing, planning
+from segtrial.registration import applying, placing, planning
 from segtrial.registration.applying import align, warped_image
 from segtrial.registration.model import RegistrationModel
 from segtrial.registration.network import Registrar, VelocityNetwork
@@ -138,6 +138,21 @@ def test_simpleitk_reproduces_the_warp_across_orientations_and_spacings(trained,
     assert "other files of the same name" in cli(*command[:3], namesake, *command[4:6]).err
     save(tmp_path / "out" / written["mask"], 0 * warped, affine)
     assert "not an untouched prediction" in cli(*command).err
+
+
+def test_a_mask_that_is_saved_while_apply_runs_is_kept(trained, tmp_path, cli, monkeypatch):
+    image, mask, affine = ellipsoid(50)
+    moving, own = save(tmp_path / "a.nii.gz", image, affine), save(tmp_path / "mask.nii.gz", mask, affine)
+    target, align = tmp_path / "out" / "a_onto_a_mask.nii.gz", applying.align
+
+    def saving_meanwhile(*arguments):
+        save(target, 5 * mask, affine)
+        return align(*arguments)
+
+    monkeypatch.setattr(applying, "align", saving_meanwhile)
+    done = cli("registration", "apply", trained.folder, moving, moving, target.parent, "--mask", own)
+    assert_exit(done, 2, "not an untouched prediction")
+    np.testing.assert_array_equal(load(target), 5 * mask)
 
 
 def test_the_model_loads_in_mlflow(trained, tmp_path):

@@ -12,7 +12,10 @@ from tests.stored.write import write_small_phantoms
 def test_functions_attributes_deployments_flags_and_settings_are_all_still_there():
     promised = {line for line in recorded("surface") if not line.startswith(surface.OBSERVED)}
     # Each break has its upgrade step in the changelog.
-    assert sorted(promised - set(surface.declared())) == ["default empty_slices = background"]
+    assert sorted(promised - set(surface.declared())) == [
+        "default empty_slices = background",
+        "default network.name = unet",
+    ]
 
 
 @pytest.mark.long

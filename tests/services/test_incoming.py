@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 
 from segtrial import api
-from segtrial.data.cases import Case
-from segtrial.data.layouts import find_cases
 from segtrial.errors import InputError
 from segtrial.services.schedules import load_service
-from segtrial.settings import Reading, Retraining
+from segtrial.settings import Retraining
 from tests.processes import artifacts_of
 from tests.support import blob, for_blobs, load, messages, save, write_cases
 
@@ -35,7 +33,7 @@ def test_nights_of_incoming_scans_and_corrections(data, workspace, tmp_path, sta
     assert "odd: cut by the edge" in webhook[-1]
     assert "broken.nii.gz" in webhook[-1]
     assert "usual" not in webhook[-1]
-    assert "Save it over the predicted file" in second.incoming.review.read_text()
+    assert "The next retraining of <b>lab</b>" in second.incoming.review.read_text()
     shown = artifacts_of(prefect_api)
     assert "odd" in shown["least-trusted"]
     assert shown["least-trusted-1"].startswith("data:image/")
@@ -52,7 +50,9 @@ def test_nights_of_incoming_scans_and_corrections(data, workspace, tmp_path, sta
     fourth = night()
     assert fourth.challenger.labelled + len(fourth.challenger.validation_cases) == 11
     assert "save it over the one that it corrects" in messages(fourth.skipped)
-    assert [path.name for path in fourth.incoming.outputs] == ["usual.nii.gz"]
+    assert [path.name for path in fourth.incoming.outputs] == ["usual_2.nii.gz"]
+    assert [(each.case, each.use) for each in fourth.reviewed] == [("odd", "training")]
+    assert "odd: training" in artifacts_of(prefect_api)["summary"]
     assert np.array_equal(load(out / "odd.nii.gz"), corrected)
 
     assert "odd," not in fourth.incoming.summary.read_text()
@@ -61,7 +61,7 @@ def test_nights_of_incoming_scans_and_corrections(data, workspace, tmp_path, sta
     save(incoming / "odd.nii.gz", blob(24)[0])
     fifth = night()
     assert "has gone or was replaced" in messages(fifth.skipped)
-    assert [path.name for path in fifth.incoming.outputs] == ["odd_2.nii.gz"]
+    assert "odd_2.nii.gz" in [path.name for path in fifth.incoming.outputs]
 
     save(incoming / "late.nii.gz", blob(22)[0])
     with pytest.raises(InputError, match="--labelled 50"):
@@ -75,16 +75,8 @@ def test_a_schedules_folders_start_at_its_file(tmp_path):
     assert (rules.incoming, rules.outgoing) == (str(tmp_path / "new"), str(tmp_path / "2026"))
 
 
-def test_corrected_cases_join_their_subjects_and_keep_the_ignore_value(data, tmp_path):
-    rows = ["image,label,subject"]
-    for index in range(3):
-        for kind, voxels in zip(("scan", "mask"), blob(index), strict=True):
-            save(data / kind / f"patient{index}_v1.nii.gz", voxels)
-        rows.append(f"scan/patient{index}_v1.nii.gz,mask/patient{index}_v1.nii.gz,s{index}")
-    (data / "list.csv").write_text("\n".join(rows))
-    new = [Case(name=name, images=(tmp_path / name,), label=tmp_path / f"{name}-mask") for name in ("patient1_v2", "x")]
-    found = find_cases(data / "list.csv", Reading(ignore_value=9), corrected=new[:1])
-    assert [(case.subject, case.ignored) for case in found.cases if case.name == "patient1_v2"] == [("s1", (9,))]
-    found = find_cases(data / "list.csv", Reading(subject_pattern=r"patient\d"), corrected=new)
-    assert len(found.cases) == 4
-    assert "finds no subject" in messages(found.errors)
+def test_two_models_of_a_schedule_cannot_share_their_masks(tmp_path):
+    model = "data: d, incoming: new, outgoing: masks, every_seconds: 9"
+    (tmp_path / "up.yaml").write_text(f"models: [{{name: a, {model}}}, {{name: b, {model}}}]")
+    with pytest.raises(InputError, match="two models the outgoing folder"):
+        load_service(tmp_path / "up.yaml")

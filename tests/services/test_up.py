@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -14,9 +15,10 @@ from segtrial.data.phantoms import write_phantoms
 from segtrial.errors import InputError
 from segtrial.services.process import answers, free_port
 from segtrial.services.schedules import load_service
+from segtrial.services.servers import PREFECT_SECRET
 from segtrial.storage.workspace import Workspace
 from segtrial.training.checkpoint import read_checkpoint
-from tests.processes import SEGTRIAL, browser_page, eventually, up
+from tests.processes import SEGTRIAL, artifacts_of, browser_page, eventually, up
 from tests.services import pages
 from tests.support import EXAMPLES, TINY, assert_exit, tiny, write_plugin
 
@@ -167,6 +169,7 @@ def test_schedules_outlive_prefect_behind_passwords_and_follow_their_file(
     data = write_phantoms(tmp_path / "data", 6)
     often = {"name": "often", "data": str(data), "every_seconds": 15, "settings": settings}
     nightly = {"name": "nightly", "data": str(phantoms), "cron": "0 2 29 2 *", "timezone": "Asia/Tokyo"}
+    often["incoming"] = str(write_phantoms(tmp_path / "new", 0, 1, seed=9))
     (file := tmp_path / "models.yaml").write_text(json.dumps({"models": [often, nightly]}))
     with up(workspace, clean_environment | PASSWORDS, "-c", file) as service:
         alias = f"{service.mlflow_url}/api/2.0/mlflow/registered-models/alias?name=often&alias=champion"
@@ -182,6 +185,13 @@ def test_schedules_outlive_prefect_behind_passwords_and_follow_their_file(
         hold.unlink()
         assert service.prefect.ended(first)["type"] == "COMPLETED"
         assert httpx.get(alias, auth=("admin", PASSWORDS["MLFLOW_AUTH_ADMIN_PASSWORD"])).is_success
+        (app,) = service.review_urls.values()
+        assert httpx.get(f"{app}api/cases").json()["schedule"]["model"] == "often"
+        summary = artifacts_of(
+            f"{service.prefect_url}/api", first, ("admin", PASSWORDS[PREFECT_SECRET].partition(":")[2])
+        )["summary"]
+        link = re.search(r"\[Review the masks\]\((.+?)\)", summary)[1]
+        assert (app.startswith(link), httpx.get(f"{link}/api/cases").status_code) == (True, 401)
         kill_prefect(service)
         before = runs("COMPLETED") | runs("RUNNING") | runs("PENDING")
         eventually(lambda: runs("COMPLETED") - before)

@@ -4,7 +4,7 @@ A module has those of these functions that its format allows:
 
     read(path) -> Volume
     write(path, output: Output)
-    origin(path) -> what `write` was told, or None for a file that segtrial did not write or that was edited since
+    signature(path) -> the Signature that `write` gave the file, or None if it has none
     segments(path) -> the names of the segments, each with the file's own value for it
     pieces(path, canvas) -> the parts of the segments, placed on a scan
     own_grid(path) -> the grid of the segments, for when there is no scan
@@ -19,7 +19,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from segtrial.data.formats import nifti
-from segtrial.data.formats.volume import Volume
+from segtrial.data.formats.volume import Signature, Volume
 from segtrial.errors import FileError
 from segtrial.storage.records import digest
 
@@ -94,6 +94,15 @@ def could_be_dicom(path: Path) -> bool:
 
 def read_volume(path: Path) -> Volume:
     return format_of(path).module.read(path)
+
+
+def signature_of(path: Path) -> Signature | None:
+    return format_by_name(path).module.signature(path)
+
+
+def origin_of(path: Path) -> str | None:
+    """What made a file. None if segtrial did not write it, or if it was edited since."""
+    return found.origin if (found := signature_of(path)) and found.is_intact else None
 
 
 def segments_module(path: Path) -> ModuleType:

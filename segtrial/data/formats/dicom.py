@@ -9,11 +9,11 @@ from pathlib import Path
 
 from segtrial.data.canvas import Canvas, Piece
 from segtrial.data.formats.dicom_index import MASK_KINDS, files_of, summary
-from segtrial.data.formats.volume import Output, Volume
+from segtrial.data.formats.volume import Output, Signature, Volume
 from segtrial.data.geometry import Grid
 from segtrial.errors import FileError
 
-__all__ = ["files_of", "origin", "own_grid", "pieces", "read", "segments", "write"]
+__all__ = ["files_of", "own_grid", "pieces", "read", "segments", "signature", "write"]
 
 
 def read(path: Path) -> Volume:
@@ -53,7 +53,7 @@ def write(path: Path, output: Output) -> None:
     dicom_seg.write(path, output)
 
 
-def origin(path: Path) -> str | None:
+def signature(path: Path) -> Signature | None:
     try:
         if summary(path).kind != "SEG":
             return None
@@ -61,7 +61,7 @@ def origin(path: Path) -> str | None:
         return None
     from segtrial.data.formats import dicom_seg
 
-    return dicom_seg.origin(path)
+    return dicom_seg.signature(path)
 
 
 def is_mask(path: Path) -> bool:

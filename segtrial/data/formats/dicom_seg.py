@@ -13,7 +13,16 @@ from segtrial.data.canvas import Canvas, Piece
 from segtrial.data.formats.dicom_index import VALUE_NOTE, explained, read_header, segment_names
 from segtrial.data.formats.dicom_series import plane_affine
 from segtrial.data.formats.nifti import grid_of
-from segtrial.data.formats.volume import LPS, Output, Series, checked_shape, origin_in, signed
+from segtrial.data.formats.volume import (
+    LPS,
+    Output,
+    Series,
+    Signature,
+    checked_shape,
+    names_checksum,
+    signature_in,
+    signed,
+)
 from segtrial.data.geometry import Grid
 from segtrial.data.labels import colour
 from segtrial.errors import FileError
@@ -69,7 +78,7 @@ def write(path: Path, output: Output) -> None:
             sources,
             numbers.T[_slices_of(sources, grid)],
             "BINARY",
-            [_description(number, *named) for number, named in enumerate(output.names.items(), start=1)],
+            [_description(number, *named, output.edited) for number, named in enumerate(output.names.items(), start=1)],
             series_instance_uid=highdicom.UID(),
             series_number=1000,
             sop_instance_uid=highdicom.UID(),
@@ -81,17 +90,26 @@ def write(path: Path, output: Output) -> None:
             series_description="segtrial prediction, for research only",
             specific_character_set="ISO_IR 192",
         )
-    seg.ImageComments = signed(np.frombuffer(seg.PixelData, np.uint8), output.origin)
+    seg.ImageComments = signed(np.frombuffer(seg.PixelData, np.uint8), output.origin, output.edited)
+    seg.ContentDescription = _names_note(seg)
     seg.save_as(path)
 
 
-def origin(path: Path) -> str | None:
+def signature(path: Path) -> Signature | None:
     try:
         with explained(path):
             seg = pydicom.dcmread(path)
-            return origin_in(str(seg.get("ImageComments")), np.frombuffer(seg.PixelData, np.uint8))
+            found = signature_in(str(seg.get("ImageComments")), np.frombuffer(seg.PixelData, np.uint8))
+            # Files of version 0.2.0 have no checksum of their names.
+            if found and seg.get("ContentDescription") not in (None, "", _names_note(seg)):
+                return found._replace(is_intact=False)
+            return found
     except FileError:
         return None
+
+
+def _names_note(seg: pydicom.Dataset) -> str:
+    return f"Checksum of the names: {names_checksum(each.SegmentLabel.strip() for each in seg.SegmentSequence)}"
 
 
 def _open(path: Path) -> highdicom.seg.Segmentation:
@@ -124,14 +142,14 @@ def _slices_of(sources: list[pydicom.Dataset], grid: Grid) -> np.ndarray:
     return np.rint(np.linalg.solve(grid.affine, LPS @ points.T)[2]).astype(int)
 
 
-def _description(number: int, value: int, name: str) -> highdicom.seg.SegmentDescription:
+def _description(number: int, value: int, name: str, edited: bool) -> highdicom.seg.SegmentDescription:
     description = highdicom.seg.SegmentDescription(
         number,
         # DICOM allows 64 characters here, and takes a backslash for the start of another value.
         " ".join(name.replace("\\", "/").split())[:64],
         _TISSUE,
         _TISSUE,
-        "AUTOMATIC",
+        "SEMIAUTOMATIC" if edited else "AUTOMATIC",
         highdicom.AlgorithmIdentificationSequence("segtrial", _ARTIFICIAL_INTELLIGENCE, "1"),
         display_color=highdicom.color.CIELabColor.from_rgb(*(round(255 * part) for part in colour(number - 1))),
     )

@@ -10,7 +10,18 @@ import SimpleITK as sitk
 
 from segtrial.data.formats import MHA, format_of
 from segtrial.data.formats.nifti import grid_of
-from segtrial.data.formats.volume import AGAIN, LPS, Output, Volume, checked_shape, header_of, origin_in, signed, usable
+from segtrial.data.formats.volume import (
+    AGAIN,
+    LPS,
+    Output,
+    Signature,
+    Volume,
+    checked_shape,
+    header_of,
+    signature_in,
+    signed,
+    usable,
+)
 from segtrial.data.geometry import Grid
 from segtrial.errors import FileError
 
@@ -74,7 +85,7 @@ def write(path: Path, output: Output, more_fields: Mapping[str, str] | None = No
     image.SetSpacing(grid.spacing)
     image.SetDirection((affine[:3, :3] / grid.spacing).ravel().tolist())
     image.SetOrigin(affine[:3, 3].tolist())
-    for key, text in {_ORIGIN_KEY: signed(output.voxels, output.origin), **(more_fields or {})}.items():
+    for key, text in {_ORIGIN_KEY: signed(output.voxels, output.origin, output.edited), **(more_fields or {})}.items():
         image.SetMetaData(key, text)
     # ITK knows the endings in lower case only.
     written = path.with_suffix(path.suffix.lower())
@@ -82,10 +93,10 @@ def write(path: Path, output: Output, more_fields: Mapping[str, str] | None = No
     written.replace(path)
 
 
-def origin(path: Path) -> str | None:
+def signature(path: Path) -> Signature | None:
     try:
         text = fields(open_header(path)).get(_ORIGIN_KEY)
-        return origin_in(text, read(path).voxels) if text else None
+        return signature_in(text, read(path).voxels) if text else None
     except FileError:
         return None
 

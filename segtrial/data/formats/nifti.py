@@ -17,7 +17,18 @@ import numpy as np
 from isal import igzip, isal_zlib
 from nibabel.spatialimages import HeaderDataError
 
-from segtrial.data.formats.volume import AGAIN, LPS, SIGNATURE, Output, Volume, checked_shape, origin_in, signed, usable
+from segtrial.data.formats.volume import (
+    AGAIN,
+    LPS,
+    SIGNATURE,
+    Output,
+    Signature,
+    Volume,
+    checked_shape,
+    signature_in,
+    signed,
+    usable,
+)
 from segtrial.data.geometry import Grid
 from segtrial.errors import FileError
 from segtrial.storage.records import atomic_write
@@ -67,7 +78,7 @@ def read_nifti(path: Path, content: bytes | None = None) -> Volume:
 
 
 def write(path: Path, output: Output) -> None:
-    write_nifti(path, output.voxels, output.header, output.origin)
+    write_nifti(path, output.voxels, output.header, output.origin, output.edited)
 
 
 def voxel_file(path: Path) -> Path:
@@ -79,34 +90,36 @@ def voxel_file(path: Path) -> Path:
     return next((file for file in beside if file.exists()), beside[2 if ending else 0])
 
 
-def encode_nifti(voxels: np.ndarray, like: nib.Nifti1Header, compress: bool = True, origin: str = "") -> bytes:
+def encode_nifti(
+    voxels: np.ndarray, like: nib.Nifti1Header, compress: bool = True, origin: str = "", edited: bool = False
+) -> bytes:
     """The bytes of a file with the qform, sform, codes and units of `like`. `voxels` is (i, j, k) or (i, j, k, n)."""
     kind = nib.Nifti2Image if isinstance(like, nib.Nifti2Header) else nib.Nifti1Image
     content = io.BytesIO()
     with igzip.IGzipFile(fileobj=content, mode="wb", mtime=0) if compress else nullcontext(content) as stream:
-        kind(*_content(voxels, like, kind.header_class(), origin)).to_stream(stream)
+        kind(*_content(voxels, like, kind.header_class(), origin, edited)).to_stream(stream)
     return content.getvalue()
 
 
-def write_nifti(path: Path, voxels: np.ndarray, like: nib.Nifti1Header, origin: str = "") -> None:
+def write_nifti(path: Path, voxels: np.ndarray, like: nib.Nifti1Header, origin: str = "", edited: bool = False) -> None:
     """Write in the form that the name asks for: `.nii`, `.nii.gz` or a `.hdr`/`.img` pair.
 
-    `origin` is up to 50 ASCII characters that say what made the file. The function `origin` reads them back.
+    `origin` and `edited` are as in `Output`.
     """
     if voxel_file(path) == path:
         with atomic_write(path) as file:
-            file.write(encode_nifti(voxels, like, path.suffix.lower() == ".gz", origin))
+            file.write(encode_nifti(voxels, like, path.suffix.lower() == ".gz", origin, edited))
         return
     kind = nib.Nifti2Pair if isinstance(like, nib.Nifti2Header) else nib.Nifti1Pair
     header, image = io.BytesIO(), io.BytesIO()
-    pair = kind(*_content(voxels, like, kind.header_class(), origin))
+    pair = kind(*_content(voxels, like, kind.header_class(), origin, edited))
     pair.to_file_map(kind.make_file_map({"header": header, "image": image}))
     for target, content in ((voxel_file(path), image.getvalue()), (path, header.getvalue())):
         with atomic_write(target) as file:
             file.write(igzip.compress(content, mtime=0) if target.suffix.lower() == ".gz" else content)
 
 
-def origin(path: Path) -> str | None:
+def signature(path: Path) -> Signature | None:
     try:
         with _opened(path) as stream:
             if SIGNATURE.encode() not in _read_header(stream, path)["descrip"].item():
@@ -114,17 +127,19 @@ def origin(path: Path) -> str | None:
         file = read_nifti(path)
     except _UNREADABLE:
         return None
-    return origin_in(file.header["descrip"].item().decode("latin-1"), file.voxels)
+    return signature_in(file.header["descrip"].item().decode("latin-1"), file.voxels)
 
 
 read = read_nifti
 
 
-def _content(voxels: np.ndarray, like: nib.Nifti1Header, header: Any, origin: str) -> tuple[np.ndarray, None, Any]:
+def _content(
+    voxels: np.ndarray, like: nib.Nifti1Header, header: Any, origin: str, edited: bool
+) -> tuple[np.ndarray, None, Any]:
     if like["dim"][0] == 2 and voxels.ndim == 3:
         voxels = voxels[:, :, 0]
     voxels = np.asfortranarray(voxels)
-    header["descrip"] = signed(voxels, origin).encode()
+    header["descrip"] = signed(voxels, origin, edited).encode()
     header.set_data_dtype(voxels.dtype)
     header.set_data_shape(voxels.shape)
     header["pixdim"][:4] = like["pixdim"][:4]

@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from segtrial.data.canvas import Canvas, Piece
 from segtrial.data.formats import itk
-from segtrial.data.formats.itk import origin, read
-from segtrial.data.formats.volume import AGAIN, Output
+from segtrial.data.formats.itk import read
+from segtrial.data.formats.volume import AGAIN, Output, Signature, names_checksum
 from segtrial.data.geometry import Grid, bounding_box, turn
 from segtrial.data.labels import colour
 from segtrial.errors import FileError
 
-__all__ = ["origin", "own_grid", "pieces", "read", "segments", "write"]
+__all__ = ["own_grid", "pieces", "read", "segments", "signature", "write"]
+
+_NAMES_KEY = "segtrial_names"
 
 
 class _Segment(NamedTuple):
@@ -47,15 +49,17 @@ def pieces(path: Path, canvas: Canvas) -> Iterator[Piece]:
 
 
 def write(path: Path, output: Output) -> None:
+    names = {value: " ".join(name.split()) for value, name in output.names.items()}
     fields = {
+        _NAMES_KEY: names_checksum(names.values()),
         "Segmentation_MasterRepresentation": "Binary labelmap",
         "Segmentation_ContainedRepresentationNames": "Binary labelmap|",
         "Segmentation_ReferenceImageExtentOffset": "0 0 0",
     }
-    for index, (value, name) in enumerate(output.names.items()):
+    for index, (value, name) in enumerate(names.items()):
         own = {
             "ID": f"Segment_{value}",
-            "Name": " ".join(name.split()),
+            "Name": name,
             "LabelValue": str(value),
             "Layer": "0",
             "Color": " ".join(f"{part:.4f}" for part in colour(index)),
@@ -63,6 +67,16 @@ def write(path: Path, output: Output) -> None:
         }
         fields |= {f"Segment{index}_{key}": text for key, text in own.items()}
     itk.write(path, output, fields)
+
+
+def signature(path: Path) -> Signature | None:
+    if (found := itk.signature(path)) is None:
+        return None
+    fields = itk.fields(itk.open_header(path))
+    keys = itertools.takewhile(fields.__contains__, (f"Segment{index}_Name" for index in itertools.count()))
+    # Files of version 0.2.0 have no checksum of their names.
+    is_renamed = fields.get(_NAMES_KEY) not in (None, names_checksum(fields[key] for key in keys))
+    return found._replace(is_intact=found.is_intact and not is_renamed)
 
 
 def _segments(path: Path) -> list[_Segment]:

@@ -1,9 +1,10 @@
 """What every format's reader returns and its writer takes, and the limits on size."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import nibabel as nib
 import numpy as np
@@ -11,6 +12,7 @@ from isal import isal_zlib
 
 from segtrial.data.geometry import Grid
 from segtrial.errors import FileError
+from segtrial.storage.records import digest
 from segtrial.text import format_size
 
 MAX_VOXELS = 2**31
@@ -60,6 +62,16 @@ class Output:
     names: Mapping[int, str] = field(default_factory=dict)
     """The name of each of the mask's values."""
     series: Series | None = None
+    edited: bool = False
+    """A person changed the prediction that `origin` names."""
+
+
+class Signature(NamedTuple):
+    """What a file's header says of how segtrial made it."""
+
+    origin: str
+    is_intact: bool
+    """Nobody has edited the file since."""
 
 
 def header_of(grid: Grid) -> nib.Nifti1Header:
@@ -97,15 +109,23 @@ def usable(affine: np.ndarray) -> np.ndarray:
     return affine
 
 
-def signed(voxels: np.ndarray, origin: str = "") -> str:
+def signed(voxels: np.ndarray, origin: str = "", edited: bool = False) -> str:
     """Make the signature for a file's header, which holds a checksum of the voxels and then the origin.
 
     The checksum shows whether a mask was edited, since a viewer keeps the header when it saves a correction.
     """
-    return f"{SIGNATURE} {isal_zlib.crc32(voxels.ravel('F').view(np.uint8).data):08x} {origin}".strip()
+    checksum = "reviewed" if edited else f"{isal_zlib.crc32(voxels.ravel('F').view(np.uint8).data):08x}"
+    return f"{SIGNATURE} {checksum} {origin}".strip()
 
 
-def origin_in(text: str, voxels: np.ndarray) -> str | None:
-    """Read the origin from a signature. None if segtrial did not write it, or if the voxels were edited since."""
-    signature = signed(voxels)
-    return text.removeprefix(signature).strip() if text.startswith(signature) else None
+def signature_in(text: str, voxels: np.ndarray) -> Signature | None:
+    """Read what `signed` made. None if segtrial did not write the text."""
+    if not text.startswith(SIGNATURE):
+        return None
+    origin = text.removeprefix(SIGNATURE).strip().partition(" ")[2]
+    return Signature(origin, is_intact=text.startswith(signed(voxels)))
+
+
+def names_checksum(names: Iterable[str]) -> str:
+    """Hash the segments' names in their order, so that an edit of the names alone shows too."""
+    return digest(list(names))

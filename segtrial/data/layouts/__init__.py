@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from segtrial.data.cases import MAX_CASES, Case, Dataset, case_name
+from segtrial.data.cases import MAX_CASES, Dataset, case_name
 from segtrial.data.layouts.case_list import read_case_list
 from segtrial.data.layouts.channel_files import with_channel_names
-from segtrial.data.layouts.corrected import with_corrected
 from segtrial.data.layouts.folders import read_folder
 from segtrial.data.layouts.index import read_index_alone
 from segtrial.data.layouts.subjects import with_subjects
@@ -21,13 +20,12 @@ def find_cases(
     reading: Reading = Reading(),
     known: Mapping[int, str] | None = None,
     labels: Mapping[str, Sequence[int]] | None = None,
-    corrected: Sequence[Case] = (),
     channels: Sequence[str] = (),
 ) -> Dataset:
     """List a data folder, an index or a CSV case list. Problems with single files become findings.
 
     `known` are the label names of a model, whose values the masks' segments of the same names are given.
-    `labels` is the setting, whose names a case list may use too. `corrected` are labelled cases from elsewhere.
+    `labels` is the setting, whose names a case list may use too.
     `channels` are the names of a model's channels, which each case is then given in that order.
     """
     data = data_source(data)
@@ -44,7 +42,7 @@ def find_cases(
     dataset = with_channel_names(dataset, not data.is_dir(), channels)
     named = {name: [value] for value, name in (known or {}).items()} | dict(labels or {})
     dataset = with_unknowns(with_segments(dataset, reading.segments, known), reading, named)
-    return with_subjects(with_corrected(dataset, corrected, reading.subject_pattern), reading.subject_pattern)
+    return with_subjects(dataset, reading.subject_pattern)
 
 
 def data_source(data: Path) -> Path:

@@ -10,7 +10,7 @@ from pathlib import Path
 from segtrial.data.cases import Case, case_name
 from segtrial.data.channels import SEQUENCES, ChannelMismatch, channel_order, numbered, plain, sequence_of
 from segtrial.data.findings import Finding
-from segtrial.data.formats import format_by_name
+from segtrial.data.formats import origin_of
 from segtrial.data.layouts.case_list import read_case_list
 from segtrial.data.layouts.channel_files import in_order, names_of_files
 from segtrial.data.layouts.index import declared_channels
@@ -160,6 +160,6 @@ def _without_masks(items: list[Item]) -> tuple[list[Item], list[Item]]:
     masks = named - set(pairing.orphans) | set(filter(is_mask_format, items))
     for item in items:
         suspect = item.folders and stems[item.stem] > 1 and not item.dicom and item not in masks
-        if suspect and format_by_name(item.path).module.origin(item.path) is not None:
+        if suspect and origin_of(item.path) is not None:
             masks.add(item)
     return [item for item in items if item not in masks], [item for item in items if item in masks]

@@ -6,7 +6,7 @@ the signs disagree, the rule that gives the fewest subjects wins.
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,6 +50,31 @@ def with_subjects(dataset: Dataset, pattern: str | None) -> Dataset:
     note = f"Subjects are told {guess.how}{example}." + ("" if pattern else " Set subject_pattern if that is wrong.")
     cases = tuple(case.model_copy(update={"subject": own}) for case, own in zip(cases, guess.subjects, strict=True))
     return dataset.model_copy(update={"cases": cases, "notes": (*dataset.notes, note)})
+
+
+def related_cases(dataset: Dataset, newcomers: Mapping[Case, Sequence[str]]) -> dict[Case, list[Case]]:
+    """Find the data's cases that may be of the same subject as each case from another folder.
+
+    Each newcomer is given with the folders that lead to it from there. The data's own subjects stay as they are.
+    """
+    everyone = [case.model_copy(update={"subject": None}) for case in (*dataset.cases, *newcomers)]
+    detected = guess.subjects if (guess := _detected(everyone)) else [None] * len(everyone)
+    subjects, count = dict(zip(dataset.cases, detected, strict=False)), len(dataset.cases)
+    # The name's words, and those of the folders. Spaces at the ends let a search match whole words only.
+    texts = {
+        case: f" {' '.join(word for part in (*case.images[0].parent.parts, case.name) for word in words(part))} "
+        for case in dataset.cases
+    }
+    related = {}
+    for (newcomer, folders), subject in zip(newcomers.items(), detected[count:], strict=True):
+        found = [case for case in dataset.cases if subject and subjects[case] == subject]
+        people = [match[0] for part in (*folders, newcomer.name) for match in _PERSON_NUMBER.finditer(part)]
+        for name in (*filter(_may_be_a_person, folders), *people, newcomer.name):
+            alike = [case for case in dataset.cases if words(name) and f" {' '.join(words(name))} " in texts[case]]
+            # What most cases have in their paths, such as `ct`, is no person.
+            found += alike if 2 * len(alike) <= count else []
+        related[newcomer] = list(dict.fromkeys(found))
+    return related
 
 
 def _by_own_pattern(cases: Sequence[Case], pattern: str) -> Guess:

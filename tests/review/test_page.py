@@ -5,41 +5,15 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from segtrial.data.intensity import CtWindow
 from segtrial.data.labels import Label, LabelEncoding, Region
 from segtrial.data.splits import split_cases
 from segtrial.inference.confidence import Certainty
-from segtrial.prediction.predict import predict_and_review
 from segtrial.runs.leakage import scorable_cases
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
 from tests.processes import browser_page
-from tests.support import blob, for_blobs, load, messages, save, set_up, survey, thresholding, write_cases
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """It marks what is brighter than 75. Its training masks had 30 voxels, or 0.03 ml."""
-    root = tmp_path_factory.mktemp("card")
-    card = set_up(write_cases(root / "data", 2), Workspace.open(root / "workspace"), for_blobs(fold="all"))[2]
-    card = card.with_stage(normalisation=(CtWindow(low=0, high=150, mean=50, deviation=50),))
-    segmenter = thresholding(card)
-    segmenter.content = "threshold"
-    return segmenter
-
-
-def scan(*boxes, level=140):
-    image = np.random.default_rng(0).integers(0, 20, (12, 10, 8)).astype(np.int16)
-    for box in boxes:
-        image[box] = level
-    return image
-
-
-def predict(model, scans, out, workspace):
-    return predict_and_review([model], scans, out, workspace)
-
-
-USUAL = np.s_[2:4, 2:7, 2:5]
+from tests.review.support import USUAL, predict, scan
+from tests.support import blob, load, messages, save, survey, write_cases
 
 
 def test_volumes_pieces_flags_and_their_order(model, data, tmp_path, workspace):
