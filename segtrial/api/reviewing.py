@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import getpass
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,10 +11,13 @@ from typing import TYPE_CHECKING
 
 from segtrial.api.paths import PathOrText
 from segtrial.errors import FileError, InputError
+from segtrial.text import first_few
 
 if TYPE_CHECKING:
     from segtrial.prediction.folder import MaskFolder
     from segtrial.prediction.listing import Reviews
+
+logger = logging.getLogger(__name__)
 
 
 def review(
@@ -23,16 +27,20 @@ def review(
     reject: str | Sequence[str] = (),
     note: str = "",
     by: str | None = None,
+    scans: PathOrText | None = None,
     workspace: PathOrText | None = None,
 ) -> Reviews:
     """Accept and reject cases of a folder that `predict` wrote, and list all of its cases.
 
-    `by` is the reviewer's name, by default the account's. All records are in the folder, so no workspace is used.
+    `by` is the reviewer's name, by default the account's. `scans` is a folder to which the scans have moved. All
+    records are in `out`, so no workspace is used.
     """
     from segtrial.prediction.page import write_page
     from segtrial.review.decisions import Reviewer, Ticket, find_case
 
     folder = _opened(out)
+    if scans:
+        _follow(folder, Path(scans).expanduser().resolve())
     names = [[each] if isinstance(each, str) else each for each in (accept, reject)]
     if any(names):
         reviewer = Reviewer(folder, by or getpass.getuser(), note)
@@ -81,6 +89,15 @@ def _opened(out: PathOrText) -> MaskFolder:
             "without the hidden .review, copy that too, or predict into it again.",
         )
     return folder
+
+
+def _follow(folder: MaskFolder, scans: Path) -> None:
+    from segtrial.prediction.relocating import follow_scans
+
+    if not scans.is_dir():
+        raise FileError(scans, "is not a folder. Give the one that holds the scans now.")
+    if lost := [record.case for record in follow_scans(folder, scans) if not record.is_of(record.scans)]:
+        logger.warning("%s does not hold the scans of %s.", scans, first_few(lost))
 
 
 def _listed(folder: MaskFolder) -> Reviews:

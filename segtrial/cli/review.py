@@ -27,12 +27,15 @@ def review(
     note: Annotated[str, Parameter(help="A note to keep with those decisions.")] = "",
     by: Annotated[str | None, Parameter(help="Who made them. Default: your account's name.")] = None,
     list_: Annotated[bool, Parameter(name="--list", help="List the cases with their states, and end.")] = False,
+    scans: Annotated[Path | None, Parameter(help="A folder to which the scans have moved.")] = None,
     port: Annotated[int | None, Parameter(help="The app's port. Default: the first free one from 8800.")] = None,
     host: Annotated[str, Parameter(help="The address to listen on. Default: 127.0.0.1.")] = "127.0.0.1",
     no_browser: Annotated[bool, Parameter(help="Only print the app's address.")] = False,
     common: CommonFlags = CommonFlags(),
 ) -> None:
     """Accept, correct or reject predicted masks, in the browser or in 3D Slicer, until Ctrl-C."""
+    if scans:
+        api.review(out, scans=scans)
     if accept or reject or list_:
         result = api.review(out, accept=accept or (), reject=reject or (), note=note, by=by)
         named = {*(accept or ()), *(reject or ())}

@@ -1,7 +1,7 @@
 """Facts about a case's image and mask. They are cached by the files' paths, sizes and modification times."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -130,10 +130,7 @@ def undrawn_classes(case: CaseFacts, labels: LabelEncoding) -> np.ndarray:
 
 def file_states(case: Case) -> list[tuple[int, int]]:
     """Size and modification time in nanoseconds of each of the case's files that exists."""
-    return states_of(filter(None, (*case.images, case.label, *(each.file for each in case.segments or ()))))
-
-
-def states_of(paths: Iterable[Path]) -> list[tuple[int, int]]:
+    paths = filter(None, (*case.images, case.label, *(each.file for each in case.segments or ())))
     states = []
     for path in dict.fromkeys(paths):
         with suppress(OSError, FileError):

@@ -3,8 +3,6 @@
 import functools
 from collections.abc import Sequence
 
-import numpy as np
-
 from segtrial.data.resampling import THICK
 from segtrial.data.splits import Split
 from segtrial.errors import InputError
@@ -27,7 +25,8 @@ def choose_network(split: Split, settings: Settings, ct: Sequence[bool]) -> tupl
     if network.levels or network.norm or settings.patch or settings.window.roi:
         return UNET, None
     scans = fingerprint(training_images(split), settings)
-    _, middle, thickest = np.sort(settings.spacing if settings.spacing and all(settings.spacing) else scans.spacing_mm)
+    given = zip(settings.spacing or (None,) * 3, scans.spacing_mm, strict=True)
+    _, middle, thickest = sorted(size or median for size, median in given)
     is_thick = scans.slice_axis is None and thickest > THICK * middle
     if not is_thick or any(ct) or len(split.labelled) > _FEW_LABELLED or device() != "cpu":
         return UNET, None

@@ -7,6 +7,7 @@ replaces it.
 
 import filecmp
 import hashlib
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -19,7 +20,9 @@ from segtrial.data.formats import DICOM, files_of, format_by_name
 from segtrial.errors import FileError
 from segtrial.prediction.records import CaseReview, Schedule, stamp_of_files
 from segtrial.prediction.saved_masks import saved_mark, saving
-from segtrial.storage.records import atomic_write, digest
+from segtrial.storage.records import DamagedRecord, atomic_write, digest
+
+logger = logging.getLogger(__name__)
 
 RECORDS_FOLDER = ".review"
 _SCHEDULE = "schedule.json"
@@ -39,7 +42,7 @@ class MaskFolder:
             yield
 
     def record_files(self) -> list[Path]:
-        return [path for path in self.own.glob("*.json") if path.name != _SCHEDULE]
+        return [path for path in self.own.glob("[!.]*.json") if path.name != _SCHEDULE]
 
     def records(self) -> list[CaseReview]:
         """All records, also those whose masks were removed. The least trusted come first."""
@@ -52,7 +55,10 @@ class MaskFolder:
     def record(self, key: str) -> CaseReview | None:
         """The record with this key, once it accounts for whatever happened to its mask's file."""
         found = self._stored(key)
-        if found is None or not found.mask or self._stamp(found) == found.mask_stamp:
+        if found is None or not found.mask:
+            return found
+        is_kept = found.is_removed or (self.own / "versions" / key / found.latest.version).exists()
+        if is_kept and self._stamp(found) == found.mask_stamp:
             return found
         with self.locked():
             return (found := self._stored(key)) and self._reconciled(found)
@@ -145,11 +151,15 @@ class MaskFolder:
     def _stored(self, key: str) -> CaseReview | None:
         try:
             seen = stamp_of_files([path := self._path(key)])
-            if self._parsed.get(key, ("",))[0] != seen:
-                self._parsed[key] = seen, CaseReview.read(path)
+            if not (entry := self._parsed.get(key)) or entry[0] != seen:
+                entry = self._parsed[key] = seen, CaseReview.read(path)
         except FileNotFoundError:
             return None
-        return self._parsed[key][1]
+        except DamagedRecord:
+            aside = path.replace(path.with_suffix(".damaged"))
+            logger.warning("%s is a damaged record, and was set aside. Predict again to list its mask.", aside)
+            return None
+        return entry[1]
 
     def _write(self, record: CaseReview) -> CaseReview:
         record.write(self._path(record.key))

@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from segtrial.data.formats import DICOM, NIFTI, SLICER, format_by_name, origin_of, split_name
+from segtrial.data.formats import DICOM, NIFTI, SLICER, format_by_name, origin_of, signature_of, split_name
 from segtrial.data.formats.volume import Output
 from segtrial.data.scans import Scan
 from segtrial.errors import FileError
@@ -37,9 +37,7 @@ class Origin:
     models: str
     """Empty if they are unknown. Such outputs are neither reused nor guarded from other models."""
     request: str = ""
-    """A hash of the scan's files, the scan windows and the post-processing."""
-    scan: str = ""
-    """A hash of the scan's files alone."""
+    """The start of the scan's hash and, after a hyphen, that of the scan windows and the post-processing."""
 
     @classmethod
     def of_models(cls, models: Sequence[Segmenter]) -> Self:
@@ -50,7 +48,7 @@ class Origin:
     def of_scan(cls, models: Sequence[Segmenter], scan: str) -> Self:
         # The batch of windows changes only the speed.
         choices = [(model.card, model.window.model_dump(exclude={"batch"})) for model in models]
-        return cls(cls.of_models(models).models, digest(scan, choices), scan)
+        return cls(cls.of_models(models).models, f"{scan[:12]}-{digest(choices)[:8]}")
 
     def require_replaces(self, target: Path, earlier: str) -> None:
         """Refuse to replace an untouched output whose origin, `earlier`, names other models."""
@@ -59,6 +57,13 @@ class Origin:
 
     def __str__(self) -> str:
         return f"{self.models} {self.request}" if self.models else ""
+
+
+def is_signed_for(path: Path, scan: str) -> bool | None:
+    """Whether a mask's header says that it began as a prediction for the scan of this hash. None if it does not say."""
+    signature = signature_of(path)
+    start, hyphen, _ = (signature.origin if signature else "").rpartition(" ")[2].partition("-")
+    return scan.startswith(start) if hyphen else None
 
 
 def mask_name(case: str, files: Sequence[Path], wanted: MaskFormat) -> str:

@@ -15,10 +15,12 @@ from segtrial.inference.segmenter import Segmenter
 from segtrial.prediction.flags import review_case
 from segtrial.prediction.folder import MaskFolder
 from segtrial.prediction.one_scan import LoadedScan, Prediction
-from segtrial.prediction.outputs import Origin, drafted, require_replaceable
+from segtrial.prediction.outputs import Origin, drafted, is_signed_for, require_replaceable
 from segtrial.prediction.records import CaseReview, Event, stamp
 
 logger = logging.getLogger(__name__)
+
+_NAMES_SEARCHED = 10
 
 
 @dataclass(frozen=True)
@@ -147,25 +149,33 @@ class Placer:
         return self.nightly or ours == theirs
 
     def _free_name(self, job: Job, scan: Identity) -> tuple[str, str]:
-        """The case's name and its mask's."""
-        stem, ending = _stem(job.mask), job.mask.removeprefix(_stem(job.mask))
-        for before, after in self._affixes(job):
-            case, name = f"{before}{job.case}{after}", f"{before}{stem}{after}{ending}"
-            holder = self.folder.of_mask(name)
+        """The case's name and its mask's. A file of this scan's that has lost its record keeps its name."""
+        for case, name in itertools.islice(self._names(job), _NAMES_SEARCHED):
+            if (
+                (path := self.folder.root / name).exists()
+                and not self.folder.of_mask(name)
+                and is_signed_for(path, scan.digest)
+            ):
+                return case, name
+        for case, name in self._names(job):
+            path, holder = self.folder.root / name, self.folder.of_mask(name)
             if holder and (self._names_are_final or holder.has_work or not holder.is_removed):
                 continue
-            if name != job.mask and (name in self.wanted or (self.folder.root / name).exists()):
+            if name != job.mask and (name in self.wanted or (path.exists() and not self._is_ours)):
+                continue
+            if path.exists() and is_signed_for(path, scan.digest) is False:
                 continue
             if all(each.is_removed or each.scan_digest == scan.digest for each in self._records(("case", case))):
                 return case, name
         raise AssertionError("The names never end.")
 
-    def _affixes(self, job: Job) -> Iterator[tuple[str, str]]:
-        yield "", ""
-        namesakes = self._records(("case", job.case), mask=job.mask)
-        if all(each.scans[0].parent.name != job.scans[0].parent.name for each in namesakes):
-            yield f"{job.scans[0].parent.name.lstrip('.')}_", ""
-        yield from (("", f"_{number}") for number in itertools.count(2))
+    def _names(self, job: Job) -> Iterator[tuple[str, str]]:
+        """A case's possible names with those of its mask: its own, that with its folder's, and numbered ones."""
+        stem, ending, parent = _stem(job.mask), job.mask.removeprefix(_stem(job.mask)), job.scans[0].parent.name
+        yield job.case, job.mask
+        if all(each.scans[0].parent.name != parent for each in self._records(("case", job.case), mask=job.mask)):
+            yield f"{parent.lstrip('.')}_{job.case}", f"{parent.lstrip('.')}_{job.mask}"
+        yield from ((f"{job.case}_{number}", f"{stem}_{number}{ending}") for number in itertools.count(2))
 
     def _take_over(self, target: Path, origin: Origin) -> tuple[tuple[Event, ...], bool]:
         """Clear a name for a new record. Returns the history that it starts with, and whether the name was in use.

@@ -162,8 +162,8 @@ class CaseReview(Stored):
 
     @property
     def is_untouched(self) -> bool:
-        """Its file is a model's work alone, on which nobody has decided. Only such a mask is ever drawn again."""
-        return self.state == "waiting" and self.latest.version in {event.version for event in self.predictions}
+        """Its voxels are a model's work alone, on which nobody has decided. Only such a mask is ever drawn again."""
+        return self.state == "waiting" and self.is_predicted(self.latest.mark)
 
     @property
     def has_work(self) -> bool:

@@ -17,6 +17,7 @@ from segtrial.data.predicted import mark_of
 from segtrial.data.scans import read_mask, value_counts
 from segtrial.data.segments import segments_by_name
 from segtrial.errors import FileError
+from segtrial.prediction.outputs import is_signed_for
 from segtrial.prediction.records import CaseReview, Event, State
 
 _UNCHANGED = "It was saved without a change. Accept it if it is right."
@@ -71,11 +72,13 @@ def saving(record: CaseReview, file: Path, kept: Path, version: str, mark: str) 
 
 
 def may_be_anothers(record: CaseReview, path: Path, if_unsigned: bool = False) -> bool:
-    """Whether the file's header says that it began as a prediction other than the record's own."""
-    signature = signature_of(path)
-    if not (signature and signature.origin):
-        return if_unsigned
-    return signature.origin not in {event.origin for event in record.predictions}
+    """Whether the file's header says that it began as another scan's prediction."""
+    if (is_own := is_signed_for(path, record.scan_digest)) is not None:
+        return not is_own
+    # The signatures of version 0.2.0 tell only one prediction from another.
+    if (signature := signature_of(path)) and signature.origin:
+        return signature.origin not in {event.origin for event in record.predictions}
+    return if_unsigned
 
 
 def _own_canvas_grid(path: Path, record: CaseReview) -> Grid:

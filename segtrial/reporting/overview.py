@@ -7,16 +7,17 @@ from matplotlib.figure import Figure
 
 from segtrial.comparison.summary import ComparisonSummary
 from segtrial.evaluation.pictures import add_legend, draw_slice
-from segtrial.evaluation.slices import TypicalCase, crop_mm
+from segtrial.evaluation.slices import Slice, TypicalCase, crop_mm
 
 
 def draw_overview(summary: ComparisonSummary, case: TypicalCase) -> bytes:
     """A PNG."""
     figure = Figure(figsize=(10, 4.9), layout="constrained")
-    scans, gains = figure.subfigures(1, 2, width_ratios=(5, 3))
+    halves = figure.add_gridspec(1, 2, width_ratios=(5, 3))
+    scans, gains = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
     first = next(iter(case.volumes.values()))
     upright = max((1, 0), key=lambda axis: (first.best_slice(axis).reference > 0).sum())
-    shown = []
+    shown: list[Slice] = []
     for row, axis in zip(scans.subplots(2, 3), (2, upright), strict=True):
         views = {title: volumes.best_slice(axis) for title, volumes in case.volumes.items()}
         crop, reference = crop_mm(list(views.values())), first.best_slice(axis).of_reference()

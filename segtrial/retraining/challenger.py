@@ -66,7 +66,12 @@ def gather_evidence(
     models = [SavedModel.read(challenger.model)] + ([champion] if champion else [])
     card, held_out = models[0].card, split_cases(survey, challenger.read().requested, challenger.workspace).validation
     window = card.window.model_copy(update={"roi": card.window.roi or card.plan.patch})
-    unseen = unseen_cases(held_out, [model.card for model in models])
+    cards = [model.card for model in models]
+    # A reviewed scan may have been learned from before its subject had a case in the data.
+    reviewed = [case for case in survey.cases if case.case.is_reviewed]
+    new = {case.name for case in unseen_cases(reviewed, cards)}
+    met = {name for case in reviewed if case.name not in new for name in case.case.related}
+    unseen = [case for case in unseen_cases(held_out, cards) if case.name not in met]
     cases = drawn_independently(unseen, challenger.workspace) if champion else unseen
     notes = list(partial_references(cases))
     if edited := len(unseen) - len(cases):

@@ -6,7 +6,6 @@ import logging
 import os
 import shutil
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,7 +14,6 @@ from typing import Self
 from segtrial.data.arrivals import settled
 from segtrial.data.cases import Case, Dataset, case_name, entries
 from segtrial.data.findings import Finding
-from segtrial.data.formats import digest_of_files
 from segtrial.data.layouts.scans_only import NoScans, find_scans
 from segtrial.errors import FileError
 from segtrial.inference.segmenter import Segmenter
@@ -24,6 +22,7 @@ from segtrial.prediction.outputs import Origin
 from segtrial.prediction.page import with_review
 from segtrial.prediction.predict import predict_and_review
 from segtrial.prediction.records import CaseReview, Fate, Schedule, stamp
+from segtrial.prediction.relocating import follow_scans
 from segtrial.prediction.results import Predictions
 from segtrial.settings import Retraining
 from segtrial.storage.records import atomic_write, digest
@@ -77,15 +76,18 @@ class IncomingFolders:
             return []
         folder = self._claimed()
         with folder.locked():
-            for copy in self.backup.glob("*.json"):
+            folder.records()  # It sets damaged ones aside.
+            for copy in self.backup.glob("[!.]*.json"):
                 if not (folder.own / copy.name).exists() and (self.masks / CaseReview.read(copy).mask).is_file():
                     _copy(copy, folder.own)
-        self._follow_scans(folder)
+        for record in follow_scans(folder, self.scans):
+            if not record.is_of(record.scans):
+                folder.withdraw(record)
         return [record for record in folder.records() if record.mask]
 
     def _back_up(self) -> None:
         records = {path.name: path for path in MaskFolder(self.masks).record_files()}
-        for copy in self.backup.glob("*.json"):
+        for copy in self.backup.glob("[!.]*.json"):
             if copy.name not in records:
                 copy.unlink()
         for name, path in records.items():
@@ -149,31 +151,6 @@ class IncomingFolders:
             if files[0].resolve() not in skipped and (files, stamp(files)) not in done
         )
         return [case.name for case in settled(Dataset(source=self.scans, cases=due), settle_seconds)[0].cases], errors
-
-    def _follow_scans(self, folder: MaskFolder) -> None:
-        """Find, by their content, the scans that were moved, renamed or touched since their masks were drawn."""
-        records = [record for record in folder.records() if record.mask and (record.has_work or not record.is_removed)]
-        inside = [record for record in records if record.scan_stamp and self.scans in record.scans[0].parents]
-        placed = {record.key: record.scans for record in inside if stamp(record.scans) == record.scan_stamp}
-        lost, taken = [record for record in records if record.key not in placed], set(placed.values())
-        places: dict[str, list[tuple[tuple[Path, ...], str]]] = {}
-        for channels in {record.channels or ("",) * len(record.scans) for record in lost}:
-            with suppress(NoScans):
-                found = find_scans(self.scans, len(channels), [self.masks], channels if all(channels) else ())[0]
-                for files in sorted(set(found.values()) - taken):
-                    # A scan that cannot be read is left to the prediction, which names it.
-                    with suppress(OSError, FileError):
-                        seen = stamp(files)
-                        places.setdefault(digest_of_files(files), []).append((files, seen))
-        for record in lost:
-            if candidates := places.get(record.scan_digest):
-                # Of several copies of a scan, each record takes that of its own name.
-                files, seen = min(
-                    candidates, key=lambda each: (each[0] != record.scans, each[0][0].name != record.scans[0].name)
-                )
-                with folder.locked():
-                    if current := folder.record(record.key):
-                        folder.store(current.model_copy(update={"scans": files, "scan_stamp": seen}))
 
 
 def _copy(file: Path, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from segtrial.data.cases import Case, Dataset, case_name, name_key
 from segtrial.data.facts import CaseFacts, case_facts
 from segtrial.data.findings import Finding
 from segtrial.data.layouts.channel_files import in_order
-from segtrial.data.layouts.subjects import related_cases
+from segtrial.data.layouts.subjects import relations
 from segtrial.data.partial import IGNORE
 from segtrial.data.segments import segments_by_name
 from segtrial.data.splits import Split, barred_cases
@@ -49,7 +50,7 @@ def with_reviewed(
     """Add the usable masks to a survey of the data alone. A bad one changes nothing in how the data is read."""
     screen = _Screen(survey, incoming, settings, workspace)
     # Of two masks of one scan, the later one counts.
-    reviewed = [each for each in records if not each.is_untouched]
+    reviewed = [each for each in records if not each.is_untouched or each.latest.action == "saved"]
     reviewed.sort(key=lambda each: (each.latest.at, each.mask), reverse=True)
     cases, reasons = {}, {}
     for record in reviewed:
@@ -72,7 +73,7 @@ def with_reviewed(
             reasons[record.mask] = found[0] if found else "It has the fault that is named among the skipped files."
         reason = reasons.get(record.mask, "")
         fate = Fate(case=record.case, use="unused", reason=reason, mask=record.mask, events=len(record.history))
-        is_fault = record.state != "rejected" and not record.is_removed
+        is_fault = record.state != "rejected" and not (record.is_removed or record.is_untouched)
         candidates.append(Candidate(fate=fate, name=case.name if case and not reason else None, is_fault=is_fault))
     return survey, candidates
 
@@ -164,12 +165,16 @@ class _Screen:
 
     def joined(self, added: Sequence[Case]) -> Dataset:
         """The data with these cases, each of which knows the data's cases that may be of its subject."""
-        newcomers = {case: self._folders(case) for case in added}
-        cases = {case.name: case for case in self.dataset.cases}
-        for case, related in related_cases(self.dataset, newcomers).items():
-            subjects = {each.subject for each in related}
-            subject = case.subject or (subjects.pop() if len(subjects) == 1 else None)
-            names = () if self.settings.subject_pattern else tuple(each.name for each in related)
+        cases, by_subject = {case.name: case for case in self.dataset.cases}, defaultdict(list)
+        for case in self.dataset.cases:
+            by_subject[case.subject].append(case)
+        found = relations(self.dataset, [(case, self._path(case)) for case in added])
+        for case, (own, related) in zip(added, found, strict=True):
+            matched = self._by_pattern(case)
+            related += [each for subject in matched for each in by_subject[subject]]
+            subjects = {each.subject for each in related} - {None}
+            subject = case.subject or (subjects.pop() if len(subjects) == 1 else matched[-1] if matched else own)
+            names = tuple(sorted({each.name for each in related}))
             cases[case.name] = case.model_copy(update={"subject": subject, "related": names})
         folds = self.dataset.folds and {
             number: fold.model_copy(update={"train": (*fold.train, *(c.name for c in added if c.name not in fold.val))})
@@ -192,21 +197,24 @@ class _Screen:
         """Give the case the name and subject that its scan has in the data, or else a free name."""
         if (own := self.by_files.get(_real(case))) and not own.label:
             return case.model_copy(update={"name": own.name, "subject": own.subject})
-        subject = None
-        if pattern := self.settings.subject_pattern:
-            match = re.search(pattern, case.name) or re.search(pattern, "_".join([*self._folders(case), case.name]))
-            if not (subject := match and match[min(1, match.re.groups)]):
-                raise _Unusable(
-                    "subject_pattern finds no subject in its name. Put its scan into a folder that has one."
-                )
+        if self.settings.subject_pattern and not self._by_pattern(case):
+            raise _Unusable("subject_pattern finds no subject in its name. Rename its scan, or the scan's folder.")
         names = itertools.chain([case.name], (f"{case.name} ({number})" for number in itertools.count(2)))
         self.names.add(name := next(name for name in names if name not in self.names))
-        return case.model_copy(update={"name": name, "subject": subject and subject.casefold()})
+        return case.model_copy(update={"name": name})
 
-    def _folders(self, case: Case) -> tuple[str, ...]:
+    def _by_pattern(self, case: Case) -> list[str]:
+        """The subjects that `subject_pattern` finds in the scan's name, with ever more of its folders before it."""
+        if not (pattern := self.settings.subject_pattern):
+            return []
+        path = self._path(case)
+        matches = [re.search(pattern, "_".join(path[start:])) for start in reversed(range(len(path)))]
+        return [found.casefold() for match in matches if (found := match and match[min(1, match.re.groups)])]
+
+    def _path(self, case: Case) -> tuple[str, ...]:
         """The names that lead to the scan from the folder of incoming ones, and then the scan's own."""
-        scan = case.images[0]
-        folders = scan.parent.relative_to(self.incoming.scans).parts if self.incoming.scans in scan.parents else ()
+        scan, root = case.images[0], self.incoming.scans
+        folders = scan.parent.relative_to(root).parts if root in scan.parents else scan.parent.parts[1:][-3:]
         return (*folders, case_name(scan) or scan.name)
 
 

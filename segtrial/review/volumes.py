@@ -99,8 +99,8 @@ class Volumes:
             if not record.is_of(record.scans) or ((scan := read_image(record.scans)) and stamp(record.scans) != seen):
                 raise FileError(
                     record.scans[0],
-                    "has gone, or is no longer the scan that was segmented. Put it back, or predict again on the "
-                    "folder that holds it now.",
+                    "has gone, or is no longer the scan that was segmented. Put it back, or give its folder as "
+                    "`segtrial review --scans`.",
                 )
             with self._listing:
                 self._scans[record.scan_digest] = scan

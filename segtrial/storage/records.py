@@ -52,6 +52,10 @@ def same_values(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
+class DamagedRecord(FileError):
+    """A file is not the record that it should be, in any format."""
+
+
 class _NewerFormat(Exception):
     """A record is newer than this segtrial. This is no `ValueError`, which pydantic would report as a bad value."""
 
@@ -98,7 +102,7 @@ class Stored(Frozen):
             if isinstance(error, ValidationError) and {each["type"] for each in error.errors()} == {"extra_forbidden"}:
                 field = error.errors()[0]["loc"][-1]
                 raise FileError(source, f"has the field '{field}' of a newer version. Upgrade segtrial.") from None
-            raise FileError(
+            raise DamagedRecord(
                 source, f"is not a whole {cls.__name__} record. Restore it from a backup, or delete it."
             ) from error
 

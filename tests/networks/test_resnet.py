@@ -118,7 +118,7 @@ def test_weights_that_cannot_be_had_or_do_not_fit_are_refused(data, workspace, t
     with pytest.raises(InputError, match=r"cannot be downloaded.*network\.weights"):
         library.prepare(thick_slices(data), settings(None), workspace=workspace.root)
     with pytest.raises(InputError, match="is for resnet18"):
-        library.prepare(data, settings(None, network={"weights": "file"}), workspace=workspace.root)
+        library.prepare(data, settings(None, network={"name": "unet", "weights": "file"}), workspace=workspace.root)
     (text := tmp_path / "text").write_text("no weights")
     save_file({"conv1.weight": np.zeros((64, 3, 3, 3), np.float32)}, other := tmp_path / "other")
     for file, said in ((text, "cannot be read"), (tmp_path / "none", "cannot be read"), (other, "lacks ResNet-18's")):

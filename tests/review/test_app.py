@@ -102,6 +102,7 @@ def test_three_cases_are_accepted_corrected_and_rejected_and_the_retraining_name
         shows(page, "wrong")
         page.keyboard.press("n")
         page.keyboard.type("a <b>wrong</b> organ\n")
+        page.keyboard.press("Escape")
         page.keyboard.press("r")
         expect(page.locator("#cover")).to_have_text("No case is waiting.")
 

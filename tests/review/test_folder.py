@@ -190,6 +190,21 @@ def test_masks_that_were_copied_without_their_records_are_neither_lost_nor_doubl
     np.testing.assert_array_equal(load(out / "a.nii.gz"), corrected)
 
 
+def test_namesakes_that_lost_their_records_get_their_own_masks_back(model, data, out, workspace):
+    for number, name in enumerate("ab"):
+        predict(model, save(data / name / "ct.nii.gz", patient(number)), out, workspace)
+    save(out / "b_ct.nii.gz", corrected := edited(load(out / "b_ct.nii.gz")))
+    shutil.rmtree(out / ".review")
+    assert [predict(model, data / name, out, workspace).outputs[0].name for name in "ba"] == [
+        "b_ct.nii.gz",
+        "ct.nii.gz",
+    ]
+    np.testing.assert_array_equal(load(out / "b_ct.nii.gz"), corrected)
+    np.testing.assert_array_equal(load(out / "ct.nii.gz"), patient(0) > 75)
+    moved = data.rename(data.with_name("moved"))
+    assert {row.scan for row in api.review(out, scans=moved).cases} == set(moved.glob("*/ct.nii.gz"))
+
+
 def test_a_folder_of_the_last_release_opens_with_its_correction(tmp_path):
     unpack("1014cda", tmp_path)
     out = tmp_path / "outgoing"

@@ -129,6 +129,27 @@ def test_reviewed_cases_join_listed_subjects_and_keep_the_ignore_value(tmp_path,
     assert "finds no subject" in lab.night(subject_pattern=r"patient\d").reasons["x"]
 
 
+@pytest.mark.parametrize("pattern", ["^([^_]+)", r"(patient\d+)_"])
+def test_a_subject_pattern_sees_the_scans_path_as_it_is_now(tmp_path, data, model, workspace, pattern):
+    for number in range(5):
+        for folder, voxels in zip(("images", "labels"), blob(number), strict=True):
+            save(data / folder / f"patient{number}_ct.nii.gz", voxels)
+    lab = Lab(tmp_path, data, model.card, workspace)
+    person = lab.night(subject_pattern=pattern).split.validation[0].case.subject
+    path = save(lab.incoming / "patient9" / "ct.nii.gz", patient(0))
+    lab.night()
+    api.review(lab.out, accept="ct")
+    assert lab.night(subject_pattern=pattern).uses == {"ct": "training"}
+    path.parent.rename(lab.incoming / person)
+    assert lab.night(subject_pattern=pattern).uses == {"ct": "held out"}
+
+
+def test_a_new_patients_reviewed_scan_is_known_by_its_subject(lab):
+    arrive(lab, "patient16_v1")
+    api.review(lab.out, accept="patient16_v1")
+    assert [case.case.subject for case in lab.night().trained] == ["patient 16"]
+
+
 def test_a_scan_that_has_a_mask_in_the_data_keeps_that(lab):
     shutil.copy(lab.data / "images" / "case0.nii.gz", lab.incoming / "copy.nii.gz")
     arrive(lab, "case1")
@@ -157,10 +178,19 @@ def test_renamed_folders_and_lost_records_lose_and_double_nothing(lab, tmp_path)
     night = lab.night()
     assert (night.uses, night.drawn) == (dict.fromkeys("abc", "training"), [])
     assert states(lab.out) == {"a": "accepted", "b": "corrected", "c": "corrected", "d": "waiting"}
+    for lost in (lab.out / ".review" / "versions", lab.out / ".review"):
+        shutil.rmtree(lost)
+        assert lab.night().uses == night.uses
+    for record in lab.out.glob(".review/????????????????????.json"):
+        record.write_text("")
+        record.with_name(f"._{record.name}").write_text("from a Mac")
+    assert lab.night().uses == night.uses
 
 
 def test_a_new_champion_draws_the_waiting_masks_again_and_no_others(lab):
-    arrive(lab, "accepted", "corrected", "rejected", "waiting")
+    arrive(lab, "accepted", "corrected", "rejected", "waiting", "gone")
+    (lab.incoming / "gone.nii.gz").unlink()
+    save(lab.out / "waiting.nii.gz", load(lab.out / "waiting.nii.gz"))
     api.review(lab.out, accept="accepted", reject="rejected")
     correct(lab, "corrected")
     lab.champion = "second"

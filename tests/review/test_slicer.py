@@ -98,7 +98,7 @@ def test_two_readers_get_different_cases_and_cannot_overwrite_each_other(two_lab
         np.testing.assert_array_equal(load(out / f"{one['case']}.nii.gz"), 3 * gland)
 
         unchanged, _ = second.infer("segtrial", other["id"], {})
-        with pytest.raises(MONAILabelClientException, match="cyst.*Rename or remove"):
+        with pytest.raises(MONAILabelClientException, match=r"cyst.*Rename or remove"):
             second.save_label(other["id"], unchanged, params={"label_info": [{"name": "cyst", "idx": 2}]})
         second.save_label(other["id"], unchanged)
     assert states(out) == {one["case"]: "corrected", other["case"]: "accepted"}

@@ -4,9 +4,10 @@ A subject on both sides of a split inflates the score, while two people who are 
 the signs disagree, the rule that gives the fewest subjects wins.
 """
 
+import functools
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,29 +53,46 @@ def with_subjects(dataset: Dataset, pattern: str | None) -> Dataset:
     return dataset.model_copy(update={"cases": cases, "notes": (*dataset.notes, note)})
 
 
-def related_cases(dataset: Dataset, newcomers: Mapping[Case, Sequence[str]]) -> dict[Case, list[Case]]:
-    """Find the data's cases that may be of the same subject as each case from another folder.
+class Relation(NamedTuple):
+    subject: str | None
+    """What a newcomer's own name or tags give."""
+    cases: list[Case]
+    """The data's cases that may be of the same subject."""
 
-    Each newcomer is given with the folders that lead to it from there. The data's own subjects stay as they are.
+
+def relations(dataset: Dataset, newcomers: Sequence[tuple[Case, Sequence[str]]]) -> list[Relation]:
+    """Relate cases from another folder to the data's, whose own subjects stay as they are.
+
+    Each newcomer comes with the names that lead to its scan from that folder, the scan's own last.
     """
-    everyone = [case.model_copy(update={"subject": None}) for case in (*dataset.cases, *newcomers)]
+    renamed = [case.model_copy(update={"name": path[-1]}) for case, path in newcomers]
+    everyone = [case.model_copy(update={"subject": None}) for case in (*dataset.cases, *renamed)]
     detected = guess.subjects if (guess := _detected(everyone)) else [None] * len(everyone)
-    subjects, count = dict(zip(dataset.cases, detected, strict=False)), len(dataset.cases)
-    # The name's words, and those of the folders. Spaces at the ends let a search match whole words only.
-    texts = {
-        case: f" {' '.join(word for part in (*case.images[0].parent.parts, case.name) for word in words(part))} "
-        for case in dataset.cases
-    }
-    related = {}
-    for (newcomer, folders), subject in zip(newcomers.items(), detected[count:], strict=True):
-        found = [case for case in dataset.cases if subject and subjects[case] == subject]
-        people = [match[0] for part in (*folders, newcomer.name) for match in _PERSON_NUMBER.finditer(part)]
-        for name in (*filter(_may_be_a_person, folders), *people, newcomer.name):
-            alike = [case for case in dataset.cases if words(name) and f" {' '.join(words(name))} " in texts[case]]
-            # What most cases have in their paths, such as `ct`, is no person.
-            found += alike if 2 * len(alike) <= count else []
-        related[newcomer] = list(dict.fromkeys(found))
+    count, by_subject = len(dataset.cases), defaultdict(list)
+    for index, subject in enumerate(detected[:count]):
+        by_subject[subject].append(index)
+    texts = [_spaced(*case.images[0].parent.parts, case.name) for case in dataset.cases]
+
+    @functools.cache
+    def naming(name: str) -> list[int]:
+        """The cases that have these words in their paths. What most have, such as `ct`, is no person."""
+        wanted = _spaced(name)
+        found = [index for index, text in enumerate(texts) if wanted in text]
+        return found if 2 * len(found) <= count else []
+
+    related = []
+    for (case, path), subject in zip(newcomers, detected[count:], strict=True):
+        people = [match[0] for part in path for match in _PERSON_NUMBER.finditer(part)]
+        found = {index for name in (*filter(_may_be_a_person, path), *people) for index in naming(name)}
+        found.update(by_subject[subject] if subject else ())
+        own = _dicom_subject(case.images[0]) or (" ".join(words(people[0])) if people else None)
+        related.append(Relation(own, [dataset.cases[index] for index in sorted(found)]))
     return related
+
+
+def _spaced(*names: str) -> str:
+    """The names' words, with a space at each end so that a search matches whole words only."""
+    return f" {' '.join(word for name in names for word in words(name))} "
 
 
 def _by_own_pattern(cases: Sequence[Case], pattern: str) -> Guess:

@@ -114,9 +114,10 @@ function restore(event) {
 
 async function undo() {
   if (!decisions.length || !mayLeave()) return;
-  const { ticket, event, key } = decisions.pop();
+  const { ticket, event, key } = decisions.at(-1);
   const after = await sending(`${ticket}/decision`, { verdict: "restore", event, by: signature().by });
   if (!after) return;
+  decisions.pop();
   // The case is again as this reviewer's decision before left it, so that can be undone too.
   const earlier = decisions.findLast((each) => each.key === key);
   if (earlier?.history.length === event + 1) earlier.ticket = after.ticket;
@@ -146,7 +147,7 @@ function upload() {
 }
 
 function step(places) {
-  const key = queue.beside(record?.key, places);
+  const key = queue.beside(places);
   if (key && mayLeave()) open(key);
 }
 
@@ -165,7 +166,7 @@ addEventListener("beforeunload", (event) => hasWork() && event.preventDefault())
 addEventListener("keydown", (event) => {
   const key = event.key.toLowerCase();
   if (event.target.matches("textarea, select, input:not([type=range])")) {
-    if (key === "escape" || (key === "enter" && !event.shiftKey)) event.preventDefault(), event.target.blur();
+    if (key === "escape") event.target.blur();
     return;
   }
   const isShortcut = (event.metaKey || (event.ctrlKey && !event.altKey)) && key !== "z";

@@ -38,10 +38,10 @@ export class Queue {
     $("queue").classList.remove("open");
   }
 
-  /** The case that is listed so many places after this one. */
-  beside(key, step) {
+  /** The case that is listed so many places after the selected one. */
+  beside(step) {
     const rows = this.#listed();
-    return rows[rows.findIndex((row) => row.key === key) + step]?.key;
+    return rows[rows.findIndex((row) => row.key === this.#current) + step]?.key;
   }
 
   /** The next waiting case after this one in the order of trust, or else the first. */
