@@ -42,7 +42,7 @@ def section(kind: type[BaseModel], prefix: str = "") -> Iterator[str]:
         found = list(parts(field.annotation))
         for part in found:
             if isinstance(part, type) and issubclass(part, BaseModel):
-                nested[name] = part
+                nested[f"{name}.NAME" if get_origin(field.annotation) is dict else name] = part
         if field.description:
             choices = [value for part in found if get_origin(part) is Literal for value in get_args(part)]
             listed = f" Choices: {', '.join(map(str, dict.fromkeys(choices)))}." if choices[1:] else ""

@@ -145,6 +145,7 @@ def stand_in(prefect_api, monkeypatch):
         "segtrial.models.network.load_predictor",
         lambda model, window: thresholding(model.card, level=model.weights["level"][0]).predictor,
     )
+    monkeypatch.setattr("segtrial.tasks.compare.in_process_with_retry", lambda name, run, *arguments: run(*arguments))
     # Drawing would take most of such a run's time.
     monkeypatch.setattr("segtrial.evaluation.pictures._png", lambda *arguments: b"")
     return state

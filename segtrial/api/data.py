@@ -77,6 +77,7 @@ def score(
     *,
     reading: Reading = Reading(),
     csv: Path | str | None = None,
+    report: Path | str | None = None,
 ) -> ScoreResult:
     """Dice, HD95, ASSD, NSD and volume error of each mask against its reference.
 
@@ -84,17 +85,29 @@ def score(
         labels: As in `Settings`.
         reading: Which segments to read, and what the references leave unknown.
         csv: A file to which each case's and label's scores are written.
+        report: A folder to which a report is written, with its tables and plots.
     """
     from segtrial.evaluation.folders import score_folders
     from segtrial.evaluation.scores import ScoreResult, score_fields
+    from segtrial.prediction.folder import label_names_in
     from segtrial.system.progress import show_progress
 
     target = Path(csv).expanduser() if csv else None
     if target and target.exists() and not (target.is_file() and read_text(target).startswith("case,label,dice,")):
         raise FileError(target, "exists and is not a table of scores. Give another file.")
+    if report:
+        # Imported only for a report, since its plots need Matplotlib.
+        from segtrial.reporting.files import write_report
+        from segtrial.reporting.score_reports import folders_report, require_report_folder
+
+        require_report_folder(report := Path(report).expanduser())
+    folders = Path(predictions).expanduser(), Path(references).expanduser()
+    # `labels` names the labels itself, and counts on the numbers that the segments had in training.
+    known = None if labels else label_names_in(folders[0])
     with show_progress("Scoring") as update:
-        folders = Path(predictions).expanduser(), Path(references).expanduser()
-        scores = score_folders(*folders, tolerance_mm, labels, update, reading)
+        scores = score_folders(*folders, tolerance_mm, labels, update, reading, known)
+    if report:
+        write_report(folders_report(scores, folders, tolerance_mm, labels, reading).files(), Path(report))
     if target:
         write_csv(target, scores.rows())
     return ScoreResult(**score_fields(scores))

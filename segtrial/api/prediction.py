@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segtrial.api.paths import PathOrText, absolute
 from segtrial.errors import FileError
 from segtrial.runs.inputs import workspace_for
-from segtrial.settings import Cluster, MaskFormat, Reading, Sweep, WindowChange
+from segtrial.settings import Cluster, Code, MaskFormat, Reading, Sweep, WindowChange
 from segtrial.storage.workspace import Workspace
 from segtrial.text import is_model_uri
 
@@ -68,6 +68,7 @@ def predict(
     probabilities: bool = False,
     keep_largest: Sequence[int] | None = None,
     format: MaskFormat = "same",
+    codes: Mapping[str, Code | str] | None = None,
     cluster: Cluster = Cluster(),
     workspace: PathOrText | None = None,
 ) -> Predictions:
@@ -77,6 +78,7 @@ def predict(
     scans, out = Path(scans).expanduser(), Path(out).expanduser().absolute()
     if not scans.exists():
         raise FileError(scans, "does not exist. Give a scan or a folder of scans.")
+    coded = {name: Code.model_validate(code) for name, code in (codes or {}).items()}
     models = [str(each) for each in ([model] if isinstance(model, PathOrText) else model)]
     if cluster.remote or cluster.workers > 1:
         from segtrial.data.cases import case_name
@@ -89,7 +91,7 @@ def predict(
             from segtrial.flows.predict import predict_flow
 
             flow = on_workers(predict_flow)
-            options = (window, probabilities, others, True, keep_largest, format)
+            options = (window, probabilities, others, True, keep_largest, format, coded)
             return flow(absolute(scans), first, absolute(out), *options)
     from segtrial.inference.segmenter import load_segmenter
     from segtrial.prediction.predict import predict_and_review
@@ -106,4 +108,6 @@ def predict(
     else:
         segmenters = [load_segmenter(Path(each).expanduser(), window, keep_largest) for each in models]
     with show_progress("Predicting") as update:
-        return predict_and_review(segmenters, scans, out, space, update, probabilities=probabilities, format=format)
+        return predict_and_review(
+            segmenters, scans, out, space, update, probabilities=probabilities, format=format, codes=coded
+        )

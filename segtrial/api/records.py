@@ -9,12 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segtrial.api.paths import PathOrText
-from segtrial.runs.listing import ModelList, RunList, Sort, select
+from segtrial.errors import InputError
+from segtrial.runs.listing import Deletion, ModelList, RunList, Sort, select
 from segtrial.storage.workspace import Workspace
+from segtrial.text import is_model_uri
 from segtrial.tracking.reading import find_run, read_records, read_settings
 
 if TYPE_CHECKING:
     from segtrial.retraining.results import Champion
+
+_LEAST_ID = 8
+"""As many characters as `runs` shows, so that a slip of the finger names no other run."""
 
 
 def runs(
@@ -80,6 +85,24 @@ def export(model: PathOrText, folder: PathOrText, *, workspace: PathOrText | Non
         from segtrial.tracking.models import export_model
 
         return export_model(str(model), Path(folder).expanduser(), space)
+
+
+def delete(target: str, *, dry_run: bool = False, workspace: PathOrText | None = None) -> Deletion:
+    """Delete a run, given by its id or the start of it, or a model, given as models:/NAME/VERSION, with its files.
+
+    A champion is refused, and so is what a rollback, a comparison or a cross-validation needs.
+    """
+    from segtrial.services.session import open_store, tracking_session
+
+    with tracking_session(space := Workspace.locate(workspace)):
+        from segtrial.tracking.deleting import delete_model, delete_run
+
+        store = open_store(space)
+        if is_model_uri(target):
+            return delete_model(store, target, dry_run)
+        if len(target) < _LEAST_ID:
+            raise InputError(f"'{target}' is too short to delete by. Give at least {_LEAST_ID} characters of the id.")
+        return delete_run(store, str(find_run(read_records(space)[0], target).run_id), dry_run)
 
 
 def clean(*, dry_run: bool = False, unfinished: bool = False, workspace: PathOrText | None = None) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segtrial.api.paths import PathOrText, absolute
+from segtrial.api.records import runs
 from segtrial.errors import FileError
 from segtrial.plugins.catalogue import require_known
 from segtrial.plugins.loading import load
@@ -15,6 +16,7 @@ from segtrial.settings import Cluster, Comparison, Retraining, Settings
 from segtrial.storage.workspace import Workspace
 
 if TYPE_CHECKING:
+    from segtrial.comparison.folds import CrossvalResult
     from segtrial.comparison.results import CompareResult
     from segtrial.retraining.results import RetrainResult
     from segtrial.runs.results import TrainResult
@@ -87,6 +89,35 @@ def compare(
         return on_workers(compare_flow)(absolute(data), settings, comparison)
 
 
+def crossval(
+    data: PathOrText,
+    settings: Settings = Settings(),
+    cluster: Cluster = Cluster(),
+    *,
+    workspace: PathOrText | None = None,
+) -> CrossvalResult:
+    """Train every fold with one plan, score each case out of its fold, and join the folds into one model.
+
+    The budget is that of one fold. The same call again resumes or reuses it.
+    """
+    from segtrial.services.cluster import cluster_session
+
+    settings = with_plugins_loaded(settings)
+    with cluster_session(workspace_for(data, workspace), cluster, [data]) as on_workers:
+        from segtrial.flows.crossval import crossval_flow
+
+        return on_workers(crossval_flow)(absolute(data), settings)
+
+
+def request_of(run_id: str, *, workspace: PathOrText | None = None) -> tuple[Path, Settings]:
+    """The data and the settings that a training was given. The start of its id is enough."""
+    from segtrial.runs.folder import RunFolder
+
+    [run] = runs(run_id, workspace=workspace).runs
+    record = RunFolder.find(Workspace.locate(workspace), str(run.run_id)).read()
+    return record.data, record.requested
+
+
 def demo(
     settings: Settings | None = None,
     comparison: Comparison = Comparison(),
@@ -108,11 +139,12 @@ def report(run_id: str, out: PathOrText | None = None, *, workspace: PathOrText 
     from segtrial.services.session import open_store, tracking_session
 
     with tracking_session(space := Workspace.open(workspace)):
-        from segtrial.reporting.report import report_files, write_report
+        from segtrial.reporting.files import write_report
+        from segtrial.reporting.report import report_files
         from segtrial.tracking.comparisons import fetch_summary
 
         summary = fetch_summary(store := open_store(space), run_id)
-        folder = Path(absolute(out)) if out else space.root / "reports" / run_id
+        folder = Path(absolute(out)) if out else space.reports / run_id
         if (own := folder / "settings.yaml").exists() and own.read_bytes() != summary.settings.encode():
             raise FileError(own, "would be overwritten by the report's own. Give another --out.")
         return summary.result(run_id, store.run_url(run_id), write_report(report_files(summary), folder))

@@ -56,7 +56,9 @@ def validate(
         experiment=settings.experiment,
         workspace=common.workspace,
     )
-    output.scores(result, common, {"Left out": f"{result.left_out} cases that the model learned from"})
+    output.scores(
+        result, common, {"Left out": f"{result.left_out} cases that the model learned from", "Report": result.report}
+    )
 
 
 def tune(
@@ -107,7 +109,8 @@ def predict(
     ensemble: Annotated[list[str] | None, Parameter(help="Another model to average with. May repeat.")] = None,
     probabilities: Annotated[bool, Parameter(help="Also save class probabilities, in OUT/probabilities.")] = False,
     format: Annotated[
-        MaskFormat, Parameter(help="The masks' format. Default: the scan's own, and NIfTI for DICOM.")
+        MaskFormat,
+        Parameter(help="The masks' format. Default: the scan's own, NIfTI for DICOM, and seg.nrrd if labels overlap."),
     ] = "same",
     workers: Workers = None,
     common: CommonFlags = CommonFlags(),
@@ -115,7 +118,10 @@ def predict(
     """Write masks for a file or a folder, on each scan's own grid, with their volumes and a review page."""
     given = flags.flags() | {"cluster.workers": workers}
     settings = load_settings(
-        flags.config, require_only_keys(pairs, "window", "keep_largest", "cluster", "plugins"), given, flags.plugin
+        flags.config,
+        require_only_keys(pairs, "window", "keep_largest", "cluster", "codes", "plugins"),
+        given,
+        flags.plugin,
     )
     models = [model, *(ensemble or [])]
     result = api.predict(
@@ -126,6 +132,7 @@ def predict(
         probabilities=probabilities,
         keep_largest=settings.keep_largest,
         format=format,
+        codes=settings.codes,
         cluster=settings.cluster,
         workspace=common.workspace,
     )
@@ -149,16 +156,20 @@ def score(
     *pairs: SettingOverrides,
     tolerance_mm: Tolerance = None,
     csv: Annotated[Path | None, Parameter(help="Write each case's and label's scores to this file.")] = None,
+    report: Annotated[Path | None, Parameter(help="Write a report, with its tables and plots, to this folder.")] = None,
     config: Config = None,
     common: CommonFlags = CommonFlags(),
 ) -> None:
     """Compute Dice, HD95, ASSD, NSD, volume error and lesion scores between two folders of masks."""
-    keys = ("labels", "organs", "segments", "ignore_value", "empty_slices", "tolerance_mm")
+    keys = ("labels", "organs", "segments", "ignore_value", "empty_slices", "subject_pattern", "tolerance_mm")
     settings = load_settings(config, require_only_keys(pairs, *keys), {})
     # The flag bypasses the settings, because they refuse a tolerance of 0, which is valid here.
     tolerance_mm = settings.tolerance_mm if tolerance_mm is None else tolerance_mm
-    result = api.score(predictions, references, tolerance_mm, settings.labels, reading=settings.reading, csv=csv)
-    output.scores(result, common, {"Wrote": csv} if csv else {}, volumes=True)
+    result = api.score(
+        predictions, references, tolerance_mm, settings.labels, reading=settings.reading, csv=csv, report=report
+    )
+    facts = {"Wrote": csv, "Report": report and report / "report.html"}
+    output.scores(result, common, {name: path for name, path in facts.items() if path}, volumes=True)
 
 
 def _window_change(settings: SettingsFile) -> WindowChange:

@@ -36,6 +36,7 @@ _COMMANDS: tuple[Callable[..., int | None], ...] = (
     data.check,
     data.init,
     training.train,
+    training.crossval,
     training.compare,
     training.report,
     records.runs,
@@ -49,6 +50,7 @@ _COMMANDS: tuple[Callable[..., int | None], ...] = (
     service.retrain,
     service.rollback,
     service.export,
+    records.delete,
     service.clean,
 )
 for position, command in enumerate(_COMMANDS):

@@ -22,6 +22,7 @@ from segtrial.storage.workspace import Workspace
 from segtrial.text import format_size
 
 if TYPE_CHECKING:
+    from segtrial.comparison.folds import CrossvalResult
     from segtrial.comparison.results import CompareResult
     from segtrial.data.findings import Finding
     from segtrial.evaluation.scores import ScoreResult
@@ -80,9 +81,11 @@ def scores(
     show(result, common, tables, {"Scored": scored, **(facts or {})})
 
 
-def training(result: TrainResult, common: CommonFlags) -> None:
+def training(
+    result: TrainResult | CrossvalResult, common: CommonFlags, facts: Mapping[str, object] | None = None
+) -> None:
     use = f"segtrial predict {shlex.quote(result.model_uri)} SCANS OUT{workspace_flag(common)}"
-    scores(result, common, {"Model": result.model_uri, "Use it": use, **where(result.run_url, common)})
+    scores(result, common, {"Model": result.model_uri, "Use it": use, **(facts or {}), **where(result.run_url, common)})
 
 
 def comparison(result: CompareResult, common: CommonFlags) -> None:

@@ -1,4 +1,4 @@
-"""`runs` and `models`."""
+"""`runs`, `models` and `delete`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,9 +66,24 @@ def models(*, filters: Filters = Filters(), common: CommonFlags = CommonFlags())
     _show(result, rows, filters, common)
 
 
+def delete(
+    target: Annotated[str, Parameter(help="A run's id as `runs` shows it, or a model as models:/NAME/VERSION.")],
+    /,
+    *,
+    dry_run: Annotated[bool, Parameter(help="Only say what would be deleted.")] = False,
+    common: CommonFlags = CommonFlags(),
+) -> None:
+    """Delete a run or a model with its files. A champion, and what something else needs, is refused."""
+    result = api.delete(target, dry_run=dry_run, workspace=common.workspace)
+    verb = "Would delete" if dry_run else "Deleted"
+    named = [*(f"run {run_id}" for run_id in result.runs), *result.models, *map(str, result.folders)]
+    output.show(result, common, notes=[*(f"{verb} {name}" for name in named), *result.kept])
+
+
 def _cells(row: ListedEntry, method: str) -> dict[str, str]:
     dice = "" if row.dice is None else f"{row.dice:.3f}"
-    return {"Data": row.data or "", "Method": method, "Labelled scans": str(row.labelled or ""), "Dice": dice}
+    cells = {"Data": row.data or "", "Method": method, "Labelled scans": str(row.labelled or "")}
+    return cells | {"Fold": row.fold or "", "Seed": "" if row.seed is None else str(row.seed), "Dice": dice}
 
 
 def _show(

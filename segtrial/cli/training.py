@@ -1,4 +1,4 @@
-"""`demo`, `train`, `compare` and `report`."""
+"""`demo`, `train`, `crossval`, `compare` and `report`."""
 
 import logging
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from segtrial.cli.options import (
     Data,
     SettingOverrides,
     TrainFlags,
+    Workers,
     load_settings,
     refuse_keys,
 )
@@ -43,13 +44,27 @@ def train(
     *pairs: SettingOverrides,
     flags: TrainFlags = TrainFlags(),
     resume: Annotated[str | None, Parameter(help="Continue the training with this MLflow run id.")] = None,
+    like: Annotated[
+        str | None, Parameter(help="Take this run's data and settings, except for what else is given.")
+    ] = None,
     common: CommonFlags = CommonFlags(),
 ) -> None:
     """Check the data, then prepare, train, validate and log one model."""
-    if resume and (pairs or replace(flags, plugin=None) != TrainFlags()):
+    if resume and (pairs or like or replace(flags, plugin=None) != TrainFlags()):
         raise InputError("A resumed run keeps its own settings. Give --resume without any.")
     if resume:
         result = api.resume(resume, data, plugins=flags.plugin or (), workspace=common.workspace)
+    elif like:
+        own, requested = api.request_of(like, workspace=common.workspace)
+        # Without DATA, the first KEY=VALUE arrives in its place.
+        if data and "=" in str(data) and not data.exists():
+            data, pairs = None, (str(data), *pairs)
+        plugins, earlier = flags.plugin or requested.plugins, requested.model_dump(mode="json", exclude={"plugins"})
+        # Layers of settings are merged, which would add new labels to the earlier ones.
+        if load_settings(flags.config, pairs, {}, plugins).labels:
+            del earlier["labels"]
+        given = load_settings(flags.config, refuse_keys(pairs, *_NOT_TRAINED), flags.flags(), plugins, defaults=earlier)
+        result = api.train(data or own, given.training(), workspace=common.workspace)
     elif data:
         settings = load_settings(
             flags.config, refuse_keys(pairs, *_NOT_TRAINED), flags.flags(), flags.plugin
@@ -58,6 +73,23 @@ def train(
     else:
         raise InputError("Give a data folder: segtrial train DATA")
     output.training(result, common)
+
+
+def crossval(
+    data: Data,
+    /,
+    *pairs: SettingOverrides,
+    flags: TrainFlags = TrainFlags(),
+    workers: Workers = None,
+    common: CommonFlags = CommonFlags(),
+) -> None:
+    """Train every fold with one plan, score each case out of its fold, and join the folds into one model."""
+    if flags.fold is not None:
+        raise InputError("--fold has no effect here, since every fold is trained. Leave it out.")
+    refuse_keys(pairs, "fold", *(key for key in _NOT_TRAINED if key != "cluster"))
+    settings = load_settings(flags.config, pairs, flags.flags() | {"cluster.workers": workers}, flags.plugin)
+    result = api.crossval(data, settings.training(), settings.cluster, workspace=common.workspace)
+    output.training(result, common, {"Out-of-fold masks": result.out_of_fold, "Report": result.report})
 
 
 def compare(

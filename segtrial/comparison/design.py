@@ -1,7 +1,6 @@
 """The runs that a comparison is made of, and its summary once they are done."""
 
 import itertools
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -21,8 +20,11 @@ from segtrial.settings import BASELINE, Comparison, Reading, Settings, SettingsF
 from segtrial.settings.files import merge_settings, to_yaml, validated
 from segtrial.settings.types import Frozen
 from segtrial.storage.records import digest
+from segtrial.storage.workspace import Workspace
 from segtrial.training.methods import find_method
 from segtrial.training.plugins_used import plugins_used
+from segtrial.training.recipe import resolve
+from segtrial.training.records import Recipe
 
 MAX_RUNS = 10_000
 _NOT_SET_BY_VARIANTS = (
@@ -53,6 +55,17 @@ class RunSpec(Frozen):
     """These are decided once for all methods, so that workers of any speed train the same network for as long."""
     ancestor: Path | None = None
     """A copy, in the workspace, of the model that `start_from` names."""
+    shared: Recipe | None = None
+    """In a cross-validation, the first fold's recipe. The others take its locator and its kind of normalisation."""
+
+    def recipe(self, survey: Survey, workspace: Workspace) -> Recipe:
+        own = resolve(self.settings, survey, workspace, ancestor=self.read_ancestor(), plan=self.plan)
+        own = own.model_copy(update={"budget": self.budget or own.budget})
+        if not (first := self.shared):
+            return own
+        # With the plans among its inputs, it is never mistaken for a run that planned this fold by itself.
+        inputs = digest(own.inputs, first.plan, first.locator, first.ct)
+        return own.model_copy(update={"locator": first.locator, "ct": first.ct, "inputs": inputs})
 
     def read_ancestor(self) -> SavedModel | None:
         return SavedModel.read(self.ancestor) if self.ancestor else None
@@ -117,6 +130,7 @@ def summarise_comparison(
     folders: Mapping[str, Path],
     failures: Sequence[Failure],
     pictures: Sequence[Picture],
+    command: str,
 ) -> ComparisonSummary:
     """Collect what the report shows. `folders` maps the name of each finished run to its folder."""
     done = [spec for spec in specs if spec.name in folders]
@@ -126,9 +140,9 @@ def summarise_comparison(
         requested = requested.model_copy(update={"minutes": stored.recipe.budget.minutes})
     return ComparisonSummary(
         title=comparison_title(survey),
-        command=shlex.join(["segtrial", "compare", str(survey.dataset.source), "-c", "settings.yaml"]),
+        command=command,
         settings=to_yaml(
-            requested.model_dump(mode="json", exclude={"cluster", "retrain", "tune", "registration", "method"})
+            requested.model_dump(mode="json", exclude={"cluster", "retrain", "tune", "registration", "method", "codes"})
         ),
         matched_by=matched_by(specs),
         variants=tuple(dict.fromkeys(spec.variant for spec in specs)),

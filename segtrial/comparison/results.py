@@ -5,6 +5,7 @@ from typing import Literal
 
 from segtrial.comparison.statistics import Difference
 from segtrial.errors import SegtrialError
+from segtrial.evaluation.intervals import Interval
 from segtrial.evaluation.lesions import Detection
 from segtrial.runs.results import TrainResult
 from segtrial.settings.types import Frozen
@@ -31,6 +32,9 @@ class MethodResult(Frozen):
     """Standard deviations: of the runs' Dice, and of the cases' Dice after averaging over labels and seeds."""
     lesions: dict[str, Detection] = {}
     """By the name of each label that is a lesion in any run of the comparison, the counts of all runs together."""
+    unlabelled_scans: int = 0
+    intervals: dict[str, Interval | None] = {}
+    """For each metric, the 95% interval over subjects of its mean over the cases of all folds."""
 
 
 class Contrast(Frozen):
@@ -70,7 +74,9 @@ class CompareResult(Tabular):
     def tables(self) -> dict[str, Records]:
         arm = {"method", "variant", "labelled", "fold", "seed"}
         return {
-            "methods": [each.model_dump(exclude={"metrics", "lesions"}) | each.metrics for each in self.methods],
+            "methods": [
+                each.model_dump(exclude={"metrics", "lesions", "intervals"}) | each.metrics for each in self.methods
+            ],
             "runs": [
                 run.model_dump(include=arm | {"steps", "train_seconds", "model_uri", "run_id"}) | run.metrics
                 for run in self.runs

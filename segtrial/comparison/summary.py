@@ -10,7 +10,9 @@ import numpy as np
 from segtrial.comparison.results import CompareResult, Contrast, Failure, MethodResult
 from segtrial.comparison.statistics import Repeat, differences
 from segtrial.evaluation.lesions import Detection, rates_over_labels
-from segtrial.evaluation.scores import mean_metrics
+from segtrial.evaluation.methods_text import MethodsText
+from segtrial.evaluation.scores import CaseScore, intervals, mean_by_case_and_label, mean_metrics
+from segtrial.evaluation.suspicions import few_cases_warning
 from segtrial.runs.results import Arm, RunSummary, run_name
 from segtrial.settings.types import Frozen
 from segtrial.storage.records import Stored, same_values
@@ -53,6 +55,7 @@ class ComparisonSummary(Stored):
     failures: tuple[Failure, ...] = ()
     pictures: tuple[Picture, ...] = ()
     overview: Picture | None = None
+    methods_text: MethodsText | None = None
 
     def result(self, run_id: str, run_url: str, report: Path) -> CompareResult:
         return CompareResult(
@@ -88,6 +91,8 @@ class ComparisonSummary(Stored):
                 cases=len(by_case := mean_by_case(case_dice(runs))),
                 dice_sd_runs=deviation(list(_dice_by_repeat(runs).values())),
                 dice_sd_cases=deviation(by_case),
+                unlabelled_scans=round(np.mean([run.result.unlabelled for run in runs])),
+                intervals=intervals(case_means(runs)),
             )
             for arm, runs in self.arms().items()
         ]
@@ -114,12 +119,15 @@ class ComparisonSummary(Stored):
         """List each warning once, with the runs that it concerns."""
         concerned = defaultdict(list)
         for run in self.runs:
-            for warning in run.result.warnings:
+            # With several folds, the cases of all of them count.
+            too_few = few_cases_warning(len(run.result.validation_cases))
+            for warning in (each for each in run.result.warnings if each not in too_few):
                 concerned[warning].append(run_name(run.arm, run.result.fold, run.result.seed))
         named = {
             text: "All runs" if len(names) == len(self.runs) else "; ".join(names) for text, names in concerned.items()
         }
-        warnings = list(self.caveats)
+        scored = {case for run in self.runs for case in run.result.validation_cases}
+        warnings = [*self.caveats, *few_cases_warning(len(scored))]
         machines = sorted({run.cost.hardware for run in self.runs})
         if self.matched_by == "wall time" and len(machines) > 1:
             warnings.append(
@@ -158,6 +166,11 @@ def case_dice(runs: Sequence[RunSummary]) -> dict[tuple[str, int], float]:
             if row.dice is not None:
                 found[row.case, run.result.seed].append(row.dice)
     return {key: float(np.mean(values)) for key, values in found.items()}
+
+
+def case_means(runs: Sequence[RunSummary]) -> list[CaseScore]:
+    """A row for each case and label, with its means over the seeds."""
+    return mean_by_case_and_label(row for run in runs for row in run.result.cases)
 
 
 def mean_by_case(values: Mapping[tuple[str, int], float]) -> list[float]:

@@ -100,7 +100,7 @@ class Cache:
         folder = self.workspace.cache / "prepared"
         image = digest(ImageEntry.VERSION, case.image.digest, self.resampling)
         values = [label.values for label in self.labels]
-        classes = case.mask and digest(ClassesEntry.VERSION, image, case.mask.digest, values)
+        classes = case.mask and digest(ClassesEntry.VERSION, image, case.mask.digest, values, *self.labels.overlaps)
         return PreparedCase(case, folder / f"{image}.npy", folder / f"{classes}.npy" if classes else None)
 
     def prepare(self, cases: Sequence[CaseFacts], progress: Progress | None = None) -> list[PreparedCase]:

@@ -33,8 +33,6 @@ class Case(Frozen):
     subject: str | None = None
     segments: tuple[Segment, ...] | None = None
     """If the mask's structures have names, it is put together from these."""
-    may_overlap: bool = False
-    """The user gave the segments' order, so a later one is drawn over an earlier one."""
     ignored: tuple[int, ...] = ()
     """The mask values of unknown voxels."""
     empty_slices_unknown: bool = False

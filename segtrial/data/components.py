@@ -6,6 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from segtrial.data.geometry import bounding_box
+from segtrial.data.labels import LabelEncoding
 
 GAP_MM = 20.0
 """A thin organ is often predicted in pieces; pieces about this close count as one."""
@@ -41,6 +42,24 @@ def largest_cluster_fraction(mask: np.ndarray, spacing: Sequence[float]) -> floa
 def in_one_piece(fractions: Sequence[float]) -> bool:
     """Whether the largest cluster holds nearly all of a structure in nine cases of ten, from its fraction in each."""
     return bool(np.mean(np.greater_equal(fractions, _ONE_PIECE_FRACTION)) >= 0.9)
+
+
+def keep_largest_of_labels(
+    classes: np.ndarray, labels: LabelEncoding, values: Sequence[int], spacing: Sequence[float]
+) -> dict[int, int]:
+    """Keep only the largest cluster of each label with one of these values, in place. Returns the voxels each lost.
+
+    A label that overlaps others is judged whole, and the voxels that it loses keep those others.
+    """
+    alone = [value for value in values if len(labels.classes_of([value])) == 1]
+    lost = keep_largest_clusters(classes, labels.classes_of(alone), spacing) if alone else {}
+    removed = {labels[index - 1].value: count for index, count in lost.items()}
+    for value in (value for value in values if value not in alone):
+        own = np.isin(classes, labels.classes_of([value]))
+        if count := np.count_nonzero(stray := own & ~largest_cluster(own, spacing)):
+            without = [labels.class_of([each for each in members if each != value]) for members in labels.members]
+            classes[stray], removed[value] = np.array(without)[classes[stray]], int(count)
+    return removed
 
 
 def keep_largest_clusters(classes: np.ndarray, indices: Iterable[int], spacing: Sequence[float]) -> dict[int, int]:

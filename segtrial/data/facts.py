@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -37,9 +38,14 @@ class ImageFacts(Frozen):
         return Grid(self.shape, np.array(self.affine))
 
 
+def without_segment_order(case: dict[str, Any]) -> dict[str, Any]:
+    """Migrate a `Case` of format 2, whose segments could be drawn over each other."""
+    return {name: value for name, value in case.items() if name != "may_overlap"}
+
+
 class CaseFacts(Stored):
     VERSION = 3
-    MIGRATIONS = {1: same_values, 2: same_values}
+    MIGRATIONS = {1: same_values, 2: lambda old: old | {"case": without_segment_order(old["case"])}}
 
     case: Case
     image: ImageFacts
@@ -125,7 +131,8 @@ def volume_ml(case: CaseFacts, values: Sequence[int]) -> float:
 
 def undrawn_classes(case: CaseFacts, labels: LabelEncoding) -> np.ndarray:
     """Say for each class, background first, whether it was not drawn, and so may lie in the mask's background."""
-    return np.array([False, *(case.mask is not None and not case.mask.covers(label.values) for label in labels)])
+    undrawn = {label.value for label in labels if case.mask and not case.mask.covers(label.values)}
+    return np.array([bool(own) and undrawn.issuperset(own) for own in labels.members])
 
 
 def file_states(case: Case) -> list[tuple[int, int]]:

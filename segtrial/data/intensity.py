@@ -133,3 +133,18 @@ def normalise(voxels: np.ndarray, own: Sequence[Intensity], normalisation: Norma
 def background(own: Sequence[Intensity]) -> np.ndarray:
     """The raw value of each channel with which a scan is padded."""
     return np.array([channel.low for channel in own], np.float32)
+
+
+def rescaling(source: Normalisation, target: Normalisation) -> np.ndarray:
+    """What turns voxels of one normalisation into those of another, whose CT windows are no wider.
+
+    Returns float32 (4, channels): a factor, an offset, and then the least and the greatest value to clip to.
+    """
+    most, columns = np.finfo(np.float32).max, []
+    for old, new in zip(source, target, strict=True):
+        if old and new:
+            shifted = (old.deviation, old.mean - new.mean, new.low - new.mean, new.high - new.mean)
+            columns.append(np.divide(shifted, new.deviation))
+        else:
+            columns.append(np.array([1, 0, -most, most]))
+    return np.stack(columns, axis=1).astype(np.float32)

@@ -1,15 +1,15 @@
 """The labels that a model learns: their mask values, class indices and colours, and how scores become classes."""
 
 import colorsys
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from segtrial.data.geometry import bounding_box
+from segtrial.data.layers import distinct_rows, holds, mapped, tidied, top
 from segtrial.errors import InputError
 from segtrial.settings import MAX_CLASSES
 from segtrial.settings.types import Frozen
@@ -40,20 +40,23 @@ class Region(Frozen):
     """What stands for it in scores, in place of a label's value."""
 
     def of(self, mask: np.ndarray) -> np.ndarray:
-        """Where a mask has one of its values."""
-        return functools.reduce(np.logical_or, (mask == value for value in self.values))
+        """Where a mask, which may have layers, has one of its values."""
+        return holds(mask, self.values)
 
 
 @dataclass(frozen=True)
 class LabelEncoding:
     """How mask values become the classes that a network predicts, and back.
 
-    It is a sequence of the foreground labels. Label `i` is class `i + 1`, and class 0 is background.
+    It is a sequence of the foreground labels. Label `i` is class `i + 1`, and class 0 is background. The
+    classes of `overlaps` come last.
     """
 
     foreground: tuple[Label, ...]
     regions: tuple[Region, ...] = ()
     """If there are any, they are scored in place of the labels."""
+    overlaps: tuple[tuple[int, ...], ...] = ()
+    """The values of the labels that a voxel of each further class has at once, the smallest label first."""
 
     def __iter__(self) -> Iterator[Label]:
         return iter(self.foreground)
@@ -67,12 +70,31 @@ class LabelEncoding:
     @property
     def classes(self) -> int:
         """The number of classes, including the background."""
-        return len(self) + 1
+        return 1 + len(self) + len(self.overlaps)
+
+    @property
+    def members(self) -> list[tuple[int, ...]]:
+        """For each class, the values of its labels."""
+        return [(), *((label.value,) for label in self), *self.overlaps]
+
+    def classes_of(self, values: Sequence[int]) -> list[int]:
+        """The classes that are part of any label with one of these values."""
+        return [index for index, own in enumerate(self.members) if not set(own).isdisjoint(values)]
+
+    def class_of(self, values: Sequence[int]) -> int:
+        """The class of a voxel that has these labels. If there is none, that of the first label with most others."""
+        fitting = [(index, own) for index, own in enumerate(self.members) if set(own) <= set(values)]
+        return max(fitting, key=lambda each: (set(values[:1]) <= set(each[1]), len(each[1])))[0]
 
     @property
     def names(self) -> dict[int, str]:
         """By the values that predicted masks hold."""
         return {label.value: label.name for label in self}
+
+    @property
+    def segment_names(self) -> dict[int, str]:
+        """The names by which segments get their values. A label that merges several has no segment of its name."""
+        return {label.value: label.name for label in self if len(label.values) == 1}
 
     @property
     def setting(self) -> dict[str, tuple[int, ...]]:
@@ -87,8 +109,8 @@ class LabelEncoding:
     @property
     def membership(self) -> np.ndarray:
         """A float32 (classes, scored) matrix, which is 1 where a class is part of a scored label or region."""
-        values = [0, *(label.value for label in self)]
-        return np.array([np.isin(values, region.values) for region in self.scored], np.float32).T
+        columns = [np.isin(range(self.classes), self.classes_of(region.values)) for region in self.scored]
+        return np.array(columns, np.float32).T
 
     def likeliest_class(self, probabilities: Any, library: ModuleType = np) -> Any:
         """The class index of each voxel, from (..., classes) probabilities. This and the next two are `Rule`s."""
@@ -106,26 +128,36 @@ class LabelEncoding:
         """Regions apply only if each of their values is learned as a label of its own."""
         single = {label.value for label in self if len(label.values) == 1}
         fit = regions and single == {value for region in regions for value in region.values}
-        return LabelEncoding(self.foreground, tuple(regions)) if fit else self
+        return replace(self, regions=tuple(regions)) if fit else self
 
     def to_classes(self, mask: np.ndarray) -> np.ndarray:
-        """Convert an (x, y, z) mask to uint8 class indices. Values that belong to no label become background."""
-        classes = np.zeros(mask.shape, np.uint8, order="F")
-        if box := bounding_box(mask):
+        """Convert a mask, which may have layers, to (x, y, z) uint8 classes. Values of no label become background."""
+        classes, first = np.zeros(mask.shape[:3], np.uint8, order="F"), top(mask)
+        if box := bounding_box(first):
             for index, label in enumerate(self, start=1):
                 for value in label.values:
-                    np.copyto(classes[box], index, where=mask[box] == value)
+                    np.copyto(classes[box], index, where=first[box] == value)
+        if mask.ndim == 4:
+            own = {value: label.value for label in self for value in label.values}
+            rows, places = distinct_rows(mask[stacked := mask[..., 1] != 0])
+            found = [self.class_of([own[value] for value in row if value in own]) for row in rows]
+            classes[stacked] = np.array(found, np.uint8)[places]
         return classes
 
     def to_values(self, classes: np.ndarray) -> np.ndarray:
-        """Convert (x, y, z) class indices to mask values."""
-        values = [0, *(label.value for label in self)]
-        if values == list(range(len(values))):
+        """Convert (x, y, z) classes to a mask, which has layers if some voxel has several labels."""
+        depth = max(map(len, self.members))
+        table = np.array([own + (0,) * (depth - len(own)) for own in self.members])
+        if table.tolist() == [[index] for index in range(self.classes)]:
             return classes
-        mask = np.zeros_like(classes, np.min_scalar_type(max(values)))
+        mask = np.zeros((*classes.shape, depth), np.min_scalar_type(table.max()), order="F")
         if box := bounding_box(classes):
-            mask[box] = np.array(values, mask.dtype)[classes[box]]
-        return mask
+            mask[box] = table.astype(mask.dtype)[classes[box]]
+        return tidied(mask) if self.overlaps else mask[..., 0]
+
+    def relabelled(self, mask: np.ndarray) -> np.ndarray:
+        """A mask with each label's own value in place of those that it merges. Every overlap stays as it is drawn."""
+        return mapped(lambda layer: self.to_values(self.to_classes(layer)), mask)
 
 
 def choose_labels(names: Mapping[int, str], selection: Mapping[str, Sequence[int]] | None) -> LabelEncoding:

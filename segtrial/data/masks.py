@@ -3,6 +3,7 @@
 import math
 import zipfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from segtrial.data.cases import Case
 from segtrial.data.findings import Finding
 from segtrial.data.formats import origin_of
 from segtrial.data.geometry import bounding_box
+from segtrial.data.layers import each_layer, holds, in_order_of_value, mapped, overlaps_in, top
 from segtrial.data.partial import completed, drawn_slices
 from segtrial.data.scans import read_mask, value_counts, voxel_hash
 from segtrial.data.segments import read_segments
@@ -26,16 +28,23 @@ _CACHE_VERSION = 3
 
 
 class Mask(NamedTuple):
-    values: np.ndarray
-    """(x, y, z) whole numbers, which are 0 wherever they are unknown."""
+    layers: np.ndarray
+    """(x, y, z) whole numbers, with layers if structures overlap. They are 0 wherever they are unknown."""
     known: np.ndarray | None = None
     """(x, y, z) booleans. None if every voxel is known."""
+
+    @property
+    def values(self) -> np.ndarray:
+        """(x, y, z), with the smallest structure on top of any others."""
+        return top(self.layers)
 
 
 class MaskFacts(Frozen):
     digest: str
     counts: dict[int, int]
     """The number of voxels that have each foreground value."""
+    overlaps: tuple[tuple[tuple[int, ...], int], ...] = ()
+    """Each combination of values that some voxels have at once, with the number of those."""
     few_slices: bool = False
     """It seems to be drawn on single slices, with empty ones between them that count as background."""
     fills_slices: int | None = None
@@ -70,17 +79,19 @@ def read_case_mask(case: Case, canvas: Canvas) -> tuple[Mask, tuple[Finding, ...
         values, unknown, warnings = scan.voxels, scan.unknown, scan.warnings
     else:
         values, warnings = read_segments(case, canvas)
-        unknown = np.isin(values, case.ignored) if case.ignored else None
+        unknown = holds(values, case.ignored) if case.ignored else None
     known = None if unknown is None else ~unknown
     if case.empty_slices_unknown:
-        drawn = drawn_slices(values if known is None else values * known, canvas.grid.spacing, canvas.slice_axis)
+        drawn = drawn_slices(
+            top(values) if known is None else top(values) * known, canvas.grid.spacing, canvas.slice_axis
+        )
         known = drawn if known is None else known & drawn
     if known is not None:
-        values, known = values * known, None if known.all() else known
+        values, known = mapped(partial(np.multiply, known), values), None if known.all() else known
     if case.drawn is not None and (others := sorted(set(value_counts(values)) - set(case.drawn))):
         message = f"holds {others}, which the case list does not name as drawn, so those voxels count as not drawn."
         warnings += (Finding(file=str(case.label), message=message),)
-        values = values * np.isin(values, case.drawn)
+        values = mapped(lambda layer: layer * np.isin(layer, case.drawn or ()), values)
     if known is not None or case.drawn is not None:
         values = values.astype(np.min_scalar_type(int(values.max())), order="F")
     return Mask(values, known), warnings
@@ -88,7 +99,7 @@ def read_case_mask(case: Case, canvas: Canvas) -> tuple[Mask, tuple[Finding, ...
 
 def store_mask(case: Case, mask: Mask, spacing: Sequence[float], workspace: Workspace) -> MaskFacts:
     values, known = mask
-    box = bounding_box(values) or (slice(0, 0),) * 3
+    box = bounding_box(mask.values) or (slice(0, 0),) * 3
     arrays = {"values": values[box], "start": np.array([part.start for part in box])}
     hashed = voxel_hash(values)
     if known is not None:
@@ -98,8 +109,9 @@ def store_mask(case: Case, mask: Mask, spacing: Sequence[float], workspace: Work
     facts = MaskFacts(
         digest=hashed if case.drawn is None else digest(hashed, case.drawn),
         counts=value_counts(values),
-        few_slices=known is None and is_on_few_slices(values, spacing),
-        fills_slices=value_of_whole_slices(values),
+        overlaps=tuple(overlaps_in(values).items()),
+        few_slices=known is None and is_on_few_slices(mask.values, spacing),
+        fills_slices=value_of_whole_slices(mask.values),
         known_fraction=1.0 if known is None else np.count_nonzero(known) / known.size,
         estimated_counts=None if known is None else value_counts(whole),
         drawn=case.drawn,
@@ -119,18 +131,20 @@ def is_stored(facts: MaskFacts, workspace: Workspace) -> bool:
 def stored_mask(facts: MaskFacts, shape: Sequence[int], workspace: Workspace) -> Mask:
     stored = read_arrays(_path(facts, workspace))
     part, start = stored["values"], stored["start"]
-    values = np.zeros(shape, part.dtype, order="F")
-    values[tuple(slice(first, first + size) for first, size in zip(start, part.shape, strict=True))] = part
+    values = np.zeros((*shape, *part.shape[3:]), part.dtype, order="F")
+    values[tuple(slice(first, first + size) for first, size in zip(start, part.shape[:3], strict=True))] = part
     if "known" not in stored:
         return Mask(values)
     return Mask(values, np.unpackbits(stored["known"], count=math.prod(shape)).view(bool).reshape(shape, order="F"))
 
 
 def mask_mark(mask: np.ndarray) -> str:
-    """Hash an (x, y, z) mask in a way that survives saving it again in any format. An empty mask gives "".
+    """Hash a mask in a way that survives saving it again in any format. An empty mask gives "".
 
     The workspace remembers these hashes, or marks, to recognise predictions that nobody has corrected.
     """
+    if (mask := in_order_of_value(mask)).ndim == 4:
+        return digest([mask_mark(layer) for layer in each_layer(mask)])
     if (box := bounding_box(mask)) is None:
         return ""
     return digest(mask.shape, [part.start for part in box], voxel_hash(mask[box].astype(np.uint32)))
@@ -151,7 +165,7 @@ def is_untouched_prediction(mask: Path, scan: Path | None = None) -> bool:
 
 
 def _at_edge(mask: np.ndarray) -> tuple[int, ...]:
-    """The non-zero values on the faces of an (x, y, z) mask. A single slice has only its four sides."""
+    """The non-zero values on the faces of a mask. A single slice has only its four sides."""
     faces = [np.moveaxis(mask, axis, 0)[end] for axis in range(3) if mask.shape[axis] > 1 for end in (0, -1)]
     return tuple(sorted({value for face in faces for value in np.unique(face[face != 0]).tolist()}))
 

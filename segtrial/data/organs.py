@@ -19,6 +19,7 @@ from segtrial.data.components import in_one_piece, largest_cluster_fraction, pie
 from segtrial.data.facts import CaseFacts, cached_mask, volume_ml
 from segtrial.data.geometry import Box, bounding_box
 from segtrial.data.labels import LabelEncoding
+from segtrial.data.layers import holds
 from segtrial.data.partial import completed
 from segtrial.errors import InputError
 from segtrial.settings import MAX_CLASSES
@@ -130,6 +131,10 @@ def occurrences(cases: Sequence[CaseFacts], labels: LabelEncoding, workspace: Wo
         wanted = [each for each in labels if len(found[each.value]) < _MOST_INSPECTED and volume_ml(case, each.values)]
         if wanted := wanted[:MAX_CLASSES]:
             mask = completed(*cached_mask(case, workspace), case.image.spacing)
+            if mask.ndim == 4:
+                for label in wanted:
+                    found[label.value] += filter(None, [Occurrence.of(holds(mask, label.values), case.image.spacing)])
+                continue
             classes = LabelEncoding(tuple(wanted)).to_classes(mask)
             for index, (label, box) in enumerate(zip(wanted, ndimage.find_objects(classes), strict=False), start=1):
                 if box:

@@ -12,6 +12,7 @@ from segtrial.data.cases import Case, Dataset, name_key
 from segtrial.data.components import GAP_MM
 from segtrial.data.findings import Finding
 from segtrial.data.geometry import bounding_box, slice_areas
+from segtrial.data.layers import mapped
 from segtrial.data.resampling import slice_order
 from segtrial.errors import FileError
 from segtrial.settings import Reading
@@ -129,11 +130,13 @@ def sparsely_drawn(drawn: np.ndarray, spacing: Sequence[float], axis: int) -> bo
 
 
 def completed(mask: np.ndarray, known: np.ndarray | None, spacing: Sequence[float]) -> np.ndarray:
-    """Fill the unknown voxels near the foreground of an (x, y, z) mask with the nearest known values.
+    """Fill the unknown voxels near the foreground of a mask with the nearest known values.
 
     This estimates the structures' sizes and components, which the drawn slices alone would misstate. No model is
     trained on it.
     """
+    if known is not None and mask.ndim == 4:
+        return mapped(lambda layer: completed(layer, known, spacing), mask)
     if known is None or (box := bounding_box(mask)) is None:
         return mask
     reach = GAP_MM / np.asarray(spacing)

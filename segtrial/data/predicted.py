@@ -12,6 +12,7 @@ import numpy as np
 
 from segtrial.data.facts import CaseFacts, cached_mask
 from segtrial.data.geometry import bounding_box
+from segtrial.data.layers import in_order_of_value, top
 from segtrial.data.masks import empty_mark, mask_mark
 from segtrial.settings.types import Frozen
 from segtrial.storage.records import atomic_write
@@ -36,7 +37,7 @@ class Trace(Frozen):
 
 
 def mark_of(case: str, mask: np.ndarray) -> str:
-    return mask_mark(mask) or empty_mark(case, mask.shape)
+    return mask_mark(mask) or empty_mark(case, mask.shape[:3])
 
 
 def remember_predictions(traces: Iterable[Trace], workspace: Workspace) -> None:
@@ -67,15 +68,15 @@ def drawn_independently(cases: Sequence[CaseFacts], workspace: Workspace) -> lis
         assert case.case.label is not None
         saved = case.case.label.stat().st_mtime_ns
         earlier = [slices for made, slices in predictions if slices and made <= saved]
-        own = set(_slice_hashes(cached_mask(case, workspace).values)) if earlier else set()
+        own = set(_slice_hashes(cached_mask(case, workspace).layers)) if earlier else set()
         return any(len(own.intersection(slices)) >= _KEPT_FRACTION * len(slices) for slices in earlier)
 
     return [case for case in cases if not is_copy(case)]
 
 
 def _slice_hashes(mask: np.ndarray) -> list[str]:
-    """Hash where each value of an (x, y, z) mask lies in each axial slice. The largest cross-sections come first."""
-    if (box := bounding_box(mask)) is None:
+    """Hash where each value of a mask lies in each axial slice. The largest cross-sections come first."""
+    if (box := bounding_box(mask := top(in_order_of_value(mask)))) is None:
         return []
     found = []
     for z in range(box[2].start, box[2].stop):

@@ -13,6 +13,7 @@ from segtrial.data.findings import Finding
 from segtrial.data.formats import read_volume
 from segtrial.data.formats.volume import Volume
 from segtrial.data.geometry import Grid, bounding_box, turn, turn_back
+from segtrial.data.layers import top
 from segtrial.errors import FileError
 from segtrial.settings import MAX_CLASSES
 
@@ -122,8 +123,8 @@ def canvas_of(file: Volume) -> Canvas:
 
 
 def value_counts(mask: np.ndarray) -> dict[int, int]:
-    """The number of voxels that have each non-zero value in an (x, y, z) mask."""
-    inside = mask[bounding_box(mask) or (slice(0, 0),)].T
+    """The number of voxels that have each non-zero value in a mask, which may have layers."""
+    inside = mask[bounding_box(top(mask)) or (slice(0, 0),)].T
     values, counts = np.unique(inside[inside != 0], return_counts=True)
     return dict(zip(values.tolist(), counts.tolist(), strict=True))
 

@@ -4,7 +4,6 @@ Each such file numbers its structures in its own way, so a data set gives each n
 """
 
 import itertools
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +15,9 @@ from segtrial.data.canvas import Canvas, Piece
 from segtrial.data.cases import Case, Dataset, Segment, case_name, entries, name_key
 from segtrial.data.findings import Finding
 from segtrial.data.formats import DICOM, NRRD, SLICER, format_by_name, format_of, segments_module
+from segtrial.data.formats.volume import dicom_text
 from segtrial.data.geometry import bounding_box
+from segtrial.data.layers import drawn_over, tidied
 from segtrial.data.partial import IGNORE
 from segtrial.data.scans import read_mask, value_counts
 from segtrial.errors import FileError, InputError
@@ -27,27 +28,13 @@ ALL_OTHERS = "*"
 
 
 def read_segments(case: Case, canvas: Canvas) -> tuple[np.ndarray, tuple[Finding, ...]]:
-    """The (x, y, z) mask values of a case's segments on the canvas, and warnings."""
+    """The mask of a case's segments on the canvas, with layers where they overlap, and warnings."""
     assert case.label is not None and case.segments is not None
-    values = list(dict.fromkeys(each.value for each in case.segments))
-    drawn, warnings = np.zeros(canvas.grid.shape, np.uint8, "F"), list[Finding]()
-    sizes, overlaps = Counter[str](), list[tuple[int, int]]()
+    values, warnings = {each.value for each in case.segments}, list[Finding]()
+    mask = np.zeros(canvas.grid.shape, np.min_scalar_type(max(values, default=0)), "F")
     for segment, piece in _pieces(case.segments, canvas, warnings, set(case.ignored) - {1, *values}):
-        rank, part = values.index(segment.value) + 1, drawn[piece.box]
-        under = part[piece.inside]
-        overlaps += [(other, rank) for other in np.unique(under).tolist() if other not in (0, rank)]
-        sizes[segment.name] += len(under)
-        part[piece.inside] = np.maximum(under, rank)
-    if overlaps and not case.may_overlap:
-        names = {each.value: each.name for each in case.segments}
-        first, second = (names[values[rank - 1]] for rank in overlaps[0])
-        largest_first = json.dumps([name for name, _ in sizes.most_common()], ensure_ascii=False)
-        raise FileError(
-            case.label,
-            f"has overlapping segments, such as '{first}' and '{second}', and a voxel can have only one label. Give "
-            f"their order, with later ones on top, and leave out those that you do not need: segments={largest_first}",
-        )
-    return np.array([0, *values], np.min_scalar_type(max(values, default=0)))[drawn], tuple(warnings)
+        mask = drawn_over(mask, piece.box, piece.inside, segment.value)
+    return tidied(mask, value_counts(mask)) if mask.ndim == 4 else mask, tuple(warnings)
 
 
 def with_segments(
@@ -91,7 +78,7 @@ def with_segments(
                 (each for each in case.segments if name_key(each.name) in rank), key=lambda s: rank[name_key(s.name)]
             )
             own = [each.model_copy(update={"value": values[name_key(each.name)]}) for each in own]
-            cases[position] = case.model_copy(update={"segments": tuple(own), "may_overlap": bool(order)})
+            cases[position] = case.model_copy(update={"segments": tuple(own)})
     names = dict(sorted(({values[key]: spelled[key] for key in keys} | (dataset.label_names or {})).items()))
     by_value = sorted(keys, key=values.__getitem__)
     note = f"The segments have these values: {first_few([f'{spelled[key]} {values[key]}' for key in by_value], 10)}."
@@ -106,8 +93,7 @@ def segments_by_name(path: Path, names: Mapping[int, str]) -> tuple[Segment, ...
     """
     found = _named_in(path)
     values = {name_key(name): value for value, name in names.items()}
-    # DICOM cuts a name short, and allows no backslash in it.
-    values = {name_key(" ".join(name.replace("\\", "/").split())[:64]): value for value, name in names.items()} | values
+    values = {name_key(dicom_text(name)): value for value, name in names.items()} | values
     # Slicer names the segments of a plain mask after their numbers.
     if all(name_key(each.name) == f"segment {each.value}" and name_key(each.name) not in values for each in found):
         return tuple(found) or None
@@ -143,7 +129,7 @@ def _named_in(path: Path) -> list[Segment]:
 
 
 def _chosen(spelled: dict[str, str], order: Sequence[str], source: Path) -> list[str]:
-    """The keys of the segments to read, in the order of drawing."""
+    """The keys of the segments to read, in the order of their numbers."""
     others = sorted(
         spelled.keys() - set(map(name_key, order)), key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(9), key)
     )

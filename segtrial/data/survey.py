@@ -5,10 +5,11 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from segtrial.data.ambiguous import ambiguities
 from segtrial.data.cases import Dataset
-from segtrial.data.facts import CaseFacts, case_facts
+from segtrial.data.facts import CaseFacts, case_facts, without_segment_order
 from segtrial.data.findings import Finding, summed
 from segtrial.data.outliers import outliers
 from segtrial.data.predicted import with_prediction_noted
@@ -27,11 +28,15 @@ _WRONG_UNIT = 50
 """No scanner's voxels differ by this factor within a data set, but metres read as millimetres do."""
 
 
+def _without_segment_orders(old: dict[str, Any]) -> dict[str, Any]:
+    return old | {"dataset": old["dataset"] | {"cases": list(map(without_segment_order, old["dataset"]["cases"]))}}
+
+
 class Survey(Stored):
     """A data set with the facts of its valid cases, and all errors and warnings."""
 
     VERSION = 3
-    MIGRATIONS = {1: same_values, 2: same_values}
+    MIGRATIONS = {1: same_values, 2: _without_segment_orders}
 
     dataset: Dataset
     cases: tuple[CaseFacts, ...]

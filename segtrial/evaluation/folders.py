@@ -9,13 +9,15 @@ import numpy as np
 
 from segtrial.data.ambiguous import ambiguities, is_on_few_slices, value_of_whole_slices
 from segtrial.data.canvas import Canvas
-from segtrial.data.cases import Case
+from segtrial.data.cases import Case, Dataset
 from segtrial.data.findings import Finding, summed
 from segtrial.data.formats import read_volume, segments_module
 from segtrial.data.geometry import Grid
 from segtrial.data.labels import Label, LabelEncoding, Region
+from segtrial.data.layers import holds
 from segtrial.data.layouts.index import Index, read_index
 from segtrial.data.layouts.masks_only import pair_masks
+from segtrial.data.layouts.subjects import with_subjects
 from segtrial.data.masks import Mask, is_untouched_prediction, read_case_mask
 from segtrial.data.organs import Occurrence, judge, organ_values
 from segtrial.data.partial import completed
@@ -37,11 +39,15 @@ def score_folders(
     labels: Mapping[str, Sequence[int]] | None = None,
     progress: Progress | None = None,
     reading: Reading = Reading(),
+    known: Mapping[int, str] | None = None,
 ) -> Scores:
-    """Score every prediction. All unreadable or unmatched files are named in one error."""
+    """Score every prediction. All unreadable or unmatched files are named in one error.
+
+    `known` are the names that the predictions' model gave its labels.
+    """
     if not 0 <= tolerance_mm < float("inf"):
         raise InputError(f"--tolerance-mm must be 0 or more; received {tolerance_mm}.")
-    pairs, found = pair_masks(predictions, references, _index_beside(references), reading, labels)
+    pairs, found = pair_masks(predictions, references, _index_beside(references), reading, labels, known)
     errors, warnings = list(found.errors), list(found.warnings)
     chosen = LabelEncoding(tuple(Label(name=name, values=tuple(values)) for name, values in (labels or {}).items()))
     regions = () if chosen else found.regions
@@ -56,12 +62,13 @@ def score_folders(
         except FileError as error:
             errors.append(Finding.of(error))
             return []
-        if not _is_prediction(pair[1]):
+        if pair[1].label and pair[1].label.is_file() and is_untouched_prediction(pair[1].label):
+            message = "is itself an uncorrected prediction, so its scores show agreement and not accuracy."
+            warnings.append(Finding(file=str(pair[1].label), message=message))
+        else:
             few_slices = reference.known is None and is_on_few_slices(reference.values, grid.spacing)
             errors.extend(ambiguities(pair[1], few_slices, value_of_whole_slices(reference.values), declared))
-        ours, theirs = (
-            chosen.to_values(chosen.to_classes(each)) if chosen else each for each in (mask.values, reference.values)
-        )
+        ours, theirs = (chosen.relabelled(each) if chosen else each for each in (mask.layers, reference.layers))
         predicted.update(own := value_counts(ours))
         seen.update(values := sorted(own | value_counts(theirs)))
         if reading.organs is None:
@@ -79,17 +86,19 @@ def score_folders(
             "If the model merges or leaves out labels, give its `labels` setting."
         )
         warnings.append(Finding(file=str(predictions), message=message))
-    names = {value: (found.label_names or {}).get(value, f"label {value}") for value in sorted(seen)} | chosen.names
+    spelled = {**(known or {}), **(found.label_names or {})}
+    names = {value: spelled.get(value, f"label {value}") for value in sorted(seen)} | chosen.names
     for note in found.notes:
         logger.info("%s", note)
     listed = regions or [Region(name=name, values=(value,), number=value) for value, name in names.items()]
     named = {*names, *(() if chosen else found.label_names or ())}
     if unknown := sorted(set(reading.organs or ()) - named):
         raise InputError(f"organs names {unknown}, but the labels' values are {sorted(named)}.")
+    subjects = _subjects([reference for _, reference in pairs], found, reading)
     scores = Scores(
         undrawn={region.number: sum(not _is_drawn(region, chosen, case) for _, case in pairs) for region in listed},
         lesion_labels=lesion_numbers(listed, evidence.organs(names) if reading.organs is None else reading.organs),
-        cases=tuple(rows),
+        cases=tuple(row.model_copy(update={"subject": subjects[row.case]}) for row in rows),
         label_names={region.number: region.name for region in regions} or names,
         scored_cases=tuple(reference.name for _, reference in pairs),
     )
@@ -109,7 +118,7 @@ class _OrganEvidence:
 
     def add(self, case: Case, mask: np.ndarray, known: np.ndarray | None, spacing_mm: Sequence[float]) -> None:
         filled = completed(mask, known, spacing_mm)
-        held = {value: Occurrence.of(filled == value, spacing_mm) for value in value_counts(mask)}
+        held = {value: Occurrence.of(holds(filled, [value]), spacing_mm) for value in value_counts(mask)}
         self.masks.append((case, known is None, held))
 
     def organs(self, names: Mapping[int, str]) -> tuple[int, ...]:
@@ -120,6 +129,16 @@ class _OrganEvidence:
             whole = [held for case, known, held in self.masks if known and _is_drawn(region, self.chosen, case)]
             kinds.append(judge(value, name, found, sum(value not in held for held in whole), len(whole)))
         return organ_values(kinds)
+
+
+def _subjects(references: Sequence[Case], data: Dataset, reading: Reading) -> dict[str, str]:
+    """For each reference's name, that of the first one of its subject."""
+    cases = tuple(case if case.images else case.model_copy(update={"images": (case.label,)}) for case in references)
+    cases, first = (
+        with_subjects(data.model_copy(update={"cases": cases}), reading.subject_pattern).cases,
+        dict[str, str](),
+    )
+    return {case.name: first.setdefault(case.subject, case.name) if case.subject else case.name for case in cases}
 
 
 def _is_drawn(region: Region, chosen: LabelEncoding, reference: Case) -> bool:
@@ -137,14 +156,7 @@ def _on_one_grid(mask: Case, reference: Case, warnings: list[Finding]) -> tuple[
         canvas = Canvas(canvas.source, canvases[0].grid.around(canvases[-1].grid))
     read = [read_case_mask(case, canvas) for case in (mask, reference)]
     warnings += [warning for _, own in read for warning in own]
-    if _is_prediction(reference):
-        message = "is itself an uncorrected prediction, so its scores show agreement and not accuracy."
-        warnings.append(Finding(file=str(reference.label), message=message))
     return [voxels for voxels, _ in read], canvas.grid
-
-
-def _is_prediction(case: Case) -> bool:
-    return bool(case.label and case.label.is_file() and is_untouched_prediction(case.label))
 
 
 def _own_canvas(case: Case) -> Canvas | None:

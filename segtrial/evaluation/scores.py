@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from segtrial.data.labels import Region
+from segtrial.evaluation.intervals import Interval, Observation, Spread, spread
 from segtrial.evaluation.lesions import (
     NEGATIVE_METRICS,
     Detection,
@@ -50,6 +51,8 @@ class CaseScore(Frozen):
     false_lesions: int | None = None
     """These four are as in `LesionCounts`. Runs that were stored without them have None."""
     lesions_by_size: tuple[SizeBin, ...] = ()
+    subject: str | None = None
+    """The name of the first case of its subject. Runs that were stored without it have None."""
 
     def row(self, label_name: str) -> dict[str, object]:
         """Its figures as one line of a table."""
@@ -134,6 +137,8 @@ class LabelResult(Frozen):
     """It is treated as a lesion, and not as an organ."""
     detection: Detection | None = None
     """The counts behind its lesion figures. Runs that were stored without them have None."""
+    statistics: dict[str, Spread] = {}
+    """By metric."""
 
 
 class ScoreResult(Tabular):
@@ -142,6 +147,8 @@ class ScoreResult(Tabular):
     labels: tuple[LabelResult, ...]
     cases: tuple[CaseScore, ...]
     warnings: tuple[str, ...]
+    intervals: dict[str, Interval | None] = {}
+    """For each mean in `metrics`, its 95% interval over subjects. There is none with fewer than five of them."""
 
     def headline(self) -> str:
         if (dice := self.metrics["dice"]) is None:
@@ -150,7 +157,9 @@ class ScoreResult(Tabular):
         f1 = self.metrics.get("lesion_f1") if self.lesions() else None
         lesions = "" if f1 is None else f", lesion F1 {f1:.3f}"
         cases = {row.case for row in self.cases if row.dice is not None}
-        return f"Dice {dice:.3f} on {len(cases)} case(s){lesions}{partial}"
+        interval = self.intervals.get("dice")
+        span = f" (95% interval {interval[0]:.3f} to {interval[1]:.3f})" if interval else ""
+        return f"Dice {dice:.3f}{span} on {len(cases)} case(s){lesions}{partial}"
 
     def lesions(self) -> dict[str, Detection]:
         """The counts of the labels that are lesions, by their names."""
@@ -162,6 +171,12 @@ class ScoreResult(Tabular):
             "labels": [{"label": label.label, "name": label.name, **label.metrics} for label in self.labels],
             "cases": [row.row(names[row.label]) for row in self.cases],
             "lesion_sizes": size_records(self.lesions()),
+            "statistics": [
+                {"label": label.label, "name": label.name, "metric": metric, **found.model_dump(exclude={"interval"})}
+                | dict(zip(("low", "high"), found.interval or (None, None), strict=True))
+                for label in self.labels
+                for metric, found in label.statistics.items()
+            ],
         }
 
     def with_negative_scans_apart(self) -> Self:
@@ -194,13 +209,45 @@ def score_fields(scores: Scores) -> dict:
             metrics=dict.fromkeys(METRICS) | means.get(value, {}) | detection.metrics(),
             lesion=value in scores.lesion_labels,
             detection=detection,
+            statistics=spreads([row for row in scores.cases if row.label == value]),
         )
         for value, detection in scores.detections().items()
         # That no healthy scan was marked is a result too.
         if value in in_masks or (value in scores.lesion_labels and detection.scans)
     ]
     metrics = dict.fromkeys(METRICS) | scores.summary()
-    return {"metrics": metrics, "labels": labels, "cases": scores.cases, "warnings": scores.warnings}
+    fields = {"metrics": metrics, "labels": labels, "cases": scores.cases, "warnings": scores.warnings}
+    return fields | {"intervals": intervals(scores.cases)}
+
+
+def observations(rows: Iterable[CaseScore], metric: str) -> list[Observation]:
+    """The values that are in the metric's mean. The volume error counts without its sign."""
+    return [
+        Observation(row.case, row.label, abs(value))
+        for row in rows
+        if row.reference_ml and (value := getattr(row, metric)) is not None
+    ]
+
+
+def spreads(rows: Sequence[CaseScore]) -> dict[str, Spread]:
+    """Describe each metric that these rows have."""
+    subjects = {row.case: row.subject for row in rows}
+    return {metric: spread(found, subjects) for metric in METRICS if (found := observations(rows, metric))}
+
+
+def intervals(rows: Sequence[CaseScore]) -> dict[str, Interval | None]:
+    return dict.fromkeys(METRICS) | {metric: found.interval for metric, found in spreads(rows).items()}
+
+
+def mean_by_case_and_label(rows: Iterable[CaseScore]) -> list[CaseScore]:
+    """Average the metrics and the volume of the rows that several trainings gave for one case and label."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.case, row.label].append(row)
+    return [
+        own[0].model_copy(update=_means(own) | {"predicted_ml": float(np.mean([row.predicted_ml for row in own]))})
+        for own in groups.values()
+    ]
 
 
 def score_case(

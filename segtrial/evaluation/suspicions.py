@@ -13,10 +13,14 @@ _COLLAPSED, _FLOODED = 0.1, 4.0
 """The pseudo-labels' foreground, as a multiple of the true foreground in the labelled patches."""
 
 
+def few_cases_warning(count: int) -> list[str]:
+    warning = f"Only {count} case(s) were scored, so the figures may be far off. Hold out at least {_FEW_CASES}."
+    return [warning] if 0 < count < _FEW_CASES else []
+
+
 def score_warnings(scores: Scores) -> Iterator[str]:
     count = len(scores.scored_cases)
-    if 0 < count < _FEW_CASES:
-        yield f"Only {count} case(s) were scored, so the figures may be far off. Hold out at least {_FEW_CASES}."
+    yield from few_cases_warning(count)
     yield from _doubt_boxes(scores)
     yield from partial_notes(scores)
     if not count:

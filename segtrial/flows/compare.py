@@ -19,6 +19,9 @@ from segtrial.orchestration.flow_states import flow_workspace
 from segtrial.orchestration.forms import from_form
 from segtrial.orchestration.isolation import shared_imports
 from segtrial.plugins.loading import require_loaded
+from segtrial.reporting.files import command_line
+from segtrial.reporting.report import comparison_methods
+from segtrial.runs.folder import RunFolder
 from segtrial.runs.identity import code_digest
 from segtrial.settings import Comparison, Settings, SettingsFile
 from segtrial.tasks.check import check
@@ -69,9 +72,13 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
 
             groups = runs_to_draw(specs, folders)
             drawn = gather(illustrate, {f"draw {name}": (survey_path, groups[name], name) for name in groups})
-            summary = summarise_comparison(requested, survey, specs, folders, failures, list(itertools.chain(*drawn)))
+            threads = next((RunFolder(folder).summary().cost.threads for folder in folders.values()), None)
+            pictures, command = list(itertools.chain(*drawn)), command_line(["compare", survey.dataset.source], threads)
+            summary = summarise_comparison(requested, survey, specs, folders, failures, pictures, command)
             [picture] = gather(overview, {"draw the overview": (survey_path, summary, folders)})
-            summary = summary.model_copy(update={"overview": picture})
+            finished = [folders[spec.name] for spec in specs if spec.name in folders]
+            methods = comparison_methods(summary, survey.dataset.source, finished)
+            summary = summary.model_copy(update={"overview": picture, "methods_text": methods})
             summary.write(comparison.folder / SUMMARY_FILE)
             result = summary.result(log.run_id, comparison.url, report(comparison.folder, log))
             describe_run(log, page := comparison_page(store, result, summary.title))

@@ -13,7 +13,7 @@ from segtrial.orchestration.flow_states import flow_workspace
 from segtrial.orchestration.forms import from_form
 from segtrial.prediction.page import with_review
 from segtrial.prediction.results import Predictions
-from segtrial.settings import MaskFormat, WindowChange
+from segtrial.settings import Code, MaskFormat, WindowChange
 from segtrial.tasks.predict import predict
 from segtrial.tracking.models import newest_model
 from segtrial.tracking.pages import prediction_page
@@ -33,6 +33,7 @@ def predict_flow(
     keep_going: bool = False,
     keep_largest: tuple[int, ...] | None = None,
     format: MaskFormat = "same",
+    codes: dict[str, Code] | None = None,
 ) -> Predictions:
     """Write masks for a scan or a folder of scans.
 
@@ -45,7 +46,8 @@ def predict_flow(
         ensemble: More models to average with.
         keep_going: Count the run as completed even if some scans were bad.
         keep_largest: Mask values for which only the largest cluster is kept. The model's own if empty.
-        format: The masks' format. `same` is the scan's own, and NIfTI for DICOM.
+        format: The masks' format. `same` is the scan's own, NIfTI for DICOM, and seg.nrrd if labels overlap.
+        codes: The code of each label, by its name, in a DICOM SEG or RTSTRUCT.
     """
     with flow_workspace() as workspace:
         folder = Path(out).expanduser().absolute() if out else workspace.predictions / str(flow_run.id)
@@ -56,7 +58,10 @@ def predict_flow(
         parts = scan_parts("predict", len(find_scans(scans, 1, [folder])[0]))
         arguments = (models, scans, folder, window, probabilities, workspace.root)
         is_divided = len(parts) > 1
-        calls = {name: (*arguments, part if is_divided else None, keep_largest, format) for name, part in parts.items()}
+        calls = {
+            name: (*arguments, part if is_divided else None, keep_largest, format, codes)
+            for name, part in parts.items()
+        }
         results = gather(predict, calls)
         result = with_review(Predictions.joined(results), scans, folder, workspace) if is_divided else results[0]
         show_least_trusted(result)

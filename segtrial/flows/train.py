@@ -62,8 +62,8 @@ def train_run(
     with open_run(store, survey, recipe, start, meter.started) as run:
         if not (start.resume or start.parent_run_id):
             point_out_unused_scans(recipe, run.data.split)
+        name = model_name(recipe.request, run.data.source) if start.registers else None
         if run.folder.finished:
-            name = model_name(recipe.request, run.data.source)
             result = reuse_finished_run(store, run.log, run.folder, run.folder.summary(), name).result
             show_table("scores", label_rows(result))
             return run.folder, result
@@ -72,7 +72,7 @@ def train_run(
             prepared = timer.run(prepare, run)
             trained = timer.run(train, prepared, run.folder.path, run.log)
             scores = timer.run(validate, trained, run.log)
-            model_uri = timer.run(log_model, trained, run.log)
+            model_uri = timer.run(log_model, trained, name, run.log)
             summary = log_run_summary(run, trained, scores, model_uri, timer, meter)
         # From here on, the same request reuses the run.
         summary.write(run.folder.summary_path)

@@ -55,7 +55,9 @@ def tune_flow(
         loaded = read_model(folder)
         segmenter = Segmenter.load(loaded, window.on(loaded.card.window))
         labels, channels = loaded.card.labels, loaded.card.channel_names
-        survey_path = check(Path(data), workspace.root, reading, labels.setting, labels.names, channels=channels)
+        survey_path = check(
+            Path(data), workspace.root, reading, labels.setting, labels.segment_names, channels=channels
+        )
         survey = Survey.read(survey_path)
         cases, left_out = cases_for_sweep(survey, segmenter, tune)
         names = [case.name for case in cases]

@@ -13,12 +13,14 @@ from segtrial.orchestration.flow_states import flow_workspace
 from segtrial.orchestration.forms import from_form
 from segtrial.orchestration.runs import model_run
 from segtrial.planning.architecture import require_multiple
+from segtrial.reporting.score_reports import validation_report
 from segtrial.runs.leakage import scorable_cases
 from segtrial.runs.results import ValidateResult
 from segtrial.settings import Reading, WindowChange
 from segtrial.settings.types import ExperimentName, Positive
 from segtrial.tasks.check import check
-from segtrial.tasks.validate import evaluate
+from segtrial.tasks.validate import evaluate, report
+from segtrial.text import is_model_uri
 from segtrial.tracking.models import newest_model
 from segtrial.tracking.pages import validation_page
 from segtrial.tracking.registry import model_folder, pinned
@@ -57,7 +59,12 @@ def validate_flow(
             card = card.post_processing(keep_largest)
         require_multiple("window", window.roi or card.plan.patch, card.plan.network.multiple)
         survey_path = check(
-            Path(data), workspace.root, reading, card.labels.setting, card.labels.names, channels=card.channel_names
+            Path(data),
+            workspace.root,
+            reading,
+            card.labels.setting,
+            card.labels.segment_names,
+            channels=card.channel_names,
         )
         survey = Survey.read(survey_path)
         cases, left_out = scorable_cases(survey, card, testing=True)
@@ -65,7 +72,13 @@ def validate_flow(
         with model_run(store, experiment, "validate", model, survey, left_out, meter) as (log, url):
             log.params({"keep_largest": list(card.keep_largest), "cases.validation": len(names)})
             scores = evaluate(folder, survey_path, names, window.on(card.window), tolerance_mm, log, card.keep_largest)
-            result = ValidateResult(**score_fields(scores), run_id=log.run_id, run_url=url, left_out=left_out)
-            describe_run(log, page := validation_page(result, model, survey.dataset.source.name))
+            used, source = card.with_stage(window=window.on(card.window)), survey.dataset.source
+            named = model if is_model_uri(model) else str(folder.absolute())
+            contents = validation_report(scores, named, used, source, left_out, tolerance_mm, reading)
+            path = report(contents, workspace.reports / log.run_id, log)
+            result = ValidateResult(
+                **score_fields(scores), run_id=log.run_id, run_url=url, left_out=left_out, report=path
+            )
+            describe_run(log, page := validation_page(store, result, model, source.name))
         show_summary(page, url)
     return result

@@ -12,7 +12,7 @@ import numpy as np
 
 from segtrial.data.boxes import corners
 from segtrial.data.cache import model_spacing
-from segtrial.data.components import keep_largest_clusters
+from segtrial.data.components import keep_largest_of_labels
 from segtrial.data.facts import ImageFacts
 from segtrial.data.geometry import Box
 from segtrial.data.intensity import Intensity, background, describe, normalise
@@ -136,7 +136,7 @@ class Segmenter:
 
     def lesion_mask(self, voxels: np.ndarray) -> np.ndarray:
         """Where the last stage marks any label that is not an organ, as (x, y, z) booleans."""
-        return ~np.isin(self.class_map(voxels, describe(voxels)), [0, *self.card.class_indices(self.card.organs)])
+        return ~np.isin(self.class_map(voxels, describe(voxels)), [0, *self.card.organ_classes])
 
     def likeliest_labels(
         self, voxels: np.ndarray, own: Sequence[Intensity], select: Callable[[np.ndarray], np.ndarray]
@@ -172,7 +172,7 @@ class Segmenter:
 
         if self.locator:
             search, scores = self._in_box(self.locator, segment, voxels, facts, on_search)
-            spacing, organs = model_spacing(facts, card.plan.resampling), card.class_indices(card.organs)
+            spacing, organs = model_spacing(facts, card.plan.resampling), card.organ_classes
             box, scores = with_distant_lesions(search, scores, segment, voxels.shape[:3], spacing, organs)
             slabs = on_whole_grid(box, scores, voxels.shape[:3], labels.classes)
         else:
@@ -235,7 +235,7 @@ class Segmenter:
     ) -> tuple[Search, Result | None]:
         """Choose a box, and widen it as needed. Returns the search, and what `segment` gave for its last box."""
         card, shape = self.card, voxels.shape[:3]
-        spacing, organs = model_spacing(facts, card.plan.resampling), card.class_indices(card.organs)
+        spacing, organs = model_spacing(facts, card.plan.resampling), card.organ_classes
         finds = locator.find(voxels, spacing, self.roi, bool(organs))
         usual_centre = np.multiply(card.usual_centre, shape) if card.usual_centre else None
         chosen = choose_box(finds, lambda box: self._judge_box(locator, box, voxels, spacing), usual_centre)
@@ -249,14 +249,14 @@ class Segmenter:
         card, certainty = self.card, Certainty(self.card.labels)
         certainty.add(scores := np.concatenate(list(self._slabs(voxels[box], describe(voxels))), axis=2))
         classes = card.labels.likeliest_class(scores).astype(np.uint8)
-        keep_largest_clusters(classes, card.class_indices(card.organs), spacing_mm)
+        keep_largest_of_labels(classes, card.labels, card.organs, spacing_mm)
         mask, confidences = card.labels.to_values(classes), []
         for index, region in enumerate(card.labels.scored):
             if not set(region.values).isdisjoint(card.organs):
                 count = np.count_nonzero(region.of(mask))
                 likely = volume_plausibility(count * math.prod(spacing_mm) / 1000, card.usual.get(region.number))
-                confidences.append(likely * certainty.expected_dice(index, count / mask.size) if count else 0.0)
-        lesions = np.argwhere(~np.isin(mask, [0, *card.organs])) + corners(box)[0]
+                confidences.append(likely * certainty.expected_dice(index, count / classes.size) if count else 0.0)
+        lesions = np.argwhere(~np.isin(classes, [0, *card.organ_classes])) + corners(box)[0]
         return BoxVerdict(float(np.mean(confidences)), locator.confirmed_lesions(lesions, voxels, spacing_mm))
 
     def _slabs(self, voxels: np.ndarray, own: Sequence[Intensity]) -> Iterator[np.ndarray]:
@@ -305,10 +305,9 @@ class Segmenter:
 
     def post_process(self, classes: np.ndarray, facts: ImageFacts) -> dict[int, float]:
         """Change the class map in place, and return the ml that were taken from each label, by its mask value."""
-        chosen = self.card.class_indices(self.card.keep_largest)
-        removed = keep_largest_clusters(classes, chosen, facts.spacing) if chosen else {}
+        removed = keep_largest_of_labels(classes, self.card.labels, self.card.keep_largest, facts.spacing)
         voxel_ml = math.prod(facts.spacing) / 1000
-        return {self.card.labels[index - 1].value: count * voxel_ml for index, count in removed.items()}
+        return {value: count * voxel_ml for value, count in removed.items()}
 
     def require_channels(self, facts: ImageFacts, file: str) -> None:
         if len(facts.channels) != self.card.channels:

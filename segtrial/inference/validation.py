@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from isal import isal_zlib
@@ -10,7 +11,9 @@ from isal import isal_zlib
 from segtrial.data.boxes import rescaled
 from segtrial.data.cache import Cache, PreparedCase
 from segtrial.data.facts import CaseFacts, cached_mask, undrawn_classes
-from segtrial.data.labels import LabelEncoding, Region
+from segtrial.data.folds import subject_groups
+from segtrial.data.labels import Region
+from segtrial.data.layers import top
 from segtrial.evaluation.lesions import lesion_numbers
 from segtrial.evaluation.pictures import CaseVolumes, draw_case
 from segtrial.evaluation.scores import BoxScore, CaseScore, Scores, score_case
@@ -23,7 +26,7 @@ from segtrial.system.machine import Progress, map_scans
 _SCANS_AT_ONCE = 2
 """While one scan is blended and measured, which takes one core, the other keeps the network busy."""
 _ClassMaps = tuple[np.ndarray, np.ndarray, np.ndarray | None]
-"""The prediction, the reference, and the reference's known voxels if not all are."""
+"""The predicted classes, the reference's mask, and the reference's known voxels if not all are."""
 
 
 class Validator:
@@ -45,12 +48,16 @@ class Validator:
         progress: Progress | None = None,
         *,
         pictures: bool = False,
+        on_mask: Callable[[CaseFacts, np.ndarray], None] | None = None,
     ) -> Scores:
+        """`on_mask` is given each case with its predicted mask."""
         regions = self.labels.scored
         packed: dict[str, bytes] = {}
 
         def rows_of(case: PreparedCase) -> list[CaseScore]:
             maps = self._class_maps(case)
+            if on_mask:
+                on_mask(case.facts, self.labels.to_values(maps[0]))
             if pictures:
                 # Which cases are drawn is known only at the end. A mask packs to a few kilobytes.
                 packed[case.facts.name] = isal_zlib.compress(maps[0].tobytes("F"))
@@ -62,7 +69,7 @@ class Validator:
 
     def overlap_scores(self, cases: Sequence[PreparedCase], regions: bool = True) -> Scores:
         """Dice and lesion counts of each region or else each label, without the cost of the distances."""
-        scored = (self.labels if regions else LabelEncoding(self.labels.foreground)).scored
+        scored = (self.labels if regions else replace(self.labels, regions=())).scored
         return self._scores(cases, scored, [self._rows(case, self._class_maps(case), scored, None) for case in cases])
 
     def dice_by_label(self, cases: Sequence[PreparedCase], regions: bool = True) -> dict[int, float]:
@@ -96,7 +103,9 @@ class Validator:
         """`predicted` is the case's class map, if that is known already."""
         card, spacing = self.segmenter.card, case.facts.image.spacing
         predicted = self._class_maps(case)[0] if predicted is None else predicted
-        reference = self.labels.to_classes(cached_mask(case.facts, self.workspace)[0])
+        # Where labels overlap, a picture shows the smallest.
+        masks = self.labels.to_values(predicted), self.labels.relabelled(cached_mask(case.facts, self.workspace).layers)
+        predicted, reference = (self.labels.to_classes(top(mask)) for mask in masks)
         image = case.image()[..., 0].transpose(np.argsort(card.plan.resampling.axes(spacing)))
         if window := card.normalisation[0]:
             image = image.clip(window.low, window.high)
@@ -105,8 +114,8 @@ class Validator:
     def _rows(
         self, case: PreparedCase, maps: _ClassMaps, regions: Sequence[Region], tolerance_mm: float | None
     ) -> list[CaseScore]:
-        *classes, known = maps
-        predicted, reference = map(self.labels.to_values, classes)
+        classes, reference, known = maps
+        predicted = self.labels.to_values(classes)
         drawn, spacing = self._drawn_in(case, regions), case.facts.image.spacing
         return score_case(case.facts.name, predicted, reference, drawn, spacing, tolerance_mm, known)
 
@@ -114,8 +123,9 @@ class Validator:
         self, cases: Sequence[PreparedCase], regions: Sequence[Region], rows: Sequence[Sequence[CaseScore]]
     ) -> Scores:
         names, drawn = tuple(case.facts.name for case in cases), [self._drawn_in(case, regions) for case in cases]
+        subjects = subject_groups([case.facts for case in cases])
         return Scores(
-            cases=tuple(itertools.chain.from_iterable(rows)),
+            cases=tuple(row.model_copy(update={"subject": subjects[row.case]}) for own in rows for row in own),
             label_names={region.number: region.name for region in regions},
             scored_cases=names,
             boxes=tuple(self.searches[name] for name in names if name in self.searches),
@@ -133,9 +143,9 @@ class Validator:
         predicted = self.segmenter.classes(case.image(), case.facts.image, searches.append)
         self.seconds += time.perf_counter() - started
         values, known = cached_mask(case.facts, self.workspace)
-        reference = self.labels.to_classes(values)
+        reference = self.labels.relabelled(values)
         for search in searches:
-            self.searches[case.facts.name] = self._box_score(case, search, reference)
+            self.searches[case.facts.name] = self._box_score(case, search, top(reference))
         return predicted, reference, known
 
     def _box_score(self, case: PreparedCase, search: Search, reference: np.ndarray) -> BoxScore:

@@ -23,6 +23,8 @@ class Stage(Frozen):
     plan: Plan
     normalisation: Normalisation
     window: Window
+    members: tuple[Normalisation, ...] = ()
+    """If the stage is an ensemble, what each of its networks was trained with. `normalisation` then covers them all."""
 
 
 class LabelStatistics(Frozen):
@@ -93,8 +95,13 @@ class ModelCard(Stored):
         return len(self.normalisation)
 
     def class_indices(self, values: Sequence[int]) -> list[int]:
-        """Those of the labels with these mask values."""
-        return [index for index, label in enumerate(self.labels, start=1) if label.value in values]
+        """Those of the labels with these mask values, and of their overlaps."""
+        return self.labels.classes_of(values)
+
+    @property
+    def organ_classes(self) -> list[int]:
+        """The classes that are part of no lesion. Where a lesion lies in an organ, the voxels count as the lesion's."""
+        return [index for index, own in enumerate(self.labels.members) if own and set(own) <= set(self.organs)]
 
     def sometimes_absent_lesions(self) -> tuple[int, ...]:
         """The class indices of the lesions that some training masks lacked."""

@@ -6,11 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from segtrial.data.intensity import rescaling
 from segtrial.errors import InputError
 from segtrial.models.card import ModelCard
 from segtrial.models.predictors import DevicePredictor, Predictor, in_smaller_batches
 from segtrial.models.saved import SavedModel
 from segtrial.networks.builders import build, build_trained, sample_logits
+from segtrial.networks.ensemble import Ensemble
 from segtrial.networks.precision import fastest_precision
 from segtrial.networks.runtime import MEMORY_ERRORS, has_gpu, keras, tf
 from segtrial.networks.softmax import softmax
@@ -34,6 +36,9 @@ def build_network(card: ModelCard, sliced: bool = True, precision: str = "float3
 def load_network(model: SavedModel, precision: str = "float32") -> keras.Layer:
     """The network of the stage that draws the mask."""
     card, spec = model.card, model.card.plan.network
+    if wanted := card.stages[-1].members:
+        members = [load_network(member, precision) for member in model.members()]
+        return Ensemble(members, [rescaling(card.normalisation, each) for each in wanted])
     network = build_trained(spec, shape := (*card.plan.patch, card.channels), card.labels.classes, precision)
     assign(named_weights(network), model.last_weights)
     if expected := spec.sample_logits:

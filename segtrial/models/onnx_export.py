@@ -11,6 +11,7 @@ import onnx
 from onnx import compose, helper, numpy_helper
 
 from segtrial.data.channels import numbered
+from segtrial.data.intensity import rescaling
 from segtrial.errors import FileError, InputError
 from segtrial.models.card import ModelCard
 from segtrial.models.network import as_predictor, load_network
@@ -56,7 +57,27 @@ def write_onnx(model: SavedModel, path: Path) -> None:
 
 def _stage_graph(model: SavedModel) -> onnx.GraphProto:
     spec = model.card.plan.network
+    if model.card.stages[-1].members:
+        return _averaged(model)
     return built_in_graph(spec, model.last_weights) if spec.abilities.any_window else _converted(model)
+
+
+def _averaged(model: SavedModel) -> onnx.GraphProto:
+    """The mean of an ensemble's networks, each of which gets the windows in its own normalisation."""
+    card, nodes, constants, outputs = model.card, [], [], []
+    for index, member in enumerate(model.members()):
+        graph, previous = compose.add_prefix_graph(_stage_graph(member), f"member{index}/"), "windows"
+        amounts = rescaling(card.normalisation, member.card.normalisation)
+        for operation, amount in zip(("Mul", "Add", "Max", "Min"), amounts, strict=True):
+            name = f"rescale{index}/{operation}"
+            constants.append(numpy_helper.from_array(amount, f"{name}/by"))
+            nodes.append(helper.make_node(operation, [previous, f"{name}/by"], [previous := name]))
+        nodes += [helper.make_node("Identity", [previous], [graph.input[0].name]), *graph.node]
+        constants += graph.initializer
+        outputs.append(graph.output[0].name)
+    nodes.append(helper.make_node("Mean", outputs, ["probabilities"]))
+    ends = [tensor("windows", card.channels)], [tensor("probabilities", card.labels.classes)]
+    return helper.make_graph(nodes, "ensemble", *ends, constants)
 
 
 def _converted(model: SavedModel) -> onnx.GraphProto:

@@ -2,6 +2,7 @@
 
 import hashlib
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -18,6 +19,8 @@ REGISTRATION_CARD = "registration.json"
 """What a registration model has in place of model.json."""
 _LOCATOR = "@locator/"
 """What the names of a locator's weights begin with."""
+_MEMBER = "@member{}/"
+"""The same for one network of an ensemble. In a locator's, it follows `_LOCATOR`."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,30 @@ class SavedModel:
     def of_stages(cls, card: ModelCard, last: dict[str, np.ndarray], locator: "SavedModel | None") -> Self:
         first = locator.weights if locator else {}
         return cls(card, last | {_LOCATOR + name: weight for name, weight in first.items()})
+
+    @classmethod
+    def of_members(cls, card: ModelCard, members: Sequence["SavedModel"]) -> Self:
+        weights = {}
+        for index, member in enumerate(members):
+            for name, weight in member.weights.items():
+                stage = _LOCATOR if name.startswith(_LOCATOR) else ""
+                weights[stage + _MEMBER.format(index) + name.removeprefix(stage)] = weight
+        return cls(card, weights)
+
+    def members(self) -> list[Self]:
+        """Each network of an ensemble as a model of its own, with all its stages. Any other model is its own."""
+        return [self._member(index) for index in range(len(self.card.stages[-1].members))] or [self]
+
+    def _member(self, index: int) -> Self:
+        stages = []
+        for stage in self.card.stages:
+            # The sample is the first member's, which is enough to tell that a plug-in has changed.
+            network = stage.plan.network.model_copy(update={"sample_logits": ()} if index else {})
+            own = {"plan": stage.plan.model_copy(update={"network": network}), "normalisation": stage.members[index]}
+            stages.append(stage.model_copy(update=own | {"members": ()}))
+        mark = _MEMBER.format(index)
+        weights = {name.replace(mark, "", 1): weight for name, weight in self.weights.items() if mark in name}
+        return type(self)(self.card.model_copy(update={"stages": tuple(stages)}), weights)
 
     @property
     def locator(self) -> Self | None:

@@ -67,7 +67,7 @@ def show_scores(log: RunLog, scores: Scores) -> None:
         show_table("scores", label_rows(result))
         show_table("lesions", lesion_rows(result.lesions()))
         show_table("lesion-sizes", size_rows(result.lesions()))
-    if scores.pictures:
+    if "median" in scores.pictures:
         if may_show_scans():
             show_picture(
                 "median-case", scores.pictures["median"], "The prediction in colour, and the reference in white"

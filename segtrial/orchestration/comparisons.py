@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import cast
 
 from prefect import Task
 
 from segtrial.comparison.design import comparison_identity, comparison_title, matched_by
 from segtrial.comparison.results import Failure
 from segtrial.comparison.shared_plans import PlannedComparison
+from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError, SegtrialError, is_disk_full
 from segtrial.orchestration.fan_out import fan_out, has_workers
@@ -24,6 +26,7 @@ from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.params import as_params
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
+from segtrial.training.records import Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -40,19 +43,41 @@ def open_comparison(
     store: Store, survey: Survey, requested: SettingsFile, planned: PlannedComparison, meter: Meter
 ) -> Iterator[OpenComparison]:
     """Find or create the comparison's folder and its parent run in MLflow. That run ends when the block does."""
-    workspace = store.workspace
-    folder = workspace.root / "comparisons" / comparison_identity(requested, planned.specs, survey, planned.splits)
-    parent = parent_run(
-        store, folder, requested.experiment, f"{comparison_title(survey)} ({folder.name[:4]})", meter.started
-    )
-    if workspace.is_locked(f"run-{parent.run_id}"):
-        raise InputError(f"This comparison is already running in {workspace.root}. Wait for it, or change --seed.")
-    log, url = RunLog(workspace, parent.run_id, parent.attempt), store.run_url(parent.run_id)
-    with tracked_run(store, log, survey, meter, parent.started, url):
-        params = as_params(requested) | {"data.digest": survey.digest()}
+    folder = store.workspace.comparisons / comparison_identity(requested, planned.specs, survey, planned.splits)
+    with _open_parent(store, survey, folder, requested.experiment, comparison_title(survey), meter) as parent:
+        params = as_params(requested)
         # With a method, this run would count as one of that method's when runs are grouped.
         del params["method"]
-        log.params(params)
+        parent.log.params(params)
+        yield parent
+
+
+@contextmanager
+def open_crossval(
+    store: Store, survey: Survey, folder: Path, planned: PlannedComparison, meter: Meter
+) -> Iterator[OpenComparison]:
+    """The same for a cross-validation, whose parent run will hold the ensemble."""
+    shared, title = cast(Recipe, planned.specs[0].shared), f"Cross-validation on {survey.dataset.source.name}"
+    with _open_parent(store, survey, folder, shared.request.experiment, title, meter) as parent:
+        splits = [split_cases(survey, spec.settings, store.workspace) for spec in planned.specs]
+        labelled = {case.name for split in splits for case in split.labelled + split.tuning}
+        folds = ",".join(str(spec.settings.fold) for spec in planned.specs)
+        parent.log.params(as_params(shared.as_settings()) | {"fold": folds, "cases.labelled": str(len(labelled))})
+        yield parent
+
+
+@contextmanager
+def _open_parent(
+    store: Store, survey: Survey, folder: Path, experiment: str, title: str, meter: Meter
+) -> Iterator[OpenComparison]:
+    workspace = store.workspace
+    parent = parent_run(store, folder, experiment, f"{title} ({folder.name[:4]})", meter.started)
+    if workspace.is_locked(f"run-{parent.run_id}"):
+        kind = title.split()[0].lower()
+        raise InputError(f"This {kind} is already running in {workspace.root}. Wait for it, or change --seed.")
+    log, url = RunLog(workspace, parent.run_id, parent.attempt), store.run_url(parent.run_id)
+    with tracked_run(store, log, survey, meter, parent.started, url):
+        log.params({"data.digest": survey.digest()})
         yield OpenComparison(folder, log, url)
 
 

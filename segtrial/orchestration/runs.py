@@ -52,13 +52,15 @@ def open_run(store: Store, survey: Survey, recipe: Recipe, start: StartOptions, 
         yield OpenRun(**vars(run), log=log, url=store.run_url(record.run_id))
 
 
-def reuse_finished_run(store: Store, log: RunLog, folder: RunFolder, summary: Summary, name: str) -> Summary:
+def reuse_finished_run(store: Store, log: RunLog, folder: RunFolder, summary: Summary, name: str | None) -> Summary:
     """Update a finished run's summary with today's address of MLflow and today's URI of its model, and store it.
 
-    If the registry has lost the model, it is logged again as `name`.
+    If the registry has lost the model, it is logged again as `name`. Without a name it was never registered.
     """
     logger.info("Reusing the finished run %s.", log.run_id)
-    uri = current_uri(store, log, summary.result.model_uri, name, folder.model)
+    uri = summary.result.model_uri
+    if name:
+        uri = current_uri(store, log, uri, name, folder.model)
     result = summary.result.model_copy(update={"run_url": store.run_url(log.run_id), "model_uri": uri})
     summary = summary.model_copy(update={"result": result})
     summary.write(folder.summary_path)

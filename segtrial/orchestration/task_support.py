@@ -4,7 +4,7 @@ import contextvars
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar, cast
 from uuid import UUID
@@ -78,7 +78,7 @@ def timed(log: RunLog, name: str) -> Iterator[None]:
 
 
 @contextmanager
-def progress(title: str) -> Iterator[Progress]:
+def progress(title: str, figures: Mapping[str, str] | None = None) -> Iterator[Progress]:
     """Show progress in the terminal and, once the work proves long, in Prefect."""
     done, stop, shown = 0.0, threading.Event(), ": ".join(filter(None, [title, comparison_run_name()]))
 
@@ -96,7 +96,7 @@ def progress(title: str) -> Iterator[Progress]:
     # On a thread, since Prefect's retries would hold up the work, and count towards its minutes.
     publisher = threading.Thread(target=contextvars.copy_context().run, args=[publish], daemon=True)
     publisher.start()
-    with show_progress(title) as show:
+    with show_progress(title, figures) as show:
 
         def update(fraction: float) -> None:
             nonlocal done

@@ -11,7 +11,8 @@ from segtrial.data.components import in_one_piece, largest_cluster, largest_clus
 from segtrial.data.facts import CaseFacts, cached_mask, undrawn_classes, volume_ml
 from segtrial.data.geometry import bounding_box
 from segtrial.data.labels import LabelEncoding
-from segtrial.data.organs import LabelKind
+from segtrial.data.layers import top
+from segtrial.data.organs import LabelKind, organ_values
 from segtrial.data.partial import completed
 from segtrial.data.resampling import THICK, slice_order
 from segtrial.data.splits import Split
@@ -70,7 +71,7 @@ def choose_stages(
         reason = "No mask has every label drawn, so none shows how large a box must be."
         whole_scan = tuple(np.ceil(scans.largest_mm).tolist())
         return StageChoice(whole_scan, f"Set by you. {reason}") if settings.stages == 2 else StageChoice(None, reason)
-    organs = [index for index, each in enumerate(kinds, start=1) if each.kind == "organ"]
+    organs = organ_values(kinds)
     if not (organs or settings.stages):
         return StageChoice(None, "No label is known to be an organ, and a box could leave a lesion out.")
     found = [_foreground(case, labels, organs, scans.slices_last, workspace) for case in complete]
@@ -119,15 +120,17 @@ def _foreground(
 ) -> _Foreground:
     spacing = case.image.spacing
     mask = completed(*cached_mask(case, workspace), spacing)
-    classes = labels.to_classes(mask[bounding_box(mask)])
+    classes = labels.to_classes(mask[bounding_box(top(mask))])
     classes = classes[bounding_box(classes)]
     largest = largest_cluster(foreground := classes > 0, spacing)
     fractions = []
-    for own in (classes == index for index in np.unique(classes) if index):
+    for own in (np.isin(classes, labels.classes_of([label.value])) for label in labels):
+        if not own.any():
+            continue
         noticed = own.sum() >= _LEAST_OF_FOREGROUND * foreground.sum()
         fractions.append(max(largest[own].mean(), largest_cluster_fraction(own, spacing) if noticed else 0))
     order = slice_order(spacing) if slices_last else (0, 1, 2)
     room = _ROOM_MM / 2 / np.asarray(spacing)
-    of_organs = bounding_box(np.isin(classes, organs))
+    of_organs = bounding_box(np.isin(classes, labels.classes_of(organs)))
     held = of_organs is not None and classes[grown(of_organs, room, room, classes.shape)].shape == classes.shape
     return _Foreground(np.multiply(classes.shape, spacing)[list(order)], min(fractions), held)

@@ -3,11 +3,14 @@
 import base64
 import math
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from segtrial.data.components import pieces_of
+from segtrial.data.formats import holds_overlaps
 from segtrial.data.geometry import Box, bounding_box, slice_areas, turn
+from segtrial.data.layers import top
 from segtrial.data.predicted import Trace
 from segtrial.evaluation.slices import CaseVolumes
 from segtrial.evaluation.thumbnails import draw_views
@@ -27,10 +30,10 @@ In a tight crop, whole structures touch the edge with less.
 """
 
 
-def review_case(case: str, card: ModelCard, loaded: LoadedScan, prediction: Prediction) -> Assessment:
-    """`card` is that of the first model."""
+def review_case(case: str, target: Path, card: ModelCard, loaded: LoadedScan, prediction: Prediction) -> Assessment:
+    """`card` is that of the first model, and `target` is the mask's file."""
     mask, spacing = turn(prediction.mask, loaded.scan.orientation), loaded.facts.spacing
-    box = bounding_box(mask) or (slice(0, 1),) * 3
+    box = bounding_box(top(mask)) or (slice(0, 1),) * 3
     is_unfamiliar = any(unfamiliar(card, loaded.facts))
     is_cut_off = any(CUT_OFF in warning.message for warning in prediction.warnings)
     rows, notes = [], [warning.message for warning in prediction.warnings]
@@ -38,8 +41,8 @@ def review_case(case: str, card: ModelCard, loaded: LoadedScan, prediction: Pred
         own, usual = region.of(mask[box]), card.usual.get(region.number)
         voxels = np.count_nonzero(own)
         volume_ml = voxels * math.prod(spacing) / 1000
-        expected = np.mean([each.expected_dice(index, voxels / mask.size) for each in prediction.certainties])
-        is_cut = is_cut_off or (_ends_at_edge(own, box, mask.shape) and not (usual and usual.at_edge))
+        expected = np.mean([each.expected_dice(index, voxels / top(mask).size) for each in prediction.certainties])
+        is_cut = is_cut_off or (_ends_at_edge(own, box, mask.shape[:3]) and not (usual and usual.at_edge))
         flags = list(_flags(volume_ml, usual, is_cut, is_unfamiliar))
         removed_ml = sum(prediction.removed_ml.get(value, 0.0) for value in region.values)
         if removed_ml > _MUCH_REMOVED * volume_ml:
@@ -67,8 +70,9 @@ def review_case(case: str, card: ModelCard, loaded: LoadedScan, prediction: Pred
         members={region.number: region.values for region in card.labels.scored},
         usual_ml={number: usual.volumes_ml for number, usual in card.usual.items()},
         notes=tuple(notes),
-        picture=base64.b64encode(_picture(card, loaded, mask)).decode(),
-        trace=Trace.of(case, mask),
+        picture=base64.b64encode(_picture(card, loaded, top(mask))).decode(),
+        trace=Trace.of(case, mask if holds_overlaps(target) else top(mask)),
+        may_overlap=bool(card.labels.overlaps) and holds_overlaps(target),
     )
 
 

@@ -170,6 +170,15 @@ class MaskFolder:
         return self.own / f"{key}.json"
 
 
+def label_names_in(path: Path) -> dict[int, str] | None:
+    """The names that the model gave its labels, if `predict` wrote this folder or file. It changes no record."""
+    for file in sorted(MaskFolder(path if path.is_dir() else path.parent).record_files()):
+        with suppress(FileError):
+            if legend := CaseReview.read(file).assessment.legend:
+                return dict(legend)
+    return None
+
+
 def _files(mask: Path) -> list[Path]:
     """Those of a mask's files that exist. They need not be readable, since a viewer may be writing them."""
     return [file for file in ([mask] if format_by_name(mask) is DICOM else files_of(mask)) if file.exists()]

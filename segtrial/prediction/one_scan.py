@@ -26,8 +26,9 @@ class Prediction:
     """Arrays in the axis order of the scan's file."""
 
     mask: np.ndarray
+    """(i, j, k), with layers where labels overlap."""
     probabilities: np.ndarray | None
-    """(i, j, k, classes): background first, then the labels by value."""
+    """(i, j, k, classes): background first, then the labels by value, then their overlaps."""
     warnings: list[Finding]
     certainties: Sequence[Certainty] = ()
     """For each model, the sums from which the mask's confidence is computed."""

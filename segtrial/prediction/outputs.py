@@ -10,13 +10,20 @@ from typing import Self
 
 import numpy as np
 
+from segtrial.data.cases import name_key
 from segtrial.data.formats import DICOM, NIFTI, SLICER, format_by_name, origin_of, signature_of, split_name
-from segtrial.data.formats.volume import Output
+from segtrial.data.formats.volume import Coding, Output
+from segtrial.data.labels import LabelEncoding
+from segtrial.data.layers import top
 from segtrial.data.scans import Scan
-from segtrial.errors import FileError
+from segtrial.errors import FileError, InputError
 from segtrial.inference.segmenter import Segmenter
-from segtrial.settings import MaskFormat
+from segtrial.models.card import ModelCard
+from segtrial.settings import Code, MaskFormat
 from segtrial.storage.records import digest
+from segtrial.text import first_few, quoted
+
+_ENDINGS = {"nifti": ".nii.gz", "seg.nrrd": ".seg.nrrd", "dicom-seg": ".seg.dcm", "rtstruct": ".rtstruct.dcm"}
 
 
 class Edited(FileError):
@@ -45,10 +52,10 @@ class Origin:
         return cls(digest(contents) if all(contents) else "")
 
     @classmethod
-    def of_scan(cls, models: Sequence[Segmenter], scan: str) -> Self:
+    def of_scan(cls, models: Sequence[Segmenter], scan: str, coding: Coding = Coding()) -> Self:
         # The batch of windows changes only the speed.
         choices = [(model.card, model.window.model_dump(exclude={"batch"})) for model in models]
-        return cls(cls.of_models(models).models, f"{scan[:12]}-{digest(choices)[:8]}")
+        return cls(cls.of_models(models).models, f"{scan[:12]}-{digest(choices, coding)[:8]}")
 
     def require_replaces(self, target: Path, earlier: str) -> None:
         """Refuse to replace an untouched output whose origin, `earlier`, names other models."""
@@ -66,10 +73,10 @@ def is_signed_for(path: Path, scan: str) -> bool | None:
     return scan.startswith(start) if hyphen else None
 
 
-def mask_name(case: str, files: Sequence[Path], wanted: MaskFormat) -> str:
+def mask_name(case: str, files: Sequence[Path], wanted: MaskFormat, labels: LabelEncoding) -> str:
     """The name of the file for a case's mask."""
-    if wanted != "same":
-        return case + {"nifti": ".nii.gz", "seg.nrrd": ".seg.nrrd", "dicom-seg": ".seg.dcm"}[wanted]
+    if wanted != "same" or labels.overlaps:
+        return case + _ENDINGS.get(wanted, ".seg.nrrd")
     stem, ending, kind = split_name(files[0].name) or ("", "", DICOM)
     if kind in (DICOM, SLICER) or (kind is NIFTI and len(files) > 1):
         return f"{case}.nii.gz"
@@ -79,7 +86,9 @@ def mask_name(case: str, files: Sequence[Path], wanted: MaskFormat) -> str:
 
 def require_writable(target: Path, scan: Scan) -> None:
     if format_by_name(target) is DICOM and not (scan.canvas.series and scan.canvas.series.uid):
-        raise FileError(scan.source, "is no DICOM series with a UID, which a SEG must refer to. Give another --format.")
+        raise FileError(
+            scan.source, "is no DICOM series with a UID, which this format must refer to. Give another --format."
+        )
 
 
 def is_done(target: Path, origin: Origin) -> bool:
@@ -109,12 +118,30 @@ def prepare_targets(targets: Sequence[Path], inputs: Sequence[Path], check: Call
             raise FileError(folder, f"cannot hold the outputs ({error.strerror}). Give a writable folder.") from error
 
 
-def write_output(target: Path, voxels: np.ndarray, scan: Scan, names: Mapping[int, str], origin: Origin) -> None:
-    """Write voxels on a scan's grid, whole or not at all.
+def coding_of(card: ModelCard, codes: Mapping[str, Code]) -> Coding:
+    """Match the `codes` setting with a model's labels."""
+    values = {name_key(label.name): label.value for label in card.labels}
+    if unknown := [name for name in codes if name_key(name) not in values]:
+        raise InputError(
+            f"codes names {quoted(unknown)}, but the model has {first_few([*card.labels.names.values()], 20)}."
+        )
+    return Coding(codes={values[name_key(name)]: code for name, code in codes.items()}, organs=card.organs)
+
+
+def mask_output(
+    mask: np.ndarray, scan: Scan, names: Mapping[int, str], origin: str, coding: Coding = Coding(), edited: bool = False
+) -> Output:
+    """Prepare a mask, which may have layers and is in the order of the scan's file, for any format."""
+    layers = mask if mask.ndim == 4 else None
+    return Output(top(mask), scan.header, origin, names, scan.canvas.series, edited, layers, coding)
+
+
+def write_output(target: Path, output: Output, origin: Origin) -> None:
+    """Write a file, whole or not at all.
 
     The target is checked at the last moment, since a person or another command may have written it meanwhile.
     """
-    with drafted(target, Output(voxels, scan.header, str(origin), names, scan.canvas.series)) as draft:
+    with drafted(target, output) as draft:
         require_replaceable(target, origin)
         for file in list(draft.parent.iterdir()):
             file.replace(target.with_name(file.name))

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from segtrial.data.cases import case_name
 from segtrial.data.formats import digest_of_files, origin_of, split_name
-from segtrial.data.formats.volume import Output
+from segtrial.data.formats.volume import Coding
 from segtrial.errors import FileError
 from segtrial.inference.segmenter import Segmenter
 from segtrial.prediction.flags import review_case
 from segtrial.prediction.folder import MaskFolder
 from segtrial.prediction.one_scan import LoadedScan, Prediction
-from segtrial.prediction.outputs import Origin, drafted, is_signed_for, require_replaceable
+from segtrial.prediction.outputs import Origin, drafted, is_signed_for, mask_output, require_replaceable
 from segtrial.prediction.records import CaseReview, Event, stamp
 
 logger = logging.getLogger(__name__)
@@ -92,20 +92,18 @@ class Placer:
                 found = self.folder.store(found.model_copy(update={"scans": job.scans, "scan_stamp": scan.stamp}))
             return found
 
-    def place(self, job: Job, scan: Identity, loaded: LoadedScan, prediction: Prediction) -> CaseReview:
+    def place(self, job: Job, scan: Identity, loaded: LoadedScan, prediction: Prediction, coding: Coding) -> CaseReview:
         """Make the prediction its scan's current mask, unless a person has decided on that or changed it."""
-        origin, card = Origin.of_scan(self.models, scan.digest), self.models[0].card
+        origin, card = Origin.of_scan(self.models, scan.digest, coding), self.models[0].card
         with self.folder.locked():
             record = self.record_of(job, scan)
             if record and not record.is_removed and not record.is_untouched:
                 return record
             case, name = (record.case, record.mask) if record else self._free_name(job, scan)
             self.check(target := self.folder.root / name)
-            output = Output(
-                prediction.mask, loaded.scan.header, str(origin), card.labels.names, loaded.scan.canvas.series
-            )
+            output = mask_output(prediction.mask, loaded.scan, card.labels.names, str(origin), coding)
             with drafted(target, output) as draft:
-                assessment = review_case(case, card, loaded, prediction)
+                assessment = review_case(case, target, card, loaded, prediction)
                 before, name_reused = (
                     (record.history, record.name_reused) if record else self._take_over(target, origin)
                 )
@@ -129,6 +127,7 @@ class Placer:
                 affine=loaded.scan.grid.affine.tolist(),
                 mask=name,
                 name_reused=name_reused,
+                coding=coding,
                 assessment=assessment,
                 history=(*before, event),
             )

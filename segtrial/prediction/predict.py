@@ -1,7 +1,7 @@
 """Masks for scans on disk, from one model or the mean of several."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,9 @@ from threadpoolctl import threadpool_limits
 from segtrial.data.cases import case_name
 from segtrial.data.channels import ChannelMismatch, channel_order
 from segtrial.data.findings import Finding, summed
-from segtrial.data.formats import digest_of_files
+from segtrial.data.formats import digest_of_files, holds_overlaps
+from segtrial.data.formats.volume import Coding, Output
+from segtrial.data.labels import LabelEncoding
 from segtrial.data.layouts.scans_only import find_scans
 from segtrial.data.scans import read_image
 from segtrial.errors import FileError, InputError
@@ -25,8 +27,10 @@ from segtrial.prediction.outputs import (
     Edited,
     Origin,
     OtherModels,
+    coding_of,
     is_done,
     mask_name,
+    mask_output,
     prepare_targets,
     require_replaceable,
     require_writable,
@@ -36,9 +40,10 @@ from segtrial.prediction.page import with_review
 from segtrial.prediction.placing import Identity, Job, Placer, probabilities_of, require_unchanged
 from segtrial.prediction.records import Assessment, CaseReview, stamp
 from segtrial.prediction.results import Predictions
-from segtrial.settings import MaskFormat
+from segtrial.settings import Code, MaskFormat
 from segtrial.storage.workspace import Workspace
 from segtrial.system.machine import Progress, ahead
+from segtrial.text import first_few
 
 logger = logging.getLogger(__name__)
 
@@ -67,13 +72,14 @@ def predict_and_review(
     format: MaskFormat = "same",
     due: Collection[str] | None = None,
     part: slice | None = None,
+    codes: Mapping[str, Code] | None = None,
 ) -> Predictions:
     """Write the masks, and then summary.csv and review.html. Every command that predicts files comes through here.
 
     See `predict_files` for the options. A worker that has only a `part` of the scans writes no review, since its flow
     writes one for all parts.
     """
-    result = predict_files(models, source, out, probabilities, progress, part or slice(None), format, due)
+    result = predict_files(models, source, out, probabilities, progress, part or slice(None), format, due, codes)
     return result if part else with_review(result, source, out, workspace)
 
 
@@ -88,6 +94,7 @@ def predict_files(
     part: slice = slice(None),
     format: MaskFormat = "same",
     due: Collection[str] | None = None,
+    codes: Mapping[str, Code] | None = None,
 ) -> Predictions:
     """Write a mask for a file, or for each scan of a folder. A bad scan becomes an error and the rest go on.
 
@@ -95,11 +102,16 @@ def predict_files(
     position. A nightly run picks those that are `due` by name, and may replace an earlier champion's masks.
     """
     _require_alike(models)
+    labels, coding = models[0].card.labels, coding_of(models[0].card, codes or {})
     found, errors, unused = find_scans(source, models[0].card.channels, [out.resolve()], _channel_names(models))
     errors, warnings = ([], []) if part.start else (errors, list(summed(unused)))
     is_file = bool(case_name(out)) and [*found.values()] == [(source,)]
     every = [
-        Job(name, tuple(path.absolute() for path in files), out.name if is_file else mask_name(name, files, format))
+        Job(
+            name,
+            tuple(path.absolute() for path in files),
+            out.name if is_file else mask_name(name, files, format, labels),
+        )
         for name, files in found.items()
     ]
     jobs, folder = [job for job in every[part] if due is None or job.case in due], out.parent if is_file else out
@@ -111,9 +123,10 @@ def predict_files(
         [path for files in found.values() for path in files],
         placer.check if placer else partial(require_replaceable, origin=Origin.of_models(models)),
     )
+    warnings += _flattening(labels, targets[0]) if targets and not part.start else ()
     for warning in warnings:
         logger.warning("%s", warning)
-    steps = _Steps(models, folder, placer, probabilities)
+    steps = _Steps(models, folder, placer, probabilities, coding)
     outcomes: dict[Job, _Done | Finding] = {}
     writing: dict[Job, Future[_Done | Finding]] = {}
 
@@ -160,6 +173,7 @@ class _Steps:
     folder: Path
     placer: Placer | None
     probabilities: bool
+    coding: Coding
 
     def load(self, job: Job) -> tuple[Identity, LoadedScan] | _Done | Finding:
         """The scan, or the mask that it has already, or the scan's fault."""
@@ -172,7 +186,7 @@ class _Steps:
                 file=str(job.scans[0]), message=f"cannot be opened ({error.strerror}). Check its permissions."
             )
         record = self.placer.record_of(job, scan) if self.placer else None
-        if record and self._needs_nothing(record, Origin.of_scan(self.models, scan.digest)):
+        if record and self._needs_nothing(record, Origin.of_scan(self.models, scan.digest, self.coding)):
             return _Done.of(record, self.folder, is_new=False)
         try:
             loaded = load_scan(self.models, read_image(job.scans))
@@ -186,15 +200,17 @@ class _Steps:
         return scan, loaded
 
     def write(self, job: Job, scan: Identity, loaded: LoadedScan, prediction: Prediction) -> _Done | Finding:
-        origin, card = Origin.of_scan(self.models, scan.digest), self.models[0].card
+        origin, card = Origin.of_scan(self.models, scan.digest, self.coding), self.models[0].card
         try:
             if self.placer:
-                done = _Done.of(self.placer.place(job, scan, loaded, prediction), self.folder, is_new=True)
+                done = _Done.of(self.placer.place(job, scan, loaded, prediction, self.coding), self.folder, is_new=True)
             else:
-                write_output(self.folder / job.mask, prediction.mask, loaded.scan, card.labels.names, origin)
-                done = _Done(self.folder / job.mask, review_case(job.case, card, loaded, prediction), is_new=True)
+                output = mask_output(prediction.mask, loaded.scan, card.labels.names, str(origin), self.coding)
+                write_output(target := self.folder / job.mask, output, origin)
+                done = _Done(target, review_case(job.case, target, card, loaded, prediction), is_new=True)
             if prediction.probabilities is not None:
-                write_output(probabilities_of(done.mask), prediction.probabilities, loaded.scan, {}, origin)
+                output = Output(prediction.probabilities, loaded.scan.header, str(origin))
+                write_output(probabilities_of(done.mask), output, origin)
         except Edited as error:
             return Finding(file=error.file, message="was edited while predict ran, and is kept as it is.")
         except OtherModels:
@@ -209,6 +225,18 @@ class _Steps:
         if record.is_removed or (record.is_untouched and not is_current):
             return False
         return not self.probabilities or is_done(probabilities_of(self.folder / record.mask), origin)
+
+
+def _flattening(labels: LabelEncoding, target: Path) -> Iterator[Finding]:
+    """State the order in which overlapping labels are written to a format that has one value for each voxel."""
+    if labels.overlaps and not holds_overlaps(target):
+        pairs = dict.fromkeys((own[0], other) for own in labels.overlaps for other in own[1:])
+        order = first_few([f"'{labels.names[over]}' over '{labels.names[under]}'" for over, under in pairs], 20)
+        message = (
+            f"holds one label for each voxel, so the smaller of two is on top: {order}. The volumes are of the whole "
+            "structures. To keep those, give --format seg.nrrd, dicom-seg or rtstruct."
+        )
+        yield Finding(file=str(target), message=message)
 
 
 def _other_names(done: dict[Job, _Done]) -> tuple[Finding, ...]:
@@ -246,6 +274,8 @@ def _in_same_order(names: Sequence[str], others: Sequence[str]) -> bool:
 
 def _require_alike(models: Sequence[Segmenter]) -> None:
     kinds = [([label.values for label in m.card.labels], m.card.channels) for m in models]
+    if len({model.card.labels.overlaps for model in models}) > 1:
+        raise InputError("An ensemble's models must have learned the same overlaps of their labels. Leave one out.")
     for labels, channels in kinds[1:]:
         if (labels, channels) != kinds[0]:
             raise InputError(

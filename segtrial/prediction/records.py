@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import Field
 
 from segtrial.data.formats import digest_of_files, files_of
+from segtrial.data.formats.volume import Coding
 from segtrial.data.geometry import Grid
 from segtrial.data.predicted import Trace
 from segtrial.errors import FileError
@@ -56,6 +57,8 @@ class Assessment(Frozen):
     picture: str = ""
     """WebP, in base 64."""
     trace: Trace = Trace(mark="")
+    may_overlap: bool = False
+    """Both the model and the mask's format let a voxel have several labels."""
 
     @property
     def confidence(self) -> float:
@@ -131,6 +134,7 @@ class CaseReview(Stored):
     """That file's `stamp`. None until the current version is copied there."""
     name_reused: bool = False
     """That name may have stood for another scan's mask, which a viewer could still save there."""
+    coding: Coding = Coding()
     assessment: Assessment = Assessment()
     """Of the latest prediction."""
     history: Annotated[tuple[Event, ...], Field(min_length=1)]

@@ -27,10 +27,11 @@ _MAYBE_ANOTHERS = "The saved file may be another scan's mask. Look at it, and ac
 def read_by_name(path: Path, canvas: Canvas, legend: Mapping[int, str]) -> tuple[np.ndarray, dict[int, str]]:
     """Read a mask whose segments are matched with the legend by name, whatever their numbers.
 
-    Returns its (x, y, z) values on the canvas, and the legend with any further label that is drawn in it.
+    Returns its values on the canvas, with layers where they overlap, and the legend with any further label that is
+    drawn in it.
     """
     segments = segments_by_name(path, legend)
-    values = read_case_mask(Case(name="", images=(canvas.source,), label=path, segments=segments), canvas)[0].values
+    values = read_case_mask(Case(name="", images=(canvas.source,), label=path, segments=segments), canvas)[0].layers
     names = {each.value: each.name for each in segments or ()}
     more = {value: names.get(value, f"value {value}") for value in value_counts(values) if value not in legend}
     return values, dict(legend) | more

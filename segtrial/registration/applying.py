@@ -14,13 +14,14 @@ from segtrial.data.cache import resample_scan
 from segtrial.data.cases import Case, Dataset, case_name
 from segtrial.data.facts import ImageFacts, image_facts
 from segtrial.data.formats import digest_of_files
-from segtrial.data.formats.volume import LPS
+from segtrial.data.formats.volume import LPS, Output
 from segtrial.data.intensity import AIR_HU
+from segtrial.data.layers import mapped
 from segtrial.data.masks import read_case_mask
 from segtrial.data.scans import Scan, read_image
 from segtrial.data.segments import with_segments
 from segtrial.errors import FileError, InputError
-from segtrial.prediction.outputs import Origin, prepare_targets, require_replaceable, write_output
+from segtrial.prediction.outputs import Origin, mask_output, prepare_targets, require_replaceable, write_output
 from segtrial.registration.feed import PairBatch
 from segtrial.registration.mapping import Mapping
 from segtrial.registration.model import RegistrationCard, RegistrationModel
@@ -99,12 +100,12 @@ def apply_files(
     Only this model's untouched results for these same files are replaced.
     """
     scans = [read_image([path]) for path in (moving, fixed)]
-    values = _read_mask(mask, scans[0]) if mask else None
+    values, names = _read_mask(mask, scans[0]) if mask else (None, {})
     stem = " onto ".join(case_name(path) or path.name for path in (moving, fixed)).replace(" ", "_")
     # NRRD states the axes of its vectors, about which programs disagree in NIfTI.
     endings = {
         "image": ".nii.gz",
-        "mask": "_mask.nii.gz",
+        "mask": "_mask.seg.nrrd" if values is not None and values.ndim == 4 else "_mask.nii.gz",
         "field": "_field.nrrd",
         "inverse_field": "_inverse_field.nrrd",
     }
@@ -124,13 +125,16 @@ def apply_files(
     written: dict[str, Path | None] = dict.fromkeys(paths)
 
     def write(name: str, voxels: np.ndarray, like: Scan) -> None:
-        write_output(paths[name], voxels, like, {}, origins[name])
+        write_output(paths[name], Output(voxels, like.header, str(origins[name])), origins[name])
         written[name] = paths[name]
 
     write("image", warped_image(found.forward, *scans), scans[1])
     write("field", itk_field(found.forward, scans[1]), scans[1])
     if values is not None:
-        write("mask", scans[1].as_stored(found.forward.nearest(values, scans[0].grid, scans[1].grid)), scans[1])
+        warped = mapped(lambda layer: found.forward.nearest(layer, scans[0].grid, scans[1].grid), values)
+        output = mask_output(scans[1].as_stored(warped), scans[1], names, str(origins["mask"]))
+        write_output(paths["mask"], output, origins["mask"])
+        written["mask"] = paths["mask"]
     if inverse:
         write("inverse_field", itk_field(found.backward, scans[0]), scans[0])
     return Registered.model_validate(written | {"folding": found.folding, "warnings": found.warnings})
@@ -140,17 +144,18 @@ def field_file(mapping: Mapping, fixed: Scan) -> bytes:
     """The content of the NRRD file that `apply_files` writes."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / "field.nrrd"
-        write_output(path, itk_field(mapping, fixed), fixed, {}, Origin(""))
+        write_output(path, Output(itk_field(mapping, fixed), fixed.header), Origin(""))
         return path.read_bytes()
 
 
-def _read_mask(path: Path, scan: Scan) -> np.ndarray:
+def _read_mask(path: Path, scan: Scan) -> tuple[np.ndarray, dict[int, str]]:
+    """The mask, with layers if its structures overlap, and any names that it gives them."""
     dataset = with_segments(Dataset(source=path, cases=(Case(name="", images=(scan.source,), label=path),)))
     if dataset.errors:
         raise InputError(str(dataset.errors[0]))
     for note in dataset.notes:
         logger.info("%s", note)
-    return read_case_mask(dataset.cases[0], scan.canvas)[0].values
+    return read_case_mask(dataset.cases[0], scan.canvas)[0].layers, dict(dataset.label_names or {})
 
 
 def _differences(facts: ImageFacts, card: RegistrationCard) -> Iterator[str]:

@@ -28,7 +28,7 @@ class RegistrationLearner(BaseLearner):
         labels: int,
         weights: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        """`labels` counts those in the masks."""
+        """`labels` counts those in the masks, with each combination in which they overlap."""
         self._card, self._options, self._labels = card, options, labels
         super().__init__(card.plan, optimisation, weights)
 

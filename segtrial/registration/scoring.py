@@ -71,7 +71,7 @@ class PairValidator:
         is_whole = all(case.mask and case.mask.known_fraction == 1 for case in (moving, fixed))
         undrawn = undrawn_classes(moving, labels) | undrawn_classes(fixed, labels)
         for region in labels.scored:
-            members = [index for index, label in enumerate(labels, start=1) if label.value in region.values]
+            members = labels.classes_of(region.values)
             of = region.model_copy(update={"values": tuple(members)}).of
             # A structure that one of the scans lacks cannot be aligned.
             if undrawn[members].any() or not (of(own).any() and of(reference).any()):

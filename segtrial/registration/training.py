@@ -98,7 +98,7 @@ def prepare_registration(
 def train_registration(prepared: PreparedRegistration, listener: Listener) -> Checkpoint:
     """Train until the budget is spent, from the checkpoint if there is one, and write the averaged weights."""
     options, volumes = prepared.options, prepared.volumes
-    learner = RegistrationLearner(prepared.card, prepared.optimisation, options, len(volumes.labels))
+    learner = RegistrationLearner(prepared.card, prepared.optimisation, options, volumes.labels.classes - 1)
     validator = PairValidator(Registrar(prepared.card, learner.teacher), volumes, prepared.workspace, 1)
     scored = [pair for pair in prepared.pairing.validation if all(volumes.cases[name].is_reference for name in pair)]
     pairs = scored[:_CURVE_PAIRS]

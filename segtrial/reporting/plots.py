@@ -31,6 +31,8 @@ def budget_plots(summary: ComparisonSummary) -> Iterator[Plot]:
     for variant in dict.fromkeys(arm.variant for arm in summary.arms()):
         arms = {arm: runs for arm, runs in summary.arms().items() if arm.variant == variant}
         budgets = list(dict.fromkeys(arm.labelled for arm in arms))
+        if len(budgets) == 1:
+            continue
         methods = list(dict.fromkeys(arm.method for arm in arms))
         axes = new_axes("Labelled scans", "Dice")
         for position, method in enumerate(methods):
@@ -53,7 +55,7 @@ def learning_plots(summary: ComparisonSummary) -> Iterator[Plot]:
         counts = sorted({run.curve_cases for runs in arms.values() for run in runs if run.curve_cases})
         axes = new_axes("Training seconds", f"Dice on {' or '.join(map(str, counts)) or 'a few'} held-out cases")
         for arm, runs in arms.items():
-            for index, run in enumerate(run for run in runs if run.curve):
+            for index, run in enumerate(run for run in runs if len(run.curve) > 1):
                 style = _style(summary, arm.method, markersize=3, linewidth=1.1)
                 if index > 0:
                     style["label"] = None  # The legend names each method once.

@@ -1,20 +1,21 @@
-"""A comparison as one HTML file that needs nothing else, with its tables and figures beside it."""
+"""The report of a comparison."""
 
 import base64
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from importlib import resources
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-
-import jinja2
 
 from segtrial.comparison.results import Contrast
 from segtrial.comparison.statistics import ONE_SEED
-from segtrial.comparison.summary import ComparisonSummary
+from segtrial.comparison.summary import ComparisonSummary, case_means, labelled_scans
+from segtrial.evaluation.methods_text import MethodsText
 from segtrial.reporting import plots
-from segtrial.reporting.tables import case_rows, comparison_tables, to_latex
+from segtrial.reporting.cohorts import Cohort, cohort_figures, cohort_tables
+from segtrial.reporting.files import Files, page_files
+from segtrial.reporting.methods_paragraph import MethodsWriter, RecordedRun
+from segtrial.reporting.tables import arm_cells, case_rows, comparison_tables
+from segtrial.runs.folder import RunFolder
 from segtrial.runs.results import Arm
-from segtrial.storage.records import atomic_write
 from segtrial.storage.tables import to_csv
 
 MATCHED = {
@@ -23,40 +24,58 @@ MATCHED = {
 }
 
 
-def report_files(summary: ComparisonSummary) -> dict[str, str | bytes]:
-    """The contents of the report's files, keyed by their relative paths."""
-    tables = comparison_tables(summary)
-    files: dict[str, str | bytes] = {"settings.yaml": summary.settings, "tables/cases.csv": to_csv(case_rows(summary))}
-    for name, rows in tables.items():
-        files |= {f"tables/{name}.csv": to_csv(rows), f"tables/{name}.tex": to_latex(rows)}
+def report_files(summary: ComparisonSummary) -> Files:
+    cohorts = [_cohort(summary, arm) for arm in summary.arms()]
     figures = {
         "dice": list(plots.budget_plots(summary)),
         "learning-curves": list(plots.learning_plots(summary)),
         "case-differences": list(plots.case_plots(summary)),
     }
-    for name, drawn in figures.items():
-        files |= {f"figures/{name}-{number}.svg": svg for number, (_, svg) in enumerate(drawn, start=1)}
+    files = page_files(
+        "comparison.html",
+        comparison_tables(summary) | cohort_tables(cohorts),
+        figures | cohort_figures(cohorts),
+        summary.methods_text,
+        summary.settings,
+        title=summary.title,
+        command=summary.command,
+        is_timed=summary.matched_by == "wall time",
+        summary=summary,
+        matched=" ".join(reading_notes(summary.contrasts(), summary.matched_by)),
+        verdicts=by_heading(summary.contrasts()),
+    )
     for number, picture in enumerate(summary.pictures, start=1):
         files[f"figures/worst-cases-{number}.png"] = base64.b64decode(picture.png_base64)
     if summary.overview:
         files["figures/overview.png"] = base64.b64decode(summary.overview.png_base64)
-    page = _render(
-        "report.html",
-        {"base64": _base64},
-        summary=summary,
-        matched=" ".join(reading_notes(summary.contrasts(), summary.matched_by)),
-        verdicts=by_heading(summary.contrasts()),
-        tables=tables,
-        figures=figures,
+    return files | {"tables/cases.csv": to_csv(case_rows(summary))}
+
+
+def comparison_methods(summary: ComparisonSummary, data: Path, folders: Iterable[Path]) -> MethodsText | None:
+    """The methods paragraph, from the folders of the finished runs."""
+    if not (runs := [RecordedRun.read(RunFolder(folder)) for folder in folders]):
+        return None
+    results, writer = [run.result for run in summary.runs], MethodsWriter()
+    folds = ", ".join(map(str, sorted({each.fold for each in results})))
+    writer.opening(f"compare {len(runs)} training runs on {data.name}")
+    writer.say(
+        f"Subjects were divided into folds, of which number {folds} was held out, and each setting was trained with "
+        f"{len({each.seed for each in results})} seed(s). Within a fold and seed, the methods shared their labelled "
+        f"scans, network, starting weights and {summary.matched_by}."
     )
-    return files | {"report.html": page}
-
-
-def write_report(files: Mapping[str, str | bytes], folder: Path) -> Path:
-    for name, content in files.items():
-        with atomic_write(folder / name) as file:
-            file.write(_bytes(content))
-    return folder / "report.html"
+    if len(summary.variants) > 1:
+        writer.say(f"The variants, which the settings below define, were {', '.join(summary.variants)}.")
+    if summary.failures:
+        writer.say(f"Another {len(summary.failures)} run(s) failed, and are in no result.")
+    writer.networks([run.card for run in runs])
+    writer.training(runs, summary.titles)
+    writer.prediction([run.card for run in runs])
+    tolerances = [run.recipe.request.tolerance_mm for run in runs]
+    scans = len({case for each in results for case in each.validation_cases})
+    writer.evaluation(case_means(summary.runs), scans, tolerances, any(each.lesions() for each in results))
+    if tested := [each.difference.pairs for each in summary.contrasts() if each.difference.interval]:
+        writer.contrasts(tested)
+    return writer.text()
 
 
 def reading_notes(contrasts: Sequence[Contrast], matched_by: str) -> list[str]:
@@ -84,16 +103,8 @@ def by_heading(contrasts: Sequence[Contrast]) -> dict[str, list[Contrast]]:
     return grouped
 
 
-def _base64(content: str | bytes) -> str:
-    return base64.b64encode(_bytes(content)).decode()
-
-
-def _bytes(content: str | bytes) -> bytes:
-    return content.encode() if isinstance(content, str) else content
-
-
-def _render(name: str, filters: dict, **values: object) -> str:
-    """Fill one of this package's HTML templates. All values are escaped."""
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters.update(filters)
-    return environment.from_string(resources.files(__package__).joinpath(name).read_text("utf-8")).render(values)
+def _cohort(summary: ComparisonSummary, arm: Arm) -> Cohort:
+    runs, settings = summary.arms()[arm], {each.setting() for each in summary.arms()}
+    names = {label.label: label.name for run in runs for label in run.result.labels}
+    name = summary.titles[arm.method] + (f", {arm.setting()}" if len(settings) > 1 else "")
+    return Cohort(case_means(runs), names, arm_cells(arm, labelled_scans(runs)), name)

@@ -11,7 +11,7 @@ from segtrial.evaluation.scores import ScoreResult, mean_metrics
 from segtrial.runs.results import Arm
 
 Row = dict[str, str]
-_COLUMNS = {"dice": ("Dice", 3), "hd95_mm": ("HD95 mm", 2), "assd_mm": ("ASSD mm", 2), "nsd": ("NSD", 3)}
+COLUMNS = {"dice": ("Dice", 3), "hd95_mm": ("HD95 mm", 2), "assd_mm": ("ASSD mm", 2), "nsd": ("NSD", 3)}
 _LESION_COLUMNS = {
     "lesion_sensitivity": ("Lesion sensitivity", 3),
     "lesion_precision": ("Precision", 3),
@@ -25,12 +25,24 @@ _LATEX = str.maketrans(
 )
 
 
-def label_rows(result: ScoreResult, volumes: bool = False) -> list[Row]:
-    named = [(label.name, label.metrics) for label in result.labels if label.metrics["dice"] is not None]
+def label_rows(result: ScoreResult, volumes: bool = False, missed: bool = False) -> list[Row]:
+    """A row for each label, and their mean. The switches add the volume error, and how often a label was missed."""
+    named = [
+        (label.name, label.metrics, label.statistics["dice"].interval if label.statistics else None, {label.label})
+        for label in result.labels
+        if label.metrics["dice"] is not None
+    ]
+    mean = "mean", result.metrics, result.intervals.get("dice"), {label.label for label in result.labels}
     rows = []
-    for name, metrics in [*named, ("mean", result.metrics)] if len(named) > 1 else named:
-        error = {"Volume error ml": _cell(metrics.get("volume_error_ml"), 2)} if volumes else {}
-        rows.append({"Label": name, **_metric_cells(metrics), **error})
+    for name, metrics, interval, labels in [*named, mean] if len(named) > 1 else named:
+        cells = metric_cells(metrics)
+        row = {"Label": name, "Dice": cells.pop("Dice")}
+        if result.intervals.get("dice"):
+            row["95% interval"] = interval_cell(interval, 3)
+        row |= cells | ({"Volume error ml": number_cell(metrics.get("volume_error_ml"), 2)} if volumes else {})
+        if missed:
+            row["Missed"] = str(sum(case.missed for case in result.cases if case.label in labels))
+        rows.append(row)
     return rows
 
 
@@ -39,7 +51,7 @@ def lesion_rows(lesions: Mapping[str, Detection]) -> list[Row]:
     return [
         {"Label": name, "Found": f"{counts.found_lesions} of {counts.reference_lesions}"}
         | _lesion_cells(counts)
-        | {"Marked ml": _cell(counts.marked_negative_ml if counts.negative_scans else None, 3)}
+        | {"Marked ml": number_cell(counts.marked_negative_ml if counts.negative_scans else None, 3)}
         for name, counts in lesions.items()
     ]
 
@@ -48,7 +60,7 @@ def size_rows(lesions: Mapping[str, Detection]) -> list[Row]:
     """A row for each named label and bin of sizes."""
     return [
         {"Label": name, "Size mm3": each.name, "Found": f"{each.found_lesions} of {each.reference_lesions}"}
-        | _metric_cells(each.rates(counts.scans), _LESION_COLUMNS)
+        | metric_cells(each.rates(counts.scans), _LESION_COLUMNS)
         for name, counts in lesions.items()
         for each in counts.by_size
     ]
@@ -73,14 +85,18 @@ def method_lesion_rows(methods: Sequence[MethodResult]) -> list[Row]:
 
 
 def method_rows(methods: Sequence[MethodResult], spreads: bool = False) -> list[Row]:
-    """`spreads` adds the standard deviations and the number of cases, for which a terminal is too narrow."""
+    """`spreads` adds the standard deviations and the numbers of scans, for which a terminal is too narrow."""
     rows = []
     for each in methods:
         row = _method_cells(each) | {"Runs": str(each.runs)}
-        metrics = _metric_cells(each.metrics)
+        metrics = metric_cells(each.metrics)
         if spreads:
-            row |= {"Cases": str(each.cases), "Dice": metrics.pop("Dice")}
-            row |= {"SD, runs": _cell(each.dice_sd_runs, 3), "SD, cases": _cell(each.dice_sd_cases, 3)}
+            row |= {
+                "Unlabelled scans": str(each.unlabelled_scans),
+                "Cases": str(each.cases),
+                "Dice": metrics.pop("Dice"),
+            }
+            row |= {"SD, runs": number_cell(each.dice_sd_runs, 3), "SD, cases": number_cell(each.dice_sd_cases, 3)}
         rows.append(row | metrics | {"Steps": f"{each.steps:.0f}", "Seconds": f"{each.train_seconds:.0f}"})
     return rows
 
@@ -125,7 +141,7 @@ def _verdict_rows(summary: ComparisonSummary) -> list[Row]:
         found = contrast.difference
         low, high = (f"{end:z.4f}" for end in found.interval) if found.interval else ("", "")
         rows.append(
-            _arm_cells(Arm(contrast.variant, contrast.labelled, contrast.method), contrast.labelled_scans)
+            arm_cells(Arm(contrast.variant, contrast.labelled, contrast.method), contrast.labelled_scans)
             | {"Against": contrast.against, "Pairs": str(found.pairs), "Dice gain": f"{found.mean:z.4f}"}
             | {"95% from": low, "95% to": high, "Holm p": "" if found.p_holm is None else f"{found.p_holm:.2g}"}
             | {"Verdict": contrast.verdict}
@@ -142,11 +158,11 @@ def _label_rows(summary: ComparisonSummary) -> list[Row]:
             means = mean_metrics([label.metrics for label in labels if label.label == value])
             scored = [(run.result.seed, row) for run in runs for row in run.result.cases if row.label == value]
             by_case = mean_by_case({(row.case, seed): row.dice for seed, row in scored if row.dice is not None})
-            cells = _metric_cells(means)
+            cells = metric_cells(means)
             rows.append(
-                _arm_cells(arm, labelled_scans(runs))
+                arm_cells(arm, labelled_scans(runs))
                 | {"Label": name, "Cases": str(len(by_case)), "Dice": cells.pop("Dice")}
-                | {"SD, cases": _cell(deviation(by_case), 3), **cells}
+                | {"SD, cases": number_cell(deviation(by_case), 3), **cells}
                 | {"Missed": str(sum(row.missed for _, row in scored))}
                 | ({"Negative scans marked": str(sum(row.dice is None for _, row in scored))} if any_marked else {})
             )
@@ -155,7 +171,7 @@ def _label_rows(summary: ComparisonSummary) -> list[Row]:
 
 def _cost_rows(summary: ComparisonSummary) -> list[Row]:
     return [
-        _arm_cells(arm, labelled_scans(runs))
+        arm_cells(arm, labelled_scans(runs))
         | {
             "Epoch s": f"{np.mean([run.cost.epoch_seconds for run in runs]):.1f}",
             "Training s": f"{np.mean([run.result.train_seconds for run in runs]):.0f}",
@@ -168,30 +184,34 @@ def _cost_rows(summary: ComparisonSummary) -> list[Row]:
 
 def _run_rows(summary: ComparisonSummary) -> list[Row]:
     return [
-        _arm_cells(run.arm, run.result.labelled)
-        | {"Fold": str(run.result.fold), "Seed": str(run.result.seed), **_metric_cells(run.result.metrics)}
+        arm_cells(run.arm, run.result.labelled)
+        | {"Fold": str(run.result.fold), "Seed": str(run.result.seed), **metric_cells(run.result.metrics)}
         | {"Model": run.result.model_uri, "Run id": run.result.run_id}
         for run in summary.runs
     ]
 
 
-def _arm_cells(arm: Arm, labelled: int) -> Row:
+def arm_cells(arm: Arm, labelled: int) -> Row:
     variant = {"Variant": arm.variant} if arm.variant else {}
     return {"Method": arm.method, **variant, "Labelled scans": str(labelled)}
 
 
 def _method_cells(method: MethodResult) -> Row:
-    return _arm_cells(Arm(method.variant, method.labelled, method.method), method.labelled_scans)
+    return arm_cells(Arm(method.variant, method.labelled, method.method), method.labelled_scans)
 
 
-def _metric_cells(metrics: Mapping[str, float | None], columns: Mapping[str, tuple[str, int]] = _COLUMNS) -> Row:
-    return {heading: _cell(metrics.get(name), digits) for name, (heading, digits) in columns.items()}
+def metric_cells(metrics: Mapping[str, float | None], columns: Mapping[str, tuple[str, int]] = COLUMNS) -> Row:
+    return {heading: number_cell(metrics.get(name), digits) for name, (heading, digits) in columns.items()}
 
 
 def _lesion_cells(counts: Detection) -> Row:
     marked = f"{counts.marked_negative_scans} of {counts.negative_scans}" if counts.negative_scans else ""
-    return _metric_cells(counts.metrics(), _LESION_COLUMNS) | {"Negative scans marked": marked}
+    return metric_cells(counts.metrics(), _LESION_COLUMNS) | {"Negative scans marked": marked}
 
 
-def _cell(value: float | None, digits: int) -> str:
+def number_cell(value: float | None, digits: int) -> str:
     return "" if value is None else f"{value:.{digits}f}"
+
+
+def interval_cell(interval: tuple[float, float] | None, digits: int) -> str:
+    return " to ".join(f"{end:z.{digits}f}" for end in interval or ())

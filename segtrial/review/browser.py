@@ -10,17 +10,17 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from fastapi import APIRouter, Form, Query, Response, UploadFile
 from isal import igzip
-from pydantic import BaseModel, Field, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
-from segtrial.data.formats.volume import Output
 from segtrial.data.geometry import bounding_box
 from segtrial.data.intensity import describe
 from segtrial.data.labels import hex_colour
+from segtrial.data.layers import tidied, top, widened
 from segtrial.errors import InputError
 from segtrial.prediction.listing import case_rows
 from segtrial.prediction.outputs import drafted
 from segtrial.prediction.records import CaseReview
-from segtrial.review.decisions import Reviewer, Ticket, UnknownCase
+from segtrial.review.decisions import Reviewer, Ticket, UnknownCase, edited_output
 from segtrial.review.volumes import ShownMask, Volumes, require_storable, usual_window
 
 Name = Annotated[str, Field(min_length=1, max_length=100)]
@@ -30,6 +30,8 @@ _QUEUE_FIELDS = {"case", "state", "confidence", "flags", "model", "use"}
 class Edits(BaseModel):
     runs: list[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]] = []
     """The voxels that were painted, each run as its first flat index, its length and its class."""
+    classes: Annotated[list[list[PositiveInt]], Field(max_length=256)] = []
+    """The mask values of each of those classes."""
 
 
 class Decision(Edits):
@@ -83,9 +85,11 @@ def browser_routes(volumes: Volumes) -> APIRouter:
             {"value": value, "name": name, "colour": hex_colour(index)}
             for index, (value, name) in enumerate(mask.names.items())
         ]
-        box = (found := bounding_box(mask.values)) and [(part.start, part.stop) for part in found]
-        grid = {"shape": scan.grid.shape, "spacing": scan.grid.spacing, "box": box}
-        pieces = mask.pieces()
+        box = (found := bounding_box(top(mask.values))) and [(part.start, part.stop) for part in found]
+        grid: dict[str, Any] = {"shape": scan.grid.shape, "spacing": scan.grid.spacing, "box": box}
+        pieces, classes = mask.pieces(), {value: index for index, value in enumerate(mask.names, start=1)}
+        members = [[classes[value] for value in own] for own in mask.encoding().members]
+        grid |= {"members": members, "mayOverlap": record.assessment.may_overlap or mask.values.ndim == 4}
         return grid | {"channels": channels, "labels": labels, "pieces": pieces, "opening": mask.opening_voxel(pieces)}
 
     @routes.get("/{ticket}/classes")
@@ -110,7 +114,7 @@ def browser_routes(volumes: Volumes) -> APIRouter:
             return described(reviewer.reject(seen))
         if not decision.runs:
             return described(reviewer.accept(seen))
-        mask = _painted(volumes.mask(seen), decision)
+        require_storable(seen.record(folder), mask := _painted(volumes.mask(seen), decision))
         return described(reviewer.submit(seen, volumes.scan(seen.record(folder)), mask.values, mask.names))
 
     @routes.post("/{ticket}/upload")
@@ -126,8 +130,8 @@ def browser_routes(volumes: Volumes) -> APIRouter:
         record = (seen := Ticket.parse(ticket)).record(folder)
         if not edits.runs:
             return _attachment(folder.version_file(record, record.history[seen.events - 1].version))
-        scan, mask, origin = volumes.scan(record), _painted(volumes.mask(seen), edits), record.predictions[-1].origin
-        output = Output(scan.as_stored(mask.values), scan.header, origin, mask.names, scan.canvas.series, edited=True)
+        mask = _painted(volumes.mask(seen), edits)
+        output = edited_output(record, volumes.scan(record), mask.values, mask.names)
         with drafted(folder.own / record.mask, output) as draft:
             return _attachment(draft)
 
@@ -135,13 +139,17 @@ def browser_routes(volumes: Volumes) -> APIRouter:
 
 
 def _painted(mask: ShownMask, edits: Edits) -> ShownMask:
-    values = mask.value_of_class()
-    flat = mask.values.astype(values.dtype).ravel("F")
+    misfit = InputError("The edits do not fit the mask. Open the case again.")
+    if not all(len(own) <= len(mask.names) and mask.names.keys() >= set(own) for own in edits.classes):
+        raise misfit
+    values = mask.values.astype(np.min_scalar_type(max(mask.names)), copy=False)
+    layers = widened(values, max(map(len, edits.classes), default=1))
+    flat = layers.reshape(-1, layers.shape[3], order="F")
     for start, length, index in edits.runs:
-        if start + length > len(flat) or index >= len(values):
-            raise InputError("The edits do not fit the mask. Open the case again.")
-        flat[start : start + length] = values[index]
-    return ShownMask(flat.reshape(mask.values.shape, order="F"), mask.names)
+        if start + length > len(flat) or index >= len(edits.classes):
+            raise misfit
+        flat[start : start + length] = edits.classes[index] + [0] * (layers.shape[3] - len(edits.classes[index]))
+    return ShownMask(tidied(layers), mask.names)
 
 
 def _array(array: np.ndarray) -> Response:

@@ -13,7 +13,7 @@ from segtrial.data.predicted import mark_of
 from segtrial.data.scans import Scan
 from segtrial.errors import FileError, InputError
 from segtrial.prediction.folder import MaskFolder
-from segtrial.prediction.outputs import drafted
+from segtrial.prediction.outputs import drafted, mask_output
 from segtrial.prediction.records import Action, CaseReview, Event, State
 from segtrial.text import first_few
 
@@ -95,7 +95,7 @@ class Reviewer:
             return self._add(record, "restored", earlier.state, earlier)
 
     def submit(self, ticket: Ticket, scan: Scan, values: np.ndarray, names: Mapping[int, str]) -> CaseReview:
-        """Approve these (x, y, z) mask values, which are on the scan's grid and have these names."""
+        """Approve these mask values, which are on the scan's grid and have these names."""
         with self.folder.locked():
             record = ticket.record(self.folder)
             # A person's mask outweighs a prediction that came meanwhile.
@@ -103,9 +103,7 @@ class Reviewer:
             seen, mark = record.history[ticket.events - 1], mark_of(record.case, values)
             if mark == seen.mark and seen.version:
                 return self._add(record, "accepted", _approved(record, mark), seen)
-            origin = record.predictions[-1].origin
-            output = Output(scan.as_stored(values), scan.header, origin, names, scan.canvas.series, edited=True)
-            with drafted(self.folder.root / record.mask, output) as draft:
+            with drafted(self.folder.root / record.mask, edited_output(record, scan, values, names)) as draft:
                 made = seen.model_copy(update={"version": self.folder.keep(draft), "mark": mark})
             return self._add(record, "edited", _approved(record, mark), made)
 
@@ -118,6 +116,10 @@ class Reviewer:
         """Add an event, after which the current version is that of another event."""
         kept = version.model_dump(include={"version", "mark", "known"})
         return self.folder.store(record.after(Event(action=action, state=state, by=self.name, note=self.note, **kept)))
+
+
+def edited_output(record: CaseReview, scan: Scan, values: np.ndarray, names: Mapping[int, str]) -> Output:
+    return mask_output(scan.as_stored(values), scan, names, record.predictions[-1].origin, record.coding, edited=True)
 
 
 def find_case(records: Sequence[CaseReview], name: str) -> CaseReview:

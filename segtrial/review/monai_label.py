@@ -19,9 +19,10 @@ from pydantic import BaseModel, ValidationError
 from segtrial.data.cases import name_key
 from segtrial.data.formats import format_by_name
 from segtrial.data.formats.nifti import encode_nifti
-from segtrial.data.formats.volume import Output
+from segtrial.data.layers import mapped
 from segtrial.data.scans import value_counts
 from segtrial.errors import InputError
+from segtrial.prediction.outputs import mask_output
 from segtrial.prediction.records import CaseReview
 from segtrial.review.decisions import Reviewer, Ticket, UnknownCase
 from segtrial.review.volumes import ShownMask, Volumes, require_storable
@@ -108,15 +109,24 @@ def monai_label_routes(volumes: Volumes) -> APIRouter:
         scan, mask = volumes.scan(record), volumes.mask(ticket)
         names, origin = dict(enumerate(mask.names.values(), start=1)), record.predictions[-1].origin
         with tempfile.TemporaryDirectory() as scratch:
-            path = Path(scratch) / f"{ticket}{_parsed(params).result_extension}"
-            format_by_name(path).module.write(path, Output(scan.as_stored(mask.classes()), scan.header, origin, names))
+            path = (
+                Path(scratch)
+                / f"{ticket}{'.seg.nrrd' if _needs_layers(record, mask) else _parsed(params).result_extension}"
+            )
+            numbers = mapped(mask.encoding().to_classes, mask.values)
+            format_by_name(path).module.write(path, mask_output(scan.as_stored(numbers), scan, names, origin))
             return _multipart({"label_names": {name: index for index, name in names.items()}}, path)
 
     @routes.put("/datastore/label")
     def submit(image: str, label: UploadFile, params: Annotated[str, Form()] = "{}") -> dict[str, Any]:
         record, given = (ticket := ticket_of(image)).record(folder), _parsed(params)
-        names = volumes.mask(ticket).names
+        names = (current := volumes.mask(ticket)).names
         sent, is_named = volumes.uploaded(ticket, label.file, label.filename or "", names)
+        if _needs_layers(record, current) and not is_named:
+            raise InputError(
+                "These structures overlap, which a label map would lose. In MONAI Label's settings, allow overlapping "
+                "segments, and choose the file extension .seg.nrrd."
+            )
         mask = sent if is_named else _by_position(sent.values, given.label_info, names)
         require_storable(record, mask)
         reviewer = Reviewer(folder, (given.client_id or "3D Slicer")[:100])
@@ -127,6 +137,10 @@ def monai_label_routes(volumes: Volumes) -> APIRouter:
         return {"image": image, "label": image, "case": record.case, "state": record.state}
 
     return routes
+
+
+def _needs_layers(record: CaseReview, mask: ShownMask) -> bool:
+    return record.assessment.may_overlap or mask.values.ndim == 4
 
 
 def _parsed(params: str) -> Parameters:

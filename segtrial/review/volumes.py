@@ -13,8 +13,10 @@ import numpy as np
 from scipy import ndimage
 
 from segtrial.data.components import pieces_of
-from segtrial.data.formats import DICOM, SLICER, format_by_name, split_name
+from segtrial.data.formats import holds_overlaps, split_name
 from segtrial.data.geometry import bounding_box
+from segtrial.data.labels import Label, LabelEncoding
+from segtrial.data.layers import holds, overlaps_in, top
 from segtrial.data.scans import Scan, read_image
 from segtrial.data.segments import segments_by_name
 from segtrial.errors import FileError, InputError
@@ -28,7 +30,7 @@ from segtrial.text import first_few, quoted
 
 _SCANS_KEPT = 3
 """The open case, the next one, and one for a second reviewer."""
-_MOST_PIECES = 300
+_MOST_PIECES, _MOST_CLASSES = 300, 255
 
 
 class Piece(Frozen):
@@ -42,34 +44,39 @@ class Piece(Frozen):
 @dataclass(frozen=True)
 class ShownMask:
     values: np.ndarray
-    """(x, y, z), on the scan's grid."""
+    """(x, y, z) on the scan's grid, with layers where labels overlap."""
     names: dict[int, str]
     """By value. The one at position `i` is class `i + 1`."""
 
+    def encoding(self) -> LabelEncoding:
+        """The labels, and a class for each of their overlaps in this mask."""
+        labels = tuple(Label(name=name, values=(value,)) for value, name in self.names.items())
+        encoding = LabelEncoding(
+            labels, overlaps=tuple({frozenset(own): own for own in overlaps_in(self.values)}.values())
+        )
+        if encoding.classes > _MOST_CLASSES:
+            raise InputError(
+                f"The mask has over {_MOST_CLASSES} labels and overlaps. Download it, and use another viewer."
+            )
+        return encoding
+
     def classes(self) -> np.ndarray:
         """(x, y, z) uint8, with x varying fastest in memory."""
-        classes = np.zeros(self.values.shape, np.uint8, order="F")
-        if box := bounding_box(self.values):
-            for index, value in enumerate(self.names, start=1):
-                classes[box][self.values[box] == value] = index
-        return classes
-
-    def value_of_class(self) -> np.ndarray:
-        return np.array([0, *self.names], np.min_scalar_type(max(self.names)))
+        return self.encoding().to_classes(self.values)
 
     def pieces(self) -> list[Piece]:
         """The 26-connected pieces of all labels, the largest first."""
-        found, classes = [], self.classes()
-        for label, box in enumerate(ndimage.find_objects(classes.T), start=1):
-            if box is None:
+        found, whole = [], bounding_box(top(self.values)) or (slice(0, 0),) * 3
+        for label, value in enumerate(self.names, start=1):
+            if (box := bounding_box(own := holds(self.values[whole], [value]))) is None:
                 continue
-            numbered = pieces_of(classes.T[box] == label)
+            numbered = pieces_of(own[box])
             sizes, places = np.bincount(numbered.ravel())[1:], ndimage.find_objects(numbered)
             for index in np.argsort(-sizes)[:_MOST_PIECES]:
                 inside = np.argwhere(numbered[places[index]] == index + 1)
                 middle = inside[np.square(inside - inside.mean(axis=0)).sum(axis=1).argmin()]
-                corner = [outer.start + inner.start for outer, inner in zip(box, places[index], strict=True)]
-                found.append(Piece(label=label, voxel=(middle + corner)[::-1].tolist(), voxels=len(inside)))
+                corner = [sum(part.start for part in parts) for parts in zip(whole, box, places[index], strict=True)]
+                found.append(Piece(label=label, voxel=(middle + corner).tolist(), voxels=len(inside)))
         return sorted(found, key=lambda piece: -piece.voxels)[:_MOST_PIECES]
 
     def opening_voxel(self, pieces: list[Piece]) -> tuple[int, ...]:
@@ -150,11 +157,15 @@ class Volumes:
 
 
 def require_storable(record: CaseReview, mask: ShownMask) -> None:
-    """Refuse a new label's name if the case's format would keep only its number."""
+    """Refuse what the case's format would lose: an overlap, or the name of a new label."""
+    if holds_overlaps(Path(record.mask)):
+        return
+    if mask.values.ndim == 4:
+        raise InputError(f"The mask's segments overlap, and {record.mask} holds one label for each voxel. Part them.")
     named = [
         name for value, name in mask.names.items() if value not in record.assessment.legend and name != f"value {value}"
     ]
-    if named and format_by_name(Path(record.mask)) not in (SLICER, DICOM):
+    if named:
         known = first_few(list(record.assessment.legend.values()), 20)
         raise InputError(f"The mask has the segment {quoted(named)}, and the model has {known}. Rename or remove it.")
 

@@ -66,6 +66,17 @@ class ModelList(Tabular):
         return {"models": [dict(model) | {"aliases": " ".join(model.aliases)} for model in self.models]}
 
 
+class Deletion(Frozen):
+    """What `delete` removed, or with `dry_run` would remove."""
+
+    runs: tuple[str, ...]
+    models: tuple[str, ...]
+    folders: tuple[Path, ...]
+    """Those in the workspace. The files in MLflow's artifact store go too."""
+    kept: tuple[str, ...]
+    """What stays because something else needs it, with the reason."""
+
+
 Row = TypeVar("Row", bound=ListedEntry)
 
 

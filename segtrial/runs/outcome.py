@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from segtrial.evaluation.scores import Scores, score_fields
 from segtrial.runs.results import Arm, Cost, RunSummary, TrainResult, learning_curve
+from segtrial.system.machine import usable_cores
 from segtrial.training.cases import unlabelled_pool
 from segtrial.training.records import Epoch, TrainedRun
 
@@ -45,7 +46,13 @@ def run_summary(
 ) -> RunSummary:
     epochs = [epoch.metrics for epoch in trained.epochs]
     epoch_seconds = statistics.median(metrics["epoch/seconds"] for metrics in epochs)
-    cost = Cost(epoch_seconds=epoch_seconds, cpu_percent=cpu_percent, memory_mb=memory_mb, hardware=hardware)
+    cost = Cost(
+        epoch_seconds=epoch_seconds,
+        cpu_percent=cpu_percent,
+        memory_mb=memory_mb,
+        hardware=hardware,
+        threads=usable_cores(),
+    )
     curve = learning_curve(epochs, trained.locating_seconds - trained.refining_seconds)
     cases = int(max(metrics.get("validation/cases", 0) for metrics in epochs))
     return RunSummary(arm=arm, result=result, cost=cost, curve=curve, curve_cases=cases)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple, Self
 
 from segtrial.evaluation.scores import ScoreResult
@@ -33,6 +34,8 @@ class TrainingFacts(Frozen):
 
 class ValidateResult(ValidationFacts, ScoreResult):
     """The scores of a segmentation model on cases that it never learned from."""
+
+    report: Path
 
 
 class RegistrationValidateResult(ValidationFacts, PairScores):
@@ -79,6 +82,8 @@ class Cost(Frozen):
     memory_mb: float
     """The peak of the run's process."""
     hardware: str
+    threads: int | None = None
+    """None in runs that were stored without it."""
 
 
 class RunSummary(Stored):

@@ -74,6 +74,8 @@ class StartOptions:
     parent_run_id: str | None = None
     variant: str = ""
     """`parent_run_id` and `variant` are set only for a run of a comparison."""
+    registers: bool = True
+    """Whether its model gets a version in the registry. Of a cross-validation, only the ensemble does."""
 
 
 def recipe_to_resume(folder: RunFolder, survey: Survey) -> Recipe:

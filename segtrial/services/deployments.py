@@ -34,6 +34,7 @@ def make_deployments(service: Service) -> list[RunnerDeployment]:
     # The flows are imported here because they import TensorFlow. The runner imports this module and must stay small.
     from segtrial.flows import registration
     from segtrial.flows.compare import compare_flow
+    from segtrial.flows.crossval import crossval_flow
     from segtrial.flows.predict import predict_flow
     from segtrial.flows.retrain import retrain_flow
     from segtrial.flows.train import train_flow
@@ -42,12 +43,13 @@ def make_deployments(service: Service) -> list[RunnerDeployment]:
 
     def deployment(flow: object, name: str, **options: object) -> RunnerDeployment:
         made = RunnerDeployment.from_flow(flow, name, entrypoint_type=EntrypointType.MODULE_PATH, **options)  # type: ignore[arg-type]
-        arrange_form(made._parameter_openapi_schema, made.flow_name == "compare")
+        arrange_form(made._parameter_openapi_schema, str(made.flow_name))
         return made.model_copy(update={"description": (made.description or "").split("\n")[0]})
 
     flows = (
         train_flow,
         compare_flow,
+        crossval_flow,
         validate_flow,
         tune_flow,
         predict_flow,
@@ -62,12 +64,14 @@ def make_deployments(service: Service) -> list[RunnerDeployment]:
     ]
 
 
-def arrange_form(schema: ParameterSchema, comparing: bool) -> None:
+def arrange_form(schema: ParameterSchema, flow_name: str) -> None:
     """Put the usual fields first, and leave out those that do not apply. The UI sorts by `position`."""
     # The UI submits the default whole, and the server refuses a setting that the form does not list.
     default = schema.properties.get("settings", {}).get("default") or {}
     default.pop("plugins", None)
-    if comparing:
+    if flow_name == "crossval":
+        del schema.definitions["Settings"]["properties"]["fold"], default["fold"]
+    if flow_name == "compare":
         schema.properties["compare"]["position"], schema.properties["settings"]["position"] = 1, 2
         del schema.definitions["Settings"]["properties"]["method"], default["method"]
     for name, usual in _USUAL_FIELDS.items():

@@ -2,6 +2,7 @@
 
 from segtrial.settings.commands import (
     Cluster,
+    Code,
     Comparison,
     DefaultMethod,
     MaskFormat,
@@ -22,6 +23,7 @@ __all__ = [
     "UNET",
     "Augment",
     "Cluster",
+    "Code",
     "Comparison",
     "DefaultMethod",
     "Level",

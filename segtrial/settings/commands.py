@@ -21,8 +21,24 @@ from segtrial.settings.types import (
 DefaultMethod = Literal["supervised", "mean-teacher", "mixmatch", "copy-paste"]
 """The methods that `compare` runs unless others are named."""
 
-MaskFormat = Literal["same", "nifti", "seg.nrrd", "dicom-seg"]
-"""What `predict` writes. `same` is the scan's own format, and NIfTI for DICOM."""
+MaskFormat = Literal["same", "nifti", "seg.nrrd", "dicom-seg", "rtstruct"]
+"""What `predict` writes. `same` is the scan's own format, NIfTI for DICOM, and seg.nrrd if labels overlap."""
+
+
+class Code(Frozen):
+    """A label's code in a DICOM SEG or RTSTRUCT. A value alone stands for that code of SNOMED CT."""
+
+    value: Annotated[str, Field(pattern=r"^[\w.-]{1,64}$", coerce_numbers_to_str=True)]
+    """The code."""
+    scheme: Annotated[str, Field(pattern=r"^[\w.-]{1,16}$")] = "SCT"
+    """Its coding scheme, such as SCT or FMA."""
+    meaning: Name | None = None
+    """Its words. The label's name if empty."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_value(cls, given: Any) -> Any:
+        return {"value": given} if isinstance(given, str | int) else given
 
 
 class Comparison(SettingsSection):
@@ -66,7 +82,7 @@ class Slurm(Frozen):
 
 
 class Cluster(SettingsSection):
-    """Where `compare` and `predict` work. By default on this machine, one run or scan at a time."""
+    """Where `compare`, `crossval` and `predict` work. By default on this machine, one run or scan at a time."""
 
     workers: int = Field(default=1, ge=1, le=1000)
     """Dask workers on this machine, or SLURM jobs."""
@@ -150,6 +166,8 @@ class SettingsFile(Settings):
     tune: Sweep = Sweep()
     retrain: Retraining = Retraining()
     registration: Registration = Registration()
+    codes: dict[Name, Code] = {}
+    """For `predict`: the code of each label, by its name, in a DICOM SEG or RTSTRUCT."""
 
     def training(self) -> Settings:
         return Settings(**{name: getattr(self, name) for name in Settings.model_fields})

@@ -144,7 +144,7 @@ SubjectPattern = Annotated[
 Segments = Annotated[
     tuple[Name, ...],
     CommaSeparated,
-    Field(description="Which named segments of the masks to read, later ones on top; `*` is all others. All if empty."),
+    Field(description="Which named segments of the masks to read, numbered from 1; `*` is all others. All if empty."),
 ]
 IgnoreValueSetting = Annotated[
     IgnoreValue | None, Field(description="Mask voxels of this value are unknown: neither background nor any label.")

@@ -72,6 +72,18 @@ class Workspace:
         return self.root / "registrations"
 
     @property
+    def comparisons(self) -> Path:
+        return self.root / "comparisons"
+
+    @property
+    def crossvals(self) -> Path:
+        return self.root / "crossvals"
+
+    @property
+    def reports(self) -> Path:
+        return self.root / "reports"
+
+    @property
     def predictions(self) -> Path:
         """Where the service puts masks for which nobody named a folder."""
         return Path(os.environ.get("SEGTRIAL_PREDICTIONS") or self.root / "predictions")

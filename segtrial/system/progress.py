@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -41,26 +41,28 @@ def show_messages() -> None:
 
 
 @contextmanager
-def show_progress(title: str) -> Iterator[Progress]:
+def show_progress(title: str, figures: Mapping[str, str] | None = None) -> Iterator[Progress]:
+    """`figures` are shown by their names beside the progress. The caller may change them meanwhile."""
     columns = (
         rich.progress.TextColumn("{task.description}", markup=False),
         rich.progress.BarColumn(),
         rich.progress.TaskProgressColumn(),
         rich.progress.TimeRemainingColumn(),
-        rich.progress.TextColumn("left"),
+        rich.progress.TextColumn("left{task.fields[figures]}", markup=False),
     )
     # Rich's default period of 30 seconds gives no estimate at all when one scan takes longer.
     bar = rich.progress.Progress(
         *columns, console=console, transient=True, refresh_per_second=2, speed_estimate_period=3600
     )
-    task = bar.add_task(title, total=1.0)
+    task = bar.add_task(title, total=1.0, figures="")
     due = time.monotonic() + _LINE_SECONDS
 
     def update(fraction: float) -> None:
         nonlocal due
-        bar.update(task, completed=fraction)
+        shown = "".join(f", {name} {value}" for name, value in (figures or {}).items())
+        bar.update(task, completed=fraction, figures=shown)
         if not console.is_terminal and time.monotonic() > due and (left := bar.tasks[0].time_remaining):
-            logger.info("%s: %.0f%%, %s left", title, 100 * fraction, timedelta(seconds=round(left)))
+            logger.info("%s: %.0f%%, %s left%s", title, 100 * fraction, timedelta(seconds=round(left)), shown)
             due = time.monotonic() + _LINE_SECONDS
 
     if console.is_terminal:

@@ -13,8 +13,9 @@ from segtrial.data.survey import Survey
 from segtrial.orchestration.artifacts import show_table
 from segtrial.orchestration.isolation import in_process_with_retry
 from segtrial.orchestration.task_support import as_comparison_run, progress, uncached_task
+from segtrial.reporting.files import write_report
 from segtrial.reporting.overview import draw_overview
-from segtrial.reporting.report import report_files, write_report
+from segtrial.reporting.report import report_files
 from segtrial.reporting.tables import method_rows
 from segtrial.runs.folder import RunFolder
 from segtrial.runs.identity import require_same_code
@@ -24,7 +25,6 @@ from segtrial.tracking.comparisons import log_comparison
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
-from segtrial.training.recipe import resolve
 
 
 @uncached_task
@@ -56,13 +56,9 @@ def _run(chain: Callable, survey: Path, spec: RunSpec, code: str, parent: RunLog
     store = Store.open(parent.workspace)
     store.wait_until_back()
     with Meter() as meter, as_comparison_run(spec.name):
-        data, start = (
-            Survey.read(survey),
-            StartOptions(spec.read_ancestor(), parent_run_id=parent.run_id, variant=spec.variant),
-        )
-        recipe = resolve(spec.settings, data, store.workspace, ancestor=start.ancestor, plan=spec.plan)
-        recipe = recipe.model_copy(update={"budget": spec.budget or recipe.budget})
-        folder, _ = chain(store, data, recipe, start, meter)
+        data = Survey.read(survey)
+        start = StartOptions(spec.read_ancestor(), None, parent.run_id, spec.variant, registers=not spec.shared)
+        folder, _ = chain(store, data, spec.recipe(data, store.workspace), start, meter)
     return folder.path
 
 

@@ -55,8 +55,9 @@ def prepare(
 
 @uncached_task
 def train(prepared: PreparedRegistration, log: RunLog) -> Checkpoint:
-    with progress("Training") as update:
-        done = train_registration(prepared, LoggingListener(log, update))
+    latest: dict[str, str] = {}
+    with progress("Training", latest) as update:
+        done = train_registration(prepared, LoggingListener(log, update, latest))
     log.metrics({"steps": done.step, "train_seconds": done.train_seconds})
     logger.info("Trained for %d steps in %.0f seconds.", done.step, done.train_seconds)
     return done

@@ -17,7 +17,6 @@ from segtrial.text import format_size
 from segtrial.tracking.models import log_model_folder
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.params import log_preparation
-from segtrial.tracking.registry import model_name
 from segtrial.training.cases import case_counts
 from segtrial.training.loop import Listener
 from segtrial.training.records import PROFILE_FOLDER, Epoch, PreparedRun, TrainedRun
@@ -25,6 +24,7 @@ from segtrial.training.scoring import score_run
 from segtrial.training.train import train_model
 
 logger = logging.getLogger(__name__)
+_SHOWN = {"loss/total": "loss", "validation/dice": "held-out Dice"}
 
 
 @uncached_task
@@ -50,6 +50,8 @@ def prepare(run: OpenRun) -> PreparedRun:
 class LoggingListener(Listener):
     log: RunLog
     update: Progress
+    latest: dict[str, str]
+    """The newest loss and Dice, which the progress shows."""
 
     def on_step(self, progress: float) -> None:
         self.update(progress)
@@ -57,12 +59,17 @@ class LoggingListener(Listener):
     def on_epoch(self, epoch: Epoch) -> None:
         # A resumed run logs its epochs again. With each one's own time, MLflow takes that for the same point.
         self.log.metrics(epoch.metrics, step=epoch.step, when=epoch.ended)
+        for key, value in epoch.metrics.items():
+            for ending, name in _SHOWN.items():
+                if key.endswith(ending):
+                    self.latest[name] = f"{value:.3f}"
 
 
 @uncached_task
 def train(prepared: PreparedRun, folder: Path, log: RunLog) -> TrainedRun:
-    with progress(f"Training {prepared.recipe.method}") as update:
-        trained = train_model(prepared, folder, LoggingListener(log, update))
+    latest: dict[str, str] = {}
+    with progress(f"Training {prepared.recipe.method}", latest) as update:
+        trained = train_model(prepared, folder, LoggingListener(log, update, latest))
     if (trace := folder / PROFILE_FOLDER).exists():
         log.files({str(path.relative_to(folder)): path.read_bytes() for path in trace.rglob("*.pb")})
         shutil.rmtree(trace)
@@ -81,7 +88,6 @@ def validate(trained: TrainedRun, log: RunLog) -> Scores:
 
 # The task keeps its released name, which is also in the MLflow key `stage/register_seconds`.
 @task(name="register", cache_policy=NO_CACHE, persist_result=False)
-def log_model(trained: TrainedRun, log: RunLog) -> str:
-    """Returns the model's URI."""
-    name = model_name(trained.prepared.recipe.request, trained.prepared.data.source)
+def log_model(trained: TrainedRun, name: str | None, log: RunLog) -> str:
+    """Returns the model's URI. Without a name, it is not registered."""
     return log_model_folder(trained.model, name, log)

@@ -1,4 +1,4 @@
-"""Score any model on chosen cases of a surveyed data set."""
+"""Score any model on chosen cases of a surveyed data set, and report the scores."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +10,8 @@ from segtrial.inference.validation import prepare_cases, validate_model
 from segtrial.models.loading import read_model
 from segtrial.orchestration.artifacts import show_scores
 from segtrial.orchestration.task_support import progress, timed, uncached_task
+from segtrial.reporting.files import write_report
+from segtrial.reporting.score_reports import ScoreReport
 from segtrial.settings import Window
 from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.params import as_params
@@ -36,3 +38,10 @@ def evaluate(
         scores = validate_model(segmenter, cases, tolerance_mm, log.workspace, update, data.dataset.regions)
     show_scores(log, scores)
     return scores
+
+
+@uncached_task
+def report(contents: ScoreReport, folder: Path, log: RunLog) -> Path:
+    """Write and log a report, and return its page's path."""
+    log.files(files := contents.files())
+    return write_report(files, folder)

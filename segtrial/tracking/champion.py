@@ -58,6 +58,20 @@ def promote(store: Store, name: str, version: str) -> None:
     store.client.set_registered_model_alias(name, ALIAS, version)
 
 
+def earlier_champions(store: Store, name: str) -> list[str]:
+    """The versions that rollbacks could go back to, latest first."""
+    version, found = find_champion(store, name), list[str]()
+    while version and (previous := version.tags.get(_PREVIOUS)) and previous not in found:
+        found.append(previous)
+        try:
+            version = store.client.get_model_version(name, previous)
+        except MlflowException as error:
+            if not is_missing(error):
+                raise
+            break
+    return found
+
+
 def read_version(store: Store, name: str, version: object) -> SavedModel:
     with model_folder(f"models:/{name}/{version}", store.workspace) as folder:
         return SavedModel.read(folder)
@@ -111,14 +125,12 @@ def roll_back(store: Store, name: str) -> Champion:
 
 def _earlier_champion(store: Store, current: ModelVersion, barred: set[str]) -> tuple[str, str]:
     """Return the version and content hash of the latest earlier champion whose hash is not in `barred`."""
-    name, version, seen = current.name, current, set()
-    while (previous := version.tags.get(_PREVIOUS)) and previous not in seen:
-        seen.add(previous)
+    name = current.name
+    for previous in earlier_champions(store, name):
         try:
             content = read_version(store, name, previous).content()
         except MissingModel as error:
             raise InputError(f"Version {previous} of '{name}' was deleted. Set the alias in MLflow.") from error
         if content not in barred:
             return previous, content
-        version = store.client.get_model_version(name, previous)
     raise InputError(f"Version {current.version} of '{name}' has no earlier champion to go back to.")

@@ -16,9 +16,11 @@ from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.scores import log_warnings
 from segtrial.tracking.store import Store, safe_key
 
+RECORD_FILE = "comparison.json"
+
 
 class ComparisonRecord(Stored):
-    """The parent run of a comparison, so that the same command finds it again."""
+    """The parent run of a comparison or a cross-validation, so that the same command finds it again."""
 
     VERSION = 1
 
@@ -28,7 +30,7 @@ class ComparisonRecord(Stored):
 
 
 def parent_run(store: Store, folder: Path, experiment: str, title: str, started: float) -> ComparisonRecord:
-    path = folder / "comparison.json"
+    path = folder / RECORD_FILE
     known = ComparisonRecord.read(path) if path.exists() else None
     if known and store.has_run(known.run_id):
         record = known.model_copy(update={"attempt": known.attempt + 1})

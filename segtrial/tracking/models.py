@@ -44,17 +44,17 @@ def fetch_ancestor(settings: Settings, workspace: Workspace) -> tuple[Settings, 
         return settings.model_copy(update={"start_from": model}), read_ancestor(folder)
 
 
-def log_model_folder(folder: Path, name: str, log: RunLog) -> str:
+def log_model_folder(folder: Path, name: str | None, log: RunLog) -> str:
     """Log a model folder as a new version of `name`, and return its URI.
 
-    While MLflow is unreachable the model has no version yet, so the URI names the run. If MLflow refuses it,
-    its folder stands in for the URI.
+    Without a name, and while MLflow is unreachable, the model has no version, so the URI names the run. If MLflow
+    refuses it, its folder stands in for the URI.
     """
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         save_pyfunc(folder, Path(scratch) / "model")
         log.model(Path(scratch) / "model", name)
     store = Store.open(log.workspace)
-    if deliver(store, log.run_id):
+    if deliver(store, log.run_id) or not name:
         return f"runs:/{log.run_id}/model"
     if version := find_version(store, name, log.run_id):
         return f"models:/{name}/{version}"

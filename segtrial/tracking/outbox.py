@@ -78,8 +78,8 @@ class RunLog:
                 file.write(content.encode() if isinstance(content, str) else content)
         Message().write(path)
 
-    def model(self, folder: Path, name: str) -> None:
-        """Log an MLflow model folder as the run's `model` artifact, and as a new version of `name` in the registry."""
+    def model(self, folder: Path, name: str | None) -> None:
+        """Log an MLflow model folder as the run's `model` artifact, and register it if it has a `name`."""
         path = self._next_path()
         shutil.copytree(folder, path.with_suffix("") / "model")
         Message(register_as=name).write(path)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from segtrial.comparison.folds import CrossvalResult
 from segtrial.comparison.results import CompareResult
 from segtrial.evaluation.scores import ScoreResult
 from segtrial.prediction.results import Predictions
@@ -89,9 +90,16 @@ def comparison_page(store: Store, result: CompareResult, title: str) -> Page:
     return Page(title, facts, {"Open the report": store.run_url(result.run_id, "report.html")}, lists)
 
 
-def validation_page(result: ValidateResult, model: str, data: object) -> Page:
+def crossval_page(store: Store, result: CrossvalResult, data: object) -> Page:
+    facts = {"Model": result.model_uri, "Out-of-fold masks": result.out_of_fold}
+    links = {"Open the report": store.run_url(result.run_id, "report.html")}
+    return Page(f"{len(result.folds)} folds of {data}: {_scores(result)}", facts, links, _score_lists(result))
+
+
+def validation_page(store: Store, result: ValidateResult, model: str, data: object) -> Page:
     facts = {"Model": model, "Cases left out, as the model learned from them": result.left_out}
-    return Page(f"On {data}: {_scores(result)}", facts, lists=_score_lists(result))
+    links = {"Open the report": store.run_url(result.run_id, "report.html")}
+    return Page(f"On {data}: {_scores(result)}", facts, links, _score_lists(result))
 
 
 def registration_page(result: PairScores, model: str, data: object) -> Page:

@@ -17,6 +17,7 @@ from mlflow.exceptions import MlflowException
 
 from segtrial.data.channels import ChannelMismatch, channel_order
 from segtrial.data.formats.nifti import encode_nifti, read_nifti
+from segtrial.data.layers import holds, top
 from segtrial.data.scans import as_image
 from segtrial.errors import InputError
 from segtrial.inference.familiarity import require_units
@@ -51,6 +52,8 @@ class SegmentationModel:
 
         A file for each channel goes under keys such as `nifti:flair`. Under `image`, a dictionary of arrays may
         stand in the same way. Channels without names are taken to be in the order of the card's `channel_names`.
+
+        Where labels overlap, the mask has the smallest. A dictionary then also has each one whole, under `nifti:NAME`.
         """
         try:
             if isinstance(model_input, bytes):
@@ -64,8 +67,7 @@ class SegmentationModel:
                 columns = [np.ravel(np.array(model_input[key], object)) for key in chosen]
                 if len({len(column) for column in columns}) > 1:
                     raise InputError("Each channel must have as many files as the others.")
-                masks = [self._from_files([*map(_decoded, row)]) for row in zip(*columns, strict=True)]
-                return [{"nifti": base64.b64encode(mask).decode()} for mask in masks]
+                return [self._as_texts([*map(_decoded, row)]) for row in zip(*columns, strict=True)]
             if {"image", "affine"} <= keys:
                 image = model_input["image"]
                 arrays = self._in_order(image) if isinstance(image, Mapping) else [image]
@@ -86,14 +88,21 @@ class SegmentationModel:
 
     def _from_files(self, contents: Sequence[bytes]) -> bytes:
         mask, header = self._mask(contents)
-        return encode_nifti(mask, header)
+        return encode_nifti(top(mask), header)
+
+    def _as_texts(self, contents: Sequence[bytes]) -> dict[str, str]:
+        (mask, header), labels = self._mask(contents), self.segmenter.card.labels
+        masks = {"nifti": top(mask)}
+        if labels.overlaps:
+            masks |= {f"nifti:{label.name}": holds(mask, [label.value]).view(np.uint8) for label in labels}
+        return {key: base64.b64encode(encode_nifti(each, header)).decode() for key, each in masks.items()}
 
     def _from_arrays(self, images: Sequence[np.ndarray], affine: np.ndarray) -> np.ndarray:
         for image in images:
             if image.dtype.kind not in "iuf" or image.ndim not in (2, 3, 4) or affine.shape != (4, 4):
                 raise InputError(f"Expected {_FORMS}; received a {image.dtype} array of shape {image.shape}.")
         mask, _ = self._mask([nib.Nifti1Image(image.astype(np.float32), affine).to_bytes() for image in images])
-        return mask.reshape(images[0].shape[:3])
+        return top(mask).reshape(images[0].shape[:3])
 
     def _mask(self, contents: Sequence[bytes]) -> tuple[np.ndarray, nib.Nifti1Header]:
         scan = as_image([read_nifti(Path("the input"), content) for content in contents])

@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mlflow.artifacts import download_artifacts
-from mlflow.entities import LoggedModelInput, LoggedModelOutput, Run
+from mlflow.entities import LoggedModel, LoggedModelInput, LoggedModelOutput, Run
+from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from segtrial.errors import FileError, InputError
@@ -53,7 +54,7 @@ def add_version(store: Store, name: str, run_id: str) -> None:
 def add_output(store: Store, name: str, run_id: str, folder: Path) -> None:
     """Make an MLflow model folder the run's logged model, which fills MLflow's Models column and page."""
     client = store.client
-    if _logged_models(run := client.get_run(run_id)):
+    if live_logged_models(store, run := client.get_run(run_id)):
         return
     # MLflow allows fewer characters here than in the registry.
     model = client.create_logged_model(
@@ -73,12 +74,20 @@ def add_input(store: Store, run_id: str, uri: str) -> None:
     with suppress(MlflowException):
         if parts := re.fullmatch(_MODELS_URI, uri):
             source = store.client.get_model_version(parts[1], _version(store, *parts.groups())).run_id
-            models = _logged_models(store.client.get_run(source)) if source else []
-            store.client.log_inputs(run_id, models=[LoggedModelInput(model_id) for model_id in models])
+            models = live_logged_models(store, store.client.get_run(source)) if source else []
+            store.client.log_inputs(run_id, models=[LoggedModelInput(model.model_id) for model in models])
 
 
-def _logged_models(run: Run) -> list[str]:
-    return [each.model_id for each in run.outputs.model_outputs] if run.outputs else []
+def live_logged_models(store: Store, run: Run) -> list[LoggedModel]:
+    """Those of the run's logged models that were not deleted."""
+    found = []
+    for each in run.outputs.model_outputs if run.outputs else ():
+        try:
+            found.append(store.client.get_logged_model(each.model_id))
+        except MlflowException as error:
+            if not is_missing(error):
+                raise
+    return found
 
 
 def model_facts(run: Run) -> dict[str, str]:
@@ -99,6 +108,17 @@ def find_version(store: Store, name: str, run_id: str) -> str | None:
     # Only the run id goes into the filter, since a name may hold quotes.
     versions = store.client.search_model_versions(f"run_id = '{run_id}'")
     return next((str(version.version) for version in versions if version.name == name), None)
+
+
+def find_model_version(store: Store, uri: str) -> ModelVersion:
+    if not (parts := re.fullmatch(_MODELS_URI, uri)):
+        raise InputError(f"{uri} names no version in the registry. Give models:/NAME/VERSION, or a run's id.")
+    try:
+        return store.client.get_model_version(parts[1], _version(store, *parts.groups()))
+    except MlflowException as error:
+        if not is_missing(error):
+            raise
+        raise MissingModel(f"{uri} is not a model in {without_passwords(store.uri)}. See `segtrial models`.") from error
 
 
 def locate_model(store: Store, uri: str) -> str:

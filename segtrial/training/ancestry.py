@@ -105,7 +105,7 @@ def card_after_ancestor(ancestor: ModelCard, card: ModelCard, takes_weights: boo
 def kinds_after(earlier: ModelCard, kinds: Sequence[LabelKind], labels: LabelEncoding) -> tuple[LabelKind, ...]:
     """Settle the undecided labels that an earlier model found to be organs."""
     organs = [] if earlier.organs_assumed else earlier.class_indices(earlier.organs)
-    pairs = zip(kinds, matching_classes(earlier.labels, labels)[1:], strict=True)
+    pairs = zip(kinds, matching_classes(earlier.labels, labels)[1 : 1 + len(labels)], strict=True)
     return tuple(as_known_organ(kind) if kind.undecided and index in organs else kind for kind, index in pairs)
 
 
@@ -171,7 +171,10 @@ def matching_classes(old: LabelEncoding, new: LabelEncoding) -> list[int | None]
                 return index
         return None
 
-    return [0, *map(match, new)]
+    classes = [0, *map(match, new)]
+    own = {label.value: old[index - 1].value for label, index in zip(new, classes[1:], strict=True) if index}
+    overlaps = {frozenset(members): index for index, members in enumerate(old.members)}
+    return classes + [overlaps.get(frozenset(own.get(value, 0) for value in members)) for members in new.overlaps]
 
 
 def _inherited_ct_window(old: CtWindow | None, new: CtWindow | None, new_labels: bool) -> CtWindow | None:

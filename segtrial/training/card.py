@@ -60,7 +60,7 @@ def _require_foreground(labelled: Sequence[PreparedCase], labels: LabelEncoding)
             "The labelled training cases hold no foreground at the planned spacing. "
             "Raise --labelled, try another --seed, or set a finer spacing."
         )
-    if absent := [label.name for index, label in enumerate(labels, start=1) if index not in present]:
+    if absent := [label.name for label in labels if present.isdisjoint(labels.classes_of([label.value]))]:
         logger.warning("No labelled training case holds %s, which the model therefore cannot learn.", quoted(absent))
 
 

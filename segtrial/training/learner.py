@@ -1,6 +1,7 @@
 """A training step of a segmentation network, with the run's method and loss."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -54,14 +55,16 @@ class Learner(BaseLearner):
         )
         builder = find_network(self._card.plan.network.name)
         student, teacher = checked_logits(builder, self.student, True), checked_logits(builder, self.teacher, False)
+        labels = self._card.labels
         context = Context(
             student=student,
             teacher=lambda images: tf.stop_gradient(teacher(images)),
             progress=progress,
-            classes=self._card.labels.classes,
+            classes=labels.classes,
             unlabelled_weight=self._recipe.request.unlabelled_weight,
             loss=checked_losses(find("loss", self._recipe.loss)),
             absent_lesions=self._card.sometimes_absent_lesions() if self._recipe.loss == Settings().loss else (),
+            members=replace(labels, regions=()).membership > 0 if labels.overlaps else None,
         )
         # The teacher has drawn no masks yet, or the locator has placed no box that it is sure of.
         lacks_patches = (self._method.unlabelled or self._method.whole_masks) and not group.views.shape[1]

@@ -1,5 +1,7 @@
 """Losses on (batch, x, y, z, classes) logits. Each is fused by XLA, as it works at full resolution."""
 
+import numpy as np
+
 from segtrial.networks.runtime import fused, tf
 from segtrial.networks.softmax import classes_first, log_softmax, softmax
 from segtrial.plugins import catalogue
@@ -10,6 +12,7 @@ _LOG_DICE_WEIGHT = 0.15
 """The weight of -log(Dice), which is added to 1 - Dice. Used alone, it slows the first hundred steps."""
 _FALSE_LESION_WEIGHT = 0.05
 _LEAST_FOREGROUND = 0.002
+_LEAST_PROBABILITY = 1e-20
 _MASKED_LOGIT = -1e4
 """A logit whose probability is 0, and whose product with a target of 0 is still finite."""
 
@@ -90,6 +93,19 @@ def with_undrawn_as_background(logits: tf.Tensor, classes: tf.Tensor, undrawn: t
     is_background = tf.range(logits.shape[-1]) == 0
     merged = tf.reduce_logsumexp(tf.where(hidden | is_background, logits, _MASKED_LOGIT), -1, keepdims=True)
     return tf.where(is_background, merged, tf.where(hidden, _MASKED_LOGIT, logits))
+
+
+def without_undrawn_overlaps(logits: tf.Tensor, undrawn: tf.Tensor, members: np.ndarray) -> tf.Tensor:
+    """Merge each overlap's logit into that of the class which its drawn labels alone would give.
+
+    A mask that lacks a label cannot say whether that overlaps the others. `members` is (classes, labels) booleans.
+    """
+    visible = members & ~undrawn[:, None, 1 : 1 + members.shape[1]]
+    # The background is left to `with_undrawn_as_background`.
+    looks_like = tf.reduce_all(visible[:, :, None] == members, -1) & members.any(axis=1)
+    looks_like |= tf.eye(len(members), dtype=tf.bool) & ~tf.reduce_any(looks_like, -1, keepdims=True)
+    merged = tf.einsum("bxyzc,bcd->bxyzd", softmax(logits), tf.cast(looks_like, tf.float32))
+    return tf.math.log(tf.maximum(merged, _LEAST_PROBABILITY))
 
 
 def pseudo_labels_from(logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:

@@ -76,7 +76,12 @@ def _settled(prepared: PreparedRun, segmenter: Segmenter, scans: Sequence[Prepar
     for case in scans:
         classes = segmenter.raw_classes(case.image(), case.facts.image)
         for index, found in predicted.items():
-            found.append(Occurrence.of(_largest_piece(classes == index), case.facts.image.spacing))
+            found.append(
+                Occurrence.of(
+                    _largest_piece(np.isin(classes, segmenter.card.class_indices([kinds[index - 1].label]))),
+                    case.facts.image.spacing,
+                )
+            )
     drawn = occurrences(prepared.data.split.labelled, prepared.data.labels, prepared.workspace)
     return tuple(
         with_predictions(each, drawn[each.label], predicted[index]) if each.undecided else each

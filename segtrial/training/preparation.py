@@ -34,7 +34,7 @@ def prepare_run(
     """
     cache = Cache(workspace, recipe.plan.resampling, data.labels)
     cache.prepare(cases_to_prepare(data.split, recipe.method), progress)
-    old = SavedModel.read(ancestor).card if ancestor else None
+    old = SavedModel.read(ancestor).members()[0].card if ancestor else None
     if card is None:
         card = make_card(recipe, data, cache)
         if old:

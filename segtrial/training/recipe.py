@@ -5,6 +5,7 @@ import logging
 from segtrial.data.channels import require_same_channels
 from segtrial.data.labels import LabelEncoding, choose_labels
 from segtrial.data.organs import label_kinds
+from segtrial.data.overlaps import with_overlaps
 from segtrial.data.splits import Split, split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
@@ -124,7 +125,7 @@ def checked_labels(survey: Survey, settings: Settings) -> LabelEncoding:
     values = [label.value for label in labels]
     if unknown := sorted(set(settings.keep_largest or ()) - set(values)):
         raise InputError(f"keep_largest names {unknown}, but the labels' values are {values}.")
-    return labels
+    return with_overlaps(labels, survey.cases)
 
 
 def point_out_unused_scans(recipe: Recipe, split: Split) -> None:

@@ -150,8 +150,10 @@ class PreparedRun:
     warnings: tuple[str, ...] = ()
 
     def starting_model(self) -> SavedModel | None:
-        """The ancestor, if the run takes its weights."""
-        return SavedModel.read(self.ancestor) if self.ancestor and self.recipe.request.start_with == "weights" else None
+        """The ancestor, if the run takes its weights. Of an ensemble, it takes the first network's."""
+        if not self.ancestor or self.recipe.request.start_with != "weights":
+            return None
+        return SavedModel.read(self.ancestor).members()[0]
 
     def cached(self, cases: Sequence[CaseFacts], stage: int = -1) -> list[PreparedCase]:
         """The cases on a stage's grid. Any that `clean` has removed since are prepared again."""

@@ -28,6 +28,7 @@ from segtrial.storage.workspace import Workspace
 from segtrial.system import processes
 from segtrial.tracking.store import Store, database_uri
 from tests.processes import FINAL, SEGTRIAL, PrefectApi, artifacts_of, eventually, program, started
+from tests.reports import assert_readable
 from tests.support import TINY_PAIRS, assert_exit, for_blobs, tiny, write_cases
 
 HOSTILE = "<script>alert(1)<{x}$"
@@ -57,7 +58,7 @@ def test_compare_is_a_parent_with_a_fair_child_for_each_method(compared, prefect
     assert (result.matched_by, [each.verdict for each in result.verdicts]) == ("steps", ["no verdict"] * 3)
     parent = client.get_run(result.run_id).data
     assert "Only 2 case(s)" in runs[0].tags["segtrial.warnings"]
-    assert "All runs: Only 2 case(s)" in parent.tags["segtrial.warnings"]
+    assert "Only 2 case(s)" in parent.tags["segtrial.warnings"]
     flow_run = {"any_": [parent.tags["prefect.flow_run_id"]]}
     found = httpx.post(f"{prefect_api}/artifacts/filter", json={"artifacts": {"flow_run_id": flow_run}}).json()
     tasks = httpx.post(f"{prefect_api}/task_runs/filter", json={"flow_runs": {"id": flow_run}}).json()
@@ -98,7 +99,13 @@ def test_the_report_has_what_a_paper_needs(compared):
         assert [row[key] for key in ("Labelled scans", "Cases", "Dice", "SD, cases")] == expected
     page = compared.result.report.read_text()
     named = re.findall(r"(?:tables|figures)/[\w-]+\.(?:csv|tex|svg|png)", page)
-    assert "figures/dice-1.svg" in named
+    # With one number of labelled scans and one epoch, these two would be plots of single points.
+    assert {"figures/boxes-1.svg", "figures/dice-1.svg", "figures/learning-curves-1.svg"} & {*named} == {
+        "figures/boxes-1.svg"
+    }
+    assert [row["Unlabelled scans"] for row in methods] == ["0", "8", "8", "8"]
+    assert "Training by Mean Teacher [2] used 2 labelled and 8 unlabelled scans" in page
+    assert assert_readable(compared.result.report).startswith("SEGTRIAL_THREADS=")
     assert all((folder / name).exists() for name in named)
     assert not re.search(r"-0\.0+\b| download=", page)
 
@@ -113,7 +120,6 @@ def test_a_result_is_short_in_a_script_and_a_table_in_a_notebook(compared):
 
 
 def test_another_split_is_another_comparison_and_the_default_budget_is_kept(data, workspace, stand_in, monkeypatch):
-    monkeypatch.setattr("segtrial.tasks.compare.in_process_with_retry", lambda name, run, *args: run(*args))
     file, results = write_cases(data, 4) / "cases.csv", []
     for held_out in (0, 1):
         rows = [f"images/case{n}.nii.gz,labels/case{n}.nii.gz,{'val' if n == held_out else 'train'}" for n in range(4)]
@@ -181,7 +187,7 @@ def test_the_first_variant_stays_the_measure_and_unequal_hardware_is_flagged(com
     varied = summary.model_copy(update={"runs": runs, "variants": ("a", "b")})
     assert [(each.variant, each.against) for each in varied.contrasts()] == [("b", "a")]
     assert not any("unequal hardware" in text for text in varied.warnings())
-    assert "unequal hardware: a; b" in varied.model_copy(update={"matched_by": "wall time"}).warnings()[0]
+    assert "unequal hardware: a; b" in varied.model_copy(update={"matched_by": "wall time"}).warnings()[1]
 
 
 def test_a_failed_run_loses_no_other_and_an_added_seed_trains_only_itself(

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from segtrial.data.cases import Case
 from segtrial.data.layouts import find_cases
 from segtrial.data.splits import split_cases
 from segtrial.data.survey import survey_data
@@ -13,8 +12,8 @@ from segtrial.settings import Reading, Settings
 from tests.support import blob, messages, save, write_cases
 
 
-def read(data, workspace, labels=None, corrected=(), **reading):
-    return survey_data(find_cases(data, Reading(**reading), labels=labels, corrected=corrected), workspace)
+def read(data, workspace, labels=None, **reading):
+    return survey_data(find_cases(data, Reading(**reading), labels=labels), workspace)
 
 
 def test_a_setting_or_a_case_list_can_say_that_the_empty_slices_are_background(data, workspace):
@@ -97,18 +96,6 @@ def test_an_empty_mask_among_organs_is_no_mask(data, workspace):
     assert (len(survey.cases), len(survey.labelled)) == (21, 20)
     assert "case0.nii.gz: is empty where other masks hold an organ" in messages(survey.warnings)
     assert len(read(data, workspace, organs=()).labelled) == 21
-
-
-def test_a_label_that_was_added_later_is_unknown_in_corrected_masks(data, workspace, tmp_path):
-    corrected = []
-    for seed, (name, known, values) in enumerate(
-        [("old", (1,), (1,)), ("new", (1, 2), (1,)), ("redrawn", (1,), (1, 2))]
-    ):
-        image, mask = blob(10 + seed, values=values)
-        files = save(tmp_path / "in" / f"{name}.nii", image), save(tmp_path / "out" / f"{name}.nii", mask)
-        corrected.append(Case(name=name, images=files[:1], label=files[1], predicted_labels=known))
-    survey = read(write_cases(data, 2, values=(1, 2)), workspace, corrected=corrected)
-    assert {case.name: case.mask.drawn for case in survey.cases if case.mask.partial} == {"old": (1,)}
 
 
 def test_test_scans_are_used_only_on_request(data, workspace):

@@ -15,6 +15,7 @@ from scipy.spatial.transform import Rotation
 from segtrial import api, library
 from segtrial.data.cases import Case, Dataset
 from segtrial.data.facts import cached_mask
+from segtrial.data.layers import holds
 from segtrial.data.layouts import find_cases
 from segtrial.data.masks import read_case_mask
 from segtrial.data.scans import read_image, read_mask
@@ -22,7 +23,7 @@ from segtrial.data.segments import with_segments
 from segtrial.errors import FileError
 from segtrial.prediction.predict import predict_files
 from tests.formats import LPS, box_outlines, save_itk, save_rtstruct, save_seg, save_series, save_slicer
-from tests.support import blob, for_blobs, messages, save, set_up, survey, thresholding, write_cases
+from tests.support import assert_same_arrays, blob, for_blobs, messages, save, set_up, survey, thresholding, write_cases
 
 IMAGE, MASK = blob(values=(1, 2))
 AFFINE = np.array([[1.5, 0, 0, 10], [0, 2, 0, -20], [0, 0, 3, 30], [0, 0, 0, 1]])
@@ -32,7 +33,7 @@ NAMES = {1: "gland", 2: "lésion"}
 def named_mask(path, scan, *order):
     case = Case(name="a", images=(), label=path)
     found = with_segments(Dataset(source=path, cases=(case,)), order)
-    return read_case_mask(found.cases[0], scan.canvas)[0].values, found.label_names
+    return read_case_mask(found.cases[0], scan.canvas)[0].layers, found.label_names
 
 
 def randomly_stored(rng, affine):
@@ -117,8 +118,9 @@ def test_outputs_have_names_and_an_edited_one_is_kept(model, tmp_path):
     assert (named_mask(written, scan)[1], len(edited.GetMetaData("Segment0_Color").split())) == ({255: "<b>Drüse\\"}, 3)
     edited[0, 0, 0] = 255
     sitk.WriteImage(edited, str(written))
-    with pytest.raises(FileError, match="not an untouched prediction"):
-        predict_files([model], tmp_path / "in", tmp_path / "out", format="seg.nrrd")
+    saved = written.read_bytes()
+    predict_files([model], tmp_path / "in", tmp_path / "out", format="seg.nrrd")
+    assert written.read_bytes() == saved
     refused = predict_files([model], tmp_path / "in", tmp_path / "out", format="dicom-seg")
     assert "is no DICOM series" in messages(refused.errors)
 
@@ -192,15 +194,15 @@ def test_a_mask_of_another_series_is_an_error(data, workspace, tmp_path):
     assert "b.dcm: refers to a series that is not in" in text
 
 
-def test_contours_may_have_holes_and_overlaps_need_an_order(tmp_path):
+def test_contours_may_have_holes_and_may_overlap(tmp_path):
     series, body, hole = save_series(tmp_path / "a", IMAGE, AFFINE), *np.zeros((2, *MASK.shape), bool)
     body[1:11, 1:9, 1:7], hole[8:10, 3:5, 2:4] = True, True
     outlines = {"gland": box_outlines(MASK == 1), "BODY": box_outlines(hole) + box_outlines(body)}
     drawn, scan = save_rtstruct(tmp_path / "b.dcm", series, AFFINE, outlines), read_image([tmp_path / "a"])
-    with pytest.raises(FileError, match=r'overlapping segments.*segments=\["BODY", "gland"\]'):
-        named_mask(drawn, scan)
-    for order in (("body", "gland"), ("*", "gland")):
-        np.testing.assert_array_equal(named_mask(drawn, scan, *order)[0], (body & ~hole) * 1 + (MASK == 1))
+    for order in ((), ("body", "gland"), ("*", "gland"), ("gland", "body")):
+        mask, names = named_mask(drawn, scan, *order)
+        whole = {name.lower(): holds(mask, [value]) for value, name in names.items()}
+        assert_same_arrays(whole, {"body": body & ~hole, "gland": MASK == 1})
     assert named_mask(drawn, scan, "gland")[1] == {1: "gland"}
 
 
@@ -261,12 +263,12 @@ def test_the_public_seg_equals_its_twin(real_data):
     twins = {path.stem: read_mask(path, scan).voxels for path in folder.glob("*.nrrd")}
     assert (len(twins), all(twin.any() for twin in twins.values())) == (5, True)
     np.testing.assert_array_equal(named_mask(folder / "liver.dcm", scan)[0], twins["liver_seg"])
-    with pytest.raises(FileError, match="overlapping segments"):
-        named_mask(folder / "partial_overlaps.dcm", scan)
+    together, names = named_mask(folder / "partial_overlaps.dcm", scan)
     parts = [twins[f"partial_overlaps-{number}"] for number in (1, 2, 3)]
     for value, name in enumerate(("GREEN", "ORANGE", "PURPLE", "LIGHT_BLUE", "DARK_BLUE"), start=1):
         alone = named_mask(folder / "partial_overlaps.dcm", scan, name)[0]
         np.testing.assert_array_equal(alone, np.any([part == value for part in parts], axis=0))
+        np.testing.assert_array_equal(holds(together, [key for key in names if names[key] == name]), alone)
 
 
 def test_the_other_public_files_are_read_or_refused_for_a_reason(real_data):
@@ -280,9 +282,9 @@ def test_the_other_public_files_are_read_or_refused_for_a_reason(real_data):
     folder = real_data / "formats" / "slicer_nrrd"
     mask, names = named_mask(folder / "Segmentation.seg.nrrd", scan := read_image([folder / "CTChest4.nrrd"]))
     assert (names[1], len(names), scan.voxels[mask == 1].mean() > 100) == ("ribs", 7, True)
-    with pytest.raises(FileError, match="overlapping sphere"):
-        named_mask(folder / "SegmentationOverlapping.seg.nrrd", scan)
-    assert named_mask(folder / "SegmentationOverlapping.seg.nrrd", scan, "*", "overlapping sphere")[0].max() == 8
+    layered, more = named_mask(folder / "SegmentationOverlapping.seg.nrrd", scan)
+    assert (layered.ndim, len(more)) == (4, 8)
+    np.testing.assert_array_equal(holds(layered, [key for key in more if more[key] == "ribs"]), mask == 1)
 
     folder = real_data / "formats" / "totalseg_ct_dicom"
     scan = read_image([folder / "example_ct_dicom"])

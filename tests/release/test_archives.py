@@ -160,7 +160,10 @@ def test_a_scheduled_model_stays_unchanged_until_another_mask_is_corrected(prefe
     same = night()
     assert (same.decision, same.champion_version, same.skipped) == ("unchanged", last["champion_version"], ())
     assert same.reason.startswith("The data, split, settings and champion are those of the last attempt")
-    assert {path: path.read_bytes() for path in tmp_path.glob("outgoing/*.nii.gz")} == masks
+    # The waiting mask was an earlier champion's, so it is drawn again. Its old version is kept.
+    changed = {path.name: content for path, content in masks.items() if path.read_bytes() != content}
+    assert set(changed) <= {"phantom_9.nii.gz"}
+    assert set(changed.values()) <= {path.read_bytes() for path in tmp_path.glob("outgoing/.review/**/*.nii.gz")}
 
     shutil.copy(tmp_path / "drawn" / "phantom_9.nii.gz", tmp_path / "outgoing")
     assert cases(night().challenger.model_dump()) == 10

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 from contextlib import contextmanager
+from dataclasses import replace
 
 import httpx
 import nibabel as nib
@@ -12,9 +13,12 @@ from playwright.sync_api import expect
 from scipy.spatial.transform import Rotation
 
 from segtrial import api
+from segtrial.data.layers import holds
+from segtrial.data.scans import read_image
+from segtrial.prediction.saved_masks import read_by_name
 from segtrial.settings import Retraining
 from tests.processes import SEGTRIAL, browser_page, started
-from tests.review.support import USUAL, edited, patient, predict, scan, states
+from tests.review.support import USUAL, edited, named, patient, predict, scan, states
 from tests.support import blob, for_blobs, load, save, write_cases
 
 
@@ -216,3 +220,26 @@ def test_a_mask_is_never_shown_on_another_scan(model, data, out, workspace):
         assert (
             httpx.post(f"{served.url}api/{ticket}/decision", json={"verdict": "accept", "by": "x"}).status_code == 404
         )
+
+
+def test_structures_that_overlap_are_corrected_one_at_a_time(two_labels, workspace, tmp_path, out):
+    labels = replace(two_labels.card.labels, overlaps=((3, 7),))
+    both = named(two_labels.card.model_copy(update={"labels": labels}), "both")
+    both.predictor = lambda windows: np.eye(4, dtype=np.float32)[3 * (windows[..., 0] > 0.5)]
+    [path] = predict(both, source := save(tmp_path / "a.nii.gz", scan(USUAL)), out, workspace).outputs
+    with opened(out) as page:
+        shows(page, "a")
+        page.locator("#brush").fill("1")
+        page.locator("#brush").blur()
+        expect(page.get_by_role("button", name="Axial 3/8")).to_be_visible()
+        for keys, across, up in (("2e", 2, 3), ("2b", 8, 8), ("1b", 8, 8), ("2b", 9, 8)):
+            for key in keys:
+                page.keyboard.press(key)
+            page.mouse.click(*pixel(page, "Axial", across, up))
+        page.keyboard.press("a")
+        expect(page.locator("#last-text")).to_have_text("a: corrected")
+    duct, gland = scan(USUAL) > 100, scan(USUAL) > 100
+    gland[2, 3, 2], gland[8:10, 8, 2], duct[8, 8, 2] = False, True, True
+    mask, _ = read_by_name(path, read_image([source]).canvas, labels.names)
+    for value, expected in ((3, duct), (7, gland)):
+        np.testing.assert_array_equal(holds(mask, [value]), expected)

@@ -318,3 +318,11 @@ def test_no_sequence_of_events_loses_a_persons_mask_or_gives_it_to_another_scan(
     assert made.keys() <= kept
     present = [whose(load(each.scans[0])) for each in records if not each.is_removed and each.is_of(each.scans)]
     assert sorted(present) == sorted(whose(load(path)) for path in lab.incoming.rglob("*.nii"))
+
+
+def test_a_label_that_was_added_later_is_unknown_in_masks_that_were_corrected_before(lab):
+    arrive(lab, "old", "redrawn")
+    correct(lab, "old")
+    correct(lab, "redrawn", 2)
+    write_cases(lab.data, 5, values=(1, 2))
+    assert {case.name: case.mask.drawn for case in lab.night().trained} == {"old": (1,), "redrawn": None}

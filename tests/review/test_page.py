@@ -5,6 +5,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 
+from segtrial import api
 from segtrial.data.labels import Label, LabelEncoding, Region
 from segtrial.data.splits import split_cases
 from segtrial.inference.confidence import Certainty
@@ -123,3 +124,11 @@ def test_the_page_needs_nothing_else_and_names_stay_text(model, data, tmp_path, 
         page.check("#flagged")
         assert page.locator("article:visible h2").all_text_contents() == ["<script>"]
         assert events == []
+
+
+def test_score_keeps_the_names_of_the_models_labels(two_labels, workspace, tmp_path, out):
+    predict(two_labels, save(tmp_path / "a.nii.gz", scan(USUAL)), out, workspace)
+    save(tmp_path / "references" / "a.nii.gz", np.uint8(7) * (scan(USUAL) > 100))
+    assert [(label.name, label.metrics["dice"]) for label in api.score(out, tmp_path / "references").labels] == [
+        ("gland", 1)
+    ]

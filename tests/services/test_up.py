@@ -38,7 +38,16 @@ class TestRunningService:
     def test_every_form_needs_only_the_data(self, service):
         deployments = service.prefect.deployments()
         registration = {f"registration-{name}" for name in ("train", "validate", "apply")}
-        assert set(deployments) == {"train", "compare", "validate", "tune", "predict", "retrain", *registration}
+        assert set(deployments) == {
+            "train",
+            "crossval",
+            "compare",
+            "validate",
+            "tune",
+            "predict",
+            "retrain",
+            *registration,
+        }
         needs = {"registration-validate": ["data", "model"], "registration-apply": ["model", "moving", "fixed"]}
         for deployment in deployments.values():
             schema = deployment["parameter_openapi_schema"]

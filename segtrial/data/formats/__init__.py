@@ -52,7 +52,7 @@ SLICER = Format(r"\.seg\.(?:nrrd|nhdr)", rb"NRRD")
 NRRD = Format(r"\.(?:nrrd|nhdr)", rb"NRRD")
 MHA = Format(r"\.(?:mha|mhd)", rb"ObjectType|NDims")
 # Old files lack the preamble, and start with a tag of group 2 or 8.
-DICOM = Format(r"(?:\.seg)?\.(?:dcm|dicom|ima)", rb".{128}DICM|[\x02\x08]\0[\0\x01\x05\x08\x12\x16]\0")
+DICOM = Format(r"(?:\.seg|\.rtstruct)?\.(?:dcm|dicom|ima)", rb".{128}DICM|[\x02\x08]\0[\0\x01\x05\x08\x12\x16]\0")
 FORMATS = (NIFTI, SLICER, NRRD, MHA, DICOM)
 _NOT_DICOM = (".json", ".txt", ".csv", ".xml", ".raw", ".zraw", ".img", ".gz", ".png", ".jpg", ".pdf", "dicomdir")
 _NAMES = {each: re.compile(f"(.+?)({each.ending})", re.IGNORECASE | re.DOTALL) for each in FORMATS}
@@ -94,6 +94,11 @@ def could_be_dicom(path: Path) -> bool:
 
 def read_volume(path: Path) -> Volume:
     return format_of(path).module.read(path)
+
+
+def holds_overlaps(path: Path) -> bool:
+    """Whether a voxel can be in several structures in a mask of this name."""
+    return format_by_name(path) in (SLICER, DICOM)
 
 
 def signature_of(path: Path) -> Signature | None:

@@ -6,6 +6,7 @@ to import, so each function imports its own.
 
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 
 from segtrial.data.canvas import Canvas, Piece
 from segtrial.data.formats.dicom_index import MASK_KINDS, files_of, summary
@@ -48,20 +49,21 @@ def own_grid(path: Path) -> Grid | None:
 
 
 def write(path: Path, output: Output) -> None:
-    from segtrial.data.formats import dicom_seg
-
-    dicom_seg.write(path, output)
+    _writer("RTSTRUCT" if path.name.endswith(".rtstruct.dcm") else "SEG").write(path, output)
 
 
 def signature(path: Path) -> Signature | None:
     try:
-        if summary(path).kind != "SEG":
-            return None
+        kind = summary(path).kind
     except FileError:
         return None
-    from segtrial.data.formats import dicom_seg
+    return _writer(kind).signature(path) if kind in MASK_KINDS else None
 
-    return dicom_seg.signature(path)
+
+def _writer(kind: str) -> ModuleType:
+    from segtrial.data.formats import dicom_rtstruct_writer, dicom_seg
+
+    return dicom_seg if kind == "SEG" else dicom_rtstruct_writer
 
 
 def is_mask(path: Path) -> bool:

@@ -2,8 +2,11 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from segtrial.data.canvas import Canvas, Piece
 from segtrial.data.formats import itk
@@ -50,6 +53,7 @@ def pieces(path: Path, canvas: Canvas) -> Iterator[Piece]:
 
 def write(path: Path, output: Output) -> None:
     names = {value: " ".join(name.split()) for value, name in output.names.items()}
+    voxels, layers = _in_layers(output)
     fields = {
         _NAMES_KEY: names_checksum(names.values()),
         "Segmentation_MasterRepresentation": "Binary labelmap",
@@ -61,12 +65,26 @@ def write(path: Path, output: Output) -> None:
             "ID": f"Segment_{value}",
             "Name": name,
             "LabelValue": str(value),
-            "Layer": "0",
+            "Layer": str(layers[value]),
             "Color": " ".join(f"{part:.4f}" for part in colour(index)),
             "Extent": " ".join(f"0 {size - 1}" for size in output.voxels.shape),
         }
         fields |= {f"Segment{index}_{key}": text for key, text in own.items()}
-    itk.write(path, output, fields)
+    itk.write(path, replace(output, voxels=voxels), fields)
+
+
+def _in_layers(output: Output) -> tuple[np.ndarray, dict[int, int]]:
+    """The file's voxels, and each value's layer. Slicer keeps a segment whole in one layer, the first that has room."""
+    if output.layers is None:
+        return output.voxels, dict.fromkeys(output.names, 0)
+    layers, places = list[np.ndarray](), {}
+    for value in output.names:
+        inside = output.of(value)
+        places[value] = next((index for index, layer in enumerate(layers) if not layer[inside].any()), len(layers))
+        if places[value] == len(layers):
+            layers.append(np.zeros_like(output.voxels))
+        layers[places[value]][inside] = value
+    return np.stack(layers, axis=-1), places
 
 
 def signature(path: Path) -> Signature | None:

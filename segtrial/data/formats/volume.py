@@ -11,7 +11,10 @@ import numpy as np
 from isal import isal_zlib
 
 from segtrial.data.geometry import Grid
+from segtrial.data.layers import holds
 from segtrial.errors import FileError
+from segtrial.settings import Code
+from segtrial.settings.types import Frozen
 from segtrial.storage.records import digest
 from segtrial.text import format_size
 
@@ -51,6 +54,14 @@ class Volume:
     series: Series | None = None
 
 
+class Coding(Frozen):
+    """What DICOM can say of a mask's labels besides their names."""
+
+    codes: dict[int, Code] = {}
+    organs: tuple[int, ...] = ()
+    """Both go by the labels' values."""
+
+
 @dataclass(frozen=True)
 class Output:
     """(i, j, k) or (i, j, k, classes) voxels to be written on the grid of a scan, in its order of storage."""
@@ -64,6 +75,13 @@ class Output:
     series: Series | None = None
     edited: bool = False
     """A person changed the prediction that `origin` names."""
+    layers: np.ndarray | None = None
+    """The whole mask, of which `voxels` is the first layer, for a format in which structures can overlap."""
+    coding: Coding = field(default_factory=Coding)
+
+    def of(self, value: int) -> np.ndarray:
+        """(i, j, k) booleans: the whole structure of this value."""
+        return holds(self.voxels if self.layers is None else self.layers, [value])
 
 
 class Signature(NamedTuple):
@@ -124,6 +142,11 @@ def signature_in(text: str, voxels: np.ndarray) -> Signature | None:
         return None
     origin = text.removeprefix(SIGNATURE).strip().partition(" ")[2]
     return Signature(origin, is_intact=text.startswith(signed(voxels)))
+
+
+def dicom_text(name: str) -> str:
+    """DICOM allows a name 64 bytes, and takes a backslash for the start of another value."""
+    return " ".join(name.replace("\\", "/").split()).encode()[:64].decode(errors="ignore").strip()
 
 
 def names_checksum(names: Iterable[str]) -> str:

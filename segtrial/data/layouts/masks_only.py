@@ -25,14 +25,15 @@ def pair_masks(
     index: Index,
     reading: Reading,
     labels: Mapping[str, Sequence[int]] | None = None,
+    known: Mapping[int, str] | None = None,
 ) -> tuple[list[tuple[Case, Case]], Dataset]:
     """(prediction, reference) pairs, and the references as a data set with the findings of both sides."""
     ours, theirs, order = _listing(predictions), _listing(references), reading.segments
     if is_list := references.suffix.lower() in (".csv", ".tsv"):
-        data = find_cases(references, reading, labels=labels)
+        data = find_cases(references, reading, known, labels)
     else:
-        data = _with_scans(references, theirs, reading) or with_unknowns(
-            _alone(references, theirs, index, order), reading, {}
+        data = _with_scans(references, theirs, reading, known) or with_unknowns(
+            _alone(references, theirs, index, order, known), reading, {}
         )
     cases = {Item((case.label,), (), case.name): case for case in data.cases if case.label}
     predicted, unused = _without_copies(ours.items)
@@ -62,7 +63,9 @@ def pair_masks(
     return sorted(pairs, key=lambda each: each[1].name), data.model_copy(update=changes)
 
 
-def _with_scans(references: Path, listing: Listing, reading: Reading) -> Dataset | None:
+def _with_scans(
+    references: Path, listing: Listing, reading: Reading, known: Mapping[int, str] | None
+) -> Dataset | None:
     """Read the references as training would, if they lie in a data folder, so that segments get the same values."""
     references = references.resolve()
     if not references.is_dir():
@@ -71,7 +74,7 @@ def _with_scans(references: Path, listing: Listing, reading: Reading) -> Dataset
     if not in_labels and not 0 < len(masks_by_name(listing.items)) < len(listing.items):
         return None
     try:
-        data = find_cases(references.parent if in_labels else references, reading)
+        data = find_cases(references.parent if in_labels else references, reading, known)
     except FileError:
         if in_labels:
             return None  # The rest of that data is not needed here.
@@ -83,7 +86,9 @@ def _with_scans(references: Path, listing: Listing, reading: Reading) -> Dataset
     return data.model_copy(update={"cases": cases, "errors": errors, "warnings": ()})
 
 
-def _alone(references: Path, listing: Listing, index: Index, order: Sequence[str]) -> Dataset:
+def _alone(
+    references: Path, listing: Listing, index: Index, order: Sequence[str], known: Mapping[int, str] | None
+) -> Dataset:
     names = case_names([[item] for item in listing.items])
     dataset = Dataset(
         source=references,
@@ -95,7 +100,7 @@ def _alone(references: Path, listing: Listing, index: Index, order: Sequence[str
         errors=tuple(listing.errors),
         warnings=tuple(listing.unused),
     )
-    return with_segments(dataset, order)
+    return with_segments(dataset, order, known)
 
 
 def _without_copies(items: list[Item]) -> tuple[list[Item], list[Finding]]:

@@ -55,7 +55,7 @@ async function open(key) {
     if (!record.ticket) throw new Error(record.note);
     const [volume, classes] = await Promise.all([json(`${found.ticket}/volume`), bytes(`${found.ticket}/classes`)]);
     if (own !== opening) return;
-    await view.open(volume, new Mask(new Uint8Array(classes), volume.shape), new Slices(found.ticket));
+    await view.open(volume, new Mask(new Uint8Array(classes), volume), new Slices(found.ticket));
     if (own !== opening) return;
     $("cover").textContent = "";
     readAhead(queue.nextWaiting(key));
@@ -100,7 +100,7 @@ async function decide(path, body, stay) {
 }
 
 function accept() {
-  if (!$("accept").disabled) decide("decision", { verdict: "accept", runs: view.mask.runs(), ...signature() });
+  if (!$("accept").disabled) decide("decision", { verdict: "accept", ...view.mask.edits(), ...signature() });
 }
 
 function reject() {
@@ -130,7 +130,7 @@ async function download(event) {
   const isEarlier = event !== undefined;
   const path = `${isEarlier ? ticket.replace(/\d+$/, event + 1) : ticket}/download`;
   try {
-    const file = await (await request(path, { runs: isEarlier ? [] : (view.mask?.runs() ?? []) })).blob();
+    const file = await (await request(path, (!isEarlier && view.mask?.edits()) || {})).blob();
     const link = element("a", { href: URL.createObjectURL(file), download: file.type.endsWith("zip") ? `${name}.zip` : name });
     link.click();
     setTimeout(() => URL.revokeObjectURL(link.href), 60_000);

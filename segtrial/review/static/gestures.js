@@ -50,7 +50,7 @@ export function listen(plane, view) {
     const wasDown = pointers.delete(event.pointerId);
     if (!wasDown || !isReady() || event.type !== "pointerup" || tool !== "remove") return;
     const voxel = plane.pointAt(place(event)).map(Math.floor);
-    if (view.holds(voxel)) view.mask.removePiece(voxel);
+    if (view.holds(voxel)) view.mask.removePiece(voxel, view.label);
     view.changed();
   };
   canvas.onpointerleave = () => {
@@ -83,12 +83,12 @@ function drag(plane, view, tool, before, now) {
     const width = (high - low) * Math.exp((now[0] - before[0]) / 200);
     view.setWindow(width, (low + high) / 2 + (width * (now[1] - before[1])) / 300);
   } else if (tool === "brush" || tool === "eraser") {
-    paint(plane, view, from, to, tool === "brush" ? view.label : 0);
+    paint(plane, view, from, to, tool === "brush" ? "paint" : "erase");
   }
 }
 
 /** Paint the voxels that the line passes through, and those whose centres are within the brush's radius of it. */
-function paint(plane, view, from, to, label) {
+function paint(plane, view, from, to, action) {
   const { spacing } = view.volume;
   const { across, up } = plane;
   const radius = view.brushMm / 2;
@@ -104,7 +104,7 @@ function paint(plane, view, from, to, label) {
         voxel[up] += dv;
         const mm = (axis) => (voxel[axis] + 0.5 - point[axis]) * spacing[axis];
         const isCovered = (!du && !dv) || Math.hypot(mm(across), mm(up)) <= radius;
-        if (isCovered && view.holds(voxel)) view.mask.set(view.mask.indexOf(voxel), label);
+        if (isCovered && view.holds(voxel)) view.mask[action](view.mask.indexOf(voxel), view.label);
       }
     }
   }

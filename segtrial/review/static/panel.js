@@ -40,8 +40,7 @@ export function showLabels(record, view) {
   const { labels: scored, members, usual_ml: usual } = record.assessment;
   const voxelMl = (spacing[0] * spacing[1] * spacing[2]) / 1000;
   const row = (name, values, number) => {
-    const counts = labels.map((label, index) => (values.includes(label.value) ? view.mask.counts[index + 1] : 0));
-    const volume = counts.reduce((sum, count) => sum + count) * voxelMl;
+    const volume = view.mask.count(values.map((value) => 1 + labels.findIndex((label) => label.value === value))) * voxelMl;
     const [least, most] = usual[number] ?? [];
     return element(
       "tr",
@@ -57,7 +56,7 @@ export function showLabels(record, view) {
     const choose = () => {
       view.label = index + 1;
       // While painting, the slice must stay.
-      if (view.tool !== "brush") view.nextPiece(index + 1);
+      if (view.tool !== "brush" && view.tool !== "eraser") view.nextPiece(index + 1);
       view.changed();
     };
     const properties = { ariaPressed: view.label === index + 1, title: "Go to this label, and paint with it", onclick: choose };

@@ -129,19 +129,20 @@ export class Plane {
     const shapes = new Map();
     for (let v = 0; v < height; v++) {
       let index = this.shown.index * mask.strides[this.axis] + v * above;
-      for (let u = 0, start = 0; u < width; u++, index += right) {
-        const label = mask.classes[index];
-        if (!label) continue;
-        if (!shapes.has(label)) shapes.set(label, { area: new Path2D(), border: new Path2D() });
-        const { area, border } = shapes.get(label);
-        const edge = (u0, v0, u1, v1) => (border.moveTo(u0, v0), border.lineTo(u1, v1));
-        if (u === 0 || mask.classes[index - right] !== label) edge((start = u), v, u, v + 1);
-        if (u === width - 1 || mask.classes[index + right] !== label) {
-          edge(u + 1, v, u + 1, v + 1);
-          area.rect(start, v, u + 1 - start, 1);
+      for (let u = 0; u < width; u++, index += right) {
+        if (!mask.classes[index]) continue;
+        for (const label of mask.members[mask.classes[index]]) {
+          if (!shapes.has(label)) shapes.set(label, { area: new Path2D(), border: new Path2D(), start: 0 });
+          const shape = shapes.get(label);
+          const edge = (u0, v0, u1, v1) => (shape.border.moveTo(u0, v0), shape.border.lineTo(u1, v1));
+          if (u === 0 || !mask.has(index - right, label)) edge((shape.start = u), v, u, v + 1);
+          if (u === width - 1 || !mask.has(index + right, label)) {
+            edge(u + 1, v, u + 1, v + 1);
+            shape.area.rect(shape.start, v, u + 1 - shape.start, 1);
+          }
+          if (v === 0 || !mask.has(index - above, label)) edge(u, v, u + 1, v);
+          if (v === height - 1 || !mask.has(index + above, label)) edge(u, v + 1, u + 1, v + 1);
         }
-        if (v === 0 || mask.classes[index - above] !== label) edge(u, v, u + 1, v);
-        if (v === height - 1 || mask.classes[index + above] !== label) edge(u, v + 1, u + 1, v + 1);
       }
     }
     const onScreen = (path) => {

@@ -117,7 +117,7 @@ export class View {
   nextPiece(label) {
     const { pieces } = this.volume;
     const isWanted = (piece) =>
-      this.mask.classes[this.mask.indexOf(piece.voxel)] === piece.label && piece.label === (label ?? piece.label);
+      this.mask.has(this.mask.indexOf(piece.voxel), piece.label) && piece.label === (label ?? piece.label);
     for (let step = 1; step <= pieces.length; step++) {
       const index = (this.#piece + step) % pieces.length;
       if (!isWanted(pieces[index]) || (pieces[index].voxel.join() === this.cursor.join() && step < pieces.length)) continue;

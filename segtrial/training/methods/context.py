@@ -3,8 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from segtrial.networks.runtime import tf
-from segtrial.training.losses import false_lesion_loss, one_hot, segmentation_losses, with_undrawn_as_background
+from segtrial.training.losses import (
+    false_lesion_loss,
+    one_hot,
+    segmentation_losses,
+    with_undrawn_as_background,
+    without_undrawn_overlaps,
+)
 from segtrial.training.patches.group import Group
 
 Losses = dict[str, tf.Tensor]
@@ -27,10 +35,14 @@ class Context:
     """The one that the `loss` setting names."""
     absent_lesions: tuple[int, ...] = ()
     """The classes that are punished in a labelled patch which lacks them."""
+    members: np.ndarray | None = None
+    """If labels overlap, (classes, labels) booleans that say which labels each class is part of."""
 
     def supervised_losses(self, logits: tf.Tensor, group: Group) -> Losses:
         """Compute the run's loss for the student's logits on `group.images`. What a mask leaves unknown is ignored."""
         if group.partial:
+            if self.members is not None:
+                logits = without_undrawn_overlaps(logits, group.undrawn, self.members)
             logits = with_undrawn_as_background(logits, group.classes, group.undrawn)
         targets = one_hot(group.classes, self.classes)
         losses = self.loss(logits, targets, group.valid)

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from segtrial.data.cache import Point, PreparedCase, model_spacing
-from segtrial.data.components import keep_largest_clusters
+from segtrial.data.components import keep_largest_of_labels
 from segtrial.data.geometry import bounding_box
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.windows import count_windows
@@ -86,7 +86,7 @@ class ForegroundSearch:
     def _mask(self, case: PreparedCase) -> np.ndarray:
         classes = self.segmenter.class_map(case.image(), case.image_entry().intensities)
         spacing = model_spacing(case.facts.image, self.card.plan.resampling)
-        keep_largest_clusters(classes, self.card.class_indices(self.card.keep_largest), spacing)
+        keep_largest_of_labels(classes, self.card.labels, self.card.keep_largest, spacing)
         return classes
 
 
