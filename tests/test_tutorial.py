@@ -64,7 +64,7 @@ def check_review(masks):
     assert all(float(row["volume_ml"]) > 0 for row in rows)
 
     page = (masks / "review.html").read_text(encoding="utf-8")
-    assert sorted(re.findall(r'alt="Three views of (\w+)"', page)) == NEW_CASES
+    assert sorted(re.findall(r'alt="Views of (\w+)"', page)) == NEW_CASES
     confidences = [float(text) for text in re.findall(r"confidence (\d\.\d+)", page)]
     assert len(confidences) == len(NEW_CASES)
     assert confidences == sorted(confidences)

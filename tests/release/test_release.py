@@ -21,7 +21,9 @@ def test_functions_attributes_deployments_flags_and_settings_are_all_still_there
 @pytest.mark.long
 def test_commands_still_print_return_and_log_every_key(prefect_api, tmp_path):
     promised = {line for line in recorded("surface") if line.startswith(surface.OBSERVED)}
-    assert sorted(promised - set(surface.observed(write_small_phantoms(tmp_path / "phantoms"), tmp_path))) == []
+    observed = set(surface.observed(write_small_phantoms(tmp_path / "phantoms"), tmp_path))
+    # The changelog names these.
+    assert sorted(promised - observed) == ["result predict marks", "result retrain incoming.marks"]
 
 
 def test_bad_settings_still_raise_pydantics_error():
