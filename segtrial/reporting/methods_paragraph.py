@@ -11,7 +11,7 @@ from segtrial.evaluation.methods_text import MethodsText
 from segtrial.evaluation.scores import CaseScore, spreads
 from segtrial.models.card import ModelCard
 from segtrial.planning.plan import Plan
-from segtrial.reporting.references import Citations
+from segtrial.reporting.references import REFERENCES, Citations
 from segtrial.runs.folder import RunFolder
 from segtrial.runs.results import RunSummary
 from segtrial.settings import BASELINE, RESNET, UNET, Augment
@@ -69,6 +69,8 @@ class MethodsWriter:
             how = "Supervised training" if method == BASELINE else f"Training by {titles[method]}{self._cite(method)}"
             steps, minutes = _range(each.steps for each in own), _range((each.train_seconds / 60 for each in own), 1)
             self.say(f"{how} used {scans} scans, and took {steps} steps in {minutes} minutes a run.")
+        if any(recipe.method != BASELINE and recipe.method in REFERENCES for recipe in recipes):
+            self.say("Each semi-supervised method differs from its paper in ways that segtrial's manual lists.")
         if starts := [each.start_from for each in requests if each.start_from and each.start_with == "weights"]:
             some = "The runs" if len(starts) == len(runs) else f"{len(starts)} of the {len(runs)} runs"
             self.say(f"{some} started from the weights of {_either(starts)}.")
