@@ -33,7 +33,6 @@ DEMO_SETTINGS = {
     "network": {"levels": [{"channels": 16}, {"channels": 32}, {"channels": 48}]},
     "experiment": "demo",
 }
-_DEMO_LABELLED, _DEMO_UNLABELLED = 45, 5
 
 
 def train(data: PathOrText, settings: Settings = Settings(), *, workspace: PathOrText | None = None) -> TrainResult:
@@ -126,11 +125,9 @@ def demo(
     workspace: PathOrText | None = None,
 ) -> CompareResult:
     """`compare` on phantoms that are generated in the workspace."""
-    from segtrial.data.phantoms import write_phantoms
+    from segtrial.data.phantoms import write_demo_phantoms
 
-    data = write_phantoms(
-        Workspace.open(workspace).root / "demo-phantoms", _DEMO_LABELLED, _DEMO_UNLABELLED, varied=True
-    )
+    data = write_demo_phantoms(Workspace.open(workspace).root / "demo-phantoms")
     return compare(data, settings or Settings.model_validate(DEMO_SETTINGS), comparison, cluster, workspace=workspace)
 
 
