@@ -1,6 +1,7 @@
 """A cross-validation: one run for each fold, all with the first fold's plan, and what is kept of it."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -41,8 +42,8 @@ def fold_runs(settings: Settings, survey: Survey, workspace: Workspace, ancestor
             "Label more subjects, or use `segtrial train`.",
         )
     specs = [RunSpec(settings=settings.model_copy(update={"fold": fold}), ancestor=ancestor) for fold in folds]
-    names = [case.name for spec in specs for case in split_cases(survey, spec.settings, workspace).validation]
-    if twice := next((name for name in names if names.count(name) > 1), None):
+    held_out = Counter(case.name for spec in specs for case in split_cases(survey, spec.settings, workspace).validation)
+    if twice := next((name for name, count in held_out.items() if count > 1), None):
         raise FileError(
             survey.dataset.source,
             f"has a split of its own that holds out {twice} more than once, so that case has no single out-of-fold "

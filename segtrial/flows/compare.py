@@ -7,7 +7,8 @@ from pathlib import Path
 from prefect import flow
 
 from segtrial.comparison.design import expand_runs, summarise_comparison
-from segtrial.comparison.results import CompareResult, RunsFailed
+from segtrial.comparison.results import CompareResult, Failure, RunsFailed
+from segtrial.comparison.shared_plans import PlannedComparison
 from segtrial.comparison.summary import SUMMARY_FILE
 from segtrial.comparison.worst_cases import runs_to_draw
 from segtrial.data.survey import Survey
@@ -27,6 +28,7 @@ from segtrial.settings import Comparison, Settings, SettingsFile
 from segtrial.tasks.check import check
 from segtrial.tasks.compare import comparison_run, illustrate, overview, plan_all, prepare_all, report
 from segtrial.tracking.models import fetch_ancestor
+from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.pages import comparison_page
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
@@ -63,12 +65,7 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
         with open_comparison(store, survey, requested, planned, meter) as comparison:
             log = comparison.log
             log.metrics(stages)
-            runs = {
-                spec.name: (train_run, survey_path, spec, code_digest(spec.settings), log, planned.is_finished(spec))
-                for spec in planned.specs
-            }
-            with shared_imports(train_run, len(planned.seconds)):
-                folders, failures = run_all(store, comparison_run, runs)
+            folders, failures = train_planned(store, survey_path, planned, log)
 
             groups = runs_to_draw(specs, folders)
             drawn = gather(illustrate, {f"draw {name}": (survey_path, groups[name], name) for name in groups})
@@ -86,3 +83,15 @@ def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison
             if failures:
                 raise RunsFailed(result)
     return result
+
+
+def train_planned(
+    store: Store, survey: Path, planned: PlannedComparison, parent: RunLog
+) -> tuple[dict[str, Path], list[Failure]]:
+    """Train or reuse each run under the parent. Returns the finished runs' folders by name, and the failures."""
+    runs = {
+        spec.name: (train_run, survey, spec, code_digest(spec.settings), parent, planned.is_finished(spec))
+        for spec in planned.specs
+    }
+    with shared_imports(train_run, len(planned.seconds)):
+        return run_all(store, comparison_run, runs)

@@ -11,20 +11,18 @@ from segtrial.data.survey import Survey
 from segtrial.errors import SegtrialError
 from segtrial.evaluation.pooling import pooled_over_folds
 from segtrial.evaluation.scores import score_fields
-from segtrial.flows.train import train_run
+from segtrial.flows.compare import train_planned
 from segtrial.orchestration.artifacts import describe_run, show_scores, show_summary
-from segtrial.orchestration.comparisons import OpenComparison, log_time_estimate, open_crossval, run_all
+from segtrial.orchestration.comparisons import OpenComparison, log_time_estimate, open_crossval
 from segtrial.orchestration.fan_out import gather, scan_parts
 from segtrial.orchestration.flow_states import flow_workspace
 from segtrial.orchestration.forms import from_form
-from segtrial.orchestration.isolation import shared_imports
 from segtrial.plugins.loading import require_loaded
 from segtrial.reporting.score_reports import crossval_report
 from segtrial.runs.folder import RunFolder
-from segtrial.runs.identity import code_digest
 from segtrial.settings import Settings
 from segtrial.tasks.check import check
-from segtrial.tasks.compare import comparison_run, prepare_all
+from segtrial.tasks.compare import prepare_all
 from segtrial.tasks.crossval import log_ensemble, out_of_fold, plan
 from segtrial.tasks.validate import report
 from segtrial.tracking.models import current_uri, fetch_ancestor
@@ -92,16 +90,11 @@ def _train_folds(
     """Returns the runs' folders in the order of the folds."""
     parts = scan_parts("prepare", cases)
     gather(prepare_all, {name: (survey, planned.specs, store.workspace.root, part) for name, part in parts.items()})
-    runs = {
-        spec.name: (train_run, survey, spec, code_digest(spec.settings), parent.log, planned.is_finished(spec))
-        for spec in planned.specs
-    }
-    with shared_imports(train_run, len(planned.seconds)):
-        folders, failures = run_all(store, comparison_run, runs)
+    folders, failures = train_planned(store, survey, planned, parent.log)
     if failures:
         lines = [f"{failure.run}: {failure.error}" for failure in failures]
         raise SegtrialError("\n  ".join([f"{len(lines)} fold(s) failed; the same command tries them again.", *lines]))
-    return [folders[name] for name in runs]
+    return [folders[spec.name] for spec in planned.specs]
 
 
 def _join_folds(

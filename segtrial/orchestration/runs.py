@@ -16,6 +16,7 @@ from segtrial.runs.folder import RunFolder
 from segtrial.runs.outcome import bottleneck, run_summary, train_result
 from segtrial.runs.results import Arm, RegistrationSummary, RunSummary
 from segtrial.runs.starting import StartedRun, StartOptions, start_run
+from segtrial.tracking.comparisons import PARENT_TAG
 from segtrial.tracking.live import live_run
 from segtrial.tracking.models import current_uri
 from segtrial.tracking.outbox import RunLog
@@ -29,7 +30,6 @@ from segtrial.training.records import Recipe, TrainedRun
 logger = logging.getLogger(__name__)
 
 Summary = TypeVar("Summary", RunSummary, RegistrationSummary)
-_PARENT = "mlflow.parentRunId"
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ def open_run(store: Store, survey: Survey, recipe: Recipe, start: StartOptions, 
     with start_run(store, survey, recipe, start, started) as run:
         record = run.record
         # A reused run stays under the comparison that trained it; later ones list it in their reports.
-        if start.parent_run_id and _PARENT not in store.client.get_run(record.run_id).data.tags:
-            store.client.set_tag(record.run_id, _PARENT, start.parent_run_id)
+        if start.parent_run_id and PARENT_TAG not in store.client.get_run(record.run_id).data.tags:
+            store.client.set_tag(record.run_id, PARENT_TAG, start.parent_run_id)
         log = RunLog(store.workspace, record.run_id, record.attempt)
         yield OpenRun(**vars(run), log=log, url=store.run_url(record.run_id))
 

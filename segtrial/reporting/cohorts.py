@@ -5,15 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from segtrial.evaluation.agreement import LEAST_PAIRS, agreement
 from segtrial.evaluation.scores import CaseScore, observations, spreads
-from segtrial.reporting.plots import Plot, to_svg
+from segtrial.reporting.plots import Plot, blank_axes, to_svg
 from segtrial.reporting.tables import COLUMNS, Row, interval_cell, number_cell
 
-_HEADINGS = {**COLUMNS, "volume_error_ml": ("Volume error ml", 2)}
+_DIGITS = {metric: digits for metric, (_, digits) in COLUMNS.items()} | {"volume_error_ml": 2}
 _MOST_PLOTTED = 40
 """Of boxes in one plot, and of plots of volumes. The tables have all."""
 _LONGEST_NAME = 34
@@ -44,12 +42,12 @@ class Cohort:
 
 def cohort_tables(cohorts: Sequence[Cohort]) -> dict[str, list[Row]]:
     """A table for each metric, and one of the volumes."""
-    tables: dict[str, list[Row]] = {table_name(metric): [] for metric in _HEADINGS}
+    tables: dict[str, list[Row]] = {table_name(metric): [] for metric in _DIGITS}
     for cohort in cohorts:
         labels = list(cohort.by_label())
         for name, rows in [*labels, ("mean", list(cohort.rows))] if len(labels) > 1 else labels:
             for metric, found in spreads(rows).items():
-                digits = _HEADINGS[metric][1]
+                digits = _DIGITS[metric]
                 tables[table_name(metric)].append(
                     cohort.cells
                     | {"Label": name, "Mean": number_cell(found.mean, digits)}
@@ -99,7 +97,7 @@ def _box_plot(cohorts: Sequence[Cohort], metric: str) -> Iterator[Plot]:
     if not any(len(values) > 1 for *_, values in boxes):
         return
     _, names, samples = zip(*sorted(boxes, key=lambda box: box[0])[:_MOST_PLOTTED], strict=True)
-    axes = _axes(0.8 + 0.42 * len(samples))
+    axes = blank_axes(0.8 + 0.42 * len(samples))
     axes.boxplot(
         samples, orientation="horizontal", widths=0.6, showfliers=False, medianprops={"color": "black", "linewidth": 2}
     )
@@ -121,7 +119,7 @@ def _box_plot(cohorts: Sequence[Cohort], metric: str) -> Iterator[Plot]:
 
 
 def _bland_altman(predicted: Sequence[float], reference: Sequence[float]) -> bytes:
-    axes, found = _axes(2.8), agreement(predicted, reference)
+    axes, found = blank_axes(2.8), agreement(predicted, reference)
     axes.plot(np.add(predicted, reference) / 2, np.subtract(predicted, reference), ".", color=_BLUE, alpha=0.7)
     axes.axhline(0, color="#bbbbbb", linewidth=0.8)
     axes.axhline(found.bias_ml, color="black")
@@ -129,12 +127,6 @@ def _bland_altman(predicted: Sequence[float], reference: Sequence[float]) -> byt
         axes.axhline(limit, color="black", linestyle="dashed", linewidth=0.9)
     axes.set(xlabel="Mean of both volumes, ml", ylabel="Predicted less reference, ml")
     return to_svg(axes)
-
-
-def _axes(height_inches: float) -> Axes:
-    axes = Figure(figsize=(4.8, height_inches), layout="constrained").subplots()
-    axes.spines[["top", "right"]].set_visible(False)
-    return axes
 
 
 def _joined(label: str, cohort: str) -> str:

@@ -15,7 +15,7 @@ from segtrial.storage.tables import to_csv
 
 Files = dict[str, str | bytes]
 """Contents by relative path."""
-PAGE, SETTINGS_FILE = "report.html", "settings.yaml"
+PAGE, SETTINGS_FILE, CASES_FILE = "report.html", "settings.yaml", "tables/cases.csv"
 
 
 def page_files(

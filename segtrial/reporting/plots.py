@@ -113,10 +113,15 @@ def by_setting(summary: ComparisonSummary) -> dict[str, Arms]:
     return grouped
 
 
-def new_axes(x: str, y: str) -> Axes:
-    axes = Figure(figsize=(4.8, 3.4), layout="constrained").subplots()
-    axes.set(xlabel=x, ylabel=y)
+def blank_axes(height_inches: float) -> Axes:
+    axes = Figure(figsize=(4.8, height_inches), layout="constrained").subplots()
     axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def new_axes(x: str, y: str) -> Axes:
+    axes = blank_axes(3.4)
+    axes.set(xlabel=x, ylabel=y)
     axes.grid(axis="y", color="#e4e4e4")
     return axes
 

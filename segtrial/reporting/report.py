@@ -11,7 +11,7 @@ from segtrial.comparison.summary import ComparisonSummary, case_means, labelled_
 from segtrial.evaluation.methods_text import MethodsText
 from segtrial.reporting import plots
 from segtrial.reporting.cohorts import Cohort, cohort_figures, cohort_tables
-from segtrial.reporting.files import Files, page_files
+from segtrial.reporting.files import CASES_FILE, Files, page_files
 from segtrial.reporting.methods_paragraph import MethodsWriter, RecordedRun
 from segtrial.reporting.tables import arm_cells, case_rows, comparison_tables
 from segtrial.runs.folder import RunFolder
@@ -48,7 +48,7 @@ def report_files(summary: ComparisonSummary) -> Files:
         files[f"figures/worst-cases-{number}.png"] = base64.b64decode(picture.png_base64)
     if summary.overview:
         files["figures/overview.png"] = base64.b64decode(summary.overview.png_base64)
-    return files | {"tables/cases.csv": to_csv(case_rows(summary))}
+    return files | {CASES_FILE: to_csv(case_rows(summary))}
 
 
 def comparison_methods(summary: ComparisonSummary, data: Path, folders: Iterable[Path]) -> MethodsText | None:

@@ -9,7 +9,7 @@ from segtrial.evaluation.methods_text import MethodsText
 from segtrial.evaluation.scores import ScoreResult, Scores, score_fields
 from segtrial.models.card import ModelCard
 from segtrial.reporting.cohorts import Cohort, cohort_figures, cohort_tables
-from segtrial.reporting.files import PAGE, SETTINGS_FILE, Files, command_line, page_files
+from segtrial.reporting.files import CASES_FILE, PAGE, SETTINGS_FILE, Files, command_line, page_files
 from segtrial.reporting.methods_paragraph import MethodsWriter, RecordedRun
 from segtrial.reporting.tables import Row, label_rows, lesion_rows, metric_cells, size_rows
 from segtrial.runs.folder import RunFolder
@@ -18,8 +18,6 @@ from segtrial.settings.files import to_yaml
 from segtrial.storage.tables import to_csv
 from segtrial.system.machine import usable_cores
 from segtrial.text import is_model_uri
-
-_CASES_FILE = "tables/cases.csv"
 
 
 @dataclass(frozen=True)
@@ -58,12 +56,12 @@ class ScoreReport:
             result=result,
         )
         pictures = {f"figures/{rank}-case.png": png for rank, png in scores.pictures.items()}
-        return files | pictures | {_CASES_FILE: to_csv(scores.rows())}
+        return files | pictures | {CASES_FILE: to_csv(scores.rows())}
 
 
 def require_report_folder(folder: Path) -> None:
     """Refuse a folder in which a report could overwrite anything but an earlier report."""
-    is_report = all((folder / name).exists() for name in (PAGE, SETTINGS_FILE, _CASES_FILE))
+    is_report = all((folder / name).exists() for name in (PAGE, SETTINGS_FILE, CASES_FILE))
     if folder.exists() and not is_report and (not folder.is_dir() or any(folder.iterdir())):
         raise FileError(folder, "exists and holds no report. Give --report a new or empty folder.")
 

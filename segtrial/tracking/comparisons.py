@@ -16,7 +16,7 @@ from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.scores import log_warnings
 from segtrial.tracking.store import Store, safe_key
 
-RECORD_FILE = "comparison.json"
+RECORD_FILE, PARENT_TAG = "comparison.json", "mlflow.parentRunId"
 
 
 class ComparisonRecord(Stored):
@@ -44,7 +44,7 @@ def fetch_summary(store: Store, run_id: str) -> ComparisonSummary:
     if not re.fullmatch(r"\w+", run_id) or not store.has_run(run_id):
         raise InputError(f"{without_passwords(store.uri)} holds no run {run_id}. Check the id, and --workspace.")
     if SUMMARY_FILE not in [file.path for file in store.client.list_artifacts(run_id)]:
-        parent = store.client.get_run(run_id).data.tags.get("mlflow.parentRunId")
+        parent = store.client.get_run(run_id).data.tags.get(PARENT_TAG)
         remedy = f"Give its comparison, {parent}." if parent else "Give the run_id that `compare` printed at its end."
         raise InputError(f"Run {run_id} is not a finished comparison. {remedy}")
     with tempfile.TemporaryDirectory() as folder:

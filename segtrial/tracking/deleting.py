@@ -15,12 +15,10 @@ from segtrial.errors import InputError
 from segtrial.runs.folder import RunFolder
 from segtrial.runs.listing import Deletion
 from segtrial.tracking.champion import earlier_champions, rolled_back, sole_access
-from segtrial.tracking.comparisons import RECORD_FILE, ComparisonRecord
+from segtrial.tracking.comparisons import PARENT_TAG, RECORD_FILE, ComparisonRecord
 from segtrial.tracking.registry import find_model_version, live_logged_models
 from segtrial.tracking.store import Store
 from segtrial.training.records import MODEL_FOLDER
-
-_PARENT = "mlflow.parentRunId"
 
 
 def delete_run(store: Store, run_id: str, dry_run: bool) -> Deletion:
@@ -60,7 +58,7 @@ def _need_of(store: Store, run: Run, versions: Sequence[ModelVersion], leaving: 
     for version in versions:
         if reason := _need_of_version(store, version):
             return reason
-    for other in sorted({run.data.tags.get(_PARENT, ""), *_comparisons_with(store, run_id)} - {"", leaving}):
+    for other in sorted({run.data.tags.get(PARENT_TAG, ""), *_comparisons_with(store, run_id)} - {"", leaving}):
         if store.has_run(other):
             return (
                 f"the comparison or cross-validation {other} needs it, or is at work and may. Delete that one, or wait."
@@ -133,7 +131,7 @@ def _folders(store: Store, run_ids: Sequence[str], whole: bool = True) -> tuple[
 
 def _children(store: Store, run: Run) -> list[Run]:
     """The runs that it trained. An earlier run that it reused is listed under it too, but is not its own."""
-    query = f"tags.`{_PARENT}` = '{run.info.run_id}' AND attributes.start_time >= {run.info.start_time}"
+    query = f"tags.`{PARENT_TAG}` = '{run.info.run_id}' AND attributes.start_time >= {run.info.start_time}"
     return list(store.client.search_runs([run.info.experiment_id], query, max_results=10_000))
 
 

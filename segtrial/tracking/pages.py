@@ -9,6 +9,7 @@ from segtrial.comparison.results import CompareResult
 from segtrial.evaluation.scores import ScoreResult
 from segtrial.prediction.results import Predictions
 from segtrial.registration.results import PairScores
+from segtrial.reporting.files import PAGE
 from segtrial.reporting.report import by_heading, reading_notes
 from segtrial.reporting.tables import lesion_sentence
 from segtrial.retraining.results import RetrainResult
@@ -87,18 +88,18 @@ def comparison_page(store: Store, result: CompareResult, title: str) -> Page:
     facts = {}
     if best := max(scored, key=lambda run: run.metrics["dice"] or 0, default=None):
         facts["Highest Dice of one run"] = f"{best.metrics['dice']:.3f}, {best.method}, {best.model_uri}"
-    return Page(title, facts, {"Open the report": store.run_url(result.run_id, "report.html")}, lists)
+    return Page(title, facts, _report_link(store, result.run_id), lists)
 
 
 def crossval_page(store: Store, result: CrossvalResult, data: object) -> Page:
     facts = {"Model": result.model_uri, "Out-of-fold masks": result.out_of_fold}
-    links = {"Open the report": store.run_url(result.run_id, "report.html")}
+    links = _report_link(store, result.run_id)
     return Page(f"{len(result.folds)} folds of {data}: {_scores(result)}", facts, links, _score_lists(result))
 
 
 def validation_page(store: Store, result: ValidateResult, model: str, data: object) -> Page:
     facts = {"Model": model, "Cases left out, as the model learned from them": result.left_out}
-    links = {"Open the report": store.run_url(result.run_id, "report.html")}
+    links = _report_link(store, result.run_id)
     return Page(f"On {data}: {_scores(result)}", facts, links, _score_lists(result))
 
 
@@ -146,6 +147,10 @@ def retraining_page(store: Store, name: str, result: RetrainResult, review_url: 
         facts |= {"Incoming scans": result.incoming.headline(), "Review page": str(result.incoming.review or "")}
         lists |= prediction_lists(result.incoming)
     return Page(f"{name}: {result.headline()}", facts, links, lists)
+
+
+def _report_link(store: Store, run_id: str) -> dict[str, str]:
+    return {"Open the report": store.run_url(run_id, PAGE)}
 
 
 def _score_lists(result: ScoreResult) -> dict[str, Sequence[str]]:
