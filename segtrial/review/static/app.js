@@ -178,9 +178,11 @@ addEventListener("keydown", (event) => {
 });
 
 localStorage.setItem("token", location.pathname.split("/").at(-2));
+// Before the first answer, which must not replace a name that was typed meanwhile.
+$("reviewer").value ||= localStorage.getItem("reviewer") ?? "";
 try {
   await queue.refresh();
-  $("reviewer").value = localStorage.getItem("reviewer") || queue.reviewer;
+  $("reviewer").placeholder = queue.reviewer;
   const asked = queue.cases.find((row) => `#${row.key}` === location.hash)?.key;
   open(asked ?? queue.nextWaiting());
   setInterval(() => queue.refresh().catch(showError), REFRESH_MS);
