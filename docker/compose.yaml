@@ -44,6 +44,7 @@ services:
       PREFECT_SERVER_UI_STATIC_DIRECTORY: /prefect/ui
       PREFECT_SERVER_UI_API_URL: /api
       PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT: "false"
+      PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS: http://localhost:4200,http://127.0.0.1:4200
       PREFECT_SERVER_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?choose one}
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://segtrial:${POSTGRES_PASSWORD:?}@postgres:5432/prefect
     ports: ["127.0.0.1:4200:4200"]

@@ -1,6 +1,7 @@
 """Read text files in the encodings that people save them in, and format values for messages."""
 
 import ipaddress
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -46,6 +47,24 @@ def read_text(path: Path) -> str:
 def format_size(values: Iterable[float | None]) -> str:
     """Sizes for a message: `by((96, 96, 2.5))` is '96x96x2.5'."""
     return "x".join("native" if value is None else f"{value:.6g}" for value in values)
+
+
+def three_figures(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+def decimals_for(value: float | None, least: int, figures: int = 2) -> int:
+    """How many decimals show a length or a volume with this many significant figures, however small it is."""
+    return max(least, figures - 1 - math.floor(math.log10(abs(value)))) if value else least
+
+
+def format_amount(value: float, least_decimals: int) -> str:
+    return f"{value:,.{decimals_for(value, least_decimals)}f}"
+
+
+def shown_path(text: str) -> str:
+    """Text in which the bytes of a file's name that are not UTF-8 are escapes, which can be stored and printed."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def first_few(names: list[str], most: int = 5) -> str:

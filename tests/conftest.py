@@ -90,7 +90,7 @@ def prefect_api():
     """One real Prefect server for the whole suite."""
     address = Address(LOOPBACK, free_port())
     url = f"{address.url}/api"
-    with prefect_server(Workspace.open(_HOME.name), address) as server:
+    with prefect_server(Workspace.open(_HOME.name), address, secret=None) as server:
         server.wait_until(lambda: answers(f"{url}/health"))
         with variables({"PREFECT_API_URL": url}):
             yield url

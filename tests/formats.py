@@ -7,6 +7,11 @@ import SimpleITK as sitk
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, RTStructureSetStorage, generate_uid
 
+from segtrial.data.cases import Case
+from segtrial.data.cases import Dataset as Cases
+from segtrial.data.masks import read_case_mask
+from segtrial.data.segments import with_segments
+
 LPS = np.diag([-1.0, -1, 1, 1])
 TISSUE = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")
 
@@ -111,3 +116,9 @@ def box_outlines(inside):
     (left, front, _), (right, back, _) = where.min(axis=0) - 0.5, where.max(axis=0) + 0.5
     corners = [(left, front), (right, front), (right, back), (left, back)]
     return [np.array([(*corner, index) for corner in corners]) for index in np.unique(where[:, 2])]
+
+
+def named_mask(path, scan, *order):
+    case = Case(name="a", images=(), label=path)
+    found = with_segments(Cases(source=path, cases=(case,)), order)
+    return read_case_mask(found.cases[0], scan.canvas)[0].layers, found.label_names

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import pwd
 import shutil
 import subprocess
 import sys
@@ -35,6 +36,16 @@ def program(name, *folders):
     if found := shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, folders)])):
         return found
     (pytest.fail if os.environ.get("SEGTRIAL_TEST_ALL") else pytest.skip)(f"{name} is not installed")
+
+
+def as_another_account(*command):
+    """Run a program as `nobody`, which only root can do."""
+    if os.geteuid() != 0:
+        pytest.skip("only root can run a program as another account")
+    account = {"user": "nobody", "group": pwd.getpwnam("nobody").pw_gid, "extra_groups": []}
+    return subprocess.run(
+        list(map(str, command)), cwd="/", env={"PATH": os.defpath}, capture_output=True, text=True, **account
+    )
 
 
 @contextmanager
@@ -83,8 +94,8 @@ def up(workspace, environment, *flags):
     with started(command, env=environment, stdout=subprocess.PIPE, text=True, cwd=workspace.root) as process:
         addresses = json.loads("".join(itertools.takewhile(lambda line: line != "}\n", process.stdout)) + "}")
         assert "error" not in addresses, addresses
-        secret = environment.get("PREFECT_SERVER_API_AUTH_STRING")
-        prefect = PrefectApi(f"{addresses['prefect_url']}/api/", secret and tuple(secret.split(":")))
+        secret = environment.get("PREFECT_SERVER_API_AUTH_STRING") or "{user}:{password}".format(**addresses)
+        prefect = PrefectApi(f"{addresses['prefect_url']}/api/", tuple(secret.split(":")))
         yield SimpleNamespace(**addresses, process=process, prefect=prefect, workspace=workspace)
 
 

@@ -157,7 +157,7 @@ def metrics(predictions: str, references: str) -> dict:
     from segtrial.evaluation.folders import score_folders
 
     started = time.perf_counter()
-    rows = score_folders(Path(predictions), Path(references)).cases
+    rows = score_folders(Path(predictions), Path(references))[0].cases
     return {"seconds": time.perf_counter() - started, "values": [[r.dice, r.hd95_mm, r.assd_mm, r.nsd] for r in rows]}
 
 

@@ -41,6 +41,7 @@ def check(
     from segtrial.data.layouts import find_cases
     from segtrial.data.layouts.case_list import write_case_list
     from segtrial.data.organs import LabelKind, describe_kinds, label_kinds
+    from segtrial.data.pseudonyms import Pseudonyms
     from segtrial.data.splits import folds_of
     from segtrial.data.summary import CheckResult, summarise
     from segtrial.data.survey import survey_data
@@ -52,7 +53,7 @@ def check(
     try:
         space, dataset = workspace_for(data, workspace), find_cases(Path(data), reading, labels=labels)
         if case_list:
-            write_case_list(dataset, path := Path(case_list).expanduser().resolve())
+            write_case_list(dataset, path := Path(case_list).expanduser().resolve(), Pseudonyms.of(space))
             notes.append(f"Wrote {path}. Correct it, and give it in place of the folder.")
         with show_progress("Checking") as update:
             survey = survey_data(dataset, space, update)
@@ -72,7 +73,7 @@ def check(
 def score(
     predictions: Path | str,
     references: Path | str,
-    tolerance_mm: float = 2.0,
+    tolerance_mm: float | None = None,
     labels: Mapping[str, Sequence[int]] | None = None,
     *,
     reading: Reading = Reading(),
@@ -82,6 +83,7 @@ def score(
     """Dice, HD95, ASSD, NSD and volume error of each mask against its reference.
 
     Args:
+        tolerance_mm: As in `Settings`, but 0 is allowed.
         labels: As in `Settings`.
         reading: Which segments to read, and what the references leave unknown.
         csv: A file to which each case's and label's scores are written.
@@ -105,7 +107,7 @@ def score(
     # `labels` names the labels itself, and counts on the numbers that the segments had in training.
     known = None if labels else label_names_in(folders[0])
     with show_progress("Scoring") as update:
-        scores = score_folders(*folders, tolerance_mm, labels, update, reading, known)
+        scores, tolerance_mm = score_folders(*folders, tolerance_mm, labels, update, reading, known)
     if report:
         write_report(folders_report(scores, folders, tolerance_mm, labels, reading).files(), Path(report))
     if target:

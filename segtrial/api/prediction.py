@@ -24,7 +24,7 @@ def validate(
     data: PathOrText,
     window: WindowChange = WindowChange(),
     *,
-    tolerance_mm: float = 2.0,
+    tolerance_mm: float | None = None,
     keep_largest: Sequence[int] | None = None,
     reading: Reading = Reading(),
     experiment: str = "segtrial",

@@ -23,7 +23,9 @@ from segtrial.cli.options import (
 from segtrial.settings import MaskFormat, Reading, SettingsFile, WindowChange
 
 _MOST_SHOWN = 5
-Tolerance = Annotated[float | None, Parameter(help="For NSD, how many mm apart borders may be. Default: 2.")]
+Tolerance = Annotated[
+    float | None, Parameter(help="For NSD, how many mm apart borders may be. Default: 2 for a human.")
+]
 
 
 def validate(

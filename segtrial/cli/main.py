@@ -7,60 +7,12 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Sequence
-from importlib import metadata
+from collections.abc import Sequence
 
-from cyclopts import App, CycloptsError, Parameter
-
-from segtrial.cli import data, inference, machine, records, registration, review, service, training
-from segtrial.cli.output import print_json
 from segtrial.errors import InputError, SegtrialError, causes, is_disk_full
-from segtrial.system import time_limit
-from segtrial.system.progress import TerminalHandler
+from segtrial.system import interrupts, time_limit
 from segtrial.system.start_up import claim_process
 from segtrial.text import without_passwords
-
-app = App(
-    name="segtrial",
-    version=lambda: metadata.version("segtrial"),
-    help="Train and fairly compare segmentation models for CT and MRI volumes.",
-    help_format="plaintext",
-    default_parameter=Parameter(negative=(), show_default=False),
-    result_action="return_value",
-    suppress_keyboard_interrupt=False,
-)
-_COMMANDS: tuple[Callable[..., int | None], ...] = (
-    training.demo,
-    machine.doctor,
-    data.download,
-    data.check,
-    data.init,
-    training.train,
-    training.crossval,
-    training.compare,
-    training.report,
-    records.runs,
-    records.models,
-    inference.validate,
-    inference.tune,
-    inference.predict,
-    review.review,
-    inference.score,
-    service.up,
-    service.retrain,
-    service.rollback,
-    service.export,
-    records.delete,
-    service.clean,
-)
-for position, command in enumerate(_COMMANDS):
-    app.command(command, sort_key=position)
-_registration = App(name="registration", help="Align pairs of scans with VoxelMorph.", sort_key=len(_COMMANDS))
-_registration.command(registration.train, sort_key=0)
-_registration.command(registration.validate, sort_key=1)
-_registration.command(registration.apply, sort_key=2)
-app.command(_registration)
-app.register_install_completion_command()
 
 logger = logging.getLogger("segtrial")
 
@@ -70,6 +22,13 @@ def run(arguments: Sequence[str]) -> int:
 
     The code is 0 for success, 2 for bad input or settings, 75 after SIGUSR1, 130 after Ctrl-C, and otherwise 1.
     """
+    # These take a moment to import, in which `main` must already handle signals.
+    from cyclopts import CycloptsError
+
+    from segtrial.cli.app import app
+    from segtrial.cli.output import print_json
+    from segtrial.system.progress import TerminalHandler
+
     if not any(isinstance(handler, TerminalHandler) for handler in logger.handlers):
         logger.addHandler(TerminalHandler())
     logger.setLevel(logging.INFO)
@@ -83,7 +42,7 @@ def run(arguments: Sequence[str]) -> int:
     except time_limit.TimeLimit:
         code, message = os.EX_TEMPFAIL, "Stopped by SIGUSR1, with a checkpoint. Run the same command to resume."
     except KeyboardInterrupt:
-        code, message = 130, "Interrupted. Run the same command to resume."
+        code, message = interrupts.EXIT_CODE, interrupts.MESSAGE
     except Exception as error:
         code, message = _explain(error)
     logger.error("%s", message)
@@ -100,12 +59,11 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Escape characters that the terminal cannot encode, instead of failing while the result is printed.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Treat these signals like Ctrl-C, so that queued jobs are cancelled and servers are stopped.
-    # A signal that is being ignored, as under `nohup`, stays ignored.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
-    sys.exit(run(sys.argv[1:]))
+    interrupts.listen()
+    try:
+        sys.exit(run(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(interrupts.EXIT_CODE)
 
 
 def _explain(error: Exception) -> tuple[int, str]:

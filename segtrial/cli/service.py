@@ -26,9 +26,7 @@ def up(
     *,
     prefect_port: Annotated[int, Parameter(help="The Prefect server's port. Default: 4200.")] = 4200,
     mlflow_port: Annotated[int, Parameter(help="The MLflow server's port. Default: 5000.")] = 5000,
-    host: Annotated[
-        str, Parameter(help="The address to listen on. Default: 127.0.0.1. Any other needs passwords.")
-    ] = "127.0.0.1",
+    host: Annotated[str, Parameter(help="The address to listen on. Default: 127.0.0.1.")] = "127.0.0.1",
     config: Annotated[
         Path | None, Parameter(name=["--config", "-c"], help="A YAML file that says which models to retrain, and when.")
     ] = None,
@@ -41,8 +39,9 @@ def up(
 
     def announce(addresses: Addresses) -> None:
         facts = {
-            "Prefect": addresses.prefect_url,
+            "Prefect": addresses.prefect_sign_in_url or addresses.prefect_url,
             "MLflow": addresses.mlflow_url,
+            **({"User": addresses.user, "Password": addresses.password} if addresses.password else {}),
             **{f"Review {name}": url for name, url in addresses.review_urls.items()},
             "Scheduled": ", ".join(addresses.models) or "nothing",
             "To stop": "Ctrl-C",

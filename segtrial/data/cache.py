@@ -11,14 +11,14 @@ import numpy as np
 
 from segtrial.data.arrays import map_array
 from segtrial.data.boxes import corners
-from segtrial.data.facts import CaseFacts, ImageFacts, cached_mask, image_facts
+from segtrial.data.facts import CaseFacts, ImageFacts, cached_mask, image_facts, read_again
 from segtrial.data.formats.volume import MAX_VOXELS
 from segtrial.data.geometry import Box
 from segtrial.data.intensity import AIR_HU, Intensity, describe
 from segtrial.data.labels import UNKNOWN_CLASS, LabelEncoding
 from segtrial.data.partial import completed
 from segtrial.data.resampling import Resampling
-from segtrial.data.scans import Scan, read_image
+from segtrial.data.scans import Scan
 from segtrial.errors import FileError
 from segtrial.storage.records import Stored, atomic_write, digest, same_values
 from segtrial.storage.workspace import Workspace
@@ -117,7 +117,7 @@ class Cache:
 
     def _prepare(self, case: PreparedCase) -> None:
         if not _is_intact(case.image_path, ImageEntry):
-            scan = read_image(case.facts.case.images)
+            scan = read_again(case.facts)
             if image_facts(scan).digest != case.facts.image.digest:
                 raise FileError(scan.source, "changed after it was checked. Run the command again.")
             voxels = resample_scan(scan, case.facts.image, self.resampling)

@@ -21,6 +21,8 @@ class Segment(Frozen):
     """What it has in the mask. Until the data set's segments are numbered, the file's own value for it, or 0."""
     whole_file: bool = False
     """The file holds this structure alone, and does not name it."""
+    others_within: tuple[int, ...] = ()
+    """If it is a region, that region's other values. It has its own value only where none of those is."""
 
 
 class Case(Frozen):

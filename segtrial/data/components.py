@@ -5,13 +5,17 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from scipy import ndimage
 
-from segtrial.data.geometry import bounding_box
+from segtrial.data.geometry import body_scale, bounding_box
 from segtrial.data.labels import LabelEncoding
 
-GAP_MM = 20.0
-"""A thin organ is often predicted in pieces; pieces about this close count as one."""
+_GAP_MM = 20.0
 _ONE_PIECE_FRACTION = 0.95
 _CELL_MM = 4.0
+
+
+def gap_mm(spacing: Sequence[float]) -> float:
+    """A thin organ is often predicted in pieces; pieces about this close count as one."""
+    return _GAP_MM * body_scale(spacing)
 
 
 def largest_cluster(mask: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
@@ -19,12 +23,12 @@ def largest_cluster(mask: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
     kept = np.zeros_like(mask)
     if box := bounding_box(mask):
         # On cells of a few millimetres, since two specks far apart make the box as large as the scan.
-        sides = np.maximum(1, _CELL_MM // np.asarray(spacing)).astype(int)
+        sides = np.maximum(1, _CELL_MM * body_scale(spacing) // np.asarray(spacing)).astype(int)
         voxels = np.nonzero(mask[box].T)[::-1]
         cells = tuple(along // side for along, side in zip(voxels, sides, strict=True))
         taken = np.zeros([along.max() + 1 for along in cells], bool)
         taken[cells] = True
-        bridged = ndimage.maximum_filter(taken, size=1 + (GAP_MM // (sides * spacing)).astype(int))
+        bridged = ndimage.maximum_filter(taken, size=1 + (gap_mm(spacing) // (sides * spacing)).astype(int))
         clusters = pieces_of(bridged)[cells]
         kept[box][voxels] = clusters == np.bincount(clusters).argmax()
     return kept

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from segtrial.data.cases import Case
-from segtrial.data.findings import Finding
+from segtrial.data.findings import Finding, LeftOut
 from segtrial.data.formats import files_of
+from segtrial.data.formats.volume import NotOneVolume
 from segtrial.data.geometry import Grid
 from segtrial.data.intensity import Intensity, describe
 from segtrial.data.labels import LabelEncoding
-from segtrial.data.masks import Mask, MaskFacts, is_stored, read_case_mask, store_mask, stored_mask
+from segtrial.data.masks import Mask, MaskFacts, is_drawn_on, is_stored, read_case_mask, store_mask, stored_mask
 from segtrial.data.scans import Scan, read_image, read_mask, voxel_hash
 from segtrial.errors import FileError, InputError
 from segtrial.settings.types import Frozen
@@ -76,7 +78,7 @@ def image_facts(scan: Scan, hashed: bool = True) -> ImageFacts:
         digest=digest(voxels, spacing),
         shape=scan.grid.shape,
         spacing=spacing,
-        channels=describe(scan.voxels),
+        channels=describe(scan.voxels, scan.modalities),
         affine=scan.grid.affine.tolist(),
     )
 
@@ -96,8 +98,10 @@ def case_facts(case: Case, workspace: Workspace) -> CaseFacts | list[Finding]:
         if facts.mask is None or is_stored(facts.mask, workspace):
             return facts.model_copy(update={"case": case})
     try:
-        image = read_image(case.images)
+        image = read_image(case.images, partial(is_drawn_on, case))
     except FileError as error:
+        if isinstance(error, NotOneVolume) and not case.label:
+            return [LeftOut(file=error.file, message=f"{error.message} It has no mask, and was left out.")]
         return [Finding.of(error), *_mask_errors(case)]
     try:
         mask, warnings = read_case_mask(case, image.canvas) if case.label else (None, ())
@@ -111,6 +115,11 @@ def case_facts(case: Case, workspace: Workspace) -> CaseFacts | list[Finding]:
     )
     facts.write(path)
     return facts
+
+
+def read_again(case: CaseFacts) -> Scan:
+    """A surveyed case's image, on the grid that it had then."""
+    return read_image(case.case.images, lambda canvas: canvas.grid.affine.tolist() == case.image.grid.affine.tolist())
 
 
 def _mask_errors(case: Case) -> list[Finding]:

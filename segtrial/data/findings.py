@@ -4,18 +4,21 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator
 
 from segtrial.errors import FileError
 from segtrial.settings.types import Frozen
-from segtrial.text import first_few
+from segtrial.text import first_few, shown_path
 
 _PARTICULARS = re.compile(r"(?<!\w)/\S+|-?\d[\d.,]*(e[+-]\d+)?")
 _MOST_NAMED = 10
 
 
 class Finding(Frozen):
-    file: str
-    message: str
+    file: Annotated[str, BeforeValidator(shown_path)]
+    message: Annotated[str, BeforeValidator(shown_path)]
 
     @classmethod
     def of(cls, error: FileError) -> "Finding":
@@ -23,6 +26,10 @@ class Finding(Frozen):
 
     def __str__(self) -> str:
         return f"{self.file}: {self.message}"
+
+
+class LeftOut(Finding):
+    """Says why a file that nobody asked for is no case. Unlike an error, it stops nothing."""
 
 
 def summed(findings: Iterable[Finding], most: int = 1) -> tuple[Finding, ...]:

@@ -8,10 +8,11 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from segtrial.data.facts import CaseFacts
+from segtrial.data.pseudonyms import Pseudonyms
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError
 from segtrial.settings import FOLDS
-from segtrial.storage.records import Stored, digest
+from segtrial.storage.records import Stored, digest, same_values
 from segtrial.storage.workspace import Workspace
 
 _NNUNET_SEED = 12345
@@ -20,7 +21,9 @@ _NNUNET_SEED = 12345
 class StoredFolds(Stored):
     """The fold of every labelled case ever seen in a data set, by name, by voxels and by subject."""
 
-    VERSION = 1
+    VERSION = 2
+    MIGRATIONS = {1: same_values}
+    """Format 1 had subjects in place of their pseudonyms. Those need the workspace, so they are made on reading."""
 
     source: Path
     folds: dict[str, int]
@@ -55,7 +58,7 @@ def stored_folds(survey: Survey, workspace: Workspace, keep: bool = True) -> dic
     with workspace.lock("splits"):
         path = _path(survey, workspace)
         known = StoredFolds.read(path).folds if path.exists() else _inherited(survey, workspace)
-        folds, grown = _placed(survey, known)
+        folds, grown = _placed(survey, _with_pseudonyms(known, workspace))
         if keep and (grown != known or not path.exists()):
             StoredFolds(source=survey.dataset.source, folds=grown).write(path)
     once_labelled = {c.name: grown[key] for c in survey.cases if not c.mask for key in _keys(c) if key in grown}
@@ -74,6 +77,14 @@ def split_anew(survey: Survey, workspace: Workspace) -> Path | None:
 
 def _path(survey: Survey, workspace: Workspace) -> Path:
     return workspace.splits / f"{digest(survey.dataset.source)}.json"
+
+
+def _with_pseudonyms(folds: dict[str, int], workspace: Workspace) -> dict[str, int]:
+    pseudonyms, renamed = Pseudonyms.of(workspace), {}
+    for key, fold in folds.items():
+        kind, _, value = key.partition(":")
+        renamed[f"subject:{pseudonyms.of_subject(value)}" if kind == "subject" else key] = fold
+    return renamed
 
 
 def _placed(survey: Survey, known: dict[str, int]) -> tuple[dict[str, int], dict[str, int]]:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 Box = tuple[slice, ...]
 _AS_STORED = np.array([[0, 1], [1, 1], [2, 1]])
+_FINEST_HUMAN_MM = 0.2
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Grid:
     def turned(self, orientation: np.ndarray) -> "Grid":
         shape = tuple(self.shape[axis] for axis in np.argsort(orientation[:, 0]))
         return Grid(shape, self.affine @ inv_ornt_aff(orientation, self.shape))
+
+    def turned_back(self, orientation: np.ndarray) -> "Grid":
+        return self.turned(ornt_transform(_AS_STORED, orientation).astype(int))
 
     def offset(self, other: "Grid") -> tuple[float, float]:
         """The largest distance between matching corners of two grids: in mm, and in this grid's voxels."""
@@ -63,6 +67,15 @@ class Grid:
     def _corners(self) -> np.ndarray:
         corners = np.array(list(itertools.product(*[(0, size - 1) for size in self.shape], [1])))
         return (self.affine @ corners.T)[:3]
+
+
+def body_scale(spacing_mm: ArrayLike) -> float:
+    """The factor for lengths that were chosen for a human: 1 for clinical voxels, and a tenth for each ten times finer.
+
+    It moves in steps, so that the scans of one cohort share it.
+    """
+    typical_log = np.mean(np.log10(np.divide(spacing_mm, _FINEST_HUMAN_MM)))
+    return float(10.0 ** min(0, np.floor(typical_log.round(4))))
 
 
 def turn(voxels: np.ndarray, orientation: np.ndarray) -> np.ndarray:

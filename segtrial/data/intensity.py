@@ -8,6 +8,8 @@ import numpy as np
 from segtrial.settings.types import Frozen
 
 AIR_HU = -1024.0
+MOST_HU = 4096
+"""Only padding and metal lie further from 0."""
 _CONTEXT_HU, _LEAST_DEVIATION_HU = 200.0, 80.0
 _MOST_DEVIATIONS = 5.0
 _SAMPLE_VOXELS = 200_000
@@ -49,21 +51,43 @@ Normalisation = tuple[CtWindow | None, ...]
 """For each channel, one window for all scans, or None to z-score each scan by itself."""
 
 
-def describe(voxels: np.ndarray) -> tuple[Intensity, ...]:
-    """The intensities of each channel of (x, y, z, channels) voxels, from an even sample."""
+def describe(voxels: np.ndarray, modalities: Sequence[str] = ()) -> tuple[Intensity, ...]:
+    """The intensities of each channel of (x, y, z, channels) voxels, from an even sample.
+
+    `modalities` are what DICOM says of the channels.
+    """
     step = max(1, int((voxels[..., 0].size / _SAMPLE_VOXELS) ** (1 / 3)))
     channels = []
     for channel in range(voxels.shape[3]):
         sampled = voxels[::step, ::step, ::step, channel].astype(np.float64)
+        modality, padding = "".join(modalities[channel : channel + 1]), sampled < -MOST_HU
+        if padding.any() and _is_padded_ct(sampled, padding, modality):
+            sampled[padding] = AIR_HU
         sample = sampled.ravel()
         low, high = np.percentile(sample, [0.5, 99.5])
         shifted = _is_shifted(sample)
-        # Fat and air are negative even in a soft-tissue window; most MRI is positive, or z-scored and small.
-        ct = np.mean(sample < -30) > 0.03 and low >= -4096 and -30 < high < 4096
-        ct = bool(ct and not shifted and not _is_signed_mri(sampled, high - low))
+        ct = not shifted and _is_ct(sampled, low, high, modality)
         mean, deviation = sample.mean(), sample.std()
         channels.append(Intensity(low=low, high=high, mean=mean, deviation=deviation, ct=ct, shifted=shifted))
     return tuple(channels)
+
+
+def _is_ct(sampled: np.ndarray, low: float, high: float, modality: str) -> bool:
+    if modality in ("MR", "PT") or low < -MOST_HU:
+        return False
+    if modality == "CT" and low < -30 and high - low >= LEAST_CT_SPREAD:
+        return True
+    # Fat and air are negative even in a soft-tissue window; most MRI is positive, or z-scored and small.
+    return bool(np.mean(sampled < -30) > 0.03 and -30 < high < MOST_HU and not _is_signed_mri(sampled, high - low))
+
+
+def _is_padded_ct(sampled: np.ndarray, padding: np.ndarray, modality: str) -> bool:
+    """Whether the very low values are mostly one, such as -32768, and the rest is CT by itself."""
+    if padding.all() or np.mean(sampled[padding] == sampled.min()) < 0.5:
+        return False
+    rest = sampled[~padding]
+    low, high = np.percentile(rest, [0.5, 99.5])
+    return not _is_shifted(rest) and _is_ct(rest.reshape(1, 1, -1), low, high, modality)
 
 
 def _is_shifted(sample: np.ndarray) -> bool:

@@ -160,6 +160,23 @@ class LabelEncoding:
         return mapped(lambda layer: self.to_values(self.to_classes(layer)), mask)
 
 
+def as_segments(
+    names: Mapping[int, str], regions: Sequence[Region]
+) -> tuple[dict[int, str], dict[int, tuple[int, ...]]]:
+    """The name of each value's segment in a file, and all the values of the segments that are whole regions.
+
+    A value is named after the smallest region that has it, and its segment is that region. If several are named after
+    one region, the others are segments of their own.
+    """
+    named, wholes = dict(names), {}
+    for region in (region for region in regions if region.values[1:]):
+        parts = {value: f"{region.name} (value {value})" for value in region.values}
+        if own := [value for value in region.values if names.get(value) in (region.name, parts[value])]:
+            named |= {value: parts[value] for value in own} | {own[-1]: region.name}
+            wholes[own[-1]] = region.values
+    return named, wholes
+
+
 def choose_labels(names: Mapping[int, str], selection: Mapping[str, Sequence[int]] | None) -> LabelEncoding:
     """The labels that the `labels` setting selects, or one for each of the data's values."""
     if selection:

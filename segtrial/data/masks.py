@@ -3,6 +3,7 @@
 import math
 import zipfile
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from segtrial.data.arrays import read_arrays
 from segtrial.data.canvas import Canvas
 from segtrial.data.cases import Case
 from segtrial.data.findings import Finding
-from segtrial.data.formats import origin_of
+from segtrial.data.formats import DICOM, format_of, origin_of, read_volume, segments_module
 from segtrial.data.geometry import bounding_box
 from segtrial.data.layers import each_layer, holds, in_order_of_value, mapped, overlaps_in, top
 from segtrial.data.partial import completed, drawn_slices
@@ -74,6 +75,8 @@ class MaskFacts(Frozen):
 def read_case_mask(case: Case, canvas: Canvas) -> tuple[Mask, tuple[Finding, ...]]:
     """A labelled case's mask on the canvas, and warnings."""
     assert case.label is not None
+    if case.is_reviewed:
+        canvas = replace(canvas, is_strict=True)
     if case.segments is None:
         scan = read_mask(case.label, canvas, case.ignored)
         values, unknown, warnings = scan.voxels, scan.unknown, scan.warnings
@@ -95,6 +98,18 @@ def read_case_mask(case: Case, canvas: Canvas) -> tuple[Mask, tuple[Finding, ...
     if known is not None or case.drawn is not None:
         values = values.astype(np.min_scalar_type(int(values.max())), order="F")
     return Mask(values, known), warnings
+
+
+def is_drawn_on(case: Case, canvas: Canvas) -> bool:
+    """Whether a case has a mask that was drawn on the channel with this grid."""
+    if case.label is None:
+        return False
+    file = case.segments[0].file if case.segments else case.label
+    if not case.segments or case.segments[0].whole_file:
+        return canvas.fit(read_volume(file).grids) is not None
+    if format_of(file) is DICOM and canvas.series:
+        return DICOM.module.refers_to(file, canvas.series)
+    return (grid := segments_module(file).own_grid(file)) is not None and canvas.fit([grid]) is not None
 
 
 def store_mask(case: Case, mask: Mask, spacing: Sequence[float], workspace: Workspace) -> MaskFacts:

@@ -162,8 +162,8 @@ def judge(value: int, name: str, found: Sequence[Occurrence], absent: int, masks
             return _kind(value, name, True, f"it has an organ's name, and is in one piece in {len(found)} mask(s)")
         reason = f"{len(found)} mask(s) are too few to show that it is an organ"
         return LabelKind(label=value, name=name, kind="lesion", reason=reason, undecided=True)
-    if difference := _difference(found, named):
-        return _kind(value, name, False, f"its {difference} differs widely between the masks")
+    if feature := difference(found, named):
+        return _kind(value, name, False, f"its {feature} differs widely between the masks")
     return _kind(value, name, True, "it is in every mask, in one piece, and alike in size and place")
 
 
@@ -178,8 +178,8 @@ def with_predictions(kind: LabelKind, drawn: Sequence[Occurrence], predicted: Se
         return kind
     if len(found) < 0.75 * len(predicted):
         return _kind(kind.label, kind.name, False, "many of the masks predicted for unlabelled scans lack it")
-    if difference := _difference([*drawn, *found], named=False, spread=_robust_sd):
-        return _kind(kind.label, kind.name, False, f"its {difference} differs widely between the predicted masks")
+    if feature := difference([*drawn, *found], named=False, spread=_robust_sd):
+        return _kind(kind.label, kind.name, False, f"its {feature} differs widely between the predicted masks")
     return _kind(kind.label, kind.name, True, f"it is alike in size and place in {len(found)} predicted masks too")
 
 
@@ -213,7 +213,7 @@ def _robust_sd(values: np.ndarray) -> np.ndarray:
     return np.subtract(*np.percentile(values, [75, 25], axis=0)) / 1.349
 
 
-def _difference(
+def difference(
     found: Sequence[Occurrence], named: bool, spread: Callable[[np.ndarray], np.ndarray] = _sd
 ) -> str | None:
     """`size` or `place`, if that differs between scans more than an organ's does."""

@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from segtrial.data.boxes import grown
 from segtrial.data.cases import Case, Dataset, name_key
-from segtrial.data.components import GAP_MM
+from segtrial.data.components import gap_mm
 from segtrial.data.findings import Finding
 from segtrial.data.geometry import bounding_box, slice_areas
 from segtrial.data.layers import mapped
@@ -139,7 +139,7 @@ def completed(mask: np.ndarray, known: np.ndarray | None, spacing: Sequence[floa
         return mapped(lambda layer: completed(layer, known, spacing), mask)
     if known is None or (box := bounding_box(mask)) is None:
         return mask
-    reach = GAP_MM / np.asarray(spacing)
+    reach = gap_mm(spacing) / np.asarray(spacing)
     box = grown(box, reach, reach, mask.shape)
     part, seen = mask[box], known[box]
     for axis in range(3):

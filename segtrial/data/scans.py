@@ -1,7 +1,8 @@
 """Images and masks as the rest of segtrial sees them: in RAS order, finite, and on one grid."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from segtrial.data.formats import read_volume
 from segtrial.data.formats.volume import Volume
 from segtrial.data.geometry import Grid, bounding_box, turn, turn_back
 from segtrial.data.layers import top
+from segtrial.data.regridding import channel_onto, mask_onto, nearest
 from segtrial.errors import FileError
 from segtrial.settings import MAX_CLASSES
 
@@ -38,6 +40,8 @@ class Scan:
     canvas: Canvas
     unknown: np.ndarray | None = None
     """(x, y, z) booleans for a mask that was read with values to ignore. Its voxels are 0 there."""
+    modalities: tuple[str, ...] = ()
+    """For each channel of an image, what DICOM says it is. Empty text for other formats."""
 
     def as_stored(self, voxels: np.ndarray) -> np.ndarray:
         """An (x, y, z, ...) array on this scan's grid, in the axis order of the scan's file."""
@@ -53,25 +57,26 @@ def voxel_hash(voxels: np.ndarray) -> str:
     return content.hexdigest()[:20]
 
 
-def read_image(paths: Sequence[Path]) -> Scan:
-    """One case's image, from one file or from a file for each channel."""
-    return as_image([read_volume(path) for path in paths])
+def read_image(paths: Sequence[Path], is_preferred: Callable[[Canvas], bool] | None = None) -> Scan:
+    """One case's image, from one file or from a file for each channel.
+
+    If the channels have different grids, the image gets the first that `is_preferred`, or else the finest.
+    """
+    return as_image([read_volume(path) for path in paths], is_preferred)
 
 
-def as_image(files: Sequence[Volume]) -> Scan:
-    first = files[0]
-    orientation, canvas = first.grid.orientation(), canvas_of(first)
-    grid = canvas.grid
-    channels = [
-        (file.source, channel)
-        for file in files
-        for channel in np.moveaxis(turn(file.voxels, canvas.place(_grids(file), file.source)[0]), -1, 0)
-    ]
+def as_image(files: Sequence[Volume], is_preferred: Callable[[Canvas], bool] | None = None) -> Scan:
+    first = _with_the_grid(files, is_preferred)
+    canvas, warnings = (
+        canvas_of(first),
+        [Finding(file=str(f.source), message=text) for f in files for text in f.warnings],
+    )
+    grid, orientation = canvas.grid, canvas.orientation
+    channels = [(file.source, channel) for file in files for channel in _channels_on(canvas, file, warnings)]
     stored = first.voxels.dtype
     as_stored = len(files) == 1 and stored.kind in "iu" and stored.itemsize <= 2 and stored.isnative
     # Fortran order is NIfTI's own, so that the usual axial file is copied without a transpose.
     voxels = turn(first.voxels, orientation) if as_stored else np.empty((*grid.shape, len(channels)), np.float32, "F")
-    warnings = [Finding(file=str(file.source), message=text) for file in files for text in file.warnings]
     varied = False
     for index, (source, channel) in enumerate(channels):
         if not as_stored:
@@ -87,11 +92,12 @@ def as_image(files: Sequence[Volume]) -> Scan:
             warnings.append(Finding(file=str(source), message=f"channel {index} is constant. Check the export."))
     if not varied:
         raise FileError(first.source, "has one value throughout, so there is nothing to segment. Export it again.")
-    return Scan(first.source, voxels, grid, first.header, orientation, tuple(warnings), canvas)
+    modalities = tuple(file.modality for file in files for _ in range(file.voxels.shape[3]))
+    return Scan(first.source, voxels, grid, first.header, orientation, tuple(warnings), canvas, modalities=modalities)
 
 
 def read_mask(path: Path, like: Scan | Canvas | None = None, ignored: Sequence[int] = ()) -> Scan:
-    """Read a mask of whole numbers. If `like` is given, the mask must be on that grid, or on a box of it."""
+    """Read a mask of whole numbers. If `like` is given, the mask is brought onto that grid."""
     file = read_volume(path)
     if file.voxels.shape[3] != 1:
         raise FileError(
@@ -99,27 +105,27 @@ def read_mask(path: Path, like: Scan | Canvas | None = None, ignored: Sequence[i
             f"has {file.voxels.shape[3]} channels. Save a mask as one volume with a number for each label.",
         )
     canvas = like.canvas if isinstance(like, Scan) else like or canvas_of(file)
-    orientation, place = canvas.place(_grids(file), path, cropped=True)
-    stored = turn(file.voxels[..., 0], orientation)
-    unknown = None
+    stored, unknown = file.voxels[..., 0], None
+    # A mask with nothing in it needs no place.
+    is_blank = not canvas.is_strict and not canvas.fit(file.grids) and not stored.any()
+    grid, placing = (file.grid, "") if is_blank else canvas.locate_mask(file)
     if ignored:
-        unknown = np.zeros(canvas.grid.shape, bool, order="F")
-        unknown[place] = np.isin(np.rint(stored) if stored.dtype.kind == "f" else stored, ignored)
-        stored = np.where(unknown[place], 0, stored)
-    box = bounding_box(stored) or (slice(0, 1),) * 3
-    values, notes = _whole_numbers(stored[box], path)
+        own = np.isin(np.rint(stored) if stored.dtype.kind == "f" else stored, ignored)
+        stored, unknown = np.where(own, 0, stored), _unknown_on(canvas, own, grid)
+    drawn = bounding_box(stored) or (slice(0, 1),) * 3
+    values, notes = _whole_numbers(stored[drawn], path)
+    box, part = mask_onto(canvas, values, grid.cropped(drawn), path)
     voxels = np.zeros(canvas.grid.shape, values.dtype, order="F")
-    voxels[place][box] = values
-    if stored.shape != voxels.shape:
-        notes.append("covers only a part of its scan. The rest was taken as background.")
-    warnings = tuple(Finding(file=str(path), message=text) for text in (*file.warnings, *notes))
+    voxels[box] = part
+    warnings = tuple(Finding(file=str(path), message=text) for text in (*file.warnings, *notes, placing) if text)
+    orientation = grid.orientation(like=canvas.grid)
     return Scan(path, voxels, canvas.grid, file.header, orientation, warnings, canvas, unknown)
 
 
 def canvas_of(file: Volume) -> Canvas:
     orientation = file.grid.orientation()
-    grid, *others = (each.turned(orientation) for each in _grids(file))
-    return Canvas(file.source, grid, tuple(others), file.series, int(orientation[2, 0]))
+    grid, *others = (each.turned(orientation) for each in file.grids)
+    return Canvas(file.source, grid, tuple(others), file.series, orientation, file.is_placeholder)
 
 
 def value_counts(mask: np.ndarray) -> dict[int, int]:
@@ -129,8 +135,36 @@ def value_counts(mask: np.ndarray) -> dict[int, int]:
     return dict(zip(values.tolist(), counts.tolist(), strict=True))
 
 
-def _grids(file: Volume) -> tuple[Grid, ...]:
-    return (file.grid, *file.other_grids)
+def _with_the_grid(files: Sequence[Volume], is_preferred: Callable[[Canvas], bool] | None) -> Volume:
+    if all(map(canvas_of(files[0]).is_grid_of, files[1:])):
+        return files[0]
+    placed = [file for file in files if not file.is_placeholder] or files
+    preferred = [file for file in placed if is_preferred and is_preferred(canvas_of(file))]
+    # Rounded, so that the first of channels with about the same voxels is taken.
+    return min(preferred or placed, key=lambda file: round(math.log(math.prod(file.grid.spacing)), 1))
+
+
+def _channels_on(canvas: Canvas, file: Volume, warnings: list[Finding]) -> Iterator[np.ndarray]:
+    """A file's channels as (x, y, z) arrays on the scan's grid."""
+    grids = file.grids
+    if not canvas.is_grid_of(file):
+        grid, note = canvas.locate(file)
+        grids = (grid,)
+        warnings.append(Finding(file=str(file.source), message=note))
+    for channel in np.moveaxis(file.voxels, -1, 0):
+        if (found := canvas.fit(grids)) and channel.size == math.prod(canvas.grid.shape):
+            yield turn(channel, found[0])
+        else:
+            warnings += _fill_not_finite(finite := channel.astype(np.float32), file.source)
+            yield channel_onto(canvas, finite, grids[0], file.source)
+
+
+def _unknown_on(canvas: Canvas, unknown: np.ndarray, grid: Grid) -> np.ndarray:
+    if not (found := canvas.fit([grid])):
+        return nearest(unknown, grid, canvas.grid)
+    placed = np.zeros(canvas.grid.shape, bool, order="F")
+    placed[found[1]] = turn(unknown, found[0])
+    return placed
 
 
 def _fill_not_finite(channel: np.ndarray, source: Path) -> list[Finding]:

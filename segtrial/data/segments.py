@@ -5,7 +5,7 @@ Each such file numbers its structures in its own way, so a data set gives each n
 
 import itertools
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -17,7 +17,8 @@ from segtrial.data.findings import Finding
 from segtrial.data.formats import DICOM, NRRD, SLICER, format_by_name, format_of, segments_module
 from segtrial.data.formats.volume import dicom_text
 from segtrial.data.geometry import bounding_box
-from segtrial.data.layers import drawn_over, tidied
+from segtrial.data.labels import Region, as_segments
+from segtrial.data.layers import drawn_over, each_layer, holds, tidied
 from segtrial.data.partial import IGNORE
 from segtrial.data.scans import read_mask, value_counts
 from segtrial.errors import FileError, InputError
@@ -25,6 +26,8 @@ from segtrial.settings import MAX_CLASSES
 from segtrial.text import first_few, quoted
 
 ALL_OTHERS = "*"
+_TOUCHING = 0.2
+"""Two lesions that touch may share this fraction of the smaller one."""
 
 
 def read_segments(case: Case, canvas: Canvas) -> tuple[np.ndarray, tuple[Finding, ...]]:
@@ -32,9 +35,15 @@ def read_segments(case: Case, canvas: Canvas) -> tuple[np.ndarray, tuple[Finding
     assert case.label is not None and case.segments is not None
     values, warnings = {each.value for each in case.segments}, list[Finding]()
     mask = np.zeros(canvas.grid.shape, np.min_scalar_type(max(values, default=0)), "F")
-    for segment, piece in _pieces(case.segments, canvas, warnings, set(case.ignored) - {1, *values}):
+    pieces = list(_pieces(case.segments, canvas, warnings, set(case.ignored) - {1, *values}))
+    _require_apart(pieces, canvas)
+    for segment, piece in pieces:
         mask = drawn_over(mask, piece.box, piece.inside, segment.value)
-    return tidied(mask, value_counts(mask)) if mask.ndim == 4 else mask, tuple(warnings)
+    within = {each.value: holds(mask, each.others_within) for each in case.segments if each.others_within}
+    for value, others in within.items():
+        for layer in each_layer(mask):
+            layer[others & (layer == value)] = 0
+    return tidied(mask, value_counts(mask)) if mask.ndim == 4 else mask, tuple(dict.fromkeys(warnings))
 
 
 def with_segments(
@@ -47,38 +56,42 @@ def with_segments(
         known: A model's label names, which count where the data declares none.
         strict: Refuse an `order` that names a segment which no mask has.
     """
-    cases, errors = [], list(dataset.errors)
+    cases, errors, warnings = [], list(dataset.errors), list(dataset.warnings)
     for case in dataset.cases:
         try:
-            cases.append(case.model_copy(update={"segments": _own_segments(case)}) if case.label else case)
+            cases.append(case.model_copy(update={"segments": _own_segments(case, warnings)}) if case.label else case)
         except FileError as error:
             errors.append(Finding.of(error))
-    found = [each for case in cases for each in case.segments or ()]
-    if not found:
+    dataset = dataset.model_copy(update={"warnings": tuple(warnings)})
+    if not (own_names := {each.name for case in cases for each in case.segments or ()}):
         if order and strict and not errors:
             raise InputError("`segments` is set, but no mask names its segments. To choose among values, use `labels`.")
         return dataset.model_copy(update={"cases": tuple(cases), "errors": tuple(errors)})
+    label_of = {name: _label_of(name, order) for name in own_names}
+    found = [each.model_copy(update={"name": label_of[each.name]}) for case in cases for each in case.segments or ()]
     spelled = {name_key(each.name): each.name for each in reversed(found)}
-    if strict and (unknown := [name for name in order if name != ALL_OTHERS and name_key(name) not in spelled]):
+    labels = [name if name == ALL_OTHERS else _label_of(name, order) for name in order]
+    unknown = [
+        name for name, own in zip(order, labels, strict=True) if own != ALL_OTHERS and name_key(own) not in spelled
+    ]
+    if strict and unknown:
         raise InputError(
             f"`segments` names {quoted(unknown)}, but the masks have {first_few([*spelled.values()], 30)}."
         )
-    keys = _chosen(spelled, order, dataset.source)
-    values = _numbered(keys, found, dataset.label_names or known or {}, bool(order), bool(dataset.label_names))
+    keys = _chosen(spelled, labels, dataset.source)
+    declared, wholes = as_segments(dataset.label_names or known or {}, dataset.regions)
+    values = _numbered(keys, found, declared, bool(order), bool(dataset.label_names))
     if not dataset.label_names and any(each.value != values.get(name_key(each.name)) for each in found):
         message = (
             "has plain numbers, while other masks name their segments and were numbered anew. "
             "Say in a dataset.json which name each number has, or save this mask with names."
         )
         errors += [Finding(file=str(case.label), message=message) for case in cases if case.label and not case.segments]
-    rank = {key: position for position, key in enumerate(keys)}
     for position, case in enumerate(cases):
         if case.segments is not None:
-            own = sorted(
-                (each for each in case.segments if name_key(each.name) in rank), key=lambda s: rank[name_key(s.name)]
-            )
-            own = [each.model_copy(update={"value": values[name_key(each.name)]}) for each in own]
-            cases[position] = case.model_copy(update={"segments": tuple(own)})
+            keyed = [(name_key(label_of[each.name]), each) for each in case.segments]
+            own = tuple(_with_value(each, values[key], wholes) for key in keys for its, each in keyed if its == key)
+            cases[position] = case.model_copy(update={"segments": own})
     names = dict(sorted(({values[key]: spelled[key] for key in keys} | (dataset.label_names or {})).items()))
     by_value = sorted(keys, key=values.__getitem__)
     note = f"The segments have these values: {first_few([f'{spelled[key]} {values[key]}' for key in by_value], 10)}."
@@ -86,46 +99,81 @@ def with_segments(
     return dataset.model_copy(update=changes)
 
 
-def segments_by_name(path: Path, names: Mapping[int, str]) -> tuple[Segment, ...] | None:
+def segments_by_name(
+    path: Path, names: Mapping[int, str], regions: Sequence[Region] = ()
+) -> tuple[Segment, ...] | None:
     """List the segments of an edited prediction, each with the value that its name has in `names`.
 
     A segment of another name gets the next free value. None if the file has only numbers.
     """
-    found = _named_in(path)
-    values = {name_key(name): value for value, name in names.items()}
-    values = {name_key(dicom_text(name)): value for value, name in names.items()} | values
+    found, (in_files, wholes) = _named_in(path, None, []), as_segments(names, regions)
+    named = [*names.items(), *in_files.items()]
+    values = {name_key(dicom_text(name)): value for value, name in named} | {
+        name_key(name): value for value, name in named
+    }
     # Slicer names the segments of a plain mask after their numbers.
     if all(name_key(each.name) == f"segment {each.value}" and name_key(each.name) not in values for each in found):
         return tuple(found) or None
     free = itertools.count(max(names, default=0) + 1)
-    return tuple(each.model_copy(update={"value": values.get(name_key(each.name)) or next(free)}) for each in found)
+    return tuple(_with_value(each, values.get(name_key(each.name)) or next(free), wholes) for each in found)
 
 
-def _own_segments(case: Case) -> tuple[Segment, ...] | None:
+def _with_value(segment: Segment, value: int, wholes: Mapping[int, Sequence[int]]) -> Segment:
+    others = tuple(each for each in wholes.get(value, ()) if each != value)
+    return segment.model_copy(update={"value": value, "others_within": others})
+
+
+def _label_of(name: str, order: Sequence[str]) -> str:
+    """A segment's own name, unless only a pattern in `segments` asks for it. All that `GTV*` matches are one GTV."""
+    patterns = [each for each in order if "*" in each and name_key(each.replace("*", ""))]
+    if name not in patterns and name_key(name) in map(name_key, order):
+        return name
+    for pattern in [name] if name in patterns else patterns:
+        if re.fullmatch(".*".join(map(re.escape, name_key(pattern).split("*"))), name_key(name)):
+            return pattern.replace("*", "").strip(" _-")
+    return name
+
+
+def _own_segments(case: Case, warnings: list[Finding]) -> tuple[Segment, ...] | None:
     """List a case's segments, with the values that their files give them. None if the mask has only numbers."""
     assert case.label is not None
-    given = case.segments
+    given, scan = case.segments, next(iter(case.images), None)
     if given is None and case.label.is_dir():
         files = [path for path in entries(case.label) if case_name(path) and format_by_name(path) is not DICOM]
         given = tuple(Segment(file=path, name=case_name(path) or "", value=0, whole_file=True) for path in files)
     if not given:
-        return tuple(_named_in(case.label)) or None
+        return tuple(_named_in(case.label, scan, warnings)) or None
     found: list[Segment] = []
     for each in given:
-        inner = _named_in(each.file)
+        inner = _named_in(each.file, scan, warnings)
         found += [own for own in inner if name_key(own.name) == name_key(each.name)] or inner or [each]
-    for name, count in Counter(name for name, _ in {(name_key(each.name), each.file) for each in found}).items():
-        if count > 1:
-            twins = [each.file for each in found if name_key(each.name) == name]
-            raise FileError(twins[0], f"draws '{name}' on the same scan as {twins[-1]}. Keep one of the masks.")
-    return tuple(found)
+    return tuple(dict.fromkeys(found))
 
 
-def _named_in(path: Path) -> list[Segment]:
+def _named_in(path: Path, scan: Path | None, warnings: list[Finding]) -> list[Segment]:
     if not path.is_file() or format_of(path) not in (SLICER, NRRD, DICOM):
         return []
-    named = segments_module(path).segments(path)
-    return [Segment(file=path, name=name, value=value) for name, value in named.items()]
+    named = segments_module(path).segments(path, scan)
+    warnings += [Finding(file=str(path), message=note) for note in named.notes]
+    return [Segment(file=path, name=name, value=value) for name, value in named.values.items()]
+
+
+def _require_apart(pieces: Sequence[tuple[Segment, Piece]], canvas: Canvas) -> None:
+    """Files may each hold one lesion under the same name. If they hold the same one, they are two people's drawings."""
+    by_name: dict[str, dict[Path, list[Piece]]] = defaultdict(lambda: defaultdict(list))
+    for segment, piece in pieces:
+        by_name[name_key(segment.name)][segment.file].append(piece)
+    for files in (files for files in by_name.values() if len(files) > 1):
+        owners, sizes = np.zeros(canvas.grid.shape, np.min_scalar_type(len(files))), [0]
+        for number, (file, own) in enumerate(files.items(), start=1):
+            shared = np.bincount(np.concatenate([owners[each.box][each.inside] for each in own]), minlength=number)
+            for each in own:
+                owners[each.box][each.inside] = number
+            sizes.append(int(shared.sum()))
+            for other in range(1, number):
+                if shared[other] > _TOUCHING * min(sizes[other], sizes[number]):
+                    twin = list(files)[other - 1]
+                    raise FileError(twin, f"draws '{own[0].name}' in the same place as {file}. Keep one of the masks.")
 
 
 def _chosen(spelled: dict[str, str], order: Sequence[str], source: Path) -> list[str]:
@@ -180,8 +228,9 @@ def _pieces(
     for file in dict.fromkeys(each.file for each in segments):
         own = {each.name: each for each in segments if each.file == file}
         if not (first := next(iter(own.values()))).whole_file:
-            pieces = segments_module(file).pieces(file, canvas)
-            yield from ((own[piece.name], piece) for piece in pieces if piece.name in own)
+            for piece in segments_module(file).pieces(file, canvas, own):
+                warnings += [Finding(file=str(file), message=piece.note)] if piece.note else []
+                yield own[piece.name], piece
             continue
         mask = read_mask(file, canvas)
         warnings += mask.warnings

@@ -1,7 +1,7 @@
 """Hold out a fold, and choose the cases that one run may use."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 
 from pydantic import PrivateAttr
 
@@ -99,34 +99,6 @@ def _with_their_subjects(survey: Survey, held_out: set[str]) -> set[str]:
     barred = {groups[case.name] for case in survey.cases if case.name in names or case.case.subject in subjects}
     names |= {case.name for case in survey.cases if groups[case.name] in barred}
     return names | {case.name for case in survey.cases if names.intersection(case.case.related)}
-
-
-def case_hashes(case: CaseFacts) -> set[str]:
-    """The hashes by which a model recognises a training case later, even if its image was edited."""
-    hashes = content_hashes(case) | {digest("place", case.name, case.image.shape, case.image.spacing)}
-    if case.case.subject:
-        hashes.add(digest("subject", case.case.subject))
-    return hashes
-
-
-def unseen(cases: Sequence[CaseFacts], trained_on: Iterable[str]) -> list[CaseFacts]:
-    """Return the cases that a model did not learn from. `trained_on` is the model's `training_hashes`."""
-    seen = set(trained_on)
-    return [case for case in cases if not case_hashes(case) & seen]
-
-
-def content_hashes(case: CaseFacts) -> set[str]:
-    """The hashes of a case's image and mask. Empty masks are all alike, so they have none."""
-    if case.mask and case.mask.counts:
-        return {case.image.voxels, digest("mask", case.mask.digest)}
-    return {case.image.voxels}
-
-
-def training_hashes(cases: Sequence[CaseFacts]) -> tuple[str, ...]:
-    """The hashes that a model stores of its training cases. A mask that several scans share is left out."""
-    scans = Counter(mask for mask, _ in {(case.mask.digest, case.image.voxels) for case in cases if case.mask})
-    shared = {digest("mask", mask) for mask, count in scans.items() if count > 1}
-    return tuple(sorted({mark for case in cases for mark in case_hashes(case)} - shared))
 
 
 def _held_out(survey: Survey, settings: Settings, workspace: Workspace) -> set[str]:

@@ -3,16 +3,19 @@
 import logging
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from segtrial.data.ambiguous import ambiguities
 from segtrial.data.cases import Dataset
+from segtrial.data.companions import companions
 from segtrial.data.facts import CaseFacts, case_facts, without_segment_order
-from segtrial.data.findings import Finding, summed
+from segtrial.data.findings import Finding, LeftOut, summed
+from segtrial.data.numbered import numbered_lesions
 from segtrial.data.outliers import outliers
 from segtrial.data.predicted import with_prediction_noted
+from segtrial.data.pseudonyms import Pseudonyms
 from segtrial.data.scans import LIKE_A_MASK
 from segtrial.data.undrawn import with_undrawn_labels
 from segtrial.errors import FileError, InputError
@@ -96,10 +99,20 @@ class Survey(Stored):
 def survey_data(
     dataset: Dataset, workspace: Workspace, progress: Progress | None = None, needs_masks: bool = True
 ) -> Survey:
-    """Read and check every case. Files that have not changed since they were last read are not read again."""
+    """Read and check every case. Files that have not changed since they were last read are not read again.
+
+    The survey has pseudonyms in place of the subjects.
+    """
+    dataset = Pseudonyms.of(workspace).of_dataset(dataset)
     results = map_scans(lambda case: case_facts(case, workspace), dataset.cases, progress)
-    errors = [*dataset.errors, *(error for found in results if isinstance(found, list) for error in found)]
+    findings = [each for found in results if isinstance(found, list) for each in found]
+    errors = [*dataset.errors, *(each for each in findings if not isinstance(each, LeftOut))]
     read = [with_prediction_noted(found, workspace) for found in results if isinstance(found, CaseFacts)]
+    left_out = companions(read) if dataset.source.is_dir() else {}
+    for case, found in zip(dataset.cases, results, strict=True):
+        if isinstance(found, list) and isinstance(found[0], LeftOut):
+            left_out[case.name] = Finding(**dict(found[0]))
+    dataset, read = _without(dataset, left_out), [case for case in read if case.name not in left_out]
     channels = _usual_channels(read, dataset)
     voxel_mm = statistics.median_high([min(case.image.spacing) for case in read] or [1.0])
     stray = _stray_binary_value(read, dataset)
@@ -108,6 +121,7 @@ def survey_data(
         for case in read
     }
     errors += [error for found in case_errors.values() for error in found]
+    errors += numbered_lesions(read, dataset, workspace)
     cases, undrawn = with_undrawn_labels([case for case in read if not case_errors[case.name]], dataset, workspace)
     case_warnings = [*undrawn, *_case_warnings(cases)]
     cases = [case.without_mask() if case.mask and not case.mask.known_fraction else case for case in cases]
@@ -135,6 +149,15 @@ def refuse_workspace_inside(data: Path, workspace: Workspace) -> None:
             workspace.root,
             "is inside the data folder, which segtrial never writes to. Give another --workspace.",
         )
+
+
+def _without(dataset: Dataset, left_out: Mapping[str, Finding]) -> Dataset:
+    changes = {
+        "cases": tuple(case for case in dataset.cases if case.name not in left_out),
+        "test_scans": tuple(name for name in dataset.test_scans if name not in left_out),
+        "warnings": (*dataset.warnings, *left_out.values()),
+    }
+    return dataset.model_copy(update=changes)
 
 
 def _usual_channels(cases: Sequence[CaseFacts], dataset: Dataset) -> int:

@@ -1,17 +1,15 @@
 """Score a folder of masks against a folder of references."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from segtrial.data.ambiguous import ambiguities, is_on_few_slices, value_of_whole_slices
-from segtrial.data.canvas import Canvas
 from segtrial.data.cases import Case, Dataset
 from segtrial.data.findings import Finding, summed
-from segtrial.data.formats import read_volume, segments_module
 from segtrial.data.geometry import Grid
 from segtrial.data.labels import Label, LabelEncoding, Region
 from segtrial.data.layers import holds
@@ -21,9 +19,11 @@ from segtrial.data.layouts.subjects import with_subjects
 from segtrial.data.masks import Mask, is_untouched_prediction, read_case_mask
 from segtrial.data.organs import Occurrence, judge, organ_values
 from segtrial.data.partial import completed
-from segtrial.data.scans import canvas_of, value_counts
+from segtrial.data.scans import value_counts
 from segtrial.errors import FileError, InputError
+from segtrial.evaluation.common_grid import canvas_for
 from segtrial.evaluation.lesions import lesion_numbers
+from segtrial.evaluation.metrics import tolerance_for
 from segtrial.evaluation.scores import CaseScore, Scores, score_case
 from segtrial.evaluation.suspicions import partial_notes
 from segtrial.settings import Reading
@@ -35,23 +35,24 @@ logger = logging.getLogger(__name__)
 def score_folders(
     predictions: Path,
     references: Path,
-    tolerance_mm: float = 2.0,
+    tolerance_mm: float | None = None,
     labels: Mapping[str, Sequence[int]] | None = None,
     progress: Progress | None = None,
     reading: Reading = Reading(),
     known: Mapping[int, str] | None = None,
-) -> Scores:
-    """Score every prediction. All unreadable or unmatched files are named in one error.
+) -> tuple[Scores, float]:
+    """Score every prediction, and give NSD's tolerance too. All unreadable or unmatched files are named in one error.
 
     `known` are the names that the predictions' model gave its labels.
     """
-    if not 0 <= tolerance_mm < float("inf"):
+    if not 0 <= (tolerance_mm or 0) < float("inf"):
         raise InputError(f"--tolerance-mm must be 0 or more; received {tolerance_mm}.")
     pairs, found = pair_masks(predictions, references, _index_beside(references), reading, labels, known)
     errors, warnings = list(found.errors), list(found.warnings)
     chosen = LabelEncoding(tuple(Label(name=name, values=tuple(values)) for name, values in (labels or {}).items()))
     regions = () if chosen else found.regions
     declared = found.model_copy(update={"chosen_labels": {label.name: label.values for label in chosen}})
+    tolerance = _usual_tolerance(pairs) if tolerance_mm is None else tolerance_mm
     seen: set[int] = set()
     predicted: set[int] = set()
     evidence = _OrganEvidence(chosen)
@@ -75,7 +76,7 @@ def score_folders(
             evidence.add(pair[1], theirs, reference.known, grid.spacing)
         scored = regions or [Region(name="", values=(value,), number=value) for value in values]
         drawn = [region for region in scored if _is_drawn(region, chosen, pair[1])]
-        return score_case(pair[1].name, ours, theirs, drawn, grid.spacing, tolerance_mm, reference.known)
+        return score_case(pair[1].name, ours, theirs, drawn, grid.spacing, tolerance, reference.known)
 
     rows = [row for each in map_scans(score, pairs, progress) for row in each]
     if errors:
@@ -105,7 +106,7 @@ def score_folders(
     notes = (*map(str, summed(sorted(warnings, key=str))), *partial_notes(scores))
     for note in notes:
         logger.warning("%s", note)
-    return scores.model_copy(update={"warnings": notes})
+    return scores.model_copy(update={"warnings": notes}), tolerance
 
 
 class _OrganEvidence:
@@ -146,25 +147,20 @@ def _is_drawn(region: Region, chosen: LabelEncoding, reference: Case) -> bool:
     return reference.drawn is None or {*region.values, *merged} <= set(reference.drawn)
 
 
+def _usual_tolerance(pairs: Sequence[tuple[Case, Case]]) -> float:
+    """One for all cases, from a few of them. A file that cannot be read is named when it is scored."""
+    spacings = []
+    for pair in pairs[:: len(pairs) // 3 + 1]:
+        with suppress(FileError):
+            spacings.append(canvas_for(*pair).grid.spacing)
+    return tolerance_for(None, np.median(spacings or [(1, 1, 1)], axis=0).tolist())
+
+
 def _on_one_grid(mask: Case, reference: Case, warnings: list[Finding]) -> tuple[list[Mask], Grid]:
-    """Either may be cropped, and the larger grid is used. Named segments may reach beyond each other."""
-    canvases = [canvas for case in (reference, mask) if (canvas := _own_canvas(case))]
-    if not canvases:
-        raise FileError(str(reference.label), "has no grid, and nor has its prediction. Predict NIfTI masks.")
-    canvas = max(canvases, key=lambda each: math.prod(each.grid.shape))
-    if mask.segments is not None and reference.segments is not None:
-        canvas = Canvas(canvas.source, canvases[0].grid.around(canvases[-1].grid))
+    canvas = canvas_for(mask, reference)
     read = [read_case_mask(case, canvas) for case in (mask, reference)]
     warnings += [warning for _, own in read for warning in own]
     return [voxels for voxels, _ in read], canvas.grid
-
-
-def _own_canvas(case: Case) -> Canvas | None:
-    assert case.label is not None
-    if not case.segments or case.segments[0].whole_file:
-        return canvas_of(read_volume(case.segments[0].file if case.segments else case.label))
-    grid = segments_module(case.label).own_grid(case.label)
-    return grid and Canvas(case.label, grid.turned(grid.orientation()))
 
 
 def _index_beside(references: Path) -> Index:

@@ -7,7 +7,9 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial import KDTree
 
-from segtrial.data.geometry import bounding_box
+from segtrial.data.geometry import body_scale, bounding_box
+
+_HUMAN_TOLERANCE_MM = 2.0
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,11 @@ class Metrics:
     reference_ml: float
     missed: bool = False
     """Exactly one of the two masks is empty."""
+
+
+def tolerance_for(setting: float | None, spacing_mm: Sequence[float]) -> float:
+    """NSD's tolerance in mm, for the setting `tolerance_mm` and a cohort's usual voxels."""
+    return round(_HUMAN_TOLERANCE_MM * body_scale(spacing_mm), 9) if setting is None else setting
 
 
 def dice(predicted: np.ndarray, reference: np.ndarray) -> float | None:

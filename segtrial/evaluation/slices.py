@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from segtrial.data.geometry import bounding_box
+from segtrial.data.geometry import body_scale, bounding_box
 
 _MARGIN, _LEAST_MARGIN_MM = 0.2, 10.0
 
@@ -67,8 +67,8 @@ def crop_mm(views: Sequence[Slice], least_mm: float = 0.0) -> np.ndarray:
         return np.array([[0, 0], whole])
     where = np.argwhere(drawn)
     low, high = where.min(axis=0) * spacing, (where.max(axis=0) + 1) * spacing
-    side = (high - low).max()
-    size = np.minimum(max(least_mm, side + 2 * max(_MARGIN * side, _LEAST_MARGIN_MM)), whole)
+    side, scale = (high - low).max(), body_scale(spacing)
+    size = np.minimum(max(least_mm * scale, side + 2 * max(_MARGIN * side, _LEAST_MARGIN_MM * scale)), whole)
     first = np.clip((low + high - size) / 2, 0, whole - size)
     return np.array([first, first + size])
 

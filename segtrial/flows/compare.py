@@ -4,8 +4,6 @@ import itertools
 import time
 from pathlib import Path
 
-from prefect import flow
-
 from segtrial.comparison.design import expand_runs, summarise_comparison
 from segtrial.comparison.results import CompareResult, Failure, RunsFailed
 from segtrial.comparison.shared_plans import PlannedComparison
@@ -17,7 +15,7 @@ from segtrial.orchestration.artifacts import describe_run, show_summary
 from segtrial.orchestration.comparisons import log_time_estimate, open_comparison, run_all
 from segtrial.orchestration.fan_out import gather, scan_parts
 from segtrial.orchestration.flow_states import flow_workspace
-from segtrial.orchestration.forms import from_form
+from segtrial.orchestration.forms import flow_with_form
 from segtrial.orchestration.isolation import shared_imports
 from segtrial.plugins.loading import require_loaded
 from segtrial.reporting.files import command_line
@@ -35,8 +33,7 @@ from segtrial.tracking.store import Store
 from segtrial.training.ancestry import keep_ancestor
 
 
-@flow(name="compare", persist_result=False)
-@from_form
+@flow_with_form("compare")
 def compare_flow(data: str, settings: Settings = Settings(), compare: Comparison = Comparison()) -> CompareResult:
     """Train several methods on the same splits, labelled scans, network and budget.
 

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from prefect import flow
-
 from segtrial.comparison.folds import CROSSVAL_FILE, CrossvalResult, CrossvalSummary, crossval_folder, fold_runs
 from segtrial.comparison.shared_plans import PlannedComparison
 from segtrial.data.survey import Survey
@@ -16,7 +14,7 @@ from segtrial.orchestration.artifacts import describe_run, show_scores, show_sum
 from segtrial.orchestration.comparisons import OpenComparison, log_time_estimate, open_crossval
 from segtrial.orchestration.fan_out import gather, scan_parts
 from segtrial.orchestration.flow_states import flow_workspace
-from segtrial.orchestration.forms import from_form
+from segtrial.orchestration.forms import flow_with_form
 from segtrial.plugins.loading import require_loaded
 from segtrial.reporting.score_reports import crossval_report
 from segtrial.runs.folder import RunFolder
@@ -37,8 +35,7 @@ from segtrial.training.records import MODEL_FOLDER
 _MASKS, _REPORT = "out-of-fold", "report"
 
 
-@flow(name="crossval", persist_result=False)
-@from_form
+@flow_with_form("crossval")
 def crossval_flow(data: str, settings: Settings = Settings()) -> CrossvalResult:
     """Train every fold with one plan, score each case out of its fold, and join the folds into one model.
 

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from prefect import flow
 from prefect.runtime import flow_run
 
 from segtrial.data.layouts.scans_only import find_scans
@@ -10,19 +9,18 @@ from segtrial.errors import FileError, InputError
 from segtrial.orchestration.artifacts import show_least_trusted, show_summary
 from segtrial.orchestration.fan_out import gather, scan_parts
 from segtrial.orchestration.flow_states import flow_workspace
-from segtrial.orchestration.forms import from_form
+from segtrial.orchestration.forms import flow_with_form
 from segtrial.prediction.page import with_review
 from segtrial.prediction.results import Predictions
 from segtrial.settings import Code, MaskFormat, WindowChange
 from segtrial.tasks.predict import predict
-from segtrial.tracking.models import newest_model
+from segtrial.tracking.models import named_or_default
 from segtrial.tracking.pages import prediction_page
 from segtrial.tracking.registry import pinned
 from segtrial.tracking.store import Store
 
 
-@flow(name="predict", persist_result=False)
-@from_form
+@flow_with_form("predict")
 def predict_flow(
     data: str,
     model: str = "",
@@ -39,7 +37,7 @@ def predict_flow(
 
     Args:
         data: A scan or a folder of scans, as this machine sees it.
-        model: An MLflow URI such as models:/NAME@champion, or an exported folder. The newest model if empty.
+        model: A URI such as models:/NAME/1, or an exported folder. If empty, the champion or the newest model.
         out: The folder for the masks. If empty, a new one in the service's folder of predictions.
         window: Changes to the model's own scan windows.
         probabilities: Also save class probabilities.
@@ -54,7 +52,8 @@ def predict_flow(
         store, scans = Store.open(workspace), Path(data).expanduser()
         if not scans.exists():
             raise FileError(scans, "does not exist. Give a scan or a folder of scans.")
-        models = [pinned(store, each) for each in (model or newest_model(store), *ensemble)]
+        model, note = named_or_default(store, model)
+        models = [model, *(pinned(store, each) for each in ensemble)]
         parts = scan_parts("predict", len(find_scans(scans, 1, [folder])[0]))
         arguments = (models, scans, folder, window, probabilities, workspace.root)
         is_divided = len(parts) > 1
@@ -65,7 +64,7 @@ def predict_flow(
         results = gather(predict, calls)
         result = with_review(Predictions.joined(results), scans, folder, workspace) if is_divided else results[0]
         show_least_trusted(result)
-        show_summary(prediction_page(result, models, folder))
+        show_summary(prediction_page(result, models, folder).with_note(note))
     if result.errors and not keep_going:
         raise InputError(
             "\n  ".join([f"The other masks are in {folder}; these scans failed:", *map(str, result.errors)])

@@ -4,13 +4,12 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from prefect import flow
 from prefect.runtime import flow_run
 
 from segtrial.data.survey import Survey
-from segtrial.orchestration.artifacts import describe_run, show_summary
+from segtrial.orchestration.artifacts import describe_run, show_summary, show_table
 from segtrial.orchestration.flow_states import flow_workspace
-from segtrial.orchestration.forms import from_form
+from segtrial.orchestration.forms import flow_with_form
 from segtrial.orchestration.runs import model_run, reuse_finished_run, tracked_run
 from segtrial.orchestration.task_support import TaskTimer
 from segtrial.registration.model import RegistrationModel
@@ -30,8 +29,7 @@ from segtrial.tracking.resources import Meter
 from segtrial.tracking.store import Store
 
 
-@flow(name="registration-train", persist_result=False)
-@from_form
+@flow_with_form("registration-train")
 def registration_train_flow(
     data: str, settings: Settings = Settings(), registration: Registration = Registration(), resume: str = ""
 ) -> RegistrationTrainResult:
@@ -39,7 +37,7 @@ def registration_train_flow(
 
     Args:
         data: A data folder or a CSV case list, as this machine sees it. Masks are optional.
-        settings: The budget, the split and the optimiser. Those of segmentation alone must stay as they are.
+        settings: The budget, the split and the optimiser.
         registration: How scans are paired and aligned, and the losses.
         resume: The MLflow run id of a stopped training with these settings, if another version of segtrial began it.
     """
@@ -59,6 +57,7 @@ def registration_train_flow(
                 result = reuse_finished_run(
                     store, log, folder, RegistrationSummary.read(folder.summary_path), name
                 ).result
+                show_table("scores", result.rows())
             else:
                 with tracked_run(store, log, survey, meter, record.started, url):
                     timer, batch = TaskTimer(log, checked), registration.validation_batch
@@ -84,8 +83,7 @@ def registration_train_flow(
     return result
 
 
-@flow(name="registration-validate", persist_result=False)
-@from_form
+@flow_with_form("registration-validate")
 def registration_validate_flow(
     data: str,
     model: str,
@@ -109,7 +107,7 @@ def registration_validate_flow(
         folder = files.enter_context(model_folder(model := pinned(store, model), workspace))
         card = RegistrationModel.read(folder).card
         survey = Survey.read(survey_path := check(Path(data), workspace.root, reading, labels, needs_masks=False))
-        pairs, left_out = pair_for_validation(survey, card.trained_on, registration)
+        pairs, left_out = pair_for_validation(survey, card.trained_on, registration, workspace)
         with model_run(store, experiment, "validate", model, survey, left_out, meter) as (log, url):
             scores = TaskTimer(log, None).run(
                 tasks.validate, folder, survey_path, pairs, Settings(labels=labels), registration.validation_batch, log
@@ -120,8 +118,7 @@ def registration_validate_flow(
     return result
 
 
-@flow(name="registration-apply", persist_result=False)
-@from_form
+@flow_with_form("registration-apply")
 def registration_apply_flow(
     model: str, moving: str, fixed: str, out: str = "", mask: str = "", inverse: bool = False
 ) -> Registered:

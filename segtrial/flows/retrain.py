@@ -5,8 +5,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from prefect import flow
-
 from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError, SegtrialError
@@ -14,7 +12,7 @@ from segtrial.flows.train import train_run
 from segtrial.models.saved import SavedModel
 from segtrial.orchestration.artifacts import show_summary
 from segtrial.orchestration.flow_states import flow_workspace
-from segtrial.orchestration.forms import Skipped, from_form, is_scheduled
+from segtrial.orchestration.forms import Skipped, flow_with_form, is_scheduled
 from segtrial.plugins.loading import require_loaded
 from segtrial.prediction.results import Predictions
 from segtrial.retraining.challenger import challenger_recipe, request_digest
@@ -36,8 +34,7 @@ from segtrial.tracking.store import Store
 logger = logging.getLogger(__name__)
 
 
-@flow(name="retrain", persist_result=False)
-@from_form
+@flow_with_form("retrain")
 def retrain_flow(data: str, settings: Settings = Settings(), retrain: Retraining = Retraining()) -> RetrainResult:
     """Train a challenger on the data as it is now, and make it the champion only if it is better.
 

@@ -3,12 +3,10 @@
 import time
 from pathlib import Path
 
-from prefect import flow
-
 from segtrial.data.survey import Survey
 from segtrial.orchestration.artifacts import show_summary, show_table
 from segtrial.orchestration.flow_states import flow_workspace
-from segtrial.orchestration.forms import from_form
+from segtrial.orchestration.forms import flow_with_form
 from segtrial.orchestration.runs import log_run_summary, open_run, reuse_finished_run, tracked_run
 from segtrial.orchestration.task_support import TaskTimer
 from segtrial.plugins.loading import require_loaded
@@ -22,14 +20,13 @@ from segtrial.tasks.train import log_model, prepare, train, validate
 from segtrial.tracking.models import fetch_ancestor
 from segtrial.tracking.pages import training_page
 from segtrial.tracking.registry import model_name
-from segtrial.tracking.resources import Meter
+from segtrial.tracking.resources import Meter, Usage
 from segtrial.tracking.store import Store
 from segtrial.training.recipe import point_out_unused_scans, resolve
 from segtrial.training.records import Recipe
 
 
-@flow(name="train", persist_result=False)
-@from_form
+@flow_with_form("train")
 def train_flow(data: str, settings: Settings = Settings(), resume: str = "") -> TrainResult:
     """Check the data, then prepare, train, validate and log one model.
 
@@ -70,10 +67,11 @@ def train_run(
         with tracked_run(store, run.log, survey, meter, run.record.started, run.url):
             timer = TaskTimer(run.log, check_seconds)
             prepared = timer.run(prepare, run)
-            trained = timer.run(train, prepared, run.folder.path, run.log)
+            with Usage() as usage:
+                trained = timer.run(train, prepared, run.folder.path, run.log)
             scores = timer.run(validate, trained, run.log)
             model_uri = timer.run(log_model, trained, name, run.log)
-            summary = log_run_summary(run, trained, scores, model_uri, timer, meter)
+            summary = log_run_summary(run, trained, scores, model_uri, timer, usage)
         # From here on, the same request reuses the run.
         summary.write(run.folder.summary_path)
     return run.folder, summary.result

@@ -3,24 +3,23 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from prefect import flow
-
+from segtrial.data.learned import leakage_doubts
 from segtrial.data.survey import Survey
 from segtrial.evaluation.suspicions import partial_references
 from segtrial.inference.segmenter import Segmenter
 from segtrial.models.loading import read_model
 from segtrial.orchestration.artifacts import describe_run, show_summary
 from segtrial.orchestration.flow_states import flow_workspace
-from segtrial.orchestration.forms import from_form
+from segtrial.orchestration.forms import flow_with_form
 from segtrial.orchestration.runs import model_run
 from segtrial.settings import Reading, Sweep, WindowChange
 from segtrial.settings.types import ExperimentName
 from segtrial.tasks.check import check
 from segtrial.tasks.tune import sweep
-from segtrial.tracking.models import newest_model
+from segtrial.tracking.models import named_or_default
 from segtrial.tracking.pages import tuning_page
 from segtrial.tracking.params import as_params
-from segtrial.tracking.registry import model_folder, pinned
+from segtrial.tracking.registry import model_folder
 from segtrial.tracking.resources import Meter
 from segtrial.tracking.scores import log_warnings
 from segtrial.tracking.store import Store
@@ -28,8 +27,7 @@ from segtrial.tuning.candidates import TuneResult
 from segtrial.tuning.search import cases_for_sweep
 
 
-@flow(name="tune", persist_result=False)
-@from_form
+@flow_with_form("tune")
 def tune_flow(
     data: str,
     model: str = "",
@@ -42,7 +40,7 @@ def tune_flow(
 
     Args:
         data: A data folder or a CSV case list, as this machine sees it.
-        model: An MLflow URI such as models:/NAME@champion, an exported folder or a file. The newest model if empty.
+        model: An MLflow URI, an exported folder or a file. If empty, the champion or the newest model.
         tune: The windows to try.
         window: Changes to the model's own scan windows and shortcuts, which the search starts from.
         experiment: The MLflow experiment.
@@ -50,7 +48,7 @@ def tune_flow(
     """
     with flow_workspace() as workspace, Meter() as meter, ExitStack() as files:
         store = Store.open(workspace)
-        model = pinned(store, model or newest_model(store))
+        model, note = named_or_default(store, model)
         folder = files.enter_context(model_folder(model, workspace)).absolute()
         loaded = read_model(folder)
         segmenter = Segmenter.load(loaded, window.on(loaded.card.window))
@@ -59,11 +57,13 @@ def tune_flow(
             Path(data), workspace.root, reading, labels.setting, labels.segment_names, channels=channels
         )
         survey = Survey.read(survey_path)
-        cases, left_out = cases_for_sweep(survey, segmenter, tune)
+        cases, left_out = cases_for_sweep(survey, segmenter, tune, workspace)
         names = [case.name for case in cases]
         with model_run(store, experiment, "tune", model, survey, left_out, meter) as (log, url):
             log.params(as_params(tune, "tune.") | as_params(segmenter.window, "window."))
-            log_warnings(log, warnings := [*loaded.card.caveats(), *partial_references(cases)])
+            log_warnings(
+                log, warnings := [*leakage_doubts(loaded.card.trained_on, workspace), *partial_references(cases)]
+            )
             candidates, best, path = sweep(folder, survey_path, names, segmenter.window, tune, log)
             result = TuneResult(
                 run_id=log.run_id,
@@ -75,6 +75,6 @@ def tune_flow(
                 settings=path,
                 warnings=tuple(warnings),
             )
-            describe_run(log, page := tuning_page(result, model))
+            describe_run(log, page := tuning_page(result, model).with_note(note))
         show_summary(page, url)
     return result

@@ -14,6 +14,7 @@ from segtrial.data.facts import CaseFacts, cached_mask, undrawn_classes
 from segtrial.data.folds import subject_groups
 from segtrial.data.labels import Region
 from segtrial.data.layers import top
+from segtrial.data.learned import leakage_doubts
 from segtrial.evaluation.lesions import lesion_numbers
 from segtrial.evaluation.pictures import CaseVolumes, draw_case
 from segtrial.evaluation.scores import BoxScore, CaseScore, Scores, score_case
@@ -167,7 +168,7 @@ def validate_model(
 ) -> Scores:
     """Scores and pictures for a model that may have been trained on other data, with warnings where that shows."""
     card = segmenter.card
-    notes = card.caveats()
+    notes = leakage_doubts(card.trained_on, workspace)
     for case in cases:
         notes += [f"{case.facts.case.images[0]}: {message}" for message in segmenter.unfamiliar(case.facts.image)]
     found = {value for case in cases if case.facts.mask for value in case.facts.mask.counts}

@@ -64,7 +64,7 @@ class ModelCard(Stored):
     contrast_range: tuple[Range, ...]
     """For each channel, the least and greatest spread of intensities among the training scans."""
     trained_on: tuple[str, ...]
-    """Hashes that mark the cases, and their subjects, that this model and its ancestors learned from."""
+    """What this model and its ancestors learned from, as `segtrial.data.learned` records it."""
     ct: tuple[bool, ...] = ()
     """Which channels of the training scans were CT, however they were normalised. Empty if that is unknown."""
     usual: dict[int, LabelStatistics] = {}
@@ -133,9 +133,3 @@ class ModelCard(Stored):
         if unknown := sorted(set(keep_largest) - set(values)):
             raise InputError(f"keep_largest names {unknown}, but the model's labels have the values {values}.")
         return self.model_copy(update={"keep_largest": tuple(keep_largest)})
-
-    def caveats(self) -> list[str]:
-        """What a reader of this model's scores should know."""
-        if self.trained_on:
-            return []
-        return ["This model does not say what it learned from. It may have seen these cases."]

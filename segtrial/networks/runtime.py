@@ -80,6 +80,12 @@ def _keep_freed_memory() -> None:
         libc.mallopt(_M_TOP_PAD, 64 * 2**20)
 
 
+def release_free_memory() -> None:
+    """Give back what malloc has kept, so that later work shows in the process's size."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _fit_threads() -> None:
     """Limit TensorFlow to the usable cores. By itself it counts the affinity mask's cores, and ignores CPU quotas."""
     # If a notebook has already used TensorFlow, the thread count can no longer be changed, and is left as it is.

@@ -32,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 PICTURES_SETTING = "SEGTRIAL_PREFECT_PICTURES"
 _WORST = 3
+_MEDIAN_CASE = "median-case", "The prediction in colour, and the reference in white"
+_MEDIAN_PAIR = "median-pair", "The fixed, moving and warped scans, and the deformed grid"
 _IN_MLFLOW, _IN_PREFECT = "Open this run in MLflow", "Open this run in Prefect"
 _HOW_TO_OPEN = (
     "No server was running when this page was written, so its links name the default ports. Start segtrial up, and "
@@ -67,16 +69,23 @@ def show_scores(log: RunLog, scores: Scores) -> None:
         show_table("scores", label_rows(result))
         show_table("lesions", lesion_rows(result.lesions()))
         show_table("lesion-sizes", size_rows(result.lesions()))
-    if "median" in scores.pictures:
-        if may_show_scans():
-            show_picture(
-                "median-case", scores.pictures["median"], "The prediction in colour, and the reference in white"
-            )
-        else:
-            logger.info(
-                "Pictures of scans are not sent to Prefect on another machine. %s=1 sends them.", PICTURES_SETTING
-            )
+    show_median(scores.pictures.get("median"))
     log_warnings(log, scores.warnings)
+
+
+def show_median(png: bytes | None, of_pairs: bool = False) -> None:
+    """Show the picture of the case, or of the registered pair, that has the median score."""
+    if png is None:
+        return
+    if not may_show_scans():
+        logger.info("Pictures of scans are not sent to Prefect on another machine. %s=1 sends them.", PICTURES_SETTING)
+        return
+    key, description = _MEDIAN_PAIR if of_pairs else _MEDIAN_CASE
+    show_picture(key, png, description)
+
+
+def show_picture(key: str, png: bytes, description: str) -> None:
+    _show(create_image_artifact, f"data:image/png;base64,{base64.b64encode(png).decode()}", key, description)
 
 
 def may_show_scans() -> bool:
@@ -91,12 +100,6 @@ def show_table(key: str, rows: Sequence[Row]) -> None:
         lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(markdown_text, row.values()) for row in rows)]
         table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
         _show(create_markdown_artifact, table, key, description="Results")
-
-
-def show_picture(key: str, png: bytes, description: str) -> None:
-    _show(
-        create_image_artifact, f"data:image/png;base64,{base64.b64encode(png).decode()}", key, description=description
-    )
 
 
 def show_least_trusted(result: Predictions) -> None:

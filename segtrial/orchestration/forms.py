@@ -1,16 +1,20 @@
 """Tidy the text that people type into Prefect's forms, and report a mistake in it with one message."""
 
 import functools
+import inspect
 import logging
 import re
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
+from prefect import Flow, flow
 from prefect.context import FlowRunContext
 from prefect.states import Cancelled, Failed
+from pydantic import create_model
 
 from segtrial.errors import SegtrialError
 from segtrial.settings import Comparison, Settings
+from segtrial.settings.files import validated
 from segtrial.text import without_passwords
 
 logger = logging.getLogger(__name__)
@@ -41,21 +45,29 @@ class _DropRepeats(logging.Filter):
         return not explained and not record.getMessage().startswith("Finished in state Failed")
 
 
-def from_form(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
-    """Decorate a flow's function, for runs that a form or a schedule starts. Other calls are left as they are."""
+def flow_with_form(name: str) -> Callable[[Callable[Arguments, T]], Flow[Arguments, T]]:
+    """Declare a flow. It checks its own arguments, since Prefect reports a bad one as a fault of its engine."""
+    return lambda function: flow(name=name, persist_result=False, validate_parameters=False)(_from_form(function))
+
+
+def _from_form(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
+    signature = inspect.signature(function)
+    fields: dict[str, Any] = {name: each.annotation for name, each in signature.parameters.items()}
+    form = create_model("Form", **fields)
+
+    def call(values: dict[str, Any], source: str) -> T:
+        return cast(Callable[..., T], function)(**dict(validated(form, values, source)))
 
     @functools.wraps(function)
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
-        context = FlowRunContext.get()
+        context, given = FlowRunContext.get(), signature.bind(*arguments, **keywords)
+        given.apply_defaults()
         if not (context and context.flow_run and context.flow_run.deployment_id):
-            return function(*arguments, **keywords)
+            return call(given.arguments, "the call")
         for name in ("prefect.flow_runs", "prefect.task_runs"):
             logging.getLogger(name).addFilter(_DropRepeats())
         try:
-            return function(
-                *map(strip_pasted_text, arguments),
-                **{name: strip_pasted_text(value) for name, value in keywords.items()},
-            )
+            return call({name: strip_pasted_text(value) for name, value in given.arguments.items()}, "the form")
         except Skipped as reason:
             return Cancelled(message=str(reason))
         except SegtrialError as error:

@@ -10,7 +10,7 @@ from prefect.runtime import flow_run
 
 from segtrial.data.survey import Survey
 from segtrial.evaluation.scores import Scores
-from segtrial.orchestration.artifacts import describe_run, link_runs
+from segtrial.orchestration.artifacts import describe_run, link_runs, show_median
 from segtrial.orchestration.task_support import TaskTimer, comparison_run_name
 from segtrial.runs.folder import RunFolder
 from segtrial.runs.outcome import bottleneck, run_summary, train_result
@@ -23,7 +23,8 @@ from segtrial.tracking.outbox import RunLog
 from segtrial.tracking.pages import training_page
 from segtrial.tracking.provenance import hardware, log_origin
 from segtrial.tracking.registry import add_input, short_name
-from segtrial.tracking.resources import Meter
+from segtrial.tracking.resources import Meter, Usage
+from segtrial.tracking.scores import logged_median
 from segtrial.tracking.store import Store
 from segtrial.training.records import Recipe, TrainedRun
 
@@ -64,6 +65,7 @@ def reuse_finished_run(store: Store, log: RunLog, folder: RunFolder, summary: Su
     result = summary.result.model_copy(update={"run_url": store.run_url(log.run_id), "model_uri": uri})
     summary = summary.model_copy(update={"result": result})
     summary.write(folder.summary_path)
+    show_median(logged_median(store, log.run_id), of_pairs=isinstance(summary, RegistrationSummary))
     # A comparison gives all its runs' warnings at its end.
     if not comparison_run_name():
         for warning in result.warnings:
@@ -95,17 +97,17 @@ def model_run(
 
 
 def log_run_summary(
-    run: OpenRun, trained: TrainedRun, scores: Scores, model_uri: str, timer: TaskTimer, meter: Meter
+    run: OpenRun, trained: TrainedRun, scores: Scores, model_uri: str, timer: TaskTimer, usage: Usage
 ) -> RunSummary:
     """Log where the run's time went, what it cost and its description. The report shows the same figures."""
     result = train_result(trained, scores, timer.seconds, run.log.run_id, run.url, model_uri)
     arm = Arm(run.variant, run.recipe.request.labelled, run.recipe.method)
-    summary = run_summary(arm, trained, result, meter.cpu_percent(), meter.peak_mb, hardware())
+    summary = run_summary(arm, trained, result, usage.cpu_percent, usage.peak_mb, hardware())
     cost = summary.cost
     run.log.metrics(
         {f"time/{name}": value for name, value in result.seconds.items()}
         | {"cost/epoch_seconds": cost.epoch_seconds, "cost/cpu_percent": cost.cpu_percent}
-        | {"cost/peak_memory_mb": cost.memory_mb}
+        | {"cost/peak_memory_mb": cost.memory_mb, "cost/start_up_seconds": result.seconds["starting"]}
     )
     run.log.tags({"segtrial.bottleneck": bottleneck(result.seconds)})
     describe_run(run.log, training_page(result, run.data.source.name, run.recipe.request))

@@ -14,7 +14,7 @@ from segtrial.planning.plan import Plan, fingerprint, training_images
 from segtrial.planning.speed import device
 from segtrial.settings import AUTO, Settings
 from segtrial.settings.files import to_yaml
-from segtrial.text import format_size
+from segtrial.text import format_size, three_figures
 
 
 def explain_plan(
@@ -67,8 +67,8 @@ def explain_plan(
         ),
         "patch": (
             plan.patch,
-            f"It spans {format_size((spacing * plan.patch).round())} mm, "
-            f"where {region} spans {format_size(found.extent_mm.round())} mm.",
+            f"It spans {format_size(map(three_figures, spacing * plan.patch))} mm, "
+            f"where {region} spans {format_size(map(three_figures, found.extent_mm))} mm.",
         ),
         "batch": (plan.batch, "The budget affords this many patches in a step."),
     }

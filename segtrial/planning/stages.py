@@ -9,7 +9,7 @@ import numpy as np
 from segtrial.data.boxes import grown
 from segtrial.data.components import in_one_piece, largest_cluster, largest_cluster_fraction
 from segtrial.data.facts import CaseFacts, cached_mask, undrawn_classes, volume_ml
-from segtrial.data.geometry import bounding_box
+from segtrial.data.geometry import body_scale, bounding_box
 from segtrial.data.labels import LabelEncoding
 from segtrial.data.layers import top
 from segtrial.data.organs import LabelKind, organ_values
@@ -63,20 +63,23 @@ def choose_stages(
     scans = fingerprint(training_images(split), settings)
     if scans.slice_axis is not None and not settings.stages:
         return StageChoice(None, "A 2D model sees whole slices at full resolution.")
+    scale = body_scale(scans.spacing_mm)
     inspected = [case for case in split.labelled if foreground_ml([case], labels)]
     if not inspected:
         raise InputError("The labelled training cases hold no foreground. Raise --labelled, or try another --seed.")
     complete = [case for case in inspected if not undrawn_classes(case, labels).any()][:_MOST_INSPECTED]
     if not complete:
         reason = "No mask has every label drawn, so none shows how large a box must be."
-        whole_scan = tuple(np.ceil(scans.largest_mm).tolist())
+        whole_scan = tuple((np.ceil(scans.largest_mm / scale) * scale).tolist())
         return StageChoice(whole_scan, f"Set by you. {reason}") if settings.stages == 2 else StageChoice(None, reason)
     organs = organ_values(kinds)
     if not (organs or settings.stages):
         return StageChoice(None, "No label is known to be an organ, and a box could leave a lesion out.")
     found = [_foreground(case, labels, organs, scans.slices_last, workspace) for case in complete]
     largest = np.max([each.extent_mm for each in found], axis=0)
-    box_mm = tuple((np.ceil((_ROOM_FACTOR * largest + _ROOM_MM) / _ROUNDING_MM) * _ROUNDING_MM).tolist())
+    box_mm = tuple(
+        (np.ceil((_ROOM_FACTOR * largest / scale + _ROOM_MM) / _ROUNDING_MM) * _ROUNDING_MM * scale).tolist()
+    )
     of_scan = np.prod(np.minimum(box_mm, scans.extent_mm) / scans.extent_mm)
     size = format_size(box_mm)
     box = f"A box of {size} mm holds the labelled structures with room to spare, and is {of_scan:.0%} of a scan"
@@ -130,7 +133,7 @@ def _foreground(
         noticed = own.sum() >= _LEAST_OF_FOREGROUND * foreground.sum()
         fractions.append(max(largest[own].mean(), largest_cluster_fraction(own, spacing) if noticed else 0))
     order = slice_order(spacing) if slices_last else (0, 1, 2)
-    room = _ROOM_MM / 2 / np.asarray(spacing)
+    room = _ROOM_MM * body_scale(spacing) / 2 / np.asarray(spacing)
     of_organs = bounding_box(np.isin(classes, labels.classes_of(organs)))
     held = of_organs is not None and classes[grown(of_organs, room, room, classes.shape)].shape == classes.shape
     return _Foreground(np.multiply(classes.shape, spacing)[list(order)], min(fractions), held)

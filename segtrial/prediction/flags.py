@@ -20,6 +20,7 @@ from segtrial.inference.locating import CUT_OFF
 from segtrial.models.card import LabelStatistics, ModelCard
 from segtrial.prediction.one_scan import LoadedScan, Prediction
 from segtrial.prediction.records import Assessment, Flag, LabelReview
+from segtrial.text import decimals_for, format_amount
 
 _MUCH_REMOVED = 0.05
 """What post-processing removed is always reported, and flagged if it is over this fraction of what is left."""
@@ -48,18 +49,16 @@ def review_case(case: str, target: Path, card: ModelCard, loaded: LoadedScan, pr
         if removed_ml > _MUCH_REMOVED * volume_ml:
             flags.append("pieces removed")
         if usual and "unusual volume" in flags:
-            least, most = usual.volumes_ml
-            notes.append(
-                f"has {volume_ml:,.1f} ml of '{region.name}'; the training masks had {least:,.1f} to {most:,.1f}."
-            )
+            own_ml, least, most = (format_amount(each, 1) for each in (volume_ml, *usual.volumes_ml))
+            notes.append(f"has {own_ml} ml of '{region.name}'; the training masks had {least} to {most}.")
         rows.append(
             LabelReview(
                 case=case,
                 label=region.number,
                 label_name=region.name,
-                volume_ml=round(volume_ml, 4),
+                volume_ml=round(volume_ml, decimals_for(volume_ml, 4, figures=4)),
                 pieces=int(pieces_of(own[part]).max()) if (part := bounding_box(own)) else 0,
-                removed_ml=round(removed_ml, 4),
+                removed_ml=round(removed_ml, decimals_for(removed_ml, 4, figures=4)),
                 confidence=round(expected * volume_plausibility(volume_ml, usual), 5),
                 flags=tuple(flags),
             )

@@ -11,9 +11,9 @@ from typing import Self
 import numpy as np
 
 from segtrial.data.cases import name_key
-from segtrial.data.formats import DICOM, NIFTI, SLICER, format_by_name, origin_of, signature_of, split_name
+from segtrial.data.formats import DICOM, NIFTI, SLICER, format_by_name, is_tilted, origin_of, signature_of, split_name
 from segtrial.data.formats.volume import Coding, Output
-from segtrial.data.labels import LabelEncoding
+from segtrial.data.labels import LabelEncoding, Region, as_segments
 from segtrial.data.layers import top
 from segtrial.data.scans import Scan
 from segtrial.errors import FileError, InputError
@@ -75,7 +75,8 @@ def is_signed_for(path: Path, scan: str) -> bool | None:
 
 def mask_name(case: str, files: Sequence[Path], wanted: MaskFormat, labels: LabelEncoding) -> str:
     """The name of the file for a case's mask."""
-    if wanted != "same" or labels.overlaps:
+    # Programs that are built on ITK ignore the slant in a NIfTI header, and would misplace the mask.
+    if wanted != "same" or labels.overlaps or any(map(is_tilted, files)):
         return case + _ENDINGS.get(wanted, ".seg.nrrd")
     stem, ending, kind = split_name(files[0].name) or ("", "", DICOM)
     if kind in (DICOM, SLICER) or (kind is NIFTI and len(files) > 1):
@@ -120,7 +121,8 @@ def prepare_targets(targets: Sequence[Path], inputs: Sequence[Path], check: Call
 
 def coding_of(card: ModelCard, codes: Mapping[str, Code]) -> Coding:
     """Match the `codes` setting with a model's labels."""
-    values = {name_key(label.name): label.value for label in card.labels}
+    named = [*card.labels.names.items(), *as_segments(card.labels.names, card.labels.regions)[0].items()]
+    values = {name_key(name): value for value, name in named}
     if unknown := [name for name in codes if name_key(name) not in values]:
         raise InputError(
             f"codes names {quoted(unknown)}, but the model has {first_few([*card.labels.names.values()], 20)}."
@@ -129,11 +131,17 @@ def coding_of(card: ModelCard, codes: Mapping[str, Code]) -> Coding:
 
 
 def mask_output(
-    mask: np.ndarray, scan: Scan, names: Mapping[int, str], origin: str, coding: Coding = Coding(), edited: bool = False
+    mask: np.ndarray,
+    scan: Scan,
+    names: Mapping[int, str],
+    origin: str,
+    coding: Coding = Coding(),
+    edited: bool = False,
+    regions: Sequence[Region] = (),
 ) -> Output:
     """Prepare a mask, which may have layers and is in the order of the scan's file, for any format."""
-    layers = mask if mask.ndim == 4 else None
-    return Output(top(mask), scan.header, origin, names, scan.canvas.series, edited, layers, coding)
+    layers, (names, wholes) = mask if mask.ndim == 4 else None, as_segments(names, regions)
+    return Output(top(mask), scan.header, origin, names, scan.canvas.series, edited, layers, coding, wholes)
 
 
 def write_output(target: Path, output: Output, origin: Origin) -> None:

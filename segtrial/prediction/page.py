@@ -22,6 +22,7 @@ from segtrial.prediction.results import Predictions
 from segtrial.storage.records import atomic_write, digest
 from segtrial.storage.tables import to_csv
 from segtrial.storage.workspace import Workspace
+from segtrial.text import format_amount
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +67,7 @@ def _page(out: Path, waiting: Sequence[CaseReview], others: Sequence[CaseRow], s
     source = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True).render(
         folder=out,
+        format_amount=format_amount,
         command=f"segtrial review {shlex.quote(str(out))}",
         reviews=waiting[:MOST_CASES],
         count=len(waiting),

@@ -101,7 +101,9 @@ class Placer:
                 return record
             case, name = (record.case, record.mask) if record else self._free_name(job, scan)
             self.check(target := self.folder.root / name)
-            output = mask_output(prediction.mask, loaded.scan, card.labels.names, str(origin), coding)
+            output = mask_output(
+                prediction.mask, loaded.scan, card.labels.names, str(origin), coding, regions=card.labels.regions
+            )
             with drafted(target, output) as draft:
                 assessment = review_case(case, target, card, loaded, prediction)
                 before, name_reused = (

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from segtrial.data.cases import case_name
 from segtrial.data.channels import ChannelMismatch, channel_order
 from segtrial.data.findings import Finding, summed
-from segtrial.data.formats import digest_of_files, holds_overlaps
+from segtrial.data.formats import NIFTI, digest_of_files, format_by_name, holds_overlaps, is_tilted
 from segtrial.data.formats.volume import Coding, Output
 from segtrial.data.labels import LabelEncoding
 from segtrial.data.layouts.scans_only import find_scans
@@ -124,6 +124,7 @@ def predict_files(
         placer.check if placer else partial(require_replaceable, origin=Origin.of_models(models)),
     )
     warnings += _flattening(labels, targets[0]) if targets and not part.start else ()
+    warnings += summed(_slanted(jobs))
     for warning in warnings:
         logger.warning("%s", warning)
     steps = _Steps(models, folder, placer, probabilities, coding)
@@ -205,7 +206,14 @@ class _Steps:
             if self.placer:
                 done = _Done.of(self.placer.place(job, scan, loaded, prediction, self.coding), self.folder, is_new=True)
             else:
-                output = mask_output(prediction.mask, loaded.scan, card.labels.names, str(origin), self.coding)
+                output = mask_output(
+                    prediction.mask,
+                    loaded.scan,
+                    card.labels.names,
+                    str(origin),
+                    self.coding,
+                    regions=card.labels.regions,
+                )
                 write_output(target := self.folder / job.mask, output, origin)
                 done = _Done(target, review_case(job.case, target, card, loaded, prediction), is_new=True)
             if prediction.probabilities is not None:
@@ -237,6 +245,16 @@ def _flattening(labels: LabelEncoding, target: Path) -> Iterator[Finding]:
             "structures. To keep those, give --format seg.nrrd, dicom-seg or rtstruct."
         )
         yield Finding(file=str(target), message=message)
+
+
+def _slanted(jobs: Sequence[Job]) -> Iterator[Finding]:
+    message = (
+        "was scanned with a tilted gantry. 3D Slicer and ITK-SNAP ignore that in a NIfTI mask, and misplace it. "
+        "Leave --format out for a mask that they place rightly."
+    )
+    for job in jobs:
+        if format_by_name(Path(job.mask)) is NIFTI and any(map(is_tilted, job.scans)):
+            yield Finding(file=str(job.scans[0]), message=message)
 
 
 def _other_names(done: dict[Job, _Done]) -> tuple[Finding, ...]:

@@ -14,6 +14,7 @@ from pydantic import Field
 from segtrial.data.formats import digest_of_files, files_of
 from segtrial.data.formats.volume import Coding
 from segtrial.data.geometry import Grid
+from segtrial.data.labels import Region
 from segtrial.data.predicted import Trace
 from segtrial.errors import FileError
 from segtrial.evaluation.thumbnails import in_radiological_convention
@@ -59,6 +60,11 @@ class Assessment(Frozen):
     trace: Trace = Trace(mark="")
     may_overlap: bool = False
     """Both the model and the mask's format let a voxel have several labels."""
+
+    @property
+    def regions(self) -> list[Region]:
+        known = [each for each in self.labels if each.label in self.members]
+        return [Region(name=each.label_name, values=self.members[each.label], number=each.label) for each in known]
 
     @property
     def confidence(self) -> float:

@@ -1,7 +1,7 @@
 """Read a mask that a person saved, and work out what the saving means."""
 
 import pwd
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,6 +12,7 @@ from segtrial.data.canvas import Canvas
 from segtrial.data.cases import Case
 from segtrial.data.formats import DICOM, format_by_name, origin_of, segments_module, signature_of
 from segtrial.data.geometry import Grid
+from segtrial.data.labels import Region
 from segtrial.data.masks import read_case_mask
 from segtrial.data.predicted import mark_of
 from segtrial.data.scans import read_mask, value_counts
@@ -24,14 +25,17 @@ _UNCHANGED = "It was saved without a change. Accept it if it is right."
 _MAYBE_ANOTHERS = "The saved file may be another scan's mask. Look at it, and accept it if it is this scan's."
 
 
-def read_by_name(path: Path, canvas: Canvas, legend: Mapping[int, str]) -> tuple[np.ndarray, dict[int, str]]:
+def read_by_name(
+    path: Path, canvas: Canvas, legend: Mapping[int, str], regions: Sequence[Region]
+) -> tuple[np.ndarray, dict[int, str]]:
     """Read a mask whose segments are matched with the legend by name, whatever their numbers.
 
     Returns its values on the canvas, with layers where they overlap, and the legend with any further label that is
     drawn in it.
     """
-    segments = segments_by_name(path, legend)
-    values = read_case_mask(Case(name="", images=(canvas.source,), label=path, segments=segments), canvas)[0].layers
+    segments = segments_by_name(path, legend, regions)
+    case = Case(name="", images=(canvas.source,), label=path, segments=segments, predicted_labels=tuple(legend))
+    values = read_case_mask(case, canvas)[0].layers
     names = {each.value: each.name for each in segments or ()}
     more = {value: names.get(value, f"value {value}") for value in value_counts(values) if value not in legend}
     return values, dict(legend) | more
@@ -45,7 +49,8 @@ def saved_mark(record: CaseReview, path: Path) -> str:
         return latest.mark
     with suppress(FileError):
         grid = record.grid or _own_canvas_grid(path, record)
-        return mark_of(record.case, read_by_name(path, Canvas(record.scans[0], grid), record.assessment.legend)[0])
+        canvas, known = Canvas(record.scans[0], grid), record.assessment
+        return mark_of(record.case, read_by_name(path, canvas, known.legend, known.regions)[0])
     return ""
 
 

@@ -29,7 +29,7 @@ from segtrial.registration.network import Registrar
 from segtrial.registration.placing import place
 from segtrial.registration.results import Registered
 from segtrial.storage.records import digest
-from segtrial.text import format_size
+from segtrial.text import format_size, three_figures
 
 logger = logging.getLogger(__name__)
 
@@ -162,7 +162,7 @@ def _differences(facts: ImageFacts, card: RegistrationCard) -> Iterator[str]:
     """Warnings about how a scan differs from those that the model learned from."""
     extent, grid = np.multiply(facts.shape, facts.spacing), card.spacing * card.plan.patch
     if (extent > _MUCH_LARGER * grid).any():
-        whole, seen = format_size(extent.round()), format_size(grid.round())
+        whole, seen = format_size(map(three_figures, extent)), format_size(map(three_figures, grid))
         yield f"spans {whole} mm, of which the model sees the middle {seen}. Crop it."
     if (card.spacing > _MUCH_FINER * np.array(facts.spacing)).any():
         own, coarser = format_size(facts.spacing), format_size(card.spacing)

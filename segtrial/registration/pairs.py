@@ -13,7 +13,8 @@ from segtrial.data.cases import case_name
 from segtrial.data.facts import CaseFacts
 from segtrial.data.folds import stored_folds, subject_groups
 from segtrial.data.layouts.csv_table import FILE_ENDINGS, is_spelling, read_table
-from segtrial.data.splits import split_cases, unseen
+from segtrial.data.learned import leakage_doubts, unseen
+from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError, InputError
 from segtrial.settings import FOLDS, Registration, Settings
@@ -71,10 +72,12 @@ def pair_for_training(survey: Survey, settings: Settings, options: Registration,
 
 
 def pair_for_validation(
-    survey: Survey, trained_on: Sequence[str], options: Registration
+    survey: Survey, trained_on: Sequence[str], options: Registration, workspace: Workspace
 ) -> tuple[tuple[Pair, ...], int]:
     """Pairs of the scans that a model never learned from, and how many scans it did learn from."""
-    cases = unseen(survey.cases, trained_on)
+    cases = unseen(survey.cases, trained_on, workspace, survey.cases)
+    for warning in leakage_doubts(trained_on, workspace):
+        logger.warning("%s", warning)
     left_out, reserved = len(survey.cases) - len(cases), set(survey.dataset.reserved)
     if any(case.name in reserved and case.mask for case in cases):
         cases = [case for case in cases if case.name in reserved]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from segtrial.settings.types import Frozen
 from segtrial.storage.tables import Records, Tabular
+from segtrial.text import format_amount
 
 
 class LabelOverlap(Frozen):
@@ -49,7 +50,7 @@ class PairScores(Tabular):
     def rows(self) -> list[dict[str, str]]:
         return [
             {"Label": each.name, "Dice before": f"{each.dice_before:.3f}", "Dice": f"{each.dice:.3f}"}
-            | {"HD95 mm": "" if each.hd95_mm is None else f"{each.hd95_mm:.2f}"}
+            | {"HD95 mm": "" if each.hd95_mm is None else format_amount(each.hd95_mm, 2)}
             for each in self.labels
         ]
 

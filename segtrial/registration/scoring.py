@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 from segtrial.data.facts import cached_mask, undrawn_classes
 from segtrial.data.labels import UNKNOWN_CLASS
 from segtrial.evaluation.metrics import dice, measure
+from segtrial.evaluation.suspicions import few_cases_warning
 from segtrial.registration.feed import batch_of
 from segtrial.registration.network import Fields, Registrar
 from segtrial.registration.pairs import Pair
@@ -108,7 +109,9 @@ def _summarise(pairs: Sequence[PairScore], seconds: float) -> PairScores:
         name: mean(pairs, name) for name in ("folding", "log_jacobian_sd")
     }
     metrics["seconds_a_pair"] = seconds / len(pairs) if pairs else None
-    return PairScores(metrics=metrics, labels=tuple(labels), pairs=tuple(pairs), warnings=tuple(_warnings(metrics)))
+    scans = {name for pair in pairs for name in (pair.moving, pair.fixed)}
+    warnings = (*few_cases_warning(len(scans)), *_warnings(metrics))
+    return PairScores(metrics=metrics, labels=tuple(labels), pairs=tuple(pairs), warnings=warnings)
 
 
 def _warnings(metrics: dict[str, float | None]) -> Iterator[str]:

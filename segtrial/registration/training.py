@@ -10,7 +10,7 @@ import numpy as np
 from segtrial.data.facts import CaseFacts
 from segtrial.data.intensity import CtWindow
 from segtrial.data.labels import LabelEncoding
-from segtrial.data.splits import training_hashes
+from segtrial.data.learned import record_training, without_ids
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.models.saved import REGISTRATION_CARD
@@ -111,7 +111,8 @@ def train_registration(prepared: PreparedRegistration, listener: Listener) -> Ch
         logger.info("Resuming from the last checkpoint.")
     feed = PairFeed(prepared.pairing, volumes, prepared.optimisation.request, prefers_masks=bool(options.dice_weight))
     done = fit(learner, feed, prepared.folder / CHECKPOINT_FILE, listener, validate, len(pairs))
-    RegistrationModel(prepared.card, learner.weights(), prepared.template).write(prepared.folder / MODEL_FOLDER)
+    model = RegistrationModel(prepared.card, learner.weights(), prepared.template)
+    without_ids(model, prepared.workspace).write(prepared.folder / MODEL_FOLDER)
     return done
 
 
@@ -130,7 +131,7 @@ def _new_card(
         plan=plan.with_keep_negative(not all(ct)),
         normalisation=tuple(CT_WINDOW if is_ct else None for is_ct in ct),
         align=options.align,
-        trained_on=training_hashes(pairing.training),
+        trained_on=record_training(pairing.training, workspace),
     )
 
 

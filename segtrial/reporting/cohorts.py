@@ -9,7 +9,7 @@ import numpy as np
 from segtrial.evaluation.agreement import LEAST_PAIRS, agreement
 from segtrial.evaluation.scores import CaseScore, observations, spreads
 from segtrial.reporting.plots import Plot, blank_axes, to_svg
-from segtrial.reporting.tables import COLUMNS, Row, interval_cell, number_cell
+from segtrial.reporting.tables import COLUMNS, Row, digits_of, interval_cell, number_cell
 
 _DIGITS = {metric: digits for metric, (_, digits) in COLUMNS.items()} | {"volume_error_ml": 2}
 _MOST_PLOTTED = 40
@@ -47,7 +47,7 @@ def cohort_tables(cohorts: Sequence[Cohort]) -> dict[str, list[Row]]:
         labels = list(cohort.by_label())
         for name, rows in [*labels, ("mean", list(cohort.rows))] if len(labels) > 1 else labels:
             for metric, found in spreads(rows).items():
-                digits = _DIGITS[metric]
+                digits = digits_of(metric, found.mean, _DIGITS[metric])
                 tables[table_name(metric)].append(
                     cohort.cells
                     | {"Label": name, "Mean": number_cell(found.mean, digits)}

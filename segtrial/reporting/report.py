@@ -9,6 +9,7 @@ from segtrial.comparison.results import Contrast
 from segtrial.comparison.statistics import ONE_SEED
 from segtrial.comparison.summary import ComparisonSummary, case_means, labelled_scans
 from segtrial.evaluation.methods_text import MethodsText
+from segtrial.evaluation.metrics import tolerance_for
 from segtrial.reporting import plots
 from segtrial.reporting.cohorts import Cohort, cohort_figures, cohort_tables
 from segtrial.reporting.files import CASES_FILE, Files, page_files
@@ -70,7 +71,7 @@ def comparison_methods(summary: ComparisonSummary, data: Path, folders: Iterable
     writer.networks([run.card for run in runs])
     writer.training(runs, summary.titles)
     writer.prediction([run.card for run in runs])
-    tolerances = [run.recipe.request.tolerance_mm for run in runs]
+    tolerances = [tolerance_for(run.recipe.request.tolerance_mm, run.card.usual_spacing) for run in runs]
     scans = len({case for each in results for case in each.validation_cases})
     writer.evaluation(case_means(summary.runs), scans, tolerances, any(each.lesions() for each in results))
     if tested := [each.difference.pairs for each in summary.contrasts() if each.difference.interval]:

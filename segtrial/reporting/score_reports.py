@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from segtrial.data.learned import leakage_doubts
 from segtrial.errors import FileError
 from segtrial.evaluation.methods_text import MethodsText
+from segtrial.evaluation.metrics import tolerance_for
 from segtrial.evaluation.scores import ScoreResult, Scores, score_fields
 from segtrial.models.card import ModelCard
 from segtrial.reporting.cohorts import Cohort, cohort_figures, cohort_tables
@@ -16,6 +18,7 @@ from segtrial.runs.folder import RunFolder
 from segtrial.settings import Reading, Settings
 from segtrial.settings.files import to_yaml
 from segtrial.storage.tables import to_csv
+from segtrial.storage.workspace import Workspace
 from segtrial.system.machine import usable_cores
 from segtrial.text import is_model_uri
 
@@ -90,13 +93,22 @@ def folders_report(
 
 
 def validation_report(
-    scores: Scores, model: str, card: ModelCard, data: Path, left_out: int, tolerance_mm: float, reading: Reading
+    scores: Scores,
+    model: str,
+    card: ModelCard,
+    data: Path,
+    left_out: int,
+    tolerance_mm: float,
+    reading: Reading,
+    workspace: Workspace,
 ) -> ScoreReport:
     """`card` has the scan windows and the post-processing that were used."""
     writer = MethodsWriter()
     writer.opening(f"validate the model {model if is_model_uri(model) else Path(model).name} on {data.name}")
     if card.trained_on:
         writer.say(f"Scans from which, or from whose subjects, it had learned were left out; there were {left_out}.")
+        if leakage_doubts(card.trained_on, workspace):
+            writer.say("Its subjects could be recognised only by those of its training scans that lay in this data.")
         writer.networks([card])
     else:
         writer.say("The model does not record what it learned from, so it may have seen these scans.")
@@ -128,7 +140,8 @@ def crossval_report(
     writer.networks([run.card for run in runs])
     writer.training(runs, {first.recipe.method: method_title})
     writer.prediction([run.card for run in runs])
-    writer.evaluation(scores.cases, len(scores.scored_cases), [settings.tolerance_mm], bool(scores.lesion_labels))
+    tolerances = [tolerance_for(settings.tolerance_mm, run.card.usual_spacing) for run in runs]
+    writer.evaluation(scores.cases, len(scores.scored_cases), tolerances, bool(scores.lesion_labels))
     writer.say(f"The final model averages the probabilities of the {len(runs)} networks, and was not itself scored.")
     # A default budget depends on the machine, so the settings that repeat the run must state it.
     repeating = settings.model_copy(update=dict(first.recipe.budget))

@@ -9,6 +9,7 @@ from segtrial.comparison.summary import ComparisonSummary, deviation, labelled_s
 from segtrial.evaluation.lesions import Detection
 from segtrial.evaluation.scores import ScoreResult, mean_metrics
 from segtrial.runs.results import Arm
+from segtrial.text import decimals_for
 
 Row = dict[str, str]
 COLUMNS = {"dice": ("Dice", 3), "hd95_mm": ("HD95 mm", 2), "assd_mm": ("ASSD mm", 2), "nsd": ("NSD", 3)}
@@ -174,6 +175,7 @@ def _cost_rows(summary: ComparisonSummary) -> list[Row]:
         arm_cells(arm, labelled_scans(runs))
         | {
             "Epoch s": f"{np.mean([run.cost.epoch_seconds for run in runs]):.1f}",
+            "Start-up s": f"{np.mean([run.result.seconds.get('starting', 0.0) for run in runs]):.1f}",
             "Training s": f"{np.mean([run.result.train_seconds for run in runs]):.0f}",
             "CPU %": f"{np.mean([run.cost.cpu_percent for run in runs]):.0f}",
             "Peak MB": f"{np.mean([run.cost.memory_mb for run in runs]):.0f}",
@@ -201,7 +203,15 @@ def _method_cells(method: MethodResult) -> Row:
 
 
 def metric_cells(metrics: Mapping[str, float | None], columns: Mapping[str, tuple[str, int]] = COLUMNS) -> Row:
-    return {heading: number_cell(metrics.get(name), digits) for name, (heading, digits) in columns.items()}
+    return {
+        heading: number_cell(metrics.get(name), digits_of(name, metrics.get(name), digits))
+        for name, (heading, digits) in columns.items()
+    }
+
+
+def digits_of(metric: str, value: float | None, least: int) -> int:
+    """A small specimen's lengths and volumes need more decimals than a human's."""
+    return decimals_for(value, least) if metric.endswith(("_mm", "_ml")) else least
 
 
 def _lesion_cells(counts: Detection) -> Row:

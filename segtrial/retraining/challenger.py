@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from segtrial.data.labels import LabelEncoding
+from segtrial.data.learned import shares_content, unseen
 from segtrial.data.predicted import drawn_independently
-from segtrial.data.splits import content_hashes, split_cases
+from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.evaluation.suspicions import partial_references
@@ -17,7 +18,6 @@ from segtrial.planning.plan import Plan
 from segtrial.retraining.gate import Detections, decide
 from segtrial.retraining.results import Evidence
 from segtrial.runs.folder import RunFolder
-from segtrial.runs.leakage import unseen_cases
 from segtrial.settings import AUTO, RESNET, UNET, Retraining, Settings, Window
 from segtrial.storage.records import digest
 from segtrial.storage.workspace import Workspace
@@ -51,7 +51,7 @@ def challenger_recipe(
     recipe = resolve(request, survey, workspace, ancestor=ancestor, champion=champion.card if champion else None)
     if champion:
         labels, plan, window = checked_labels(survey, request), recipe.plan, request.window
-        require_same_task(champion.card, survey, labels, None if request.normalisation else recipe.ct)
+        require_same_task(champion.card, survey, labels, None if request.normalisation else recipe.ct, workspace)
         require_comparable(champion.card, plan, labels, survey.channels, window)
         if not champion.card.plan.network.abilities.any_window:
             # A plug-in's network may need its plug-in, or take one size only. That must show before the training.
@@ -66,15 +66,15 @@ def gather_evidence(
     models = [SavedModel.read(challenger.model)] + ([champion] if champion else [])
     card, held_out = models[0].card, split_cases(survey, challenger.read().requested, challenger.workspace).validation
     window = card.window.model_copy(update={"roi": card.window.roi or card.plan.patch})
-    cards = [model.card for model in models]
+    trained_on, workspace = [mark for model in models for mark in model.card.trained_on], challenger.workspace
     # A reviewed scan may have been learned from before its subject had a case in the data.
     reviewed = [case for case in survey.cases if case.case.is_reviewed]
-    new = {case.name for case in unseen_cases(reviewed, cards)}
+    new = {case.name for case in unseen(reviewed, trained_on, workspace, survey.cases)}
     met = {name for case in reviewed if case.name not in new for name in case.case.related}
-    unseen = [case for case in unseen_cases(held_out, cards) if case.name not in met]
-    cases = drawn_independently(unseen, challenger.workspace) if champion else unseen
+    fresh = [case for case in unseen(held_out, trained_on, workspace, survey.cases) if case.name not in met]
+    cases = drawn_independently(fresh, workspace) if champion else fresh
     notes = list(partial_references(cases))
-    if edited := len(unseen) - len(cases):
+    if edited := len(fresh) - len(cases):
         notes = [
             *notes,
             f"{edited} held-out mask(s) began as predictions, and are not judged on. Draw some without one.",
@@ -95,7 +95,7 @@ def gather_evidence(
         reason=" ".join([decision.reason, *notes]),
         version=version,
         cases=tuple(case.name for case in cases),
-        left_out=len(held_out) - len(unseen),
+        left_out=len(held_out) - len(fresh),
         from_predictions=edited,
         window=window,
         challenger_dice=dice[0],
@@ -107,7 +107,9 @@ def gather_evidence(
     )
 
 
-def require_same_task(champion: ModelCard, survey: Survey, labels: LabelEncoding, ct: Sequence[bool] | None) -> None:
+def require_same_task(
+    champion: ModelCard, survey: Survey, labels: LabelEncoding, ct: Sequence[bool] | None, workspace: Workspace
+) -> None:
     """Refuse data that has nothing to do with the champion. `ct` tells which channels are CT, if that is known."""
     remedy = "Give another --name, or remove the champion alias in MLflow to start anew."
     names = {label.values: label.name for label in labels}
@@ -120,8 +122,7 @@ def require_same_task(champion: ModelCard, survey: Survey, labels: LabelEncoding
             raise InputError(f"The champion's label {label.value} is '{both[0]}', but here it is '{both[1]}'. {remedy}")
     if ct and any(window and not is_ct for window, is_ct in zip(champion.normalisation, ct, strict=False)):
         raise InputError(f"The champion learned from CT, which {survey.dataset.source} is not. {remedy}")
-    known = set(champion.trained_on)
-    if not any(content_hashes(case) & known for case in survey.cases):
+    if not shares_content(survey.cases, champion.trained_on, workspace):
         raise InputError(
             f"{survey.dataset.source} holds no scan or mask that the champion learned from, so it is another data "
             f"set. {remedy}"

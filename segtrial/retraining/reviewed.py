@@ -13,6 +13,7 @@ from segtrial.data.findings import Finding
 from segtrial.data.layouts.channel_files import in_order
 from segtrial.data.layouts.subjects import relations
 from segtrial.data.partial import IGNORE
+from segtrial.data.pseudonyms import Pseudonyms
 from segtrial.data.segments import segments_by_name
 from segtrial.data.splits import Split, barred_cases
 from segtrial.data.survey import Survey, survey_data
@@ -140,7 +141,7 @@ class _Screen:
             images=record.scans,
             channels=record.channels if len(record.channels) == len(record.scans) > 1 else (),
             label=mask,
-            segments=segments_by_name(mask, names),
+            segments=segments_by_name(mask, names, record.assessment.regions),
             ignored=self.ignored,
             # A prediction covers its whole scan, so its empty slices are background whatever the settings say.
             drawn_as_listed="all",
@@ -168,9 +169,10 @@ class _Screen:
         cases, by_subject = {case.name: case for case in self.dataset.cases}, defaultdict(list)
         for case in self.dataset.cases:
             by_subject[case.subject].append(case)
+        pseudonyms = Pseudonyms.of(self.workspace)
         found = relations(self.dataset, [(case, self._path(case)) for case in added])
         for case, (own, related) in zip(added, found, strict=True):
-            matched = self._by_pattern(case)
+            matched = list(map(pseudonyms.of_subject, self._by_pattern(case)))
             related += [each for subject in matched for each in by_subject[subject]]
             subjects = {each.subject for each in related} - {None}
             subject = case.subject or (subjects.pop() if len(subjects) == 1 else matched[-1] if matched else own)

@@ -79,7 +79,7 @@ def browser_routes(volumes: Volumes) -> APIRouter:
         scan, mask = volumes.scan(record), volumes.mask(seen)
         channels = [
             {"name": name or f"Channel {index + 1}", "ct": own.ct, "window": usual_window(scan.voxels[..., index])}
-            for index, (own, name) in enumerate(zip_longest(describe(scan.voxels), record.channels))
+            for index, (own, name) in enumerate(zip_longest(describe(scan.voxels, scan.modalities), record.channels))
         ]
         labels = [
             {"value": value, "name": name, "colour": hex_colour(index)}

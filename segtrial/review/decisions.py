@@ -119,7 +119,8 @@ class Reviewer:
 
 
 def edited_output(record: CaseReview, scan: Scan, values: np.ndarray, names: Mapping[int, str]) -> Output:
-    return mask_output(scan.as_stored(values), scan, names, record.predictions[-1].origin, record.coding, edited=True)
+    origin, regions = record.predictions[-1].origin, record.assessment.regions
+    return mask_output(scan.as_stored(values), scan, names, origin, record.coding, edited=True, regions=regions)
 
 
 def find_case(records: Sequence[CaseReview], name: str) -> CaseReview:

@@ -120,7 +120,7 @@ class Volumes:
         record = ticket.record(self.folder)
         scan, path = self.scan(record), self.folder.version_file(record, record.history[ticket.events - 1].version)
         try:
-            return ShownMask(*read_by_name(path, scan.canvas, record.assessment.legend))
+            return ShownMask(*read_by_name(path, scan.canvas, record.assessment.legend, record.assessment.regions))
         except FileError as error:
             raise FileError(self.folder.root / record.mask, error.message) from error
 
@@ -139,7 +139,7 @@ class Volumes:
             with (path := Path(scratch) / f"mask{parts[1]}").open("wb") as file:
                 shutil.copyfileobj(content, file)
             try:
-                mask = ShownMask(*read_by_name(path, scan.canvas, names))
+                mask = ShownMask(*read_by_name(path, scan.canvas, names, record.assessment.regions))
             except FileError as error:
                 raise FileError(Path(file_name).name, error.message) from error
             if may_be_anothers(record, path):

@@ -4,21 +4,17 @@ import logging
 from collections.abc import Sequence
 
 from segtrial.data.facts import CaseFacts
-from segtrial.data.splits import unseen
+from segtrial.data.learned import unseen
 from segtrial.data.survey import Survey
 from segtrial.errors import FileError
 from segtrial.inference.familiarity import wrong_units
 from segtrial.models.card import ModelCard
+from segtrial.storage.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
 
-def unseen_cases(cases: Sequence[CaseFacts], cards: Sequence[ModelCard]) -> list[CaseFacts]:
-    """The cases from which, and from whose subjects, none of the models learned."""
-    return unseen(cases, (mark for card in cards for mark in card.trained_on))
-
-
-def scorable_cases(survey: Survey, card: ModelCard, testing: bool) -> tuple[list[CaseFacts], int]:
+def scorable_cases(survey: Survey, card: ModelCard, workspace: Workspace, testing: bool) -> tuple[list[CaseFacts], int]:
     """Return the labelled cases that the model never learned from, and the number left out because it did.
 
     If the data has test cases, only those are used when `testing`, and only the others when not.
@@ -32,7 +28,7 @@ def scorable_cases(survey: Survey, card: ModelCard, testing: bool) -> tuple[list
     if tests := sum(case.name in reserved for case in candidates):
         candidates = [case for case in candidates if (case.name in reserved) == testing]
         logger.info("%s the %d test cases.", "Scoring only" if testing else "Leaving out", tests)
-    cases = unseen_cases(candidates, [card])
+    cases = unseen(candidates, card.trained_on, workspace, survey.cases)
     if left_out := len(candidates) - len(cases):
         logger.info("Leaving out %d labelled cases that the model learned from.", left_out)
     if not cases:

@@ -1,10 +1,12 @@
 """A run's result and where its time went, from what its stages returned."""
 
-import statistics
 from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from segtrial.evaluation.scores import Scores, score_fields
 from segtrial.runs.results import Arm, Cost, RunSummary, TrainResult, learning_curve
+from segtrial.settings import Settings
 from segtrial.system.machine import usable_cores
 from segtrial.training.cases import unlabelled_pool
 from segtrial.training.records import Epoch, TrainedRun
@@ -15,7 +17,7 @@ _REMEDIES = {
     "computing": "This is the training itself, whose length --steps or --minutes sets.",
     "validating": "Lower window.overlap, or let `segtrial tune` find faster windows.",
     "logging": "Raise epoch_steps, or put the workspace on a faster disk.",
-    "starting": "This is the time to build the network, which is the same for any budget.",
+    "starting": "This is the time to build and compile the network, which is the same for any budget.",
 }
 
 
@@ -45,9 +47,8 @@ def run_summary(
     arm: Arm, trained: TrainedRun, result: TrainResult, cpu_percent: float, memory_mb: float, hardware: str
 ) -> RunSummary:
     epochs = [epoch.metrics for epoch in trained.epochs]
-    epoch_seconds = statistics.median(metrics["epoch/seconds"] for metrics in epochs)
     cost = Cost(
-        epoch_seconds=epoch_seconds,
+        epoch_seconds=_epoch_seconds(trained.epochs, trained.prepared.recipe.request),
         cpu_percent=cpu_percent,
         memory_mb=memory_mb,
         hardware=hardware,
@@ -56,6 +57,13 @@ def run_summary(
     curve = learning_curve(epochs, trained.locating_seconds - trained.refining_seconds)
     cases = int(max(metrics.get("validation/cases", 0) for metrics in epochs))
     return RunSummary(arm=arm, result=result, cost=cost, curve=curve, curve_cases=cases)
+
+
+def _epoch_seconds(epochs: Sequence[Epoch], request: Settings) -> float:
+    """The time of a whole epoch at the median step's pace. The budget and some methods cut epochs short."""
+    steps = np.diff([0, *(epoch.step for epoch in epochs)])
+    paces = np.divide([epoch.metrics["epoch/seconds"] for epoch in epochs], steps)
+    return float(np.median(np.repeat(paces, steps))) * min(request.epoch_steps, request.steps or request.epoch_steps)
 
 
 def seconds_by_activity(

@@ -9,6 +9,7 @@ from segtrial.evaluation.scores import ScoreResult
 from segtrial.registration.results import PairScores
 from segtrial.settings.types import Fold, Frozen
 from segtrial.storage.records import Stored, same_values
+from segtrial.training.records import spent_seconds
 
 
 class ValidationFacts(Frozen):
@@ -76,11 +77,11 @@ class Arm(NamedTuple):
 
 class Cost(Frozen):
     epoch_seconds: float
-    """The median."""
+    """The median for a whole epoch, without start-up."""
     cpu_percent: float
-    """The mean; 100 is one core."""
+    """The mean during the training; 100 is one core."""
     memory_mb: float
-    """The peak of the run's process."""
+    """The most that the training added to its process. Up to version 0.2.0, the peak of the whole process."""
     hardware: str
     threads: int | None = None
     """None in runs that were stored without it."""
@@ -119,7 +120,7 @@ class RegistrationSummary(Stored):
 
 def learning_curve(epochs: Sequence[Mapping[str, float]], start: float = 0.0) -> tuple[tuple[float, float], ...]:
     """Training seconds and Dice, from the metrics of each epoch. The first epoch began after `start` seconds."""
-    elapsed = (start + seconds for seconds in itertools.accumulate(metrics["epoch/seconds"] for metrics in epochs))
+    elapsed = (start + seconds for seconds in itertools.accumulate(map(spent_seconds, epochs)))
     pairs = zip(elapsed, epochs, strict=True)
     return tuple((seconds, metrics["validation/dice"]) for seconds, metrics in pairs if "validation/dice" in metrics)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from segtrial.data.splits import training_hashes
+from segtrial.data.learned import is_record_of
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.models.saved import REGISTRATION_CARD, SavedModel
@@ -149,7 +149,7 @@ def _stopped_registration(workspace: Workspace, run_id: str, pairs: PairSplit, s
     if folder.record_path.exists() and folder.read().requested != settings:
         raise InputError(f"Run {run_id} began with other settings. `segtrial runs {run_id}` shows them.")
     card = folder.path / REGISTRATION_CARD
-    if card.exists() and set(RegistrationCard.read(card).trained_on) != set(training_hashes(pairs.training)):
+    if card.exists() and not is_record_of(pairs.training, RegistrationCard.read(card).trained_on, workspace):
         raise InputError(f"Run {run_id} began with other scans. Give the data and the fold that it had, or train anew.")
     return folder
 

@@ -27,6 +27,9 @@ _NO_DASHBOARD = {"dashboard": False, "dashboard_address": f"{LOOPBACK}:0"}
 _DASK_SETTINGS = {
     # A long run may lose its worker several times, as SLURM jobs reach their time limit.
     "distributed.scheduler.allowed-failures": 20,
+    # Dask's pages have no password, and would show the tasks' names and the log.
+    "distributed.scheduler.http.routes": ["distributed.http.health"],
+    "distributed.worker.http.routes": ["distributed.http.health"],
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.limit": "1h",
 }

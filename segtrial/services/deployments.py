@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Sequence
 from datetime import timedelta
 
+from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.deployments.runner import RunnerDeployment
 from prefect.schedules import Cron, Interval
@@ -21,6 +22,9 @@ from segtrial.storage.workspace import Workspace
 
 SCHEDULED_TAG = "segtrial-schedule"
 _OWNER = "segtrial-workspace:"
+_FROM_FILE = "from-the-settings-file"
+_NAMES_ITS_SCHEDULE = "2"
+"""The deployments' version. Those of segtrial 0.2.0 have another, and their file's schedule has no slug."""
 _USUAL_FIELDS = {
     "Settings": ("method", "minutes", "steps", "labelled", "fold", "seed", "name", "experiment"),
     "Comparison": ("methods", "labelled", "seeds"),
@@ -44,7 +48,9 @@ def make_deployments(service: Service) -> list[RunnerDeployment]:
     def deployment(flow: object, name: str, **options: object) -> RunnerDeployment:
         made = RunnerDeployment.from_flow(flow, name, entrypoint_type=EntrypointType.MODULE_PATH, **options)  # type: ignore[arg-type]
         arrange_form(made._parameter_openapi_schema, str(made.flow_name))
-        return made.model_copy(update={"description": (made.description or "").split("\n")[0]})
+        return made.model_copy(
+            update={"description": (made.description or "").split("\n")[0], "version": _NAMES_ITS_SCHEDULE}
+        )
 
     flows = (
         train_flow,
@@ -74,11 +80,25 @@ def arrange_form(schema: ParameterSchema, flow_name: str) -> None:
     if flow_name == "compare":
         schema.properties["compare"]["position"], schema.properties["settings"]["position"] = 1, 2
         del schema.definitions["Settings"]["properties"]["method"], default["method"]
+    if flow_name == "registration-train":
+        _registration_only(schema, default)
     for name, usual in _USUAL_FIELDS.items():
         fields = schema.definitions.get(name, {}).get("properties", {})
         for position, field in enumerate(dict.fromkeys([*usual, *fields])):
             if field in fields:
                 fields[field]["position"] = position
+
+
+def _registration_only(schema: ParameterSchema, default: dict) -> None:
+    from segtrial.registration.training import SETTINGS_USED
+
+    schema.properties["registration"]["position"], schema.properties["settings"]["position"] = 1, 2
+    for settings in (schema.definitions["Settings"]["properties"], default):
+        for name in settings.keys() - set(SETTINGS_USED):
+            del settings[name]
+    fields = schema.definitions["Settings"]["properties"]
+    for network in (schema.definitions["Network"]["properties"], fields["network"]["default"], default["network"]):
+        del network["name"], network["weights"]
 
 
 def deployment_name(model: ScheduledModel) -> str:
@@ -89,9 +109,9 @@ def _scheduled(model: ScheduledModel) -> dict[str, object]:
     settings = model.settings.training().model_copy(update={"name": model.name})
     interval = timedelta(seconds=model.every_seconds or 0)
     return {
-        "schedule": Cron(model.cron, timezone=model.timezone)
+        "schedule": Cron(model.cron, timezone=model.timezone, slug=_FROM_FILE)
         if model.cron
-        else Interval(interval, timezone=model.timezone),
+        else Interval(interval, timezone=model.timezone, slug=_FROM_FILE),
         "parameters": {
             "data": str(model.data),
             "settings": settings.model_dump(mode="json", exclude={"plugins"}),
@@ -125,6 +145,24 @@ def claim(deployment: RunnerDeployment, tag: str, known: Sequence[DeploymentResp
     if not sole and (name in others or any(each.name == longer for each in known)):
         name = longer
     return deployment.model_copy(update={"name": name, "tags": [*deployment.tags, tag]})
+
+
+def with_users_schedules(deployment: RunnerDeployment, known: Sequence[DeploymentResponse]) -> RunnerDeployment:
+    """Keep the schedules that people added in Prefect's page, and the default parameters that those run with."""
+    earlier = next(
+        (each for each in known if each.name == deployment.name and each.entrypoint == deployment.entrypoint), None
+    )
+    if earlier is None:
+        return deployment
+    added = sorted((each for each in earlier.schedules if each.slug != _FROM_FILE), key=lambda each: str(each.created))
+    if SCHEDULED_TAG in earlier.tags and earlier.version != _NAMES_ITS_SCHEDULE:
+        added = added[1:]
+    kept = [
+        DeploymentScheduleCreate(schedule=each.schedule, active=each.active, parameters=each.parameters, slug=each.slug)
+        for each in added
+    ]
+    parameters = deployment.parameters or (earlier.parameters if kept else {})
+    return deployment.model_copy(update={"schedules": [*(deployment.schedules or ()), *kept], "parameters": parameters})
 
 
 def is_own_schedule(deployment: DeploymentResponse, tag: str, sole: bool) -> bool:

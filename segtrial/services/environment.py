@@ -36,7 +36,7 @@ _DEFAULTS = {
 
 
 class Running(Stored):
-    """The variables with which clients reach the servers of `segtrial up`. They may hold passwords."""
+    """The variables with which clients reach the servers of `segtrial up`. They hold passwords."""
 
     VERSION = 1
 
@@ -60,7 +60,7 @@ def service_variables(workspace: Workspace, public: bool = False) -> dict[str, s
     if elsewhere and any(f"//{LOOPBACK}:" in url for url in running.public.values()):
         raise InputError(
             f"`segtrial up` serves {workspace.root} on {running.host}, and to that machine only. "
-            "Start it with --host 0.0.0.0 and passwords, or give another --workspace."
+            "Start it with --host 0.0.0.0, or give another --workspace."
         )
     found = running.variables | (running.public if public or elsewhere else {})
     named = [name.split("_")[0] for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI") if os.environ.get(name)]

@@ -7,19 +7,11 @@ from dataclasses import dataclass
 
 from segtrial.retraining.incoming import outgoing_folder
 from segtrial.review.server import FIRST_PORT, TOKEN, chosen_token, listening
+from segtrial.services.passwords import kept_passwords
 from segtrial.services.process import Server, answers
 from segtrial.services.schedules import Service
 from segtrial.services.servers import Address
-from segtrial.storage.records import Stored
 from segtrial.storage.workspace import Workspace
-
-
-class ReviewToken(Stored):
-    """It is kept so that bookmarks, and the address in Slicer, outlast a restart."""
-
-    VERSION = 1
-
-    value: str
 
 
 @dataclass(frozen=True)
@@ -57,8 +49,4 @@ def start_review_apps(service: Service, host: str, workspace: Workspace, stack: 
 
 
 def _token(workspace: Workspace) -> str:
-    if TOKEN in os.environ:
-        return chosen_token()
-    if not (path := workspace.root / "review-token.json").exists():
-        ReviewToken(value=chosen_token()).write(path, private=True)
-    return ReviewToken.read(path).value
+    return chosen_token() if TOKEN in os.environ else kept_passwords(workspace).review

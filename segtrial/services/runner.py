@@ -4,9 +4,11 @@ import asyncio
 import logging
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -23,7 +25,14 @@ from prefect.utilities.services import critical_service_loop
 
 from segtrial.orchestration.flow_states import prefect_answers, reconcile_flows
 from segtrial.plugins.loading import load_served
-from segtrial.services.deployments import claim, is_own_schedule, make_deployments, owner_tag
+from segtrial.services.deployments import (
+    SCHEDULED_TAG,
+    claim,
+    is_own_schedule,
+    make_deployments,
+    owner_tag,
+    with_users_schedules,
+)
 from segtrial.services.environment import OWN_SERVER
 from segtrial.services.schedules import load_service
 from segtrial.storage.workspace import Workspace
@@ -44,7 +53,8 @@ async def serve(ready: Path, file: Path | None) -> None:
     runner = Runner("segtrial", query_seconds=_POLL_SECONDS, prefetch_seconds=0, limit=concurrent_runs)
     async with get_client() as client:
         tag, known = owner_tag(workspace), await _all_deployments(client)
-        served = [await runner.aadd_deployment(claim(deployment, tag, known, sole)) for deployment in deployments]
+        own = [with_users_schedules(claim(deployment, tag, known, sole), known) for deployment in deployments]
+        served = [await _add(runner, deployment) for deployment in own]
         for deployment in known:
             if is_own_schedule(deployment, tag, sole) and deployment.id not in served:
                 await client.delete_deployment(deployment.id)
@@ -57,11 +67,24 @@ async def serve(ready: Path, file: Path | None) -> None:
             tidying.cancel()
 
 
+async def _add(runner: Runner, deployment: RunnerDeployment) -> UUID:
+    try:
+        return await runner.aadd_deployment(deployment)
+    except httpx.HTTPStatusError as error:
+        if error.response.status_code != HTTPStatus.CONFLICT or SCHEDULED_TAG in deployment.tags:
+            raise
+    # They can be corrected only while `up` runs. The schedules stay, and their runs fail for want of parameters.
+    logger.warning("The default parameters of '%s' no longer fit its form. Give them again.", deployment.name)
+    return await runner.aadd_deployment(deployment.model_copy(update={"parameters": {}}))
+
+
 async def cancel_overdue(client: PrefectClient, deployments: Sequence[UUID], keep_last: bool) -> None:
     """Cancel the runs that schedules made and whose time has passed. With `keep_last`, each schedule keeps one."""
     waiting = await client.get_scheduled_flow_runs_for_deployments(list(deployments), datetime.now(UTC))
-    for deployment in deployments:
-        due = [run for run in waiting if run.auto_scheduled and run.deployment_id == deployment]
+    by_schedule = defaultdict(list)
+    for run in (run for run in waiting if run.auto_scheduled):
+        by_schedule[run.deployment_id, run.created_by and run.created_by.id].append(run)
+    for due in by_schedule.values():
         due.sort(key=lambda run: run.expected_start_time or datetime.now(UTC))
         reason = "A later run of this schedule is due." if keep_last else "It was due while `segtrial up` was stopped."
         for run in due[:-1] if keep_last else due:

@@ -12,8 +12,9 @@ import httpx
 
 from segtrial.errors import InputError
 from segtrial.services.environment import service_variables, variables, workspace_variables
+from segtrial.services.passwords import USER, new_password
 from segtrial.services.process import LOOPBACK, answers, free_port
-from segtrial.services.servers import PREFECT_SECRET, Address, prefect_server
+from segtrial.services.servers import Address, prefect_server
 from segtrial.storage.workspace import Workspace
 from segtrial.system.progress import show_messages
 from segtrial.text import without_passwords
@@ -98,13 +99,12 @@ def _prefect_settings(url: str) -> AbstractContextManager:
 def _start_embedded(workspace: Workspace, stack: ExitStack) -> str:
     shared = {"SEGTRIAL_PREFECT_UI_URL": os.environ.get("SEGTRIAL_PREFECT_UI_URL", DEFAULT_PREFECT_UI)}
     shared["SEGTRIAL_PREFECT_EMBEDDED"] = "1"
-    if secret := os.environ.get(PREFECT_SECRET):
-        shared["PREFECT_API_AUTH_STRING"] = secret
+    shared["PREFECT_API_AUTH_STRING"] = secret = f"{USER}:{new_password()}"
     stack.enter_context(variables(shared))
     # The lock keeps two commands from migrating Prefect's database at the same time.
     with workspace.lock("prefect"):
         address = Address(LOOPBACK, free_port())
-        server = stack.enter_context(prefect_server(workspace, address, embedded=True))
+        server = stack.enter_context(prefect_server(workspace, address, secret, embedded=True))
         # While the server starts on another core, migrate MLflow's database and import what the flows need.
         open_store(workspace)
         import segtrial.networks.runtime

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from types import FrameType
 
 from filelock import Timeout
 
@@ -17,20 +18,16 @@ from segtrial.errors import InputError
 from segtrial.plugins.loading import SERVED
 from segtrial.retraining.incoming import REVIEW_URLS
 from segtrial.services.environment import OWN_SERVER, Running, variables, workspace_variables
+from segtrial.services.passwords import USER, kept_passwords, server_secrets
+from segtrial.services.prefect_app import SIGN_IN
 from segtrial.services.process import Server, answers
 from segtrial.services.review_apps import start_review_apps
 from segtrial.services.schedules import load_service
-from segtrial.services.servers import (
-    MLFLOW_SECRET,
-    PREFECT_SECRET,
-    Address,
-    mlflow_server,
-    prefect_server,
-    require_passwords,
-)
+from segtrial.services.servers import Address, mlflow_server, prefect_server
 from segtrial.services.session import open_store, require_prefect
 from segtrial.settings.types import Frozen
 from segtrial.storage.workspace import Workspace
+from segtrial.system import interrupts
 from segtrial.text import without_credentials
 
 logger = logging.getLogger(__name__)
@@ -47,6 +44,11 @@ class Addresses(Frozen):
     """The names of the scheduled models."""
     review_urls: dict[str, str]
     """For each of them that has incoming scans, the address of its review app, with the token."""
+    user: str = USER
+    password: str | None = None
+    """The generated one. None if no server uses it. A password that the user chose is never shown."""
+    prefect_sign_in_url: str | None = None
+    """Opens Prefect's page with the generated password."""
 
 
 def run_service(
@@ -94,6 +96,7 @@ def run_service(
             prefect_ui = os.environ.get("SEGTRIAL_PREFECT_UI_URL") or ui_of(os.environ["PREFECT_API_URL"])
             names = tuple(model.name for model in service.models)
             links = {"prefect_url": without_credentials(prefect_ui), "mlflow_url": store.ui_url()}
+            links |= _login(shared, kept_passwords(workspace).servers)
             announce(Addresses(**links, models=names, review_urls={app.model: app.url for app in apps}))
             while True:
                 time.sleep(_CHECK_SECONDS)
@@ -101,6 +104,14 @@ def run_service(
                 reconcile(store)
         except KeyboardInterrupt:
             return
+
+
+def _login(shared: dict[str, str], generated: str) -> dict[str, str]:
+    """Those fields of `Addresses` that show the generated password."""
+    if shared.get("PREFECT_API_AUTH_STRING") == (secret := f"{USER}:{generated}"):
+        page = without_credentials(shared["SEGTRIAL_PREFECT_UI_URL"])
+        return {"password": generated, "prefect_sign_in_url": f"{page}{SIGN_IN}#{secret}"}
+    return {"password": generated} if shared.get("MLFLOW_TRACKING_PASSWORD") == generated else {}
 
 
 def _restart_stopped(servers: Sequence[Watched]) -> None:
@@ -112,11 +123,11 @@ def _restart_stopped(servers: Sequence[Watched]) -> None:
             server.wait_until(ready)
 
 
-def _interrupt(*_: object) -> None:
+def _interrupt(received: int, frame: FrameType | None) -> None:
     # A second signal would cut the shutdown short.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    raise KeyboardInterrupt
+    interrupts.interrupt(received, frame)
 
 
 def _start_servers(
@@ -124,7 +135,7 @@ def _start_servers(
 ) -> tuple[list[Watched], dict[str, str]]:
     """The servers that were started, and the variables with which clients reach them."""
     own_prefect, own_mlflow = (not os.environ.get(name) for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"))
-    require_passwords(prefect.host)
+    prefect_secret, mlflow_password = server_secrets(workspace)
     if own_prefect:
         prefect.require_free("--prefect-port")
     if own_mlflow:
@@ -135,18 +146,17 @@ def _start_servers(
     starting, shared = [], {}
     with workspace.lock("prefect"):
         if own_prefect:
-            starting.append((stack.enter_context(prefect_server(workspace, prefect)), f"{prefect.url}/api/health"))
+            server = prefect_server(workspace, prefect, prefect_secret)
+            starting.append((stack.enter_context(server), f"{prefect.url}/api/health"))
             shared["PREFECT_API_URL"] = f"{prefect.url}/api"
             shared["SEGTRIAL_PREFECT_UI_URL"] = os.environ.get("SEGTRIAL_PREFECT_UI_URL", prefect.public_url)
-            if secret := os.environ.get(PREFECT_SECRET):
-                shared["PREFECT_API_AUTH_STRING"] = secret
+            shared["PREFECT_API_AUTH_STRING"] = prefect_secret
         if own_mlflow:
-            server = mlflow_server(workspace, mlflow, open_store(workspace).uri)
+            server = mlflow_server(workspace, mlflow, open_store(workspace).uri, mlflow_password)
             starting.append((stack.enter_context(server), f"{mlflow.url}/health"))
             shared["MLFLOW_TRACKING_URI"] = mlflow.url
             shared["SEGTRIAL_MLFLOW_UI_URL"] = os.environ.get("SEGTRIAL_MLFLOW_UI_URL", mlflow.public_url)
-            if secret := os.environ.get(MLFLOW_SECRET):
-                shared |= {"MLFLOW_TRACKING_USERNAME": "admin", "MLFLOW_TRACKING_PASSWORD": secret}
+            shared |= {"MLFLOW_TRACKING_USERNAME": USER, "MLFLOW_TRACKING_PASSWORD": mlflow_password}
         for server, health in starting:
             server.wait_until(partial(answers, health))
     return [(server, partial(answers, health)) for server, health in starting], shared

@@ -138,8 +138,9 @@ def _explain(kind: type[BaseModel], problem: Mapping[str, Any]) -> str:
         same_ending = [name for name in known if name.endswith(f".{problem['loc'][-1]}")]
         nearest = same_ending or difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
         return f"unknown setting '{key}'. Did you mean '{nearest[0]}'?"
-    if not key:
-        return problem["msg"].removeprefix("Value error, ")
+    if not key or (problem["type"] == "value_error" and isinstance(problem["input"], dict)):
+        # A rule about several settings names them itself.
+        return ": ".join(filter(None, [key, problem["msg"].removeprefix("Value error, ")]))
     return f"{key}: {problem['msg'].removeprefix('Value error, ')}; received {problem['input']!r}"
 
 

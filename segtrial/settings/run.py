@@ -115,8 +115,8 @@ class Settings(Frozen):
     """Weight of the unlabelled loss. The method's own if empty."""
     epoch_steps: Count = 100
     """Steps between log entries. A checkpoint is written at an epoch's end, at most every few seconds."""
-    tolerance_mm: Positive = 2.0
-    """Distance within which two borders agree, for NSD."""
+    tolerance_mm: Positive | None = None
+    """Distance within which two borders agree, for NSD. If empty, 2 mm, or less for a small specimen."""
     convolution: Literal["auto", "sliced", "native"] = "auto"
     """How filter gradients are computed. `auto` is `sliced` on a CPU and `native` on a GPU."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

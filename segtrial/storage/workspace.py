@@ -1,6 +1,7 @@
 """The folder that holds all that segtrial stores, and its locks."""
 
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,11 @@ from segtrial.storage.records import Stored
 
 _PROBE_SECONDS = 2
 """`is_locked` holds a free lock for a moment, which must not be taken for work."""
+_FOLDERS = (
+    *("artifacts", "cache", "comparisons", "crossvals", "logs", "outbox", "predicted", "predictions", "prefect"),
+    *("registrations", "reports", "retraining", "runs", "splits", "subjects", "tuning"),
+)
+"""Those that hold anything of the scans."""
 
 
 class WorkspaceMarker(Stored):
@@ -37,12 +43,13 @@ class Workspace:
 
     @classmethod
     def open(cls, folder: Path | str | None = None) -> Self:
-        """Locate the workspace, and create it if it is new."""
+        """Locate the workspace, and create it for its owner alone if it is new."""
         workspace = cls.locate(folder)
         try:
             if workspace.marker.exists():
                 WorkspaceMarker.read(workspace.marker)
             else:
+                workspace._make_private()
                 WorkspaceMarker(root=workspace.root).write(workspace.marker)
         except (PermissionError, FileExistsError, NotADirectoryError) as error:
             raise FileError(
@@ -50,6 +57,20 @@ class Workspace:
                 f"cannot be a workspace ({error.strerror}). Give --workspace a writable folder.",
             ) from error
         return workspace
+
+    def _make_private(self) -> None:
+        self.root.mkdir(0o700, parents=True, exist_ok=True)
+        found = self.root.stat()
+        # A folder that hands its group on, and is closed to everyone else, was made to be shared with that group.
+        if not found.st_mode & (stat.S_IRWXO if found.st_mode & stat.S_ISGID else stat.S_IRWXO | stat.S_IRWXG):
+            return
+        if found.st_uid == os.geteuid() and not any(self.root.iterdir()):
+            self.root.chmod(0o700)
+            return
+        # Others may rely on the folder itself, so only segtrial's own parts of it are closed.
+        for name in _FOLDERS:
+            (self.root / name).mkdir(0o700, exist_ok=True)
+        self.database.touch(0o600)
 
     @property
     def marker(self) -> Path:
@@ -62,6 +83,11 @@ class Workspace:
     @property
     def splits(self) -> Path:
         return self.root / "splits"
+
+    @property
+    def subjects(self) -> Path:
+        """The secret with which patients' ids are hashed, and whose scans each model learned from."""
+        return self.root / "subjects"
 
     @property
     def runs(self) -> Path:
@@ -104,6 +130,10 @@ class Workspace:
     @property
     def database(self) -> Path:
         return self.root / "mlflow.db"
+
+    @property
+    def has_database(self) -> bool:
+        return self.database.exists() and self.database.stat().st_size > 0
 
     @property
     def prefect_home(self) -> Path:

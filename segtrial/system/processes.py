@@ -17,14 +17,14 @@ from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection, Pipe
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar
 
 import cloudpickle
 
 from segtrial.errors import SegtrialError, is_disk_full
 from segtrial.plugins.loading import Snapshot
-from segtrial.system import time_limit
+from segtrial.system import interrupts, time_limit
 from segtrial.system.forking import ForkedProcess, ForkServer
 from segtrial.system.start_up import claim_process
 
@@ -157,7 +157,7 @@ def _watch_parent(parent: Connection) -> None:
         os._exit(1)
 
 
-def _stop(*_: object) -> None:
+def _stop(received: int, frame: FrameType | None) -> None:
     # SLURM and the parent may each send one, and the second would cut the shutdown short.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    raise KeyboardInterrupt
+    interrupts.interrupt(received, frame)

@@ -8,6 +8,7 @@ from segtrial.comparison.design import RunSpec
 from segtrial.comparison.folds import plan_folds
 from segtrial.comparison.shared_plans import PlannedComparison
 from segtrial.data.survey import Survey
+from segtrial.evaluation.metrics import tolerance_for
 from segtrial.evaluation.scores import Scores
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator, prepare_cases
@@ -36,7 +37,7 @@ def out_of_fold(survey: Path, fold: Path, masks: Path) -> Scores:
     cases = prepare_cases(segmenter, Survey.read(survey).named(result.validation_cases), run.workspace)
     with progress(f"Writing the masks of fold {result.fold}") as update:
         write = partial(write_case_mask, masks, segmenter, run.workspace)
-        tolerance_mm = run.read().requested.tolerance_mm
+        tolerance_mm = tolerance_for(run.read().requested.tolerance_mm, segmenter.card.usual_spacing)
         return Validator(segmenter, run.workspace).score(cases, tolerance_mm, update, pictures=True, on_mask=write)
 
 

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from segtrial.data.survey import Survey
-from segtrial.orchestration.artifacts import may_show_scans, show_picture, show_table
+from segtrial.orchestration.artifacts import show_median, show_table
 from segtrial.orchestration.task_support import progress, uncached_task
 from segtrial.registration.applying import apply_files
 from segtrial.registration.model import RegistrationModel
@@ -89,8 +89,7 @@ def validate(
     )
     log_warnings(log, scores.warnings)
     show_table("scores", scores.rows())
-    if pictures and may_show_scans():
-        show_picture("median-pair", pictures["median"], "The fixed, moving and warped scans, and the deformed grid")
+    show_median(pictures.get("median"), of_pairs=True)
     return scores
 
 

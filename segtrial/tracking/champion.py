@@ -20,6 +20,8 @@ from segtrial.tracking.store import Store, is_missing
 ALIAS = "champion"
 ROLLED_BACK = "segtrial.rolled_back"
 _PREVIOUS = "segtrial.previous_champion"
+_PROBE_SECONDS = 0.2
+"""`is_being_retrained` holds a free lock for a moment, which must not be taken for work."""
 
 
 class BeingRetrained(InputError):
@@ -45,11 +47,19 @@ def find_champion(store: Store, name: str) -> ModelVersion | None:
 def sole_access(workspace: Workspace, name: str) -> Iterator[None]:
     """Keep retrainings and rollbacks of one model from overlapping."""
     try:
-        held = workspace.lock(f"model-{digest(name)}").acquire(timeout=0)
+        held = workspace.lock(_lock_name(name)).acquire(timeout=_PROBE_SECONDS)
     except Timeout:
         raise BeingRetrained(f"'{name}' is being retrained in {workspace.root}. Wait for that, or cancel it.") from None
     with held:
         yield
+
+
+def is_being_retrained(workspace: Workspace, name: str) -> bool:
+    return workspace.is_locked(_lock_name(name))
+
+
+def _lock_name(name: str) -> str:
+    return f"model-{digest(name)}"
 
 
 def promote(store: Store, name: str, version: str) -> None:

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from segtrial.data.learned import without_ids
 from segtrial.errors import FileError, InputError
 from segtrial.inference.segmenter import Segmenter, load_segmenter
 from segtrial.models.saved import REGISTRATION_CARD, SavedModel, inner_folder
@@ -12,9 +13,10 @@ from segtrial.registration.model import RegistrationModel
 from segtrial.settings import Settings, WindowChange
 from segtrial.storage.workspace import Workspace
 from segtrial.text import is_model_uri
-from segtrial.tracking.champion import find_champion
+from segtrial.tracking.champion import ALIAS, is_being_retrained
 from segtrial.tracking.outbox import RunLog, deliver
 from segtrial.tracking.pyfunc import save_pyfunc
+from segtrial.tracking.reading import read_records
 from segtrial.tracking.registry import find_version, model_folder, pinned
 from segtrial.tracking.store import Store
 from segtrial.training.ancestry import read_ancestor
@@ -79,6 +81,7 @@ def export_model(model: str, target: Path, workspace: Workspace) -> Path:
             raise FileError(folder, "is a file. To export a model, give its URI or its folder.")
         is_registration = (inner_folder(folder) / REGISTRATION_CARD).exists()
         saved = RegistrationModel.read(folder) if is_registration else SavedModel.read(folder)
+    saved = without_ids(saved, workspace)
     # The name that was given decides, even if it is a link to a name with another ending.
     as_folder, target = target.suffix.lower() != ".onnx" or target.is_dir(), target.resolve()
     try:
@@ -105,13 +108,20 @@ def _export_folder(saved: SavedModel | RegistrationModel, target: Path) -> None:
         (Path(scratch) / "export").replace(target)
 
 
-def newest_model(store: Store) -> str:
-    """The URI of the model that changed last in the registry: its champion if it has one, else its latest version."""
-    models = store.client.search_registered_models(max_results=1, order_by=["last_updated_timestamp DESC"])
-    if not models:
-        raise InputError("No model has been logged yet. Train one first, or name an exported folder.")
-    name = models[0].name
-    champion = find_champion(store, name)
-    uri = pinned(store, f"models:/{name}/{champion.version if champion else 'latest'}")
-    logger.info("No model was named, so this run uses %s.", uri)
-    return uri
+def named_or_default(store: Store, model: str) -> tuple[str, str]:
+    """The model with its alias resolved and, if none was named, a sentence that says which was taken."""
+    if model:
+        return pinned(store, model), ""
+    versions = [each for each in read_records(store.workspace)[1] if each.method != "registration"]
+    champions = [each for each in versions if ALIAS in each.aliases]
+    # A challenger has no decision while its gate is at work.
+    usable = [
+        each
+        for each in versions
+        if each.decision == "promoted" or not (each.decision or is_being_retrained(store.workspace, each.name))
+    ]
+    if not (chosen := max(champions or usable, key=lambda each: each.created, default=None)):
+        raise InputError("There is no champion, nor any other segmentation model in use. Train one, or name a model.")
+    kind = f"the champion of '{chosen.name}'" if champions else "the newest segmentation model, as none is a champion"
+    logger.info("%s", note := f"No model was named, so this run uses {chosen.model_uri}, {kind}.")
+    return chosen.model_uri, note

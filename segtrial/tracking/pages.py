@@ -1,7 +1,7 @@
 """The summary that leads a run's page, in MLflow and in Prefect alike."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from segtrial.comparison.folds import CrossvalResult
@@ -33,6 +33,9 @@ class Page:
     """URLs by the text of their links."""
     lists: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """Lines by their headings."""
+
+    def with_note(self, note: str) -> "Page":
+        return replace(self, facts={**self.facts, "Note": note})
 
     def markdown(self, more_links: Mapping[str, str]) -> str:
         """Render the page as Markdown. All text but the links is escaped, so that a name cannot act as markup."""

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from segtrial.evaluation.metrics import tolerance_for
 from segtrial.settings.files import to_yaml
 from segtrial.settings.types import Frozen
 from segtrial.text import format_size
@@ -16,7 +17,8 @@ from segtrial.training.records import PreparedRun
 def log_preparation(log: RunLog, prepared: PreparedRun) -> None:
     """The resolved settings, the split, and the source of the plug-ins."""
     recipe, card, split = prepared.recipe, prepared.card, prepared.data.split
-    settings = recipe.as_settings()
+    tolerance_mm = tolerance_for(recipe.request.tolerance_mm, card.usual_spacing)
+    settings = recipe.as_settings().model_copy(update={"tolerance_mm": tolerance_mm})
     # What tuning cases or predictions will settle stays empty.
     if not (settings.tuning_cases or any(each.undecided for each in recipe.kinds)):
         settings = settings.model_copy(update={"keep_largest": card.keep_largest, "organs": card.organs})

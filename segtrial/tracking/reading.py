@@ -146,7 +146,7 @@ def _from_database(workspace: Workspace) -> tuple[list[_Run], list[_Version]]:
     """The tables are those of the pinned minor version of MLflow."""
     if not workspace.marker.exists():
         raise FileError(workspace.root, "is not a workspace yet. Give --workspace the one that holds your runs.")
-    if not workspace.database.exists():
+    if not workspace.has_database:
         return [], []
     with closing(_connect(workspace)) as database:
         rows = database.execute(

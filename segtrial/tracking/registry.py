@@ -14,7 +14,7 @@ from mlflow.exceptions import MlflowException
 from segtrial.errors import FileError, InputError
 from segtrial.settings import Settings
 from segtrial.storage.workspace import Workspace
-from segtrial.text import is_model_uri, markdown_text, without_passwords
+from segtrial.text import first_few, is_model_uri, markdown_text, without_passwords
 from segtrial.tracking.store import EXTRA_REMEDY, Store, is_missing, is_taken, unusable
 
 _MODELS_URI = r"models:/([^/@]+)(?:@([^/]+)|/(\d+|latest))/?"
@@ -118,7 +118,25 @@ def find_model_version(store: Store, uri: str) -> ModelVersion:
     except MlflowException as error:
         if not is_missing(error):
             raise
-        raise MissingModel(f"{uri} is not a model in {without_passwords(store.uri)}. See `segtrial models`.") from error
+        raise _missing(store, uri) from error
+
+
+def _missing(store: Store, uri: str) -> MissingModel:
+    """Say that a URI names nothing, and what there is instead."""
+    start = f"{uri} is not a model in {without_passwords(store.uri)}."
+    name, alias = parts.groups() if (parts := re.match(r"models:/([^/@]+)(?:@([^/]+))?", uri)) else ("", None)
+    # The name is not put into a filter, since it may hold quotes.
+    versions = sorted(int(each.version) for each in store.client.search_model_versions() if each.name == name)
+    if not versions:
+        return MissingModel(
+            f"{start} Check --workspace, and give models:/NAME/VERSION, models:/NAME@ALIAS or an exported folder. "
+            "`segtrial models` lists what there is."
+        )
+    how = "A model becomes the champion by passing the gate of `segtrial retrain`, or by that alias in MLflow. "
+    return MissingModel(
+        f"{start} {how if alias == 'champion' else ''}'{name}' has the version(s) "
+        f"{first_few([*map(str, reversed(versions))], 10)}, so you can give models:/{name}/{versions[-1]}."
+    )
 
 
 def locate_model(store: Store, uri: str) -> str:
@@ -162,10 +180,7 @@ def model_folder(model: str, workspace: Workspace) -> Iterator[Path]:
         except MlflowException as error:
             if not is_missing(error):
                 raise unusable(store.uri, error) from None
-            raise MissingModel(
-                f"{model} is not a model in {without_passwords(store.uri)} ({error.message}). Check --workspace, "
-                "and give models:/NAME/VERSION, models:/NAME@ALIAS or an exported folder."
-            ) from error
+            raise _missing(store, model) from error
         except ImportError as error:
             raise InputError(f"{model} cannot be fetched ({error}). {EXTRA_REMEDY}") from error
         try:

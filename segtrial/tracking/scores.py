@@ -2,12 +2,14 @@
 
 import logging
 import statistics
+import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from segtrial.evaluation.scores import Scores, size_records
 from segtrial.storage.tables import to_csv
 from segtrial.tracking.outbox import RunLog
-from segtrial.tracking.store import safe_key
+from segtrial.tracking.store import Store, safe_key
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +33,14 @@ def log_scores(log: RunLog, scores: Scores, pictures: Mapping[str, bytes]) -> No
             **{f"pictures/{rank}.png": png for rank, png in pictures.items()},
         }
     )
+
+
+def logged_median(store: Store, run_id: str) -> bytes | None:
+    """The picture of a finished run's median case, if MLflow has one."""
+    if (name := "pictures/median.png") not in [each.path for each in store.client.list_artifacts(run_id, "pictures")]:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        return Path(store.client.download_artifacts(run_id, name, folder)).read_bytes()
 
 
 def log_warnings(log: RunLog, warnings: Sequence[str]) -> None:

@@ -74,7 +74,7 @@ class Store:
         uri = database_uri(workspace)
         # The lock keeps two commands from migrating the database at the same time.
         with workspace.lock("mlflow"):
-            new = not workspace.database.exists()
+            new = not workspace.has_database
             client = MlflowClient(uri, uri)
             if new:
                 _adopt_default_experiment(workspace)

@@ -10,8 +10,8 @@ from segtrial.data.cases import name_key
 from segtrial.data.facts import CaseFacts
 from segtrial.data.intensity import CtWindow
 from segtrial.data.labels import Label, LabelEncoding
+from segtrial.data.learned import leakage_doubts, unseen
 from segtrial.data.organs import LabelKind, as_known_organ
-from segtrial.data.splits import unseen
 from segtrial.errors import FileError, InputError
 from segtrial.inference.familiarity import unfamiliar
 from segtrial.models.card import ModelCard
@@ -109,15 +109,18 @@ def kinds_after(earlier: ModelCard, kinds: Sequence[LabelKind], labels: LabelEnc
     return tuple(as_known_organ(kind) if kind.undecided and index in organs else kind for kind, index in pairs)
 
 
-def without_seen_cases(data: RunData, ancestor: ModelCard) -> RunData:
+def without_seen_cases(data: RunData, ancestor: ModelCard, workspace: Workspace) -> RunData:
     """Remove the validation and tuning cases that the ancestor learned from."""
     split = data.split
-    kept = {part: tuple(unseen(getattr(split, part), ancestor.trained_on)) for part in ("validation", "tuning")}
+    kept = {
+        part: tuple(unseen(getattr(split, part), ancestor.trained_on, workspace, data.surveyed))
+        for part in ("validation", "tuning")
+    }
     return replace(data, split=split.model_copy(update=kept))
 
 
-def require_unseen_cases(data: RunData, ancestor: ModelCard, settings: Settings) -> None:
-    left = without_seen_cases(data, ancestor).split
+def require_unseen_cases(data: RunData, ancestor: ModelCard, settings: Settings, workspace: Workspace) -> None:
+    left = without_seen_cases(data, ancestor, workspace).split
     if data.split.validation and not left.validation:
         raise InputError(
             f"{settings.start_from} learned from every case of fold {settings.fold}, so none could be scored. "
@@ -127,9 +130,10 @@ def require_unseen_cases(data: RunData, ancestor: ModelCard, settings: Settings)
         raise InputError(f"{settings.start_from} learned from all the tuning cases. Leave tuning_cases out.")
 
 
-def ancestry_warnings(data: RunData, ancestor: ModelCard, card: ModelCard) -> Iterator[str]:
+def ancestry_warnings(data: RunData, ancestor: ModelCard, card: ModelCard, workspace: Workspace) -> Iterator[str]:
     """Warn of held-out cases that the ancestor has seen, and of scans unlike its own. `card` is the new model's."""
-    if left_out := len(data.split.validation) - len(without_seen_cases(data, ancestor).split.validation):
+    yield from leakage_doubts(ancestor.trained_on, workspace)
+    if left_out := len(data.split.validation) - len(without_seen_cases(data, ancestor, workspace).split.validation):
         yield f"{left_out} held-out case(s) are not scored, since the starting model has learned from them."
     if ancestor.channels > 1 and data.channel_names and not ancestor.channel_names:
         yield f"The starting model knows no names for its channels, and gets {', '.join(data.channel_names)}."

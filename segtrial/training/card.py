@@ -10,8 +10,8 @@ from segtrial.data.cache import Cache, PreparedCase
 from segtrial.data.facts import CaseFacts, volume_ml
 from segtrial.data.intensity import Normalisation, fit_window, shared_window
 from segtrial.data.labels import Label, LabelEncoding
+from segtrial.data.learned import record_training
 from segtrial.data.organs import organ_values
-from segtrial.data.splits import training_hashes
 from segtrial.errors import InputError
 from segtrial.inference.locating import LOCATOR_WINDOW
 from segtrial.models.card import LabelStatistics, ModelCard, Stage
@@ -45,7 +45,7 @@ def make_card(recipe: Recipe, data: RunData, cache: Cache) -> ModelCard:
         usual_spacing=np.median([case.image.spacing for case in seen], axis=0).tolist(),
         spacing_range=np.stack([spacings.min(axis=0), spacings.max(axis=0)], axis=1).tolist(),
         contrast_range=np.stack([spreads.min(axis=0), spreads.max(axis=0)], axis=1).tolist(),
-        trained_on=training_hashes(seen + split.tuning),
+        trained_on=record_training(seen + split.tuning, cache.workspace),
         ct=tuple(ct_channels(split.labelled, None, data.modalities, warn=False)),
         usual=dict(_usual(split.labelled, cache.labels)),
         organs=organs,

@@ -93,15 +93,21 @@ def fit(
     clock, on_gpu = _Clock(done.train_seconds), has_gpu()
     stream = _stream(learner, feed, guidance, done.step, clock)
     step, progress, saving = done.step, budget.progress(done.step, done.train_seconds), 0.0
+    first_step_seconds: float | None = None
     with CheckpointWriter(checkpoint_path, listener.on_epoch) as writer:
         while progress < 1:
             figures: list[StepMetrics] = []
+            is_first_epoch = first_step_seconds is None
             samples, waiting = learner.groups * feed.samples_per_batch(guidance), 0.0
             for drawn, planned_progress, rate in stream:
                 # On a GPU, the first step of an epoch may have to be compiled, which can outlast a short budget.
                 with clock.stopped() if on_gpu and not figures else nullcontext():
                     figures.append(learner.step(feed.finish(drawn), planned_progress, rate))
-                step, waiting = step + 1, waiting + stream.waited
+                if first_step_seconds is None:
+                    first_step_seconds = clock.seconds() - done.train_seconds
+                else:
+                    waiting += stream.waited
+                step += 1
                 before, progress = progress, budget.progress(step, clock.seconds())
                 listener.on_step(min(progress, 1.0))
                 writer.announce()
@@ -115,9 +121,12 @@ def fit(
                 guidance, stream = found, _stream(learner, feed, found, step, clock)
             clock.stop()
             seconds = clock.seconds() - done.train_seconds
+            start_up = _start_up(first_step_seconds or 0.0, seconds, len(figures)) if is_first_epoch else 0.0
+            seconds -= start_up
             metrics = {f"loss/{name}": float(values.mean()) for name, values in losses.items()} | {
                 "learning_rate": float(rate),
                 "epoch/seconds": seconds,
+                "epoch/start_up_seconds": start_up,
                 "epoch/patches_per_second": len(figures) * samples / seconds,
                 "epoch/input_wait_seconds": waiting,
                 "epoch/logging_seconds": saving,
@@ -137,6 +146,11 @@ def fit(
     if time_limit.near.is_set():
         raise time_limit.TimeLimit
     return done
+
+
+def _start_up(first_step_seconds: float, epoch_seconds: float, steps: int) -> float:
+    """How much longer than the epoch's other steps the first one took, which was traced and compiled."""
+    return max(0.0, first_step_seconds - (epoch_seconds - first_step_seconds) / (steps - 1)) if steps > 1 else 0.0
 
 
 def _resume(learner: BaseLearner, path: Path, listener: Listener) -> tuple[Checkpoint, TeacherFindings]:

@@ -8,8 +8,8 @@ import numpy as np
 from segtrial.data.cache import PreparedCase
 from segtrial.data.components import pieces_of
 from segtrial.data.geometry import bounding_box
+from segtrial.data.learned import record_training
 from segtrial.data.organs import LabelKind, Occurrence, describe_kinds, occurrences, organ_values, with_predictions
-from segtrial.data.splits import training_hashes
 from segtrial.inference.locating import Locator
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
@@ -32,7 +32,10 @@ def finished_card(prepared: PreparedRun, predictor: Predictor, locator: Locator 
     if any(each.undecided for each in kinds) and split.unlabelled:
         scans = sorted(split.unlabelled, key=lambda case: case.image.digest)[:_MOST_PREDICTED]
         kinds = _settled(prepared, Segmenter(card, predictor, locator=locator), prepared.cached(scans))
-        seen, organs = tuple(sorted({*card.trained_on, *training_hashes(scans)})), organ_values(kinds)
+        seen, organs = (
+            tuple(sorted({*card.trained_on, *record_training(scans, prepared.workspace)})),
+            organ_values(kinds),
+        )
         kept = organs if request.keep_largest is None else request.keep_largest
         card = card.model_copy(update={"organs": organs, "keep_largest": kept, "trained_on": seen})
     if split.tuning and request.keep_largest is None:

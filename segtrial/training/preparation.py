@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from segtrial.data.cache import Cache
+from segtrial.data.learned import without_ids
 from segtrial.models.card import ModelCard
 from segtrial.models.saved import SavedModel
 from segtrial.storage.workspace import Workspace
@@ -34,15 +35,15 @@ def prepare_run(
     """
     cache = Cache(workspace, recipe.plan.resampling, data.labels)
     cache.prepare(cases_to_prepare(data.split, recipe.method), progress)
-    old = SavedModel.read(ancestor).members()[0].card if ancestor else None
+    old = without_ids(SavedModel.read(ancestor), workspace).members()[0].card if ancestor else None
     if card is None:
         card = make_card(recipe, data, cache)
         if old:
             card = card_after_ancestor(old, card, takes_weights=recipe.request.start_with == "weights")
     if recipe.locator:
         Cache(workspace, recipe.locator.resampling, data.labels).prepare(data.split.labelled, progress)
-    warnings = tuple(ancestry_warnings(data, old, card)) if old else ()
+    warnings = tuple(ancestry_warnings(data, old, card, workspace)) if old else ()
     for warning in warnings:
         logger.warning("%s", warning)
-    data = without_seen_cases(data, old) if old else data
+    data = without_seen_cases(data, old, workspace) if old else data
     return PreparedRun(recipe, card, data, workspace, plugin_digest(recipe.as_settings()), ancestor, warnings)

@@ -69,7 +69,7 @@ def resolve(
     optimisation = optimisation_for(request, fixed.network.name, workspace)
     split, budget = data.split, optimisation.budget
     if ancestor and request.start_from:
-        require_unseen_cases(data, ancestor.card, request)
+        require_unseen_cases(data, ancestor.card, request, workspace)
     if request.window.flip_average:
         require_flips(request.augment.flips)
     kinds = label_kinds(split.labelled, data.labels, workspace, request.organs)
@@ -114,7 +114,9 @@ def optimisation_for(request: Settings, network_name: str, workspace: Workspace)
 def select_data(survey: Survey, request: Settings, workspace: Workspace) -> RunData:
     split, labels = split_cases(survey, request, workspace), checked_labels(survey, request)
     dataset = survey.dataset
-    return RunData(dataset.source, survey.digest(), split, labels, dataset.modalities, dataset.channel_names)
+    return RunData(
+        dataset.source, survey.digest(), split, labels, dataset.modalities, dataset.channel_names, survey.cases
+    )
 
 
 def checked_labels(survey: Survey, settings: Settings) -> LabelEncoding:

@@ -1,6 +1,6 @@
 """What one stage of a run hands to the next. This module needs no TensorFlow."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -61,6 +61,8 @@ class RunData:
     modalities: tuple[str, ...] | None
     channel_names: tuple[str, ...] = ()
     """Empty if the data names none."""
+    surveyed: tuple[CaseFacts, ...] = ()
+    """All the data's cases, also those that the split leaves out."""
 
 
 class Optimisation(Frozen):
@@ -168,6 +170,11 @@ class Epoch(Frozen):
     metrics: dict[str, float]
 
 
+def spent_seconds(epoch: Mapping[str, float]) -> float:
+    """What an epoch with these metrics took of the budget, which pays for compiling the first step too."""
+    return epoch["epoch/seconds"] + epoch.get("epoch/start_up_seconds", 0.0)
+
+
 @dataclass(frozen=True)
 class TrainedRun:
     prepared: PreparedRun
@@ -186,4 +193,4 @@ class TrainedRun:
     @property
     def locating_seconds(self) -> float:
         """The part of `train_seconds` that went on a locator, and on placing its boxes."""
-        return max(0.0, self.train_seconds - sum(epoch.metrics["epoch/seconds"] for epoch in self.epochs))
+        return max(0.0, self.train_seconds - sum(spent_seconds(epoch.metrics) for epoch in self.epochs))

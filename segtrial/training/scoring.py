@@ -1,5 +1,6 @@
 """Score a trained run's model on the held-out cases."""
 
+from segtrial.evaluation.metrics import tolerance_for
 from segtrial.evaluation.scores import Scores
 from segtrial.evaluation.suspicions import collapse_warnings_by_label, pseudo_label_warnings
 from segtrial.inference.segmenter import Segmenter
@@ -15,7 +16,8 @@ def score_run(trained: TrainedRun, progress: Progress | None = None, *, pictures
     prepared = trained.prepared
     settings, split = prepared.recipe.request, prepared.data.split
     validator = Validator(Segmenter.load(SavedModel.read(trained.model)), prepared.workspace)
-    scores = validator.score(prepared.cached(split.validation), settings.tolerance_mm, progress, pictures=pictures)
+    tolerance_mm = tolerance_for(settings.tolerance_mm, prepared.card.usual_spacing)
+    scores = validator.score(prepared.cached(split.validation), tolerance_mm, progress, pictures=pictures)
     taught = {value for case in split.labelled if case.mask for value in case.mask.counts}
     untaught = [label.name for label in prepared.data.labels if taught.isdisjoint(label.values)]
     unlearned = []

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
+from segtrial.data.learned import without_ids
 from segtrial.errors import FileError
 from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator
@@ -71,7 +72,8 @@ def _train(prepared: PreparedRun, folder: Path, listener: Listener) -> TrainedRu
     steps, seconds = first.steps + done.step, first.seconds + done.train_seconds
     logger.info("Trained %s for %d steps in %.0f seconds.", recipe.method, steps, seconds)
     card = finished_card(prepared, predictor, first.locator)
-    with_sample_logits(SavedModel.of_stages(card, learner.weights(), first.model)).write(folder / MODEL_FOLDER)
+    model = with_sample_logits(SavedModel.of_stages(card, learner.weights(), first.model))
+    without_ids(model, prepared.workspace).write(folder / MODEL_FOLDER)
     return TrainedRun(
         prepared, folder / MODEL_FOLDER, card.keep_largest, steps, seconds, done.epochs, first.seconds - before
     )

@@ -48,11 +48,13 @@ class Job(Frozen):
     candidate: Candidate
 
 
-def cases_for_sweep(survey: Survey, segmenter: Segmenter, sweep: Sweep) -> tuple[list[CaseFacts], int]:
+def cases_for_sweep(
+    survey: Survey, segmenter: Segmenter, sweep: Sweep, workspace: Workspace
+) -> tuple[list[CaseFacts], int]:
     """A few unseen cases with foreground, and how many the model learned from. A bad request is refused here."""
     for roi in sweep.rois:
         require_multiple("window", roi, segmenter.card.plan.network.multiple)
-    cases, left_out = scorable_cases(survey, segmenter.card, testing=False)
+    cases, left_out = scorable_cases(survey, segmenter.card, workspace, testing=False)
     values = {value for label in segmenter.card.labels for value in label.values}
     cases = [case for case in cases if case.mask and not values.isdisjoint(case.mask.counts)]
     cases.sort(key=lambda case: digest(case.name))

@@ -66,7 +66,7 @@ def test_a_split_column_that_parts_a_subject_is_refused(case_list):
     with_splits(case_list, ["train"] * 8 + ["maybe", "val"])
     assert "line 10 has the split 'maybe'" in messages(find_cases(case_list).errors)
     with_splits(case_list, ["train"] * 9 + ["val"])
-    assert "subject zoë4 in both train and val" in messages(find_cases(case_list).errors)
+    assert "subject of case9 in both train and val" in messages(find_cases(case_list).errors)
 
 
 def test_scans_of_one_file_name_are_told_apart_by_their_folders(data):

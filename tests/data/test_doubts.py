@@ -62,7 +62,7 @@ def test_score_refuses_a_reference_with_two_readings(tmp_path, where, value, sai
     theirs = save(tmp_path / "theirs" / "a.nii.gz", reference).parent
     with pytest.raises(InputError, match=said):
         score_folders(ours, theirs)
-    assert [row.dice for row in score_folders(ours, theirs, reading=Reading(**settled)).cases] == [1]
+    assert [row.dice for row in score_folders(ours, theirs, reading=Reading(**settled))[0].cases] == [1]
 
 
 def test_a_channel_that_looks_like_a_mask_is_refused_unless_a_case_list_names_it(data, workspace):

@@ -13,27 +13,18 @@ import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
 from segtrial import api, library
-from segtrial.data.cases import Case, Dataset
 from segtrial.data.facts import cached_mask
 from segtrial.data.layers import holds
 from segtrial.data.layouts import find_cases
-from segtrial.data.masks import read_case_mask
 from segtrial.data.scans import read_image, read_mask
-from segtrial.data.segments import with_segments
 from segtrial.errors import FileError
 from segtrial.prediction.predict import predict_files
-from tests.formats import LPS, box_outlines, save_itk, save_rtstruct, save_seg, save_series, save_slicer
+from tests.formats import LPS, box_outlines, named_mask, save_itk, save_rtstruct, save_seg, save_series, save_slicer
 from tests.support import assert_same_arrays, blob, for_blobs, messages, save, set_up, survey, thresholding, write_cases
 
 IMAGE, MASK = blob(values=(1, 2))
 AFFINE = np.array([[1.5, 0, 0, 10], [0, 2, 0, -20], [0, 0, 3, 30], [0, 0, 0, 1]])
 NAMES = {1: "gland", 2: "lésion"}
-
-
-def named_mask(path, scan, *order):
-    case = Case(name="a", images=(), label=path)
-    found = with_segments(Dataset(source=path, cases=(case,)), order)
-    return read_case_mask(found.cases[0], scan.canvas)[0].layers, found.label_names
 
 
 def randomly_stored(rng, affine):
@@ -246,7 +237,7 @@ def test_damaged_and_giant_dicom_is_refused(data, workspace):
     (cut := next((data / "cut").iterdir())).write_bytes(cut.read_bytes()[:-100])
     (data / "empty.dcm").touch()
     text = messages(survey(data, workspace).errors)
-    assert all(part in text for part in ("claims 60000x60000x2", f"{cut.name}: is truncated", "empty.dcm: is damaged"))
+    assert all(part in text for part in ("claims 60000x60000x2", f"{cut.name}: is damaged", "empty.dcm: is damaged"))
 
 
 def test_a_converted_copy_is_used_in_place_of_its_original(data):

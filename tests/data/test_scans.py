@@ -129,11 +129,10 @@ def test_a_mask_in_another_axis_order_is_on_the_same_grid(tmp_path):
     ("mask", "affine", "offset"),
     [
         (MASK, AFFINE + 0.75 * np.eye(4, k=3), "0.75 mm"),
-        (np.pad(MASK, [(0, 0), (0, 0), (0, 1)]), AFFINE, "3 mm"),
         (MASK, AFFINE @ np.diag([-1, 1, 1, 1]), "16.5 mm"),
     ],
 )
-def test_a_mask_on_another_grid_is_refused_with_the_offset(tmp_path, mask, affine, offset):
+def test_a_mask_of_the_same_size_in_another_place_is_refused_with_the_offset(tmp_path, mask, affine, offset):
     scan = read_image([save(tmp_path / "a.nii", IMAGE, AFFINE)])
     with pytest.raises(FileError, match=rf"b\.nii: is on a different grid from .*a\.nii.* {offset} apart"):
         read_mask(save(tmp_path / "b.nii", mask, affine), like=scan)

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from segtrial import api, extend, library
 from segtrial.cli import main
+from segtrial.cli.app import app
 from tests.support import TINY
 
 OBSERVED = ("json ", "result ", "mlflow ")
@@ -23,7 +24,7 @@ def declared():
     yield from _functions()
     yield from _attributes()
     yield from _deployments()
-    yield from _flags(main.app, "flag")
+    yield from _flags(app, "flag")
     yield from _settings()
 
 

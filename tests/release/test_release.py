@@ -13,8 +13,11 @@ def test_functions_attributes_deployments_flags_and_settings_are_all_still_there
     promised = {line for line in recorded("surface") if not line.startswith(surface.OBSERVED)}
     # Each break has its upgrade step in the changelog.
     assert sorted(promised - set(surface.declared())) == [
+        "api score takes tolerance_mm at 2, by default 2.0",
+        "api validate takes tolerance_mm by keyword, by default 2.0",
         "default empty_slices = background",
         "default network.name = unet",
+        "default tolerance_mm = 2.0",
     ]
 
 

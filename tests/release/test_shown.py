@@ -9,6 +9,7 @@ import pytest
 
 from segtrial import api
 from segtrial.cli import main
+from segtrial.cli.app import app
 from segtrial.services.schedules import load_service
 from tests.release.archives import RELEASES, recorded, unpack
 from tests.support import TINY_PAIRS, load
@@ -32,7 +33,7 @@ def is_accepted(monkeypatch):
         raise Accepted
 
     def check(arguments):
-        main.app.parse_args(arguments, exit_on_error=False)
+        app.parse_args(arguments, exit_on_error=False)
         # These take no settings, and would start servers or use the network.
         if arguments[0] in ("up", "download"):
             return True

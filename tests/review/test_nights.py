@@ -13,6 +13,7 @@ import pytest
 from segtrial import api
 from segtrial.data.facts import cached_mask
 from segtrial.data.predicted import drawn_independently
+from segtrial.data.pseudonyms import Pseudonyms
 from segtrial.data.scans import read_image
 from segtrial.errors import FileError
 from segtrial.prediction.folder import MaskFolder
@@ -125,7 +126,7 @@ def test_reviewed_cases_join_listed_subjects_and_keep_the_ignore_value(tmp_path,
     arrive(lab, "patient1_v2", "x")
     correct(lab, "patient1_v2", 9), correct(lab, "x")
     (case,) = lab.night(ignore_value=9).survey.named(["patient1_v2"])
-    assert (case.case.subject, case.mask.known_fraction) == ("s1", 1 - 1 / 960)
+    assert (case.case.subject, case.mask.known_fraction) == (Pseudonyms.of(lab.workspace).of_subject("s1"), 1 - 1 / 960)
     assert "finds no subject" in lab.night(subject_pattern=r"patient\d").reasons["x"]
 
 
@@ -135,7 +136,7 @@ def test_a_subject_pattern_sees_the_scans_path_as_it_is_now(tmp_path, data, mode
         for folder, voxels in zip(("images", "labels"), blob(number), strict=True):
             save(data / folder / f"patient{number}_ct.nii.gz", voxels)
     lab = Lab(tmp_path, data, model.card, workspace)
-    person = lab.night(subject_pattern=pattern).split.validation[0].case.subject
+    person = lab.night(subject_pattern=pattern).split.validation[0].name.removesuffix("_ct")
     path = save(lab.incoming / "patient9" / "ct.nii.gz", patient(0))
     lab.night()
     api.review(lab.out, accept="ct")
@@ -147,7 +148,9 @@ def test_a_subject_pattern_sees_the_scans_path_as_it_is_now(tmp_path, data, mode
 def test_a_new_patients_reviewed_scan_is_known_by_its_subject(lab):
     arrive(lab, "patient16_v1")
     api.review(lab.out, accept="patient16_v1")
-    assert [case.case.subject for case in lab.night().trained] == ["patient 16"]
+    assert [case.case.subject for case in lab.night().trained] == [
+        Pseudonyms.of(lab.workspace).of_subject("patient 16")
+    ]
 
 
 def test_a_scan_that_has_a_mask_in_the_data_keeps_that(lab):

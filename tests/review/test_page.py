@@ -93,7 +93,8 @@ def test_an_uncorrected_prediction_is_never_a_reference(model, data, tmp_path, w
     assert "nobody has corrected" in messages(found.warnings)
     references = {"corrected", *(f"case{index}" for index in range(5))}
     assert {
-        case.name for case in scorable_cases(found, model.card.model_copy(update={"trained_on": ()}), True)[0]
+        case.name
+        for case in scorable_cases(found, model.card.model_copy(update={"trained_on": ()}), workspace, True)[0]
     } == references
     split = split_cases(found, Settings(fold="all", tuning_cases=6), workspace)
     assert ({case.name for case in split.tuning}, len(split.labelled)) == (references, 3)

@@ -6,6 +6,8 @@ import re
 def compare_from_form(page, service, data, steps, without):
     """The ID of the flow run."""
     page.set_default_timeout(90_000)
+    page.goto(service.prefect_sign_in_url)
+    page.get_by_role("link", name="crossval").first.wait_for()
     page.goto(f"{service.prefect_url}/v2/deployments/deployment/{service.prefect.deployments()['compare']['id']}/run")
     page.get_by_role("textbox", name="data", exact=True).fill(str(data))
     for method in without:

@@ -26,10 +26,12 @@ def s3(workspace):
         "AWS_ACCESS_KEY_ID": "test",
         "AWS_SECRET_ACCESS_KEY": "test",
         "AWS_DEFAULT_REGION": "us-east-1",
+        "MLFLOW_TRACKING_USERNAME": "admin",
+        "MLFLOW_TRACKING_PASSWORD": (password := "for-mlflow-only"),
         "AWS_EC2_METADATA_DISABLED": "true",
     }
     address = Address(LOOPBACK, free_port())
-    with variables(chosen), mlflow_server(workspace, address, Store.open(workspace).uri) as mlflow:
+    with variables(chosen), mlflow_server(workspace, address, Store.open(workspace).uri, password) as mlflow:
         (client := boto3.client("s3")).create_bucket(Bucket="lab")
         mlflow.wait_until(lambda: answers(f"{address.url}/health"))
         with variables({"MLFLOW_TRACKING_URI": address.url}):

@@ -99,6 +99,9 @@ def test_the_whole_chain_runs_on_postgresql_behind_passwords(phantoms, tmp_path,
         alias = f"{mlflow_url}2.0/mlflow/registered-models/alias?name=phantoms&alias=champion"
         assert httpx.get(alias).status_code == httpx.post(f"{prefect_url}deployments/filter").status_code == 401
 
+        asking = {"Origin": "https://other.example", "Access-Control-Request-Method": "POST"}
+        assert httpx.options(f"{prefect_url}deployments/filter", headers=asking).status_code == 400
+
         prefect = PrefectApi(prefect_url, ("admin", SECRETS["PREFECT_PASSWORD"]))
         runs = [
             prefect.start("retrain", data=str(phantoms), settings=TINY, retrain={"minimum_dice": 0}),

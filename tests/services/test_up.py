@@ -13,12 +13,14 @@ from prefect.utilities.schema_tools.validation import preprocess_schema, validat
 from segtrial import api
 from segtrial.data.phantoms import write_phantoms
 from segtrial.errors import InputError
+from segtrial.registration.training import SETTINGS_USED
+from segtrial.services.environment import variables
+from segtrial.services.passwords import PREFECT_SECRET
 from segtrial.services.process import answers, free_port
 from segtrial.services.schedules import load_service
-from segtrial.services.servers import PREFECT_SECRET
 from segtrial.storage.workspace import Workspace
 from segtrial.training.checkpoint import read_checkpoint
-from tests.processes import SEGTRIAL, artifacts_of, browser_page, eventually, up
+from tests.processes import SEGTRIAL, artifacts_of, as_another_account, browser_page, eventually, program, up
 from tests.services import pages
 from tests.support import EXAMPLES, TINY, assert_exit, tiny, write_plugin
 
@@ -29,9 +31,11 @@ PASSWORDS = {"PREFECT_SERVER_API_AUTH_STRING": "admin:for-prefect", "MLFLOW_AUTH
 def service(tmp_path_factory, phantoms, prefect_api, clean_environment):
     workspace = Workspace.open(tmp_path_factory.mktemp("service"))
     earlier = api.train(phantoms, tiny(), workspace=workspace.root)
-    with up(workspace, clean_environment, "--plugin", EXAMPLES / "plugin.py") as running:
+    environment = clean_environment | {"MLFLOW_SERVER_CORS_ALLOWED_ORIGINS": "https://allowed.example"}
+    with up(workspace, environment, "--plugin", EXAMPLES / "plugin.py") as running:
         running.earlier, running.mlflow = earlier, MlflowClient(running.mlflow_url, running.mlflow_url)
-        yield running
+        with variables({"MLFLOW_TRACKING_USERNAME": running.user, "MLFLOW_TRACKING_PASSWORD": running.password}):
+            yield running
 
 
 class TestRunningService:
@@ -60,6 +64,51 @@ class TestRunningService:
             )
         with pytest.raises(httpx.HTTPStatusError, match="409"):
             service.prefect.start("train", data="x", settings={"method": "nonsense"})
+
+    def test_the_form_of_registration_has_only_its_own_fields(self, service):
+        schema = service.prefect.deployments()["registration-train"]["parameter_openapi_schema"]
+        assert schema["properties"]["registration"]["position"] < schema["properties"]["settings"]["position"]
+        assert set(schema["definitions"]["Settings"]["properties"]) == set(SETTINGS_USED)
+        assert set(schema["definitions"]["Network"]["properties"]) == {"levels", "norm"}
+
+    def test_another_account_can_use_neither_server(self, service):
+        def status(url, *more):
+            asked = ["-s", "-o", "/dev/null", "-w", "%{http_code}", "--noproxy", "*", *more, url]
+            return as_another_account(program("curl"), *asked).stdout
+
+        deployment, login = service.prefect.deployments()["train"]["id"], ["-u", f"{service.user}:{service.password}"]
+        posting = ["-H", "Content-Type: application/json", "-d", "{}"]
+        picture = f"get-artifact?run_uuid={service.earlier.run_id}&path=pictures/median.png"
+        for url, *more in (
+            [f"{service.prefect_url}/api/artifacts/filter", *posting],
+            [f"{service.mlflow_url}/ajax-api/2.0/mlflow/runs/search", *posting],
+            [f"{service.mlflow_url}/{picture}"],
+        ):
+            assert (status(url, *more), status(url, *more, *login)) == ("401", "200"), url
+        assert status(f"{service.prefect_url}/api/deployments/{deployment}/create_flow_run", *posting) == "401"
+        assert not any(
+            service.password in " ".join(each.cmdline()) for each in service.process.children(recursive=True)
+        )
+
+    @pytest.mark.parametrize(
+        ("headers", "status"),
+        [
+            ({"Host": "10.1.2.3:5000", "Origin": "http://10.1.2.3:5000"}, 200),
+            ({"Host": "box.lab.example", "Origin": "https://box.lab.example"}, 200),
+            ({"Origin": "https://proxy.example", "Sec-Fetch-Site": "same-origin"}, 200),
+            ({"Origin": "https://allowed.example"}, 200),
+            ({"Origin": "https://other.example", "Sec-Fetch-Site": "cross-site"}, 403),
+        ],
+    )
+    def test_mlflows_own_page_works_under_any_name_and_no_other_does(self, service, headers, status):
+        url, login = f"{service.mlflow_url}/ajax-api/2.0/mlflow/runs/search", (service.user, service.password)
+        assert httpx.post(url, json={"experiment_ids": ["1"]}, headers=headers, auth=login).status_code == status
+
+    def test_settings_that_contradict_each_other_give_their_cause(self, service, phantoms):
+        run = service.prefect.start("train", data=str(phantoms), settings={"steps": 5, "minutes": 1})
+        assert service.prefect.ended(run)["message"].endswith("settings: give steps or minutes, not both")
+        errors = {"flow_run_id": {"any_": [run]}, "level": {"ge_": 40}}
+        assert len(eventually(lambda: service.prefect.post("logs/filter", logs=errors))) == 1
 
     def test_forms_offer_the_loaded_plugins_and_cannot_name_code(self, service, phantoms, tmp_path):
         kinds = service.prefect.deployments()["compare"]["parameter_openapi_schema"]["definitions"]
@@ -98,7 +147,8 @@ class TestRunningService:
         assert [entry["message"] for entry in logs] == [state["message"]]
 
     def test_a_comparison_from_the_form_leads_to_its_report_and_to_the_same_figures_in_mlflow(self, service, phantoms):
-        with browser_page(viewport={"width": 2400, "height": 1000}) as page:
+        login = {"username": service.user, "password": service.password, "origin": service.mlflow_url}
+        with browser_page(viewport={"width": 2400, "height": 1000}, http_credentials=login) as page:
             run = pages.compare_from_form(page, service, phantoms, steps=3, without=("mixmatch", "copy-paste"))
             assert service.prefect.ended(run)["type"] == "COMPLETED"
             report = pages.follow_to_report(page, service, run)
@@ -204,6 +254,11 @@ def test_schedules_outlive_prefect_behind_passwords_and_follow_their_file(
         kill_prefect(service)
         before = runs("COMPLETED") | runs("RUNNING") | runs("PENDING")
         eventually(lambda: runs("COMPLETED") - before)
+        assert (service.password, service.prefect_sign_in_url) == (None, None)
+        added = {"schedule": {"cron": "0 4 29 2 *"}, "active": False, "parameters": {"data": "scans"}}
+        for name in ("train", "retrain nightly"):
+            path = f"deployments/{service.prefect.deployments()[name]['id']}/schedules"
+            eventually(lambda path=path: service.prefect.http.post(path, json=[added]).is_success)
         assert workspace.running.stat().st_mode & 0o077 == 0
         family = service.process.children(recursive=True)
         service.process.kill()
@@ -214,20 +269,26 @@ def test_schedules_outlive_prefect_behind_passwords_and_follow_their_file(
         assert not runs("RUNNING")
         deployments = service.prefect.deployments()
         assert "retrain often" not in deployments
-        (schedule,) = deployments["retrain nightly"]["schedules"]
+        schedule, by_hand = sorted(deployments["retrain nightly"]["schedules"], key=lambda each: not each["active"])
+        for kept in (by_hand, *deployments["train"]["schedules"]):
+            assert (kept["schedule"]["cron"], kept["active"], kept["parameters"]) == (
+                "0 4 29 2 *",
+                False,
+                {"data": "scans"},
+            )
+        assert len(deployments["train"]["schedules"]) == 1
         assert (schedule["schedule"]["cron"], schedule["schedule"]["timezone"]) == ("30 3 29 2 *", "Asia/Tokyo")
         assert (schedule["active"], deployments["retrain nightly"]["paused"]) == (True, False)
 
 
-def test_a_taken_port_and_an_open_address_are_refused(workspace, cli, monkeypatch):
+def test_a_taken_port_and_a_short_password_are_refused(workspace, cli, monkeypatch):
     monkeypatch.delenv("PREFECT_API_URL", raising=False)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ports = ["--prefect-port", free_port(), "--mlflow-port", taken.getsockname()[1], "--workspace", workspace.root]
         done = cli("up", *ports)
         assert_exit(done, 2, f"port {ports[3]}", "--mlflow-port")
-        monkeypatch.setenv("MLFLOW_AUTH_ADMIN_PASSWORD", PASSWORDS["MLFLOW_AUTH_ADMIN_PASSWORD"])
-        done = cli("up", "--host", "0.0.0.0", *ports)
-        assert_exit(done, 2, "both need a password")
+        monkeypatch.setenv("MLFLOW_AUTH_ADMIN_PASSWORD", "short")
+        assert_exit(cli("up", *ports), 2, "12 characters or more")
 
 
 @pytest.mark.parametrize(

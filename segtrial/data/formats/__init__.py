@@ -5,8 +5,8 @@ A module has those of these functions that its format allows:
     read(path) -> Volume
     write(path, output: Output)
     signature(path) -> the Signature that `write` gave the file, or None if it has none
-    segments(path) -> the names of the segments, each with the file's own value for it
-    pieces(path, canvas) -> the parts of the segments, placed on a scan
+    segments(path, scan) -> NamedSegments, for the scan at that path if there is one
+    pieces(path, canvas, names) -> the parts of these segments, placed on a scan
     own_grid(path) -> the grid of the segments, for when there is no scan
 """
 
@@ -14,14 +14,19 @@ import hashlib
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from segtrial.data.formats import nifti
+from segtrial.data.formats.itk_headers import data_files
 from segtrial.data.formats.volume import Signature, Volume
 from segtrial.errors import FileError
 from segtrial.storage.records import digest
+
+if TYPE_CHECKING:
+    from segtrial.data.formats.dicom_index import Summary
 
 
 class Format(NamedTuple):
@@ -93,7 +98,26 @@ def could_be_dicom(path: Path) -> bool:
 
 
 def read_volume(path: Path) -> Volume:
-    return format_of(path).module.read(path)
+    try:
+        return format_of(path).module.read(path)
+    except MemoryError:
+        raise FileError(
+            path, "claims more voxels than fit in memory. Crop it, or export it again if it is truncated."
+        ) from None
+
+
+def series_summary(path: Path) -> "Summary | None":
+    """What the first header of a DICOM series says. None for other scans, and for a series that cannot be read."""
+    with suppress(FileError):
+        return DICOM.module.summary(files_of(path)[0]) if path.is_dir() or could_be_dicom(path) else None
+    return None
+
+
+def is_tilted(path: Path) -> bool:
+    """Whether this is a DICOM series from a tilted gantry, whose slices are not square to the step between them."""
+    with suppress(FileError):
+        return series_summary(path) is not None and DICOM.module.is_tilted(path)
+    return False
 
 
 def holds_overlaps(path: Path) -> bool:
@@ -120,9 +144,8 @@ def files_of(path: Path) -> list[Path]:
     parts = split_name(path.name)
     if path.is_dir() or could_be_dicom(path):
         return DICOM.module.files_of(path)
-    if parts and parts[1].lower().endswith((".mhd", ".nhdr")):
-        beside = [path.with_suffix(ending) for ending in (".raw", ".zraw", ".raw.gz")]
-        return [path, *filter(Path.exists, beside)]
+    if parts and parts[1].lower().endswith((".mhd", ".nhdr")) and path.exists():
+        return [path, *filter(Path.exists, data_files(path))]
     return list(dict.fromkeys((path, nifti.voxel_file(path))))
 
 

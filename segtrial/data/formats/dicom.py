@@ -1,18 +1,25 @@
 """DICOM: a series is a scan, and a SEG or an RTSTRUCT is a mask with named segments.
 
-Listing a folder needs only pydicom. The readers and writers need SimpleITK, highdicom or Matplotlib, which are slow
+Listing a folder needs only pydicom. The readers and writers need SimpleITK or highdicom, which are slow
 to import, so each function imports its own.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
+
 from segtrial.data.canvas import Canvas, Piece
+from segtrial.data.formats import could_be_dicom
 from segtrial.data.formats.dicom_index import MASK_KINDS, files_of, summary
-from segtrial.data.formats.volume import Output, Signature, Volume
+from segtrial.data.formats.volume import NamedSegments, Output, Series, Signature, Volume
 from segtrial.data.geometry import Grid
+from segtrial.data.regridding import mask_onto
 from segtrial.errors import FileError
+from segtrial.text import quoted
 
 __all__ = ["files_of", "own_grid", "pieces", "read", "segments", "signature", "write"]
 
@@ -25,21 +32,79 @@ def read(path: Path) -> Volume:
     return dicom_series.read(path)
 
 
-def segments(path: Path) -> dict[str, int]:
-    return dict(summary(path).segments) if is_mask(path) else {}
+def is_tilted(path: Path) -> bool:
+    from segtrial.data.formats import dicom_series
+
+    return dicom_series.is_tilted(path)
 
 
-def pieces(path: Path, canvas: Canvas) -> Iterator[Piece]:
-    own, series = summary(path), canvas.series
-    if series and not own.refers_to(series.uid, series.frame_of_reference):
+def segments(path: Path, scan: Path | None = None) -> NamedSegments:
+    if not is_mask(path):
+        return NamedSegments({}, [])
+    own, notes = summary(path), []
+    is_series = scan is not None and (scan.is_dir() or could_be_dicom(scan))
+    here = own.on_scan(summary(files_of(scan)[0]).frames_of_reference[0] if scan and is_series else "")
+    if elsewhere := [each.name for each in own.segments if each not in here]:
+        notes.append(f"has {quoted(elsewhere)} in another frame of reference than its scan, which was left out.")
+    if lines := [each.name for each in here if not each.has_volume]:
+        notes.append(f"has only points or open lines for {quoted(lines)}, which was left out.")
+    if not (listed := [(each.name, each.value) for each in here if each.has_volume]):
+        raise FileError(path, "has no structure with a volume on its scan. Remove it, or give the right one.")
+    return NamedSegments.of(listed, notes)
+
+
+def refers_to(path: Path, series: Series) -> bool:
+    return summary(path).refers_to(series.uid, series.frame_of_reference)
+
+
+def pieces(path: Path, canvas: Canvas, names: Collection[str]) -> Iterator[Piece]:
+    """The series that a mask was drawn on need not be the scan, if they share a frame of reference."""
+    own, frame = summary(path), canvas.series.frame_of_reference if canvas.series else ""
+    is_other_series = canvas.series is not None and not refers_to(path, canvas.series)
+    if is_other_series and (canvas.is_strict or frame not in filter(None, own.frames_of_reference)):
         raise FileError(path, f"refers to another series than {canvas.source}. Pair it with the one it was drawn on.")
-    if own.kind == "RTSTRUCT":
+    wanted = {each.number: each.name for each in own.on_scan(frame) if each.name in names}
+    grid: Callable[[], Grid | None]
+    if own.kind == "SEG":
+        from segtrial.data.formats import dicom_seg
+
+        read, grid = dicom_seg.pieces, partial(dicom_seg.own_grid, path)
+    else:
         from segtrial.data.formats import dicom_rtstruct
 
-        return dicom_rtstruct.pieces(path, canvas)
-    from segtrial.data.formats import dicom_seg
+        read, grid = dicom_rtstruct.pieces, partial(dicom_rtstruct.drawing_grid, path, canvas.grid, wanted)
+    if is_other_series:
+        note = "was drawn on another series of the same frame of reference, and was placed by its position."
+        return _resampled(partial(read, path, wanted=wanted), grid(), path, canvas, note)
+    try:
+        return iter(list(read(path, canvas, wanted)))
+    except FileError:
+        # Contours always lie in their series' slices, while a SEG may have voxels of its own.
+        if canvas.is_strict or own.kind != "SEG" or (drawn_on := grid()) is None:
+            raise
+    return _resampled(partial(read, path, wanted=wanted), drawn_on, path, canvas, canvas.resampling_note(drawn_on))
 
-    return dicom_seg.pieces(path, canvas)
+
+def _resampled(
+    read: Callable[[Canvas], Iterator[Piece]], grid: Grid | None, path: Path, canvas: Canvas, note: str
+) -> Iterator[Piece]:
+    """Put each segment together on the grid that it was drawn on, and bring it from there to the scan's."""
+    if grid is None:
+        raise FileError(path, "has slices that are not evenly spaced. Pair it with the series that it was drawn on.")
+    by_name = defaultdict(list)
+    for piece in read(Canvas(path, grid)):
+        by_name[piece.name].append(piece)
+    for name, parts in by_name.items():
+        inside = np.zeros(grid.shape, bool)
+        for part in parts:
+            inside[part.box] |= part.inside
+        yield Piece(name, *mask_onto(canvas, inside, grid, path, f"'{name}'"), note)
+
+
+def contours_extent(path: Path) -> Grid | None:
+    from segtrial.data.formats import dicom_rtstruct
+
+    return dicom_rtstruct.extent(path) if summary(path).kind == "RTSTRUCT" else None
 
 
 def own_grid(path: Path) -> Grid | None:

@@ -12,21 +12,37 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pydicom
+from pydicom.uid import CTImageStorage, MRImageStorage, PositronEmissionTomographyImageStorage
 
 from segtrial.data.formats import could_be_dicom
+from segtrial.data.formats.dicom_frames import Frame, frame_of
 from segtrial.data.formats.volume import AGAIN
 from segtrial.errors import FileError, SegtrialError
 from segtrial.storage.records import digest
 
 MASK_KINDS = ("SEG", "RTSTRUCT")
-SCAN, LOCALISER, OTHER = "scan", "localiser", "other"
+SCAN, LOCALISER, UNFINISHED, OTHER = "scan", "localiser", "unfinished", "other"
 VALUE_NOTE = "mask value "
 """A SEG numbers its segments from 1. This, before a number in a segment's description, keeps another value."""
+_LEAST_ID_LENGTH = 4
+_BACKGROUND_CODE = "125040"
 _PLACEHOLDER = re.compile(r"[\W0]*|anon(ym(ous|i[sz]ed))?|unknown|none|n/?a|patient|removed", re.IGNORECASE)
+_SLICE_CLASSES = (CTImageStorage, MRImageStorage, PositronEmissionTomographyImageStorage)
 
 # Both libraries quote the values that they find odd, and those may be a person's name.
 logging.getLogger("pydicom").setLevel(logging.CRITICAL)
 warnings.filterwarnings("ignore", module="pydicom|highdicom")
+
+
+class ListedSegment(NamedTuple):
+    name: str
+    number: int
+    value: int
+    """What it has in a mask."""
+    frame: str
+    """Its own frame of reference, if it states one."""
+    has_volume: bool
+    """It is more than points and open lines."""
 
 
 class Summary(NamedTuple):
@@ -38,13 +54,24 @@ class Summary(NamedTuple):
     uid: str
     frames_of_reference: tuple[str, ...]
     subject: str | None
-    """A hash of the patient's id or name."""
+    """A plain hash of the patient's id or name. It must become a pseudonym before it is stored."""
     referred: tuple[str, ...]
     """The UIDs of the series that a mask was drawn on."""
-    segments: tuple[tuple[str, int], ...]
+    segments: tuple[ListedSegment, ...]
+    modality: str
+    ends: tuple[Frame, ...]
+    """Its first and last slice, if it is part of a scan."""
+    is_named_after_patient: bool
+    """Its path holds the patient's id."""
 
     def refers_to(self, uid: str, frame_of_reference: str) -> bool:
         return uid in self.referred if self.referred else frame_of_reference in self.frames_of_reference
+
+    def on_scan(self, frame_of_reference: str) -> list[ListedSegment]:
+        """The segments whose coordinates are those of a scan in this frame, or else of the series that it names."""
+        if frame_of_reference not in filter(None, self.frames_of_reference):
+            frame_of_reference = next(filter(None, self.frames_of_reference[1:]), "")
+        return [each for each in self.segments if not frame_of_reference or each.frame in ("", frame_of_reference)]
 
 
 @dataclass
@@ -86,8 +113,10 @@ def summary(path: Path) -> Summary:
 
 def index_folder(folder: Path) -> DicomFolder:
     index = DicomFolder(folder.stat().st_mtime_ns)
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or not path.is_file() or not could_be_dicom(path):
+    files, rest = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and path.is_file()], []
+    for path in files:
+        if not could_be_dicom(path):
+            rest.append(path)
             continue
         try:
             found = summary(path)
@@ -95,8 +124,39 @@ def index_folder(folder: Path) -> DicomFolder:
             index.broken.append(error)
         else:
             (index.series[found.series] if found.kind == SCAN else index.others).append(path)
+    _find_unfinished(index, rest)
     _INDICES[folder] = index
     return index
+
+
+def _find_unfinished(index: DicomFolder, not_dicom: list[Path]) -> None:
+    """Find the slices that a copy has only begun: those that end within their header, or hold nothing yet."""
+    slices = [path for files in index.series.values() for path in files]
+    names = {_name_pattern(path) for path in slices}
+    blank = [path for path in not_dicom if _name_pattern(path) in names and _is_blank(path)]
+    cut = [path for path in index.others if summary(path).kind == UNFINISHED and slices]
+    index.others = [path for path in index.others if path not in cut]
+    index.broken += [FileError(path, f"is an empty or unfinished slice. {AGAIN}") for path in (*blank, *cut)]
+
+
+def _name_pattern(path: Path) -> str:
+    return re.sub(r"[\da-fA-F.]+", "0", path.name)
+
+
+def _is_blank(path: Path) -> bool:
+    with explained(path), path.open("rb") as file:
+        return not any(file.read(132))
+
+
+def require_complete(path: Path) -> None:
+    """Refuse a series beside which a DICOM file cannot be read, since that may be one of its slices."""
+    if broken := _latest_index(path if path.is_dir() else path.parent).broken:
+        first = Path(broken[0].file).name
+        raise FileError(
+            path,
+            f"lies with {len(broken)} file(s) that cannot be read, such as {first}, and may lack those slices. "
+            "Wait until the copy has ended, or copy them again, or remove them.",
+        )
 
 
 def files_of(path: Path) -> list[Path]:
@@ -115,7 +175,8 @@ def files_of(path: Path) -> list[Path]:
 def _latest_index(folder: Path) -> DicomFolder:
     """Index a folder only if it has changed, or each series in a large folder would list them all again."""
     index = _INDICES.get(folder)
-    return index if index and index.changed == folder.stat().st_mtime_ns else index_folder(folder)
+    # Filling a file does not change its folder.
+    return index if index and index.changed == folder.stat().st_mtime_ns and not index.broken else index_folder(folder)
 
 
 @functools.lru_cache(maxsize=500_000)
@@ -129,16 +190,25 @@ def _summary(path: Path, *_state: int) -> Summary:
     people = [str(header.get(tag) or "").strip() for tag in ("PatientID", "PatientName")]
     person = next((text for text in people if not _PLACEHOLDER.fullmatch(text)), None)
     frame = str(header.get("FrameOfReferenceUID") or "")
-    # Anonymisers sometimes blank the UID. A file with many frames is a whole scan.
-    series = uid or digest(frame, str(header.get("SeriesNumber")))
+    # Anonymisers sometimes blank the UID. A file with many frames is a whole scan, unless it says that it is a part.
+    series, kind = uid or digest(frame, str(header.get("SeriesNumber"))), _kind(header)
+    if whole := header.get("ConcatenationUID") or (
+        int(header.get("NumberOfFrames") or 1) > 1 and header.get("SOPInstanceUID")
+    ):
+        series = f"{series} {whole}"
+    last = len(header.get("PerFrameFunctionalGroupsSequence") or ())
+    ends = dict.fromkeys((1, last) if last else (None,)) if kind == SCAN else ()
     return Summary(
-        kind=_kind(header),
-        series=f"{series} {header.get('SOPInstanceUID')}" if int(header.get("NumberOfFrames") or 1) > 1 else series,
+        kind=kind,
+        series=series,
         uid=uid,
         frames_of_reference=(frame, *(str(each.get("FrameOfReferenceUID")) for each in frames)),
         subject=person and f"dicom-{digest(person)}",
         referred=tuple(filter(None, (str(each.get("SeriesInstanceUID") or "") for each in referred))),
         segments=tuple(_segments(header)),
+        modality=str(header.Modality),
+        ends=tuple(frame_of(path, header, number) for number in ends),
+        is_named_after_patient=person is not None and len(person) >= _LEAST_ID_LENGTH and person in str(path),
     )
 
 
@@ -147,27 +217,38 @@ def _kind(header: pydicom.Dataset) -> str:
         return header.Modality
     if {"LOCALIZER", "SCOUT"} & set(header.get("ImageType") or ()):
         return LOCALISER
+    # The size of an image comes late in its header.
+    if header.get("SOPClassUID") in _SLICE_CLASSES and "BitsAllocated" not in header:
+        return UNFINISHED
     placed = header.get("ImagePositionPatient") or "PerFrameFunctionalGroupsSequence" in header
     return SCAN if placed and header.Modality != "RTDOSE" and header.get("SamplesPerPixel", 1) == 1 else OTHER
 
 
-def segment_names(header: pydicom.Dataset) -> dict[int, str]:
-    """Map the file's own segment numbers to names. Number 0 is the background of a label map, and is left out."""
-    named = [(each.SegmentNumber, each.get("SegmentLabel")) for each in header.get("SegmentSequence", [])]
-    named += [(each.ROINumber, each.get("ROIName")) for each in header.get("StructureSetROISequence", [])]
-    seg = header.Modality == "SEG"
-    return {int(number): str(name or "").strip() or f"segment {number}" for number, name in named if number or not seg}
+def is_closed(contour: pydicom.Dataset) -> bool:
+    return str(contour.get("ContourGeometricType")).startswith("CLOSED")
 
 
-def _segments(header: pydicom.Dataset) -> Iterator[tuple[str, int]]:
-    values = {}
+def _segments(header: pydicom.Dataset) -> Iterator[ListedSegment]:
+    def named(name: object, number: int) -> str:
+        return str(name or "").strip() or f"segment {number}"
+
     for each in header.get("SegmentSequence", []):
-        if noted := re.fullmatch(rf"{VALUE_NOTE}(\d+)", str(each.get("SegmentDescription"))):
-            values[each.SegmentNumber] = int(noted[1])
-    # A planning system lists structures that nobody has drawn.
-    drawn = {
-        int(each.ReferencedROINumber) for each in header.get("ROIContourSequence", []) if each.get("ContourSequence")
-    }
-    for number, name in segment_names(header).items():
-        if number in drawn or not drawn:
-            yield name, values.get(number, number)
+        codes = [code.get("CodeValue") for code in each.get("SegmentedPropertyTypeCodeSequence", [])]
+        # Unless a label map says otherwise, its background is 0.
+        is_background = each.SegmentNumber == (header.get("PixelPaddingValue") or 0) or _BACKGROUND_CODE in codes
+        noted = re.fullmatch(rf"{VALUE_NOTE}(\d+)", str(each.get("SegmentDescription")))
+        if not is_background:
+            number = int(each.SegmentNumber)
+            yield ListedSegment(
+                named(each.get("SegmentLabel"), number), number, int(noted[1]) if noted else number, "", True
+            )
+    contours: dict[int, list[pydicom.Dataset]] = defaultdict(list)
+    for each in header.get("ROIContourSequence", []):
+        contours[int(each.ReferencedROINumber)] += each.get("ContourSequence", [])
+    for each in header.get("StructureSetROISequence", []):
+        own, frame = contours[number := int(each.ROINumber)], str(each.get("ReferencedFrameOfReferenceUID") or "")
+        # A planning system lists structures that nobody has drawn.
+        if own or not any(contours.values()):
+            yield ListedSegment(
+                named(each.get("ROIName"), number), number, number, frame, not own or any(map(is_closed, own))
+            )

@@ -1,11 +1,13 @@
 """What a SEG and an RTSTRUCT that segtrial writes have in common."""
 
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import highdicom
 import numpy as np
 import pydicom
+from nibabel.affines import apply_affine
+from pydicom.valuerep import DA, TM
 
 from segtrial.data.formats.dicom_index import read_header
 from segtrial.data.formats.nifti import grid_of
@@ -31,38 +33,41 @@ class SourceSlice(NamedTuple):
     """Of its first pixel, in DICOM's millimetres."""
 
 
-def source_images(output: Output) -> list[pydicom.Dataset]:
+def source_slices(output: Output) -> list[SourceSlice]:
     assert output.series is not None
-    sources = [read_header(file) for file in output.series.files]
-    for source in sources:
-        # Anonymisers remove tags that DICOM only allows to be empty.
-        for tag in MAY_BE_EMPTY:
-            source.setdefault(tag, "")
-    return sources
+    series = output.series
+    images = {file: _tidied(read_header(file)) for file in dict.fromkeys(series.files)}
+    positions = series.positions @ LPS[:3, :3]
+    planes = np.rint(apply_affine(np.linalg.inv(lps_affine(output)), positions)[:, 2]).astype(int).tolist()
+    return list(map(SourceSlice, map(images.__getitem__, series.files), series.frames, planes, positions))
 
 
-def source_slices(sources: list[pydicom.Dataset], output: Output) -> list[SourceSlice]:
-    if frames := sources[0].get("PerFrameFunctionalGroupsSequence"):
-        planes = [frame_group(sources[0], frame, "PlanePositionSequence") for frame in frames]
-    else:
-        planes = sources
-    points = np.array([[*plane.ImagePositionPatient, 1] for plane in planes], float)
-    indices = np.rint(np.linalg.solve(lps_affine(output), points.T)[2]).astype(int).tolist()
-    return [
-        SourceSlice(sources[0 if frames else place], place + 1 if frames else None, index, point[:3])
-        for place, (index, point) in enumerate(zip(indices, points, strict=True))
-    ]
+def reference(source: SourceSlice) -> pydicom.Dataset:
+    item = pydicom.Dataset()
+    item.ReferencedSOPClassUID, item.ReferencedSOPInstanceUID = source.image.SOPClassUID, source.image.SOPInstanceUID
+    if source.frame:
+        item.ReferencedFrameNumber = source.frame
+    return item
+
+
+def _tidied(image: pydicom.Dataset) -> pydicom.Dataset:
+    """Anonymisers remove tags that DICOM only allows to be empty, or fill them with what it does not allow."""
+    for tag in MAY_BE_EMPTY:
+        image.setdefault(tag, "")
+    if image.PatientSex not in ("M", "F", "O"):
+        image.PatientSex = ""
+    for tag, parse in {"PatientBirthDate": DA, "StudyDate": DA, "StudyTime": TM}.items():
+        try:
+            parse(image.get(tag))
+        except ValueError:
+            setattr(image, tag, "")
+    return image
 
 
 def lps_affine(output: Output) -> np.ndarray:
     """From the output's indices to DICOM's millimetres."""
     assert output.series is not None
     return LPS @ grid_of(output.header, output.voxels.shape, output.series.files[0])[0].affine
-
-
-def frame_group(image: pydicom.Dataset, frame: pydicom.Dataset, name: str) -> Any:
-    """A frame's own values, or those that all frames share."""
-    return (frame.get(name) or image.SharedFunctionalGroupsSequence[0].get(name))[0]
 
 
 def version() -> str:

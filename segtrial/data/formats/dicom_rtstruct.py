@@ -1,60 +1,98 @@
-"""Fill the contours of a DICOM RTSTRUCT. A voxel is inside if its centre lies within a contour or on it."""
+"""Read the contours of a DICOM RTSTRUCT."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import matplotlib.path
 import numpy as np
-from nibabel.affines import apply_affine
+import pydicom
+from nibabel.affines import apply_affine, from_matvec
 
 from segtrial.data.canvas import Canvas, Piece
-from segtrial.data.formats.dicom_index import explained, read_header, segment_names
-from segtrial.data.formats.volume import LPS
+from segtrial.data.formats.dicom_index import explained, is_closed, read_header
+from segtrial.data.formats.outlines import filled
+from segtrial.data.formats.volume import LPS, checked_shape
+from segtrial.data.geometry import Grid, bounding_box
 from segtrial.errors import FileError
 
-_ON_THE_LINE_VOXELS = 0.02
+_PARALLEL = 2e-3
 
 
-def pieces(path: Path, canvas: Canvas) -> Iterator[Piece]:
+def pieces(path: Path, canvas: Canvas, wanted: Mapping[int, str]) -> Iterator[Piece]:
+    """`wanted` are the structures' names by their numbers."""
     with explained(path):
-        header, to_voxels = read_header(path), np.linalg.solve(canvas.grid.affine, LPS)
-        names = segment_names(header)
-        for structure in header.ROIContourSequence:
-            name, planes = names[int(structure.ReferencedROINumber)], defaultdict(list)
-            for contour in structure.get("ContourSequence", []):
-                # Points and open lines enclose nothing.
-                if not contour.ContourGeometricType.startswith("CLOSED") or len(contour.ContourData) < 9:
-                    continue
-                points = apply_affine(to_voxels, np.array(contour.ContourData, float).reshape(-1, 3))
-                if not (flat := np.ptp(points, axis=0) <= 0.5).any():
-                    raise FileError(
-                        path, f"has contours that cut through the slices of {canvas.source}. Give its own series."
-                    )
-                axis = canvas.slice_axis if flat[canvas.slice_axis] else int(flat.argmax())
-                for index in canvas.slices_at(axis, points[:, axis].mean(), path):
-                    planes[axis, index].append(np.delete(points, axis, axis=1))
-            for (axis, index), outlines in planes.items():
-                box = tuple(slice(index, index + 1) if each == axis else slice(None) for each in range(3))
-                yield Piece(name, box, np.expand_dims(_filled(outlines, np.delete(canvas.grid.shape, axis)), axis))
+        planes, exclusive, to_voxels = defaultdict(list), set(), np.linalg.inv(canvas.grid.affine)
+        for number, is_exclusive, outline in _outlines(path):
+            if number not in wanted:
+                continue
+            points = apply_affine(to_voxels, outline)
+            if not (flat := np.ptp(points, axis=0) <= 0.5).any():
+                raise FileError(
+                    path,
+                    f"has '{wanted[number]}', whose contours cut through the slices of {canvas.source}. Give its own "
+                    "series, or leave it out with `segments`.",
+                )
+            axis = canvas.slice_axis if flat[canvas.slice_axis] else int(flat.argmax())
+            for index in canvas.slices_at(axis, points[:, axis].mean(), path, wanted[number]):
+                planes[number, axis, index].append(np.delete(points, axis, axis=1))
+            exclusive |= {number} if is_exclusive else set()
+        for (number, axis, index), outlines in planes.items():
+            plane = np.expand_dims(filled(outlines, np.delete(canvas.grid.shape, axis), number in exclusive), axis)
+            if drawn := bounding_box(plane):
+                box = tuple(slice(index, index + 1) if each == axis else drawn[each] for each in range(3))
+                yield Piece(wanted[number], box, plane[drawn].copy())
 
 
-def _filled(outlines: Sequence[np.ndarray], shape: np.ndarray) -> np.ndarray:
-    """A plane with the (points, 2) outlines filled. An outline within another is a hole."""
-    plane = np.zeros(shape, bool)
-    distinct = {outline.round(3).tobytes(): outline for outline in outlines}
-    for outline in sorted(distinct.values(), key=lambda outline: -np.ptp(outline, axis=0).prod()):
-        first = np.clip(np.floor(outline.min(axis=0)), 0, shape).astype(int)
-        last = np.clip(np.ceil(outline.max(axis=0)) + 1, 0, shape).astype(int)
-        part = plane[first[0] : last[0], first[1] : last[1]]
-        centres = np.indices(part.shape).reshape(2, -1).T + first
-        polygon = matplotlib.path.Path(np.vstack([outline, outline[:1]]), closed=True)
-        # Which sign widens the outline depends on the direction in which it was drawn.
-        one, other = (
-            polygon.contains_points(centres, radius=sign * _ON_THE_LINE_VOXELS).reshape(part.shape) for sign in (1, -1)
-        )
-        if part[one | other].all():
-            part[one & other] = False
-        else:
-            part[one | other] = True
-    return plane
+def drawing_grid(path: Path, like: Grid, wanted: Mapping[int, str]) -> Grid:
+    """A grid that holds these structures, with a slice in each plane of contours.
+
+    Where it can, it has the pixels of the scan's grid `like`, so that they need no resampling.
+    """
+    with explained(path):
+        found = list(_outlines(path))
+        if not (own := [outline for number, _, outline in found if number in wanted]):
+            return like
+        largest = max(own, key=lambda outline: np.ptp(outline, axis=0).sum())
+        *in_plane, normal = np.linalg.svd(largest - largest.mean(axis=0), full_matrices=False)[2]
+        axes = like.affine[:3, :3].T
+        steps = [axis for axis in axes if abs(axis @ normal) < _PARALLEL * np.linalg.norm(axis)]
+        if len(steps) != 2:
+            steps = [axis * min(like.spacing) / 2 for axis in in_plane]
+        normal = np.cross(*steps) / np.linalg.norm(np.cross(*steps))
+        # Other structures show the slices' distance better than a small one does.
+        near = min(like.spacing) / 5
+        heights = np.sort([outline.mean(axis=0) @ normal for *_, outline in found if np.ptp(outline @ normal) < near])
+        gaps = np.diff(heights)[np.diff(heights) > near]
+        distance = gaps.sum() / np.rint(gaps / gaps.min()).sum() if len(gaps) else np.abs(axes @ normal).max()
+        origin = like.affine[:3, 3] + normal * ((largest.mean(axis=0) - like.affine[:3, 3]) @ normal)
+        affine = from_matvec(np.column_stack([*steps, normal * distance]), origin)
+        places = np.rint(apply_affine(np.linalg.inv(affine), np.concatenate(own))).astype(int)
+    grid = Grid((1, 1, 1), affine).cropped(
+        tuple(map(slice, places.min(axis=0).tolist(), (places.max(axis=0) + 1).tolist()))
+    )
+    checked_shape(grid.shape, path)
+    return grid
+
+
+def extent(path: Path) -> Grid | None:
+    """A grid whose corners are those of a box round all contours."""
+    with explained(path):
+        if not (outlines := [outline for *_, outline in _outlines(path)]):
+            return None
+    points = np.concatenate(outlines)
+    return Grid((2, 2, 2), from_matvec(np.diag(np.ptp(points, axis=0)), points.min(axis=0)))
+
+
+def numbers_of(contour: pydicom.Dataset) -> np.ndarray:
+    """A contour's coordinates. With explicit types, more than 64 kB of them are stored as bytes of unknown type."""
+    stored = contour.get("ContourData") or ()
+    return np.array(stored.strip(b"\0 ").split(b"\\") if isinstance(stored, bytes) else stored, float)
+
+
+def _outlines(path: Path) -> Iterator[tuple[int, bool, np.ndarray]]:
+    """For each closed contour: its structure's number, whether it combines by exclusive or, and its RAS points."""
+    for structure in read_header(path).get("ROIContourSequence", []):
+        for contour in filter(is_closed, structure.get("ContourSequence", [])):
+            if len(points := numbers_of(contour).reshape(-1, 3)) >= 3:
+                is_exclusive = contour.ContourGeometricType == "CLOSEDPLANAR_XOR"
+                yield int(structure.ReferencedROINumber), is_exclusive, points @ LPS[:3, :3]

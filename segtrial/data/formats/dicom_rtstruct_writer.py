@@ -12,6 +12,7 @@ from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage, generate_
 from segtrial.data.formats import dicom_output as common
 from segtrial.data.formats.dicom_index import explained
 from segtrial.data.formats.dicom_output import SourceSlice
+from segtrial.data.formats.dicom_rtstruct import numbers_of
 from segtrial.data.formats.outlines import outlines
 from segtrial.data.formats.volume import Output, Signature, dicom_text, signature_in, signed
 from segtrial.data.geometry import bounding_box
@@ -25,9 +26,9 @@ _IF_PRESENT = ("IssuerOfPatientID", "StudyDescription", "PatientIdentityRemoved"
 def write(path: Path, output: Output) -> None:
     assert output.series is not None
     with explained(output.series.files[0]), warnings.catch_warnings(action="ignore"):
-        sources = common.source_images(output)
-        slices, file = common.source_slices(sources, output), _header(sources[0])
-        series = _item(SeriesInstanceUID=sources[0].SeriesInstanceUID, ContourImageSequence=list(map(_image, slices)))
+        slices = common.source_slices(output)
+        file = _header(slices[0].image)
+        series = _item(SeriesInstanceUID=output.series.uid, ContourImageSequence=list(map(common.reference, slices)))
         study = _item(
             ReferencedSOPClassUID=_STUDY,
             ReferencedSOPInstanceUID=file.StudyInstanceUID,
@@ -56,7 +57,7 @@ def _content(file: pydicom.Dataset) -> np.ndarray:
     parts = [f"{each.ROINumber} {each.ROIName}".strip().encode() for each in file.StructureSetROISequence]
     for structure in file.ROIContourSequence:
         parts.append(str(structure.ReferencedROINumber).encode())
-        parts += [np.array(each.ContourData, float).tobytes() for each in structure.get("ContourSequence", [])]
+        parts += [numbers_of(each).tobytes() for each in structure.get("ContourSequence", [])]
     return np.frombuffer(b"\n".join(parts), np.uint8)
 
 
@@ -107,7 +108,7 @@ def _contours(output: Output, position: int, value: int, slices: list[SourceSlic
         for outline in outlines(inside[box[0], box[1], each.plane]):
             points = each.position + (outline + [box[0].start, box[1].start]) @ steps.T
             contour = _item(
-                ContourImageSequence=[_image(each)],
+                ContourImageSequence=[common.reference(each)],
                 ContourGeometricType="CLOSED_PLANAR",
                 NumberOfContourPoints=len(points),
                 ContourData=[f"{number:.5f}" for number in points.ravel()],
@@ -123,13 +124,6 @@ def _observation(output: Output, value: int) -> pydicom.Dataset:
     if code := output.coding.codes.get(value):
         item.RTROIIdentificationCodeSequence = [common.concept(code, output.names[value])]
     return item
-
-
-def _image(source: SourceSlice) -> pydicom.Dataset:
-    frame = {"ReferencedFrameNumber": source.frame} if source.frame else {}
-    return _item(
-        ReferencedSOPClassUID=source.image.SOPClassUID, ReferencedSOPInstanceUID=source.image.SOPInstanceUID, **frame
-    )
 
 
 def _item(**tags: Any) -> pydicom.Dataset:

@@ -1,7 +1,7 @@
 """Read and write DICOM SEG, with highdicom."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import highdicom
@@ -10,8 +10,8 @@ import pydicom
 
 from segtrial.data.canvas import Canvas, Piece
 from segtrial.data.formats import dicom_output as common
-from segtrial.data.formats.dicom_index import VALUE_NOTE, explained, read_header, segment_names
-from segtrial.data.formats.dicom_output import frame_group
+from segtrial.data.formats.dicom_frames import frame_group, frame_of
+from segtrial.data.formats.dicom_index import VALUE_NOTE, explained, read_header
 from segtrial.data.formats.dicom_series import plane_affine
 from segtrial.data.formats.volume import (
     LPS,
@@ -28,31 +28,33 @@ from segtrial.errors import FileError
 
 _MAX_BITS = 2**35
 """A SEG has a frame for each segment on each slice, so it may hold many more pixels than its scan."""
+_OF_ENHANCED_IMAGES = (
+    *("NumberOfFrames", "SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"),
+    *("DimensionOrganizationSequence", "DimensionIndexSequence", "SpacingBetweenSlices"),
+)
 _TISSUE = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")
 _ANATOMY = highdicom.sr.CodedConcept("123037004", "SCT", "Anatomical Structure")
 
 
-def pieces(path: Path, canvas: Canvas) -> Iterator[Piece]:
+def pieces(path: Path, canvas: Canvas, wanted: Mapping[int, str]) -> Iterator[Piece]:
+    """`wanted` are the segments' names by their numbers."""
     with explained(path):
         seg = _open(path)
-        names, least = segment_names(seg), max(1, int(seg.get("MaximumFractionalValue") or 1) / 2)
+        least = max(1, int(seg.get("MaximumFractionalValue") or 1) / 2)
         for number, frame in enumerate(seg.PerFrameFunctionalGroupsSequence, start=1):
             pixels = seg.get_stored_frame(number).T
             if not pixels.any():
                 continue
-            affine = plane_affine(
-                frame_group(seg, frame, "PlaneOrientationSequence").ImageOrientationPatient,
-                frame_group(seg, frame, "PixelMeasuresSequence").PixelSpacing,
-                frame_group(seg, frame, "PlanePositionSequence").ImagePositionPatient,
-            )
+            place = frame_of(path, seg, number)
+            affine = plane_affine(place.directions, place.spacing, place.position)
             if seg.SegmentationType == "LABELMAP":
-                drawn = {value: pixels == value for value in np.unique(pixels).tolist() if value}
+                drawn = {value: pixels == value for value in np.unique(pixels).tolist() if value in wanted}
             else:
                 drawn = {
                     frame_group(seg, frame, "SegmentIdentificationSequence").ReferencedSegmentNumber: pixels >= least
                 }
-            for segment, inside in drawn.items():
-                yield from canvas.plane_pieces(names[segment], inside, affine, path)
+            for segment in sorted(drawn.keys() & wanted.keys()):
+                yield from canvas.plane_pieces(wanted[segment], drawn[segment], affine, path)
 
 
 def own_grid(path: Path) -> Grid | None:
@@ -66,11 +68,11 @@ def write(path: Path, output: Output) -> None:
     """Write a SEG that refers to the scan's slices and has their patient and study, as DICOM demands."""
     assert output.series is not None
     with explained(output.series.files[0]), warnings.catch_warnings(action="ignore"):
-        sources = common.source_images(output)
-        indices = [each.plane for each in common.source_slices(sources, output)]
+        slices = common.source_slices(output)
+        sources = [_as_classic_slice(each, slices[0], output) for each in slices]
         seg = highdicom.seg.Segmentation(
             sources,
-            _pixels(output, indices),
+            _pixels(output, [each.plane for each in slices]),
             "BINARY",
             [_description(output, *each) for each in enumerate(output.names, start=1)],
             series_instance_uid=highdicom.UID(),
@@ -84,6 +86,7 @@ def write(path: Path, output: Output) -> None:
             series_description=common.DESCRIPTION,
             specific_character_set="ISO_IR 192",
         )
+    _refer_to(seg, dict(zip((each.SOPInstanceUID for each in sources), slices, strict=True)))
     seg.ImageComments = signed(np.frombuffer(seg.PixelData, np.uint8), output.origin, output.edited)
     seg.ContentDescription = _names_note(seg)
     seg.save_as(path)
@@ -102,6 +105,39 @@ def signature(path: Path) -> Signature | None:
         return None
 
 
+def _as_classic_slice(source: common.SourceSlice, first: common.SourceSlice, output: Output) -> pydicom.Dataset:
+    """A stand-in for a slice of the scan. highdicom takes only slices whose tags agree to the last digit."""
+    image, affine = pydicom.Dataset(), common.lps_affine(output)
+    image.update({each.tag: each for each in first.image if each.keyword not in _OF_ENHANCED_IMAGES})
+    sizes = np.linalg.norm(affine[:3, :2], axis=0)
+    directions = (affine[:3, :2] / sizes).T
+    own = {
+        "SOPClassUID": pydicom.uid.CTImageStorage,
+        "SOPInstanceUID": highdicom.UID(),
+        "ImageOrientationPatient": [round(each, 8) for each in directions.ravel().tolist()],
+        "PixelSpacing": [round(each, 8) for each in sizes[::-1].tolist()],
+        "ImagePositionPatient": [round(each, 6) for each in source.position.tolist()],
+        "SliceThickness": round(abs(float(np.cross(*directions) @ affine[:3, 2])), 6),
+    }
+    for tag, value in own.items():
+        # The elements are shared with the other stand-ins, so they are replaced and not changed.
+        image.pop(tag, None)
+        setattr(image, tag, value)
+    return image
+
+
+def _refer_to(seg: pydicom.Dataset, slices: Mapping[str, common.SourceSlice]) -> None:
+    """Replace the references to the stand-ins, which have these UIDs, with references to the real images."""
+    derived = [
+        each for frame in seg.PerFrameFunctionalGroupsSequence for each in frame.get("DerivationImageSequence", ())
+    ]
+    for item in (item for each in derived for item in each.get("SourceImageSequence", ())):
+        item.update(common.reference(slices[item.ReferencedSOPInstanceUID]))
+    images = {each.image.SOPInstanceUID: each._replace(frame=None) for each in slices.values()}
+    seg.SourceImageSequence = list(map(common.reference, images.values()))
+    seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence = list(map(common.reference, images.values()))
+
+
 def _names_note(seg: pydicom.Dataset) -> str:
     return f"Checksum of the names: {names_checksum(each.SegmentLabel.strip() for each in seg.SegmentSequence)}"
 
@@ -116,7 +152,7 @@ def _open(path: Path) -> highdicom.seg.Segmentation:
 
 def _pixels(output: Output, indices: list[int]) -> np.ndarray:
     """(slices, rows, columns) segment numbers or, if segments overlap, (slices, rows, columns, segments) flags."""
-    if output.layers is not None:
+    if output.has_overlaps:
         return np.stack([output.of(value).T[indices] for value in output.names], axis=-1).view(np.uint8)
     numbers = np.zeros(output.voxels.shape, np.uint8)
     for number, value in enumerate(output.names, start=1):

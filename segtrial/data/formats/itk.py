@@ -9,6 +9,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from segtrial.data.formats import MHA, format_of
+from segtrial.data.formats.itk_headers import mm_per_unit, states_spacing
 from segtrial.data.formats.nifti import grid_of
 from segtrial.data.formats.volume import (
     AGAIN,
@@ -55,18 +56,22 @@ def fields(reader: sitk.ImageFileReader) -> dict[str, str]:
     return {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
 
 
-def grid_in(reader: sitk.ImageFileReader, path: Path) -> Grid:
+def grids_in(reader: sitk.ImageFileReader, path: Path) -> tuple[Grid, ...]:
+    """The file's grid and, if its unit is not the millimetre, where programs that are built on ITK show it."""
     stated = reader.GetDimension()
     axes, affine = min(stated, 3), np.eye(4)
     steps = np.reshape(reader.GetDirection(), (stated, stated)) * reader.GetSpacing()
     affine[:axes, :axes], affine[:axes, 3] = steps[:axes, :axes], reader.GetOrigin()[:axes]
     with explained(path):
-        return Grid(_shape(reader, path)[:3], usable(LPS @ affine))
+        in_itk = Grid(_shape(reader, path)[:3], usable(LPS @ affine))
+    if format_of(path) is MHA or set(units := mm_per_unit(path)) == {1}:
+        return (in_itk,)
+    return Grid(in_itk.shape, np.diag([*units, 1]) @ in_itk.affine), in_itk
 
 
 def read(path: Path) -> Volume:
     reader = open_header(path)
-    grid = grid_in(reader, path)
+    grid, *others = grids_in(reader, path)
     with explained(path):
         voxels = sitk.GetArrayFromImage(reader.Execute())
     if voxels.dtype.kind not in "iuf":
@@ -74,9 +79,11 @@ def read(path: Path) -> Volume:
     if reader.GetNumberOfComponents() > 1:
         voxels = np.moveaxis(voxels, -1, 0)
     warnings = []
-    if set(grid.spacing) == {1} and not _states_spacing(reader, path):
+    if set(grid.spacing) == {1} and not states_spacing(path):
         warnings.append("states no voxel size, so 1 mm was used. Set it in the header.")
-    return Volume(path, voxels.T.reshape(_shape(reader, path), order="F"), grid, header_of(grid), tuple(warnings))
+    return Volume(
+        path, voxels.T.reshape(_shape(reader, path), order="F"), grid, header_of(grid), tuple(warnings), tuple(others)
+    )
 
 
 def write(path: Path, output: Output, more_fields: Mapping[str, str] | None = None) -> None:
@@ -89,8 +96,26 @@ def write(path: Path, output: Output, more_fields: Mapping[str, str] | None = No
         image.SetMetaData(key, text)
     # ITK knows the endings in lower case only.
     written = path.with_suffix(path.suffix.lower())
-    sitk.WriteImage(image, str(written), useCompression=True)
+    try:
+        sitk.WriteImage(image, str(written), useCompression=True)
+        # ITK reports no error if the disk fills up while it closes the file.
+        is_whole = np.array_equal(read(written).voxels.reshape(output.voxels.shape), output.voxels, equal_nan=True)
+    except (RuntimeError, FileError):
+        is_whole = False
+    if not is_whole:
+        _raise_cause(written, output.voxels.nbytes)
     written.replace(path)
+
+
+def _raise_cause(path: Path, size: int) -> None:
+    """ITK does not say why a file could not be written. Python does, when it tries."""
+    try:
+        with path.open("ab") as file:
+            file.write(bytes(size + 2**16))
+    except OSError as error:
+        error.filename = str(path)
+        raise
+    raise FileError(path.name, "could not be written whole. Check the disk, and run the command again.")
 
 
 def signature(path: Path) -> Signature | None:
@@ -104,11 +129,3 @@ def signature(path: Path) -> Signature | None:
 def _shape(reader: sitk.ImageFileReader, path: Path) -> tuple[int, ...]:
     size, components = reader.GetSize(), reader.GetNumberOfComponents()
     return checked_shape((*size, *[1] * (3 - len(size)), components) if components > 1 else size, path)
-
-
-def _states_spacing(reader: sitk.ImageFileReader, path: Path) -> bool:
-    if format_of(path) is not MHA:
-        return reader.HasMetaDataKey("NRRD_space")
-    # ITK does not tell.
-    with path.open("rb") as file:
-        return bool(re.search(rb"Element(Spacing|Size)", file.read(2**16)))

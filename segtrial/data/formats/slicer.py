@@ -1,7 +1,7 @@
 """Read and write 3D Slicer's `.seg.nrrd`: a NRRD file whose header names each segment, its layer and its value."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,9 +11,10 @@ import numpy as np
 from segtrial.data.canvas import Canvas, Piece
 from segtrial.data.formats import itk
 from segtrial.data.formats.itk import read
-from segtrial.data.formats.volume import AGAIN, Output, Signature, names_checksum
-from segtrial.data.geometry import Grid, bounding_box, turn
+from segtrial.data.formats.volume import AGAIN, NamedSegments, Output, Signature, names_checksum
+from segtrial.data.geometry import Grid, bounding_box
 from segtrial.data.labels import colour
+from segtrial.data.regridding import mask_onto
 from segtrial.errors import FileError
 
 __all__ = ["own_grid", "pieces", "read", "segments", "signature", "write"]
@@ -27,28 +28,33 @@ class _Segment(NamedTuple):
     value: int
 
 
-def segments(path: Path) -> dict[str, int]:
+def segments(path: Path, scan: Path | None = None) -> NamedSegments:
     found = _segments(path)
     # Each layer counts from 1 again.
     distinct = len({each.value for each in found}) == len(found)
-    return {each.name: each.value if distinct else number for number, each in enumerate(found, start=1)}
+    return NamedSegments.of(
+        [(each.name, each.value if distinct else number) for number, each in enumerate(found, start=1)]
+    )
 
 
 def own_grid(path: Path) -> Grid:
-    return itk.grid_in(itk.open_header(path), path)
+    return itk.grids_in(itk.open_header(path), path)[0]
 
 
-def pieces(path: Path, canvas: Canvas) -> Iterator[Piece]:
+def pieces(path: Path, canvas: Canvas, names: Collection[str]) -> Iterator[Piece]:
     file = read(path)
     # Slicer's grid may be smaller or larger than the scan's, so only the part that is drawn on must fit.
     if (drawn := bounding_box(file.voxels.max(axis=3))) is None:
         return
-    orientation, box = canvas.place([file.grid.cropped(drawn)], path, cropped=True)
-    layers = turn(file.voxels[drawn], orientation)
-    for each in _segments(path):
-        if not 0 <= each.layer < layers.shape[3]:
+    grid, note = canvas.snapped([each.cropped(drawn) for each in file.grids]), ""
+    if grid is None:
+        whole, note = canvas.locate_mask(file)
+        grid = whole.cropped(drawn)
+    for each in (each for each in _segments(path) if each.name in names):
+        if not 0 <= each.layer < file.voxels.shape[3]:
             raise FileError(path, f"lacks layer {each.layer}, which holds '{each.name}'. {AGAIN}")
-        yield Piece(each.name, box, layers[..., each.layer] == each.value)
+        inside = file.voxels[drawn][..., each.layer] == each.value
+        yield Piece(each.name, *mask_onto(canvas, inside, grid, path, f"'{each.name}'"), note)
 
 
 def write(path: Path, output: Output) -> None:
@@ -75,7 +81,7 @@ def write(path: Path, output: Output) -> None:
 
 def _in_layers(output: Output) -> tuple[np.ndarray, dict[int, int]]:
     """The file's voxels, and each value's layer. Slicer keeps a segment whole in one layer, the first that has room."""
-    if output.layers is None:
+    if not output.has_overlaps:
         return output.voxels, dict.fromkeys(output.names, 0)
     layers, places = list[np.ndarray](), {}
     for value in output.names:

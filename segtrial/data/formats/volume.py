@@ -1,6 +1,7 @@
 """What every format's reader returns and its writer takes, and the limits on size."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,7 @@ from segtrial.errors import FileError
 from segtrial.settings import Code
 from segtrial.settings.types import Frozen
 from segtrial.storage.records import digest
-from segtrial.text import format_size
+from segtrial.text import format_size, quoted
 
 MAX_VOXELS = 2**31
 """The limit for all channels together. A whole-body CT of 1024x1024x2000 fits."""
@@ -35,6 +36,8 @@ class Series:
     uid: str
     frame_of_reference: str
     files: tuple[Path, ...]
+    frames: tuple[int | None, ...]
+    """Each slice's file, and its number in that file if it is an enhanced image."""
     positions: np.ndarray
     """(slices, 3) RAS millimetres of each slice's first voxel. Unlike those of the grid, they may be uneven."""
 
@@ -52,6 +55,39 @@ class Volume:
     other_grids: tuple[Grid, ...] = ()
     """Where other programs take the same voxels to lie, if the header leaves room for that."""
     series: Series | None = None
+    modality: str = ""
+    """As DICOM states it."""
+
+    @property
+    def grids(self) -> tuple[Grid, ...]:
+        return (self.grid, *self.other_grids)
+
+    @property
+    def is_placeholder(self) -> bool:
+        """Whether its header is what programs write when they are given no geometry."""
+        if not self.header["qform_code"] and not self.header["sform_code"]:
+            return True
+        axes, origin = np.abs(self.grid.affine[:3, :3]), np.abs(self.grid.affine[:3, 3])
+        return not self.series and np.allclose(axes, np.eye(3)) and any(np.allclose(origin, each) for each in (0, 1))
+
+
+class NotOneVolume(FileError):
+    """A DICOM series is intact, but its slices do not form one stack."""
+
+
+class NamedSegments(NamedTuple):
+    """What a file's header says of its segments."""
+
+    values: dict[str, int]
+    """The file's own value for each name."""
+    notes: list[str]
+    """What was left out or united, in sentences whose subject is the file."""
+
+    @classmethod
+    def of(cls, listed: Sequence[tuple[str, int]], notes: Sequence[str] = ()) -> "NamedSegments":
+        twice = [name for name, count in Counter(name for name, _ in listed).items() if count > 1]
+        united = [f"has several segments named {quoted(twice)}, which were united."] if twice else []
+        return cls(dict(listed), [*notes, *united])
 
 
 class Coding(Frozen):
@@ -78,10 +114,16 @@ class Output:
     layers: np.ndarray | None = None
     """The whole mask, of which `voxels` is the first layer, for a format in which structures can overlap."""
     coding: Coding = field(default_factory=Coding)
+    wholes: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """For a value whose segment is a region, all that region's values."""
+
+    @property
+    def has_overlaps(self) -> bool:
+        return self.layers is not None or bool(self.wholes)
 
     def of(self, value: int) -> np.ndarray:
         """(i, j, k) booleans: the whole structure of this value."""
-        return holds(self.voxels if self.layers is None else self.layers, [value])
+        return holds(self.voxels if self.layers is None else self.layers, self.wholes.get(value, [value]))
 
 
 class Signature(NamedTuple):

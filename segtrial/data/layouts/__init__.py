@@ -8,11 +8,13 @@ from segtrial.data.layouts.case_list import read_case_list
 from segtrial.data.layouts.channel_files import with_channel_names
 from segtrial.data.layouts.folders import read_folder
 from segtrial.data.layouts.index import read_index_alone
-from segtrial.data.layouts.subjects import with_subjects
+from segtrial.data.layouts.subjects import ids_in_paths, with_subjects
+from segtrial.data.layouts.walk import NOT_UTF_8, is_utf_8
 from segtrial.data.partial import with_unknowns
 from segtrial.data.segments import with_segments
 from segtrial.errors import FileError
 from segtrial.settings import Reading
+from segtrial.text import shown_path
 
 
 def find_cases(
@@ -42,6 +44,7 @@ def find_cases(
     dataset = with_channel_names(dataset, not data.is_dir(), channels)
     named = {name: [value] for value, name in (known or {}).items()} | dict(labels or {})
     dataset = with_unknowns(with_segments(dataset, reading.segments, known), reading, named)
+    dataset = dataset.model_copy(update={"warnings": (*ids_in_paths(dataset), *dataset.warnings)})
     return with_subjects(dataset, reading.subject_pattern)
 
 
@@ -50,6 +53,8 @@ def data_source(data: Path) -> Path:
     data = data.expanduser().resolve()
     if not data.exists():
         raise FileError(data, "does not exist. Give a data folder or a CSV case list.")
+    if not is_utf_8(data):
+        raise FileError(shown_path(str(data)), NOT_UTF_8)
     if data.is_file() and case_name(data):
         raise FileError(data, "is a single scan. Give the folder that holds all scans and masks.")
     return data.parent if data.name.lower() == "dataset.json" else data

@@ -5,6 +5,7 @@ Further channels are in `image2`, `image3` and so on, or in columns that name th
 `drawn` names the labels that are drawn in a mask, if not all are.
 """
 
+import itertools
 import re
 import unicodedata
 from pathlib import Path
@@ -14,6 +15,7 @@ from segtrial.data.channels import SEQUENCES, plain
 from segtrial.data.findings import Finding
 from segtrial.data.layouts.csv_table import FILE_ENDINGS, Table, is_spelling, read_table
 from segtrial.data.layouts.listed import listed_file, listed_folds, name_cases
+from segtrial.data.pseudonyms import Pseudonyms
 from segtrial.errors import FileError
 from segtrial.storage.records import atomic_write
 from segtrial.storage.tables import to_csv
@@ -63,7 +65,7 @@ def read_case_list(path: Path, masks: bool = True) -> Dataset:
     sides: dict[str, str] = {}
     for case, split in placed.items():
         if case.label and case.subject and sides.setdefault(case.subject, split) != split:
-            message = f"puts subject {case.subject} in both {sides[case.subject]} and {split}. Choose one."
+            message = f"puts the subject of {case.name} in both {sides[case.subject]} and {split}. Choose one."
             errors.append(Finding(file=str(path), message=message))
     folds, reserved = listed_folds({case.name: split for case, split in placed.items() if case.label})
     folds = folds or {}
@@ -81,11 +83,14 @@ def read_case_list(path: Path, masks: bool = True) -> Dataset:
     )
 
 
-def write_case_list(dataset: Dataset, path: Path) -> None:
+def write_case_list(dataset: Dataset, path: Path, pseudonyms: Pseudonyms) -> None:
     """A list that gives the same cases, subjects and given folds. A file with other content is never replaced."""
     splits = {name: str(number) for number, fold in (dataset.folds or {}).items() for name in fold.val}
     splits |= dict.fromkeys(dataset.reserved + dataset.test_scans, "test")
-    rows = [_cells(case, path.parent) | {"split": splits.get(case.name, "")} for case in dataset.cases]
+    rows = [
+        _cells(case, path.parent) | {"subject": _shown_subject(case, pseudonyms), "split": splits.get(case.name, "")}
+        for case in dataset.cases
+    ]
     headings = sorted({key: None for row in rows for key in row}, key=lambda key: list(_COLUMNS).index(_kind(key)))
     # With the mark at its start, Excel reads the file as UTF-8.
     content = to_csv([{key: row.get(key, "") for key in headings} for row in rows]).encode("utf-8-sig")
@@ -100,14 +105,23 @@ def _cells(case: Case, folder: Path) -> dict[str, str]:
     if case.channels and all(case.channels):
         paths = {f"image:{name}": image for name, image in zip(case.channels, case.images, strict=True)}
     if any(each.whole_file or each.file != case.label for each in case.segments or ()):
-        paths |= {f"label:{each.name}": each.file for each in case.segments or ()}
+        for name, file in dict.fromkeys((each.name, each.file) for each in case.segments or ()):
+            # Several files may have a segment of one name, which is then read from the files themselves.
+            headings = (f"label:{name} {number}" if number > 1 else f"label:{name}" for number in itertools.count(1))
+            paths[next(each for each in headings if each not in paths)] = file
     elif case.label:
         paths["label"] = case.label
     # A leading dot keeps a name such as `=1` from being a formula.
     cells = {key: f"./{p.relative_to(folder)}" if p.is_relative_to(folder) else str(p) for key, p in paths.items()}
     if case.drawn_as_listed:
         cells["drawn"] = case.drawn_as_listed
-    return cells | {"subject": case.subject or ""}
+    return cells
+
+
+def _shown_subject(case: Case, pseudonyms: Pseudonyms) -> str:
+    """A subject that the paths show anyway stays readable."""
+    subject = case.subject or ""
+    return pseudonyms.of_subject(subject) if subject.startswith("dicom-") else subject
 
 
 def _misnamed_columns(table: Table) -> str:

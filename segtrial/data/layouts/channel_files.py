@@ -1,6 +1,7 @@
 """Tell which channel each file of a scan holds, and give all cases of a data set the same order."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ from segtrial.data.formats import DICOM, format_by_name
 from segtrial.errors import FileError
 
 _STEMS = ("t1", "t1w", "t2", "t2w")
+_SERIAL = re.compile(r"(?<=[^\W\d])[\W_]\d{5,}$")
 _NUMBERED_STEMS = ("b", "phase", "echo", "te", "ti")
 
 
@@ -21,7 +23,7 @@ def names_of_files(files: Sequence[Path]) -> tuple[str, ...]:
 
     The names are empty if only numbers differ, as in nnU-Net's `case_0000` and `case_0001`.
     """
-    paths = [plain(f"{file.parent} {case_name(file) or file.name}").split() for file in files]
+    paths = list(map(_telling_words, files))
     start = _shared_words(paths)
     # In `t1` and `t1_gd`, or in `b0` and `b800`, the last shared word is part of both names.
     stems = _NUMBERED_STEMS if all(_is_number(path[start : start + 1]) for path in paths) else _STEMS
@@ -104,6 +106,14 @@ def _names_of_case(case: Case, declared: Sequence[str]) -> tuple[str, ...]:
         return usual_names(declared) or (sequence_of(case_name(case.images[0]) or case.images[0].name) or "",)
     names = names_of_files(case.images)
     return usual_names(declared) if not any(names) and len(declared) == len(names) else names
+
+
+def _telling_words(file: Path) -> list[str]:
+    """The words of a path, without a folder that only repeats the file's name, and without a serial number."""
+    stem = case_name(file) or file.name
+    if file.parent.name == stem or case_name(file.parent):
+        file, stem = file.parent, case_name(file.parent) or stem
+    return plain(f"{file.parent} {_SERIAL.sub('', stem)}").split()
 
 
 def _shared_words(paths: Sequence[Sequence[str]]) -> int:

@@ -51,7 +51,11 @@ def pair_masks(
         message = f"{len(unscored)} reference(s) have no prediction and are not in the scores: {first_few(unscored)}."
         warnings.append(Finding(file=str(references), message=message))
     masks = tuple(Case(name=case.name, images=(), label=path) for path, case in found.items())
-    own = with_segments(Dataset(source=predictions, cases=masks, label_names=data.label_names), order, strict=False)
+    own = with_segments(
+        Dataset(source=predictions, cases=masks, label_names=data.label_names, regions=data.regions),
+        order,
+        strict=False,
+    )
     renamed = [(path, case) for path, case in found.items() if case_name(path) != case.name]
     changes = {
         "label_names": own.label_names,

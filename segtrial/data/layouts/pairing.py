@@ -26,7 +26,13 @@ from segtrial.data.layouts.words import SEQUENCE, SIDES
 Tree = dict[Words, dict[Words, Item]]
 """Files by the first words of their paths, and then by the rest."""
 _MOST_CHANNELS = 16
-_SPELLINGS = (spelling.whole_path, spelling.stem_only, spelling.folders_last, spelling.patient_folder)
+_SPELLINGS = (
+    spelling.whole_path,
+    spelling.stem_only,
+    spelling.folders_last,
+    spelling.patient_folder,
+    spelling.unnumbered,
+)
 _ONE_SCAN: tuple[Words, ...] = ((),)
 """The channels of a case that is one scan, whose name has nothing after the case's."""
 

@@ -5,9 +5,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from segtrial.data.cases import Case, case_name
+from segtrial.data.cases import Case, case_name, entries
 from segtrial.data.channels import SEQUENCES, ChannelMismatch, channel_order, numbered, plain, sequence_of
 from segtrial.data.findings import Finding
 from segtrial.data.formats import origin_of
@@ -17,13 +18,14 @@ from segtrial.data.layouts.index import declared_channels
 from segtrial.data.layouts.names import case_names
 from segtrial.data.layouts.pairing import pair, pair_channels
 from segtrial.data.layouts.roles import is_mask_format, masks_by_name
-from segtrial.data.layouts.spelling import own_folders
-from segtrial.data.layouts.walk import READABLE, Item, walk, with_numbered_channels
+from segtrial.data.layouts.spelling import own_folders, without_serial
+from segtrial.data.layouts.walk import NOT_UTF_8, READABLE, Item, is_utf_8, walk, with_numbered_channels
 from segtrial.data.layouts.words import folder_role
 from segtrial.errors import FileError
-from segtrial.text import first_few
+from segtrial.text import first_few, shown_path
 
 logger = logging.getLogger(__name__)
+_FIRST = "_0000"
 
 
 class NoScans(FileError):
@@ -38,11 +40,17 @@ def find_scans(
     `names` are those of the model's channels, if it knows them. Each scan's files are then put in their order.
     """
     listed = source.is_file() and source.suffix.lower() in (".csv", ".tsv")
+    if not is_utf_8(source.absolute()):
+        raise FileError(shown_path(str(source)), NOT_UTF_8)
     if listed:
         dataset = read_case_list(source, masks=False)
         cases, errors, warnings = list(dataset.cases), list(dataset.errors), list[Finding]()
     elif source.is_file():
-        cases, errors, warnings = [Case(name=case_name(source) or source.name, images=(source,))], [], []
+        name = case_name(source) or source.name
+        name = (
+            _without_lone_number(name, set(map(case_name, entries(source.parent)))) if name.endswith(_FIRST) else name
+        )
+        cases, errors, warnings = [Case(name=name, images=(source,))], [], []
     else:
         cases, errors, warnings = _in_folder(source, channels, skip, names)
     if not names:
@@ -69,7 +77,14 @@ def _in_folder(
     if not scans and not listing.errors:
         raise NoScans(source, f"holds no scan. {READABLE} {first_few([*map(str, listing.unused)], 1)}".strip())
     unused = [Finding(file=str(mask.path), message="was taken for a mask, and was not segmented.") for mask in masks]
-    groups = _grouped(scans, channels, names) if channels > 1 else [[scan] for scan in scans]
+    if channels > 1:
+        readings = (_grouped(each, channels, names) for each in (scans, list(map(without_serial, scans))))
+        groups = max(
+            readings, key=lambda found: sum(sum(len(scan.files) for scan in group) >= channels for group in found)
+        )
+    else:
+        stems = {scan.stem for scan in scans}
+        groups = [[replace(scan, stem=_without_lone_number(scan.stem, stems))] for scan in scans]
     found: dict[str, Case] = {}
     for name, group in zip(case_names(groups), groups, strict=True):
         case = Case(name=name, images=tuple(file for scan in group for file in scan.files))
@@ -77,6 +92,12 @@ def _in_folder(
             message = f"has the same case name as {found[name].images[0]}. Remove or rename one."
             listing.errors.append(Finding(file=str(case.images[0]), message=message))
     return list(found.values()), listing.errors, listing.unused + unused
+
+
+def _without_lone_number(name: str, others: Collection[str | None]) -> str:
+    """nnU-Net numbers a scan's only channel too. With a `_0001` beside it, the number is that of a case."""
+    case = name.removesuffix(_FIRST)
+    return case if case and case not in others and f"{case}_0001" not in others else name
 
 
 def _grouped(scans: Sequence[Item], channels: int, names: Sequence[str]) -> list[list[Item]]:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 from segtrial.data.layouts.walk import Item
 from segtrial.data.layouts.words import IMAGE, MASK, folder_role, folder_split, words
@@ -28,6 +29,17 @@ def patient_folder(item: Item) -> Words:
     """Use the first numbered folder of a DICOM series. This suits archives such as `patient7/study/series`."""
     numbered = [name for name in item.folders if re.search(r"\d", name)]
     return _case_words(numbered[0] if item.dicom and numbered else item.stem)
+
+
+def unnumbered(item: Item) -> Words:
+    return whole_path(without_serial(item))
+
+
+def without_serial(item: Item) -> Item:
+    """Drop a long number from the end of a file's name, if folders tell its case: `7/flair.70614/flair.70614.nii`."""
+    folders = item.folders[:-1] if item.folders[-1:] == (item.stem,) else item.folders
+    shorter = replace(item, folders=folders, stem=re.sub(r"(?<=\D)\d{4,}$", "", item.stem).rstrip("._- ") or item.stem)
+    return shorter if own_folders(shorter) else item
 
 
 def own_folders(item: Item) -> tuple[str, ...]:

@@ -7,16 +7,17 @@ the signs disagree, the rule that gives the fewest subjects wins.
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from segtrial.data.cases import Case, Dataset
-from segtrial.data.formats import could_be_dicom, files_of
+from segtrial.data.findings import Finding
+from segtrial.data.formats import series_summary
 from segtrial.data.layouts.words import SEQUENCE, SIDES, SPLITS, folder_role, folder_split, words
-from segtrial.errors import FileError, InputError
+from segtrial.errors import InputError
 from segtrial.text import first_few
 
 _PERSON = "patient|pat|pt|p|subject|subj|sub|participant|person|volunteer|case|mrn|id|mouse|rat|animal"
@@ -128,15 +129,18 @@ def _by_dicom(cases: Sequence[Case]) -> Guess | None:
 
 
 def _dicom_subject(path: Path) -> str | None:
-    if not path.is_dir() and not could_be_dicom(path):
-        return None
-    from segtrial.data.formats.dicom_index import summary
+    return found.subject if (found := series_summary(path)) else None
 
-    try:
-        return summary(files_of(path)[0]).subject
-    except FileError:
-        # The check of that case reports it.
-        return None
+
+def ids_in_paths(dataset: Dataset) -> Iterator[Finding]:
+    """Warn if paths hold the ids that segtrial otherwise keeps to itself."""
+    found = [series_summary(case.images[0]) for case in dataset.cases]
+    if count := sum(each.is_named_after_patient for each in found if each):
+        message = (
+            f"has {count} series whose paths hold the patient's id. Paths and the cases' names are shown in MLflow and "
+            "in reports, so rename those folders if the ids are real."
+        )
+        yield Finding(file=str(dataset.source), message=message)
 
 
 def _by_person(cases: Sequence[Case]) -> Guess | None:

@@ -10,11 +10,14 @@ from pathlib import Path
 from segtrial.data.cases import MAX_CASES, case_name, entries
 from segtrial.data.findings import Finding
 from segtrial.data.formats import DICOM, NIFTI, could_be_dicom, format_by_name
+from segtrial.data.layouts.words import folder_role, words
 from segtrial.errors import FileError
 from segtrial.storage.records import digest
+from segtrial.text import shown_path
 
 MAX_FILES = 5_000_000
 READABLE = "segtrial reads NIfTI, DICOM, NRRD and MHA."
+NOT_UTF_8 = "has a path that is not valid UTF-8, as from an old Windows archive. Rename the file or its folder."
 _UNREADABLE = (
     *(".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".npy", ".npz", ".h5", ".hdf5", ".mat"),
     *(".mgz", ".mgh", ".mnc", ".par", ".vtk", ".gipl", ".zip", ".tar"),
@@ -72,10 +75,23 @@ def walk(root: Path, skip: Collection[Path] = ()) -> Listing:
                 root, f"holds too many files; the limit is {MAX_CASES:,} cases. Give the data's own folder."
             )
         inner = {path for path in paths if path.is_dir()}
+        before = len(listing.items)
         _add_files([path for path in paths if path not in inner], names, listing)
+        # Some archives unpack each file into a folder with the file's real name, as `a_flair.nii/upload.nii`.
+        if names and len(own := listing.items[before:]) == 1 and not own[0].dicom and (stem := case_name(folder)):
+            listing.items[-1] = Item(own[0].files, names[:-1], stem)
         pending += [(path, (*names, _normalised(path.name)), (*above, real)) for path in inner]
+    listing.errors += [
+        Finding(file=str(item.path), message=NOT_UTF_8) for item in listing.items if not is_utf_8(item.path)
+    ]
+    listing.items = [item for item in listing.items if is_utf_8(item.path)]
     listing.items = sorted(_without_duplicates(listing), key=lambda item: (item.folders, item.stem))
     return listing
+
+
+def is_utf_8(path: Path) -> bool:
+    """Any other path cannot be stored in a record, nor given to ITK."""
+    return shown_path(str(path)) == str(path)
 
 
 def with_numbered_channels(items: Iterable[Item], labelled: Iterable[str] = ()) -> list[Item]:
@@ -117,10 +133,16 @@ def _add_files(paths: list[Path], folders: tuple[str, ...], listing: Listing) ->
 def _add_dicom(folder: Path, folders: tuple[str, ...], listing: Listing) -> None:
     from segtrial.data.formats.dicom_index import LOCALISER, MASK_KINDS, index_folder, summary
 
+    if _is_label_map(folder):
+        message = "was not used, since it joins the masks that lie beside it into one."
+        listing.unused.append(Finding(file=str(folder), message=message))
+        return
     index = index_folder(folder)
+    # A mask that is saved as a series often keeps its scan's UID.
+    is_mask = "mask" in map(folder_role, folders)
     listing.errors += map(Finding.of, index.broken)
     for key, files in index.series.items():
-        if summary(files[0]).uid and (other := listing.series.setdefault(key, folder)) != folder:
+        if not is_mask and summary(files[0]).uid and (other := listing.series.setdefault(key, folder)) != folder:
             message = f"holds a series that is also in {other}. Put its slices into one folder, or remove the copy."
             listing.errors.append(Finding(file=str(folder), message=message))
         if len(index.series) == 1:
@@ -135,6 +157,16 @@ def _add_dicom(folder: Path, folders: tuple[str, ...], listing: Listing) -> None
         else:
             what = "a localiser" if kind == LOCALISER else "DICOM, but no slice of a scan"
             listing.unused.append(Finding(file=str(path), message=f"is {what}, and was not used."))
+
+
+def _is_label_map(folder: Path) -> bool:
+    """Whether a series is called `labelled`, and lies beside both its scan and a folder of masks."""
+    if set(words(folder.name)) - {"dicom"} not in ({"labelled"}, {"labeled"}):
+        return False
+    beside = [path for path in entries(folder.parent) if path.is_dir() and path != folder]
+    others = [path for path in beside if folder_role(path.name) != "mask"]
+    is_series = [any(map(could_be_dicom, entries(path))) for path in others if "unlabel" not in path.name.lower()]
+    return len(others) < len(beside) and any(is_series)
 
 
 def _without_duplicates(listing: Listing) -> Iterator[Item]:

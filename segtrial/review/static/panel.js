@@ -3,7 +3,7 @@
 import { $, element } from "./dom.js";
 
 const when = (time) => (time ? new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" }) : "");
-const ml = (volume) => volume.toLocaleString([], { maximumFractionDigits: volume < 1 ? 2 : volume < 100 ? 1 : 0 });
+const ml = (volume) => volume.toLocaleString([], volume < 1 ? { maximumSignificantDigits: 2 } : { maximumFractionDigits: volume < 100 ? 1 : 0 });
 
 /** `record` is null if no case is open. `actions` has `restore` and `download`, which take an event's number. */
 export function showCase(record, schedule, actions) {

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from segtrial.data.cache import PreparedCase, model_spacing
-from segtrial.data.components import GAP_MM, in_one_piece, largest_cluster
+from segtrial.data.components import gap_mm, in_one_piece, largest_cluster
 from segtrial.data.geometry import Box, bounding_box
 from segtrial.data.resampling import Resampling
 
@@ -42,5 +42,5 @@ class OrganPrior:
         spacing = np.array(model_spacing(case.facts.image, self.resampling))
         low, high = points.min(axis=0), points.max(axis=0) + 1
         # What was seen may be only one end of it.
-        margin = np.maximum(GAP_MM / spacing, self.extent_mm / spacing - (high - low))
+        margin = np.maximum(gap_mm(spacing.tolist()) / spacing, self.extent_mm / spacing - (high - low))
         return tuple(map(slice, *np.clip([low - margin, high + margin], 0, shape).astype(int)))
