@@ -12,9 +12,22 @@ from segtrial.networks.runtime import tf
 def convolve(x: tf.Tensor, kernel: tf.Tensor, sliced: bool) -> tf.Tensor:
     """Convolve (batch, depth, height, width, in) with a (d, h, w, in, out) kernel of odd sides, with zero padding."""
     if kernel.shape[0] == 1:
-        slices = tf.nn.conv2d(tf.reshape(x, [-1, *x.shape[2:]]), kernel[0], 1, "SAME")
+        slices = convolve_slices(tf.reshape(x, [-1, *x.shape[2:]]), kernel[0])
         return tf.reshape(slices, [*x.shape[:-1], kernel.shape[-1]])
     return _sliced_convolution(x, kernel) if sliced else _convolution(x, kernel)
+
+
+def convolve_slices(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """The same for (batch, height, width, in) and a (h, w, in, out) kernel."""
+    x, padding = _padded_if_low(x, *kernel.shape[:2])
+    return tf.nn.conv2d(x, kernel, 1, padding)
+
+
+def _padded_if_low(x: tf.Tensor, height: int, width: int) -> tuple[tf.Tensor, str]:
+    """The input and the name of its padding. oneDNN is 40 times slower if it must pad slices lower than the kernel."""
+    if x.shape[1] >= height:
+        return x, "SAME"
+    return tf.pad(x, [[0, 0], [height // 2] * 2, [width // 2] * 2, [0, 0]]), "VALID"
 
 
 def _convolution(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
@@ -34,6 +47,7 @@ def _filter_gradient(x: tf.Tensor, dy: tf.Tensor, shape: tf.TensorShape) -> tf.T
     batch, depth = x.shape[:2]
     # With samples end to end, every range of slices is a view, which costs no copy.
     x, dy = tf.reshape(x, [-1, *x.shape[2:]]), tf.reshape(dy, [-1, *dy.shape[2:]])
+    x, padding = _padded_if_low(x, *shape[1:3])
     taps = []
     for shift in range(-(shape[0] // 2), shape[0] // 2 + 1):
         count = depth - abs(shift)
@@ -48,7 +62,7 @@ def _filter_gradient(x: tf.Tensor, dy: tf.Tensor, shape: tf.TensorShape) -> tf.T
                 filter_sizes=shape[1:],
                 out_backprop=dy[start + max(-shift, 0) : start + max(-shift, 0) + length],
                 strides=[1] * 4,
-                padding="SAME",
+                padding=padding,
             )
             for start, length in ranges
         ]

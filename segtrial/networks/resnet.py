@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from segtrial.networks.convolution import convolve_slices
 from segtrial.networks.layers import ConvBlock, Up, initialise
 from segtrial.networks.runtime import keras, tf
 from segtrial.networks.spec import BATCH_NORM_EPSILON, NetworkSpec, slices_first
@@ -32,7 +33,7 @@ class ConvNorm(keras.layers.Layer):
         factor = self.scale * tf.math.rsqrt(self.variance + BATCH_NORM_EPSILON)
         kernel, bias = (tf.cast(each, x.dtype) for each in (self.kernel * factor, self.offset - self.mean * factor))
         if self.stride == 1:
-            return tf.nn.bias_add(tf.nn.conv2d(x, kernel, 1, "SAME"), bias)
+            return tf.nn.bias_add(convolve_slices(x, kernel), bias)
         return tf.nn.bias_add(tf.nn.conv2d(_padded(x, kernel.shape[0] // 2), kernel, self.stride, "VALID"), bias)
 
 

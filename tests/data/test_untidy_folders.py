@@ -79,6 +79,8 @@ def test_names_with_serial_numbers_in_a_folder_each(data, workspace):
     assert found.dataset.channel_names == ("FLAIR", "T1")
     for case in found.labelled:
         assert case.case.label.parents[1] == case.case.images[1].parents[1]
+    for case in found.labelled:
+        case.case.label.unlink()
     scans, errors, _ = find_scans(data, 2, names=("T1", "FLAIR"))
     assert (errors, [[path.name.split(".")[4] for path in files] for files in scans.values()]) == (
         [],

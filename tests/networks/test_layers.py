@@ -24,10 +24,10 @@ def assert_same_with_gradients(ours, theirs, inputs):
         np.testing.assert_allclose(found, expected, rtol=1e-3, atol=2e-4)
 
 
-@pytest.mark.parametrize("depth", [1, 2, 5])
+@pytest.mark.parametrize(("depth", "height"), [(1, 6), (2, 6), (5, 6), (2, 2), (3, 1)])
 @pytest.mark.parametrize("size", [(3, 3, 3), (1, 3, 3), (3, 3, 1), (5, 3, 3)])
-def test_the_fast_convolution_equals_the_stock_layer(size, depth):
-    x, kernel = random(3, depth, 6, 7, 4), random(*size, 4, 5)
+def test_the_fast_convolution_equals_the_stock_layer(size, depth, height):
+    x, kernel = random(3, depth, height, 7, 4), random(*size, 4, 5)
     stock = keras.layers.Conv3D(5, size, padding="same", use_bias=False)
     stock.build(x.shape)
     assert_same_with_gradients(
