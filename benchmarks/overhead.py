@@ -44,6 +44,7 @@ def main(data: str) -> None:
         done.set()
         from segtrial.runs.folder import RunFolder
         from segtrial.training.checkpoint import read_checkpoint
+        from segtrial.training.records import spent_seconds
 
         first, *epochs = read_checkpoint(RunFolder.find(Workspace(Path(folder)), result.run_id).checkpoint)[0].epochs
     (begin, before), *_, (end, after) = marks.items()
@@ -51,7 +52,7 @@ def main(data: str) -> None:
     print(f"Dice {result.metrics['dice']:.4f} after {result.steps} steps")
     print(f"Tracking and orchestration: {(after - before + saving) / (end - begin):.1%} of {end - begin:.0f} s")
     print(f"  of which the training thread's checkpoints and logs are {saving / (end - begin):.1%}")
-    start_up = first.ended - first.metrics["epoch/seconds"] - first.metrics.get("validation/seconds", 0) - started
+    start_up = first.ended - spent_seconds(first.metrics) - first.metrics.get("validation/seconds", 0) - started
     print(f"Start-up in a new workspace: {start_up:.0f} s, of which {result.seconds['reading']:.0f} s reading the data")
 
 

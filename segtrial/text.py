@@ -45,7 +45,7 @@ def read_text(path: Path) -> str:
 
 
 def format_size(values: Iterable[float | None]) -> str:
-    """Sizes for a message: `by((96, 96, 2.5))` is '96x96x2.5'."""
+    """Sizes for a message: `format_size((96, 96, 2.5))` is '96x96x2.5'."""
     return "x".join("native" if value is None else f"{value:.6g}" for value in values)
 
 

@@ -41,7 +41,6 @@ def check(
     from segtrial.data.layouts import find_cases
     from segtrial.data.layouts.case_list import write_case_list
     from segtrial.data.organs import LabelKind, describe_kinds, label_kinds
-    from segtrial.data.pseudonyms import Pseudonyms
     from segtrial.data.splits import folds_of
     from segtrial.data.summary import CheckResult, summarise
     from segtrial.data.survey import survey_data
@@ -53,7 +52,7 @@ def check(
     try:
         space, dataset = workspace_for(data, workspace), find_cases(Path(data), reading, labels=labels)
         if case_list:
-            write_case_list(dataset, path := Path(case_list).expanduser().resolve(), Pseudonyms.of(space))
+            write_case_list(dataset, path := Path(case_list).expanduser().resolve())
             notes.append(f"Wrote {path}. Correct it, and give it in place of the folder.")
         with show_progress("Checking") as update:
             survey = survey_data(dataset, space, update)

@@ -74,11 +74,18 @@ class Canvas:
     def is_grid_of(self, file: Volume) -> bool:
         return math.prod(file.grid.shape) == math.prod(self.grid.shape) and self.fit(file.grids) is not None
 
+    def trusts(self, file: Volume) -> bool:
+        """Whether a file's header may place it in a part of this grid. A placeholder can fit there by chance."""
+        return self.is_placeholder or not file.is_placeholder
+
     def locate_mask(self, file: Volume) -> tuple[Grid, str]:
         """Where a mask's voxels lie, and what to tell the user if that is not simply on this grid."""
         if grid := self.snapped(file.grids):
             is_part = math.prod(grid.shape) < math.prod(self.grid.shape)
-            return grid, "covers only a part of its scan. The rest was taken as background." if is_part else ""
+            if not is_part:
+                return grid, ""
+            if self.trusts(file):
+                return grid, "covers only a part of its scan. The rest was taken as background."
         if self.is_strict:
             raise self.refusal(file.grid, file.source, "Save it on the scan's own grid.")
         if sorted(file.grid.shape) == sorted(self.grid.shape) and not self._is_in_stored_order(file):
@@ -96,7 +103,8 @@ class Canvas:
             note = "has a header that states no real position. It has its scan's size, and was read on that grid."
             return self.grid.turned_back(self.orientation), f"{note} Check that it is not mirrored."
         is_same_size = sorted(file.grid.shape) == sorted(self.grid.shape)
-        if (self.is_placeholder and is_same_size) or (file.is_placeholder and not self._spans(file.grid)):
+        lost_place = is_same_size and (self.is_placeholder or self._differs_by_lost_origin(file.grid))
+        if lost_place or (file.is_placeholder and not self._spans(file.grid)):
             remedy = "One of the headers states no real position. Give both the geometry that they were made with."
             raise self.refusal(file.grid, file.source, remedy)
         frames = {series.frame_of_reference for series in (self.series, file.series) if series} - {""}
@@ -119,6 +127,11 @@ class Canvas:
 
     def _is_in_stored_order(self, file: Volume) -> bool:
         return file.is_placeholder and file.grid.shape == self.grid.turned_back(self.orientation).shape
+
+    def _differs_by_lost_origin(self, grid: Grid) -> bool:
+        ours = self.grid.turned_back(self.orientation)
+        has_same_voxels = np.allclose(ours.spacing, grid.spacing, rtol=1e-3)
+        return has_same_voxels and bool(ours.affine[:3, 3].any()) != bool(grid.affine[:3, 3].any())
 
     def _spans(self, grid: Grid) -> bool:
         """Whether another grid covers the same space, to within a voxel."""

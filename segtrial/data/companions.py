@@ -1,12 +1,15 @@
-"""Find the files that show a labelled patient again on the same grid, such as another sequence or a dose.
+"""Find the files that show a labelled patient again, such as another sequence or a dose.
 
 As unlabelled cases, they would teach the network a contrast that it never has to segment.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 from segtrial.data.canvas import Canvas
 from segtrial.data.cases import case_name
+from segtrial.data.channels import sequence_of
 from segtrial.data.facts import CaseFacts
 from segtrial.data.findings import Finding
 from segtrial.data.formats import series_summary
@@ -23,17 +26,21 @@ def companions(cases: Sequence[CaseFacts]) -> dict[str, Finding]:
     usual = set(map(_kind, labelled))
     # The name of a DICOM series tells nothing.
     others = [case for case in unlabelled if _frame_of_reference(case) or _kind(case) not in usual]
-    owners = {sign: case for case in labelled if others for sign in _signs(case, folder_for_each, is_labelled=True)}
+    owners = defaultdict(list)
+    for case in labelled if others else ():
+        for sign in _signs(case, folder_for_each, is_labelled=True):
+            owners[sign].append(case)
     found = {
-        case.name: owners[sign]
+        case.name: owner
         for case in others
         for sign in _signs(case, folder_for_each, is_labelled=False)
-        if sign in owners and _is_same_grid(case, owners[sign])
+        for owner in owners[sign]
+        if _is_further_image(case, owner)
     }
     kinds = {_kind(case): found[case.name] for case in others if case.name in found and not _frame_of_reference(case)}
     found |= {case.name: kinds[_kind(case)] for case in others if case.name not in found and _kind(case) in kinds}
     message = (
-        "is a further image of a patient, like that on the grid of {}, and was left out. "
+        "is a further image of a patient, like that beside {}, and was left out. "
         "To use it as a channel or as a case, name it in a case list."
     )
     return {
@@ -45,17 +52,23 @@ def companions(cases: Sequence[CaseFacts]) -> dict[str, Finding]:
 
 def _signs(case: CaseFacts, folder_for_each: bool, is_labelled: bool) -> list[tuple]:
     """Whatever a labelled case shares with a further image of its patient."""
-    shape, subject, folder, own = case.image.shape, case.case.subject, case.case.images[0].parent, _words(case)
+    subject, folder, own = case.case.subject, case.case.images[0].parent, _words(case)
     if frame := _frame_of_reference(case):
-        return [(shape, subject, frame)]
+        return [(subject, frame)]
     # `case7_adc` starts with `case7`, which is all of `case7_t2` up to its last number.
     numbered = max((place + 1 for place, word in enumerate(own) if word.isdecimal()), default=len(own))
     lengths = [0] if folder_for_each else [numbered] if is_labelled else range(1, len(own) + 1)
-    return [*([(shape, subject)] if subject else []), *((shape, folder, own[:length]) for length in lengths)]
+    return [*([(subject,)] if subject else []), *((folder, own[:length]) for length in lengths)]
 
 
-def _is_same_grid(case: CaseFacts, owner: CaseFacts) -> bool:
-    return Canvas(owner.case.images[0], owner.image.grid).fit([case.image.grid]) is not None
+def _is_further_image(case: CaseFacts, owner: CaseFacts) -> bool:
+    """On another grid, a file with the same signs may be another person's scan. So its tags or name must say more."""
+    if case.image.shape == owner.image.shape and Canvas(Path(), owner.image.grid).fit([case.image.grid]):
+        return True
+    if _frame_of_reference(case):
+        return case.case.subject is not None
+    own, labelled = (sequence_of(" ".join(_words(each))) for each in (case, owner))
+    return own not in (None, labelled)
 
 
 def _frame_of_reference(case: CaseFacts) -> str:

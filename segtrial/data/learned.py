@@ -4,6 +4,7 @@ A model's `trained_on` holds only hashes of voxels, since a model may be given t
 name or subject stays in the workspace, in a roster that `trained_on` refers to.
 """
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,8 @@ from segtrial.data.folds import subject_groups
 from segtrial.data.pseudonyms import Pseudonyms
 from segtrial.storage.records import Stored, digest
 from segtrial.storage.workspace import Workspace
+
+logger = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=Any)
 _CONTENT = "content:"
@@ -72,10 +75,10 @@ def is_record_of(cases: Sequence[CaseFacts], trained_on: Sequence[str], workspac
 
 def leakage_doubts(trained_on: Sequence[str], workspace: Workspace) -> list[str]:
     """A warning if `unseen` cannot be sure for this model."""
-    if not trained_on:
-        return ["This model does not say what it learned from. It may have seen these cases."]
-    if all(path.exists() for path in _rosters(trained_on, workspace)):
+    if trained_on and all(path.exists() for path in _rosters(trained_on, workspace)):
         return []
+    if all(map(_ROSTER.fullmatch, trained_on)):
+        return ["This model does not say what it learned from. It may have seen these cases."]
     return [
         "Only the workspace that trained this model knows its patients. Here they are recognised only by training "
         "scans that lie in this data, so it may have seen other scans of these patients."
@@ -93,8 +96,13 @@ def without_ids(model: Model, workspace: Workspace) -> Model:
     if workspace.marker.exists():
         pseudonyms = Pseudonyms.of(workspace)
         kept.add(_keep_roster(model.content(), _marks_of(plain, workspace, pseudonyms), workspace))
-        for path in (*workspace.splits.glob("*.json"), *workspace.cache.glob("surveys/*.json")):
+        for path in (*workspace.splits.glob("*.json"), *workspace.cache.glob("facts/*.json")):
             kept |= {_CONTENT + each for each in re.findall(r"voxels\W+(\w{20})", path.read_text()) if each in plain}
+    if all(map(_ROSTER.fullmatch, kept)):
+        logger.warning(
+            "This workspace knows none of the older model's training scans, so others cannot leave them out of its "
+            "scores. Run `segtrial check` on its training data here, and export it again."
+        )
     return replace(model, card=model.card.model_copy(update={"trained_on": tuple(sorted(kept))}))
 
 
@@ -121,12 +129,15 @@ def _marks_of(trained_on: Iterable[str], workspace: Workspace, pseudonyms: Pseud
 
 
 def _rosters(trained_on: Iterable[str], workspace: Workspace) -> list[Path]:
-    return [workspace.subjects / f"{found[1]}.json" for entry in trained_on if (found := _ROSTER.fullmatch(entry))]
+    """A roster is of no use without the secret that it was made with, so each secret has a folder of its own."""
+    folder = workspace.subjects / Pseudonyms.of(workspace).fingerprint
+    return [folder / f"{found[1]}.json" for entry in trained_on if (found := _ROSTER.fullmatch(entry))]
 
 
-def _keep_roster(name: str, marks: set[str], workspace: Workspace) -> str:
+def _keep_roster(content: str, marks: set[str], workspace: Workspace) -> str:
     """Returns the entry that refers to it. The same scans may have been learned from under other names before."""
-    [path] = _rosters([entry := f"roster:{name}"], workspace)
+    # Another workspace may know the same scans under other ids, and must not take its roster for this one.
+    [path] = _rosters([entry := f"roster:{digest(content, Pseudonyms.of(workspace).fingerprint)}"], workspace)
     with workspace.lock("subjects"):
         earlier = Roster.read(path).marks if path.exists() else ()
         Roster(marks=tuple(sorted(marks.union(earlier)))).write(path)

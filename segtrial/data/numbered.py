@@ -1,6 +1,8 @@
 """Recognise masks that number their lesions 1, 2, 3, where the same number means nothing from scan to scan."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -9,7 +11,9 @@ from segtrial.data.components import pieces_of
 from segtrial.data.facts import CaseFacts, cached_mask
 from segtrial.data.findings import Finding
 from segtrial.data.geometry import bounding_box
-from segtrial.data.organs import difference, occurrences
+from segtrial.data.labels import LabelEncoding
+from segtrial.data.layers import holds
+from segtrial.data.organs import difference, is_lesion_name, occurrences
 from segtrial.data.undrawn import labels_of
 from segtrial.storage.workspace import Workspace
 
@@ -20,36 +24,62 @@ _ALIKE_VOLUME = 4.0
 
 def numbered_lesions(cases: Sequence[CaseFacts], dataset: Dataset, workspace: Workspace) -> Iterator[Finding]:
     """An error with the setting for each reading, unless the data or a setting says what the values are."""
-    if dataset.label_names or dataset.chosen_labels or dataset.organs is not None:
+    if dataset.chosen_labels or dataset.organs is not None:
         return
-    held = {
-        case.name: sorted(case.mask.counts)
-        for case in cases
-        if case.mask and case.mask.counts and not case.mask.partial
-    }
-    counted = [values == list(range(1, len(values) + 1)) for values in held.values()]
-    if len(held) < _LEAST_MASKS or np.mean(counted) < _MOSTLY or len({len(values) for values in held.values()}) < 2:
+    whole = [(case, case.mask.counts) for case in cases if case.mask and not case.mask.partial]
+    values = _may_be_numbers({value for _, counts in whole for value in counts}, dataset.label_names)
+    held = {case.name: own for case, counts in whole if (own := [value for value in values if value in counts])}
+    if not are_counted(list(held.values()), values):
         return
     several = [case for case in cases if held.get(case.name, [])[1:]]
-    if np.mean([_pieces(case, workspace) == len(held[case.name]) for case in several[:_MOST_INSPECTED]]) < _MOSTLY:
+    inspected = several[:_MOST_INSPECTED]
+    if np.mean([_pieces(case, values, workspace) == len(held[case.name]) for case in inspected]) < _MOSTLY:
         return
-    found = occurrences(cases, labels_of(cases, dataset), workspace)
-    # An organ stays in its place, and is larger than a lesion beside it.
-    if len(found.get(1, ())) < _LEAST_MASKS or not difference(found[1], named=False):
-        return
-    volumes = [np.median([each.volume_ml for each in own]) for own in found.values()]
-    if len(found) > 2 or max(volumes) < _ALIKE_VOLUME * min(volumes):
-        apart = ", ".join(
-            f"{name}: [{value}]" for name, value in zip(("first", "second", "third"), found, strict=False)
-        )
-        yield Finding(
-            file=str(several[0].case.label),
-            message=f"seems to number its lesions, as the other masks do. If all are of one kind, set "
-            f"labels={{lesion: {list(found)}}}. If each value is a kind of its own, name them all, as in "
-            f"labels={{{apart}}}.",
-        )
+    if sum(map(len, held.values())) == len(values) or _are_alike(cases, dataset, values, workspace):
+        yield numbering_error(str(several[0].case.label), values)
 
 
-def _pieces(case: CaseFacts, workspace: Workspace) -> int:
-    values = cached_mask(case, workspace).values
-    return int(pieces_of(values[bounding_box(values)] > 0).max())
+def are_counted(held: Sequence[Sequence[int]], values: Sequence[int]) -> bool:
+    """Whether masks that hold these sorted values count through all `values`, each anew or one after the other."""
+    if len(held) < _LEAST_MASKS or len(set(map(len, held))) < 2:
+        return False
+    return sum(map(len, held)) == len(values) or bool(np.mean([own == values[: len(own)] for own in held]) >= _MOSTLY)
+
+
+def numbering_error(file: str, values: Sequence[int]) -> Finding:
+    apart = ", ".join(f"{name}: [{value}]" for name, value in zip(("first", "second", "third"), values, strict=False))
+    return Finding(
+        file=file,
+        message=f"seems to number its lesions, as the other masks do. If all are of one kind, set "
+        f"labels={{lesion: {list(values)}}}. If each value is a kind of its own, name them all, as in "
+        f"labels={{{apart}}}.",
+    )
+
+
+def _may_be_numbers(values: set[int], names: Mapping[int, str] | None) -> list[int]:
+    """All values if they have no names. Otherwise those of lesions whose names differ in a last number, as `GTV-2`."""
+    if not names:
+        return sorted(values)
+    families = defaultdict(list)
+    for value in values & names.keys():
+        found = re.fullmatch(r"(.*?)[\W_]*(\d+)", names[value].casefold())
+        # Ribs and vertebrae have numbers too, and those mean the same in every scan.
+        if found and (is_lesion_name(found[1]) or found[1] == "segment"):
+            families[found[1]].append((int(found[2]), value))
+    largest = sorted(families.values(), key=len)[-1] if families else []
+    return [value for _, value in sorted(largest)]
+
+
+def _are_alike(cases: Sequence[CaseFacts], dataset: Dataset, values: Sequence[int], workspace: Workspace) -> bool:
+    """An organ stays in its place, and is larger than a lesion beside it."""
+    labels = LabelEncoding(tuple(label for label in labels_of(cases, dataset) if label.value in values))
+    found = occurrences(cases, labels, workspace)
+    if len(found[values[0]]) < _LEAST_MASKS or not difference(found[values[0]], named=False):
+        return False
+    volumes = [np.median([each.volume_ml for each in own]) for own in found.values() if own]
+    return len(found) > 2 or max(volumes) < _ALIKE_VOLUME * min(volumes)
+
+
+def _pieces(case: CaseFacts, values: Sequence[int], workspace: Workspace) -> int:
+    inside = holds(cached_mask(case, workspace).layers, values)
+    return int(pieces_of(inside[bounding_box(inside)]).max())

@@ -145,10 +145,9 @@ def occurrences(cases: Sequence[CaseFacts], labels: LabelEncoding, workspace: Wo
 
 def judge(value: int, name: str, found: Sequence[Occurrence], absent: int, masks: int) -> LabelKind:
     """Decide on a label that `absent` of `masks` whole masks lack, from its measurements in the others."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W\d_]+", " ", name).lower()
-    if _LESION_WORDS.search(words):
+    if is_lesion_name(name):
         return _kind(value, name, False, "its name is that of a lesion")
-    own_words = set(words.split()) - _QUALIFIERS
+    own_words = set(_words(name).split()) - _QUALIFIERS
     named = bool(own_words) and all(map(_ORGAN_WORD.fullmatch, own_words))
     if not found:
         return _kind(value, name, False, "no mask holds it")
@@ -165,6 +164,14 @@ def judge(value: int, name: str, found: Sequence[Occurrence], absent: int, masks
     if feature := difference(found, named):
         return _kind(value, name, False, f"its {feature} differs widely between the masks")
     return _kind(value, name, True, "it is in every mask, in one piece, and alike in size and place")
+
+
+def is_lesion_name(name: str) -> bool:
+    return bool(_LESION_WORDS.search(_words(name)))
+
+
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W\d_]+", " ", name).lower()
 
 
 def with_predictions(kind: LabelKind, drawn: Sequence[Occurrence], predicted: Sequence[Occurrence | None]) -> LabelKind:

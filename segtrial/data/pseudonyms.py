@@ -31,6 +31,10 @@ class Pseudonyms:
                 Secret(value=secrets.token_hex()).write(path)
         return cls(Secret.read(path).value)
 
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.secret)
+
     def of_hash(self, plain_hash: str) -> str:
         return "person-" + hmac.digest(self.secret.encode(), plain_hash.encode(), "sha256").hex()[:20]
 

@@ -43,6 +43,7 @@ def read_segments(case: Case, canvas: Canvas) -> tuple[np.ndarray, tuple[Finding
     for value, others in within.items():
         for layer in each_layer(mask):
             layer[others & (layer == value)] = 0
+    mask = tidied(mask) if within else mask
     return tidied(mask, value_counts(mask)) if mask.ndim == 4 else mask, tuple(dict.fromkeys(warnings))
 
 
@@ -147,7 +148,15 @@ def _own_segments(case: Case, warnings: list[Finding]) -> tuple[Segment, ...] | 
     for each in given:
         inner = _named_in(each.file, scan, warnings)
         found += [own for own in inner if name_key(own.name) == name_key(each.name)] or inner or [each]
-    return tuple(dict.fromkeys(found))
+    # Where a SEG and an RTSTRUCT have the same structure, the SEG's counts.
+    kinds = {file: DICOM.module.summary(file).kind for file in {each.file for each in found} if _is_dicom_file(file)}
+    in_seg = {name_key(each.name) for each in found if kinds.get(each.file) == "SEG"}
+    twice = [each for each in found if kinds.get(each.file) == "RTSTRUCT" and name_key(each.name) in in_seg]
+    return tuple(each for each in dict.fromkeys(found) if each not in twice)
+
+
+def _is_dicom_file(path: Path) -> bool:
+    return path.is_file() and format_of(path) is DICOM
 
 
 def _named_in(path: Path, scan: Path | None, warnings: list[Finding]) -> list[Segment]:
@@ -206,20 +215,6 @@ def _numbered(
         return values | dict(zip(rest, stated, strict=True))
     taken = set(declared) if from_index or values else set()
     return values | dict(zip(rest, (value for value in itertools.count(1) if value not in taken), strict=False))
-
-
-def absent_segments(dataset: Dataset) -> Iterator[Finding]:
-    """Warn of the references that lack a segment which others have."""
-    named, names = [case for case in dataset.cases if case.segments is not None], dataset.label_names or {}
-    used = {each.value for case in named for each in case.segments or ()}
-    used &= {value for value, name in names.items() if name_key(name) != IGNORE}
-    for case in named:
-        if not case.drawn_as_listed and (lacking := sorted(used - {each.value for each in case.segments or ()})):
-            message = (
-                f"has no segment {quoted(names[value] for value in lacking)}, which so counts as absent from the "
-                "scan. If it is just not drawn, name the labels that are in a case list's column `drawn`."
-            )
-            yield Finding(file=str(case.label), message=message)
 
 
 def _pieces(

@@ -1,12 +1,12 @@
 """Decide whether a label that a mask lacks is absent from the scan, or was never drawn."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from segtrial.data.cases import Dataset
+from segtrial.data.cases import Case, Dataset
 from segtrial.data.facts import CaseFacts, case_facts, volume_ml
 from segtrial.data.findings import Finding
 from segtrial.data.labels import Label, LabelEncoding
-from segtrial.data.organs import judge, label_kinds, occurrences, organ_values
+from segtrial.data.organs import Occurrence, judge, label_kinds, occurrences, organ_values
 from segtrial.errors import FileError
 from segtrial.storage.workspace import Workspace
 from segtrial.text import quoted
@@ -24,7 +24,7 @@ def with_undrawn_labels(
     """
     labels = labels_of(cases, dataset)
     unlisted = [case for case in cases if case.mask and not case.case.drawn_as_listed]
-    lacking = {case.name: _without_segment(case, labels) for case in unlisted}
+    lacking = {case.name: without_segment(case.case, labels) for case in unlisted}
     expected = _expected({label for own in lacking.values() for label in own}, cases, dataset, workspace)
     empty = {case.name for case in unlisted if _is_blank(case)}
     if empty and not _has_organ(cases, labels, dataset, workspace):
@@ -33,13 +33,9 @@ def with_undrawn_labels(
     for case in cases:
         missing = lacking.get(case.name, [])
         organs, added = [label for label in missing if label in expected], _added_since(case, labels)
-        messages = []
+        messages = list(segment_messages(missing, expected))
         if case.name in empty:
-            messages.append(f"is empty where other masks hold an organ, so its scan counts as unlabelled. {_IF_ABSENT}")
-        elif organs:
-            messages.append(f"has no segment {_names(organs)}, which counts as not drawn. {_IF_ABSENT}")
-        if lesions := [label for label in missing if label not in expected]:
-            messages.append(f"has no segment {_names(lesions)}, which is treated as a lesion and so counts as absent.")
+            messages = [f"is empty where other masks hold an organ, so its scan counts as unlabelled. {_IF_ABSENT}"]
         if added:
             messages.append(f"was corrected before {_names(added)} became a label, so that counts as not drawn in it.")
         warnings += [Finding(file=str(case.case.label), message=message) for message in messages]
@@ -55,11 +51,11 @@ def labels_of(cases: Sequence[CaseFacts], dataset: Dataset) -> LabelEncoding:
     return LabelEncoding(tuple(Label(name=name, values=values) for name, values in chosen))
 
 
-def _without_segment(case: CaseFacts, labels: LabelEncoding) -> list[Label]:
-    if case.case.segments is None:
+def without_segment(case: Case, labels: Iterable[Label]) -> list[Label]:
+    if case.segments is None:
         return []
     # A segment that is there but empty says that someone looked.
-    own = {segment.value for segment in case.case.segments}
+    own = {segment.value for segment in case.segments}
     return [label for label in labels if own.isdisjoint(label.values)]
 
 
@@ -68,9 +64,21 @@ def _expected(labels: set[Label], cases: Sequence[CaseFacts], dataset: Dataset, 
     if dataset.organs is not None:
         return {label for label in labels if label.value in dataset.organs}
     found = occurrences(cases, LabelEncoding(tuple(labels)), workspace)
-    kinds = {each: judge(each.value, each.name, found[each.value], 0, len(found[each.value])) for each in labels}
+    return {label for label in labels if is_expected(label, found[label.value])}
+
+
+def is_expected(label: Label, found: Sequence[Occurrence]) -> bool:
+    kind = judge(label.value, label.name, found, 0, len(found))
     # To call a label unknown teaches nothing false, whichever kind it is.
-    return {label for label, kind in kinds.items() if kind.kind == "organ" or kind.undecided}
+    return kind.kind == "organ" or kind.undecided
+
+
+def segment_messages(missing: Sequence[Label], expected: Collection[Label]) -> Iterator[str]:
+    """What becomes of the labels for which a mask has no segment."""
+    if organs := [label for label in missing if label in expected]:
+        yield f"has no segment {_names(organs)}, which counts as not drawn. {_IF_ABSENT}"
+    if lesions := [label for label in missing if label not in expected]:
+        yield f"has no segment {_names(lesions)}, which is treated as a lesion and so counts as absent."
 
 
 def _is_blank(case: CaseFacts) -> bool:

@@ -14,7 +14,9 @@ from segtrial.errors import FileError
 def canvas_for(mask: Case, reference: Case) -> Canvas:
     """The reference's own grid, unless that is only a part of the prediction's, or says nothing of its place."""
     cases = (reference, mask)
-    canvases = [canvas for case in cases if (canvas := _own_canvas(case))]
+    (theirs, is_blank), (ours, _) = map(_own_canvas, cases)
+    # A mask with nothing in it needs no place, and often has none.
+    canvases = [ours] if ours and is_blank else [canvas for canvas in (theirs, ours) if canvas]
     if not canvases and reference.images:
         return canvas_of(read_volume(reference.images[0]))
     if not canvases:
@@ -32,18 +34,21 @@ def canvas_for(mask: Case, reference: Case) -> Canvas:
     is_crop = math.prod(first.grid.shape) < math.prod(last.grid.shape) and (
         last.fit([first.grid]) or reference.segments is not None
     )
-    return last if is_crop or (first.is_placeholder and not last.is_placeholder) else first
+    is_same_size = sorted(first.grid.shape) == sorted(last.grid.shape)
+    return last if is_crop or (is_same_size and first.is_placeholder and not last.is_placeholder) else first
 
 
-def _own_canvas(case: Case) -> Canvas | None:
+def _own_canvas(case: Case) -> tuple[Canvas | None, bool]:
+    """The grid of a mask's file, and whether that is known to hold nothing."""
     assert case.label is not None
     if not case.segments or case.segments[0].whole_file:
-        return canvas_of(read_volume(case.segments[0].file if case.segments else case.label))
-    files = dict.fromkeys(each.file for each in case.segments)
-    if not (grids := [grid for file in files if (grid := segments_module(file).own_grid(file))]):
-        return None
+        file = read_volume(case.segments[0].file if case.segments else case.label)
+        return canvas_of(file), not case.segments and not file.voxels.any()
+    paths = dict.fromkeys(each.file for each in case.segments)
+    if not (grids := [grid for path in paths if (grid := segments_module(path).own_grid(path))]):
+        return None, False
     grid = functools.reduce(Grid.around, grids)
-    return Canvas(case.label, grid.turned(grid.orientation()))
+    return Canvas(case.label, grid.turned(grid.orientation())), False
 
 
 def _contours_extent(case: Case) -> Grid | None:

@@ -12,18 +12,16 @@ from segtrial.data.cases import Case, Dataset
 from segtrial.data.findings import Finding, summed
 from segtrial.data.geometry import Grid
 from segtrial.data.labels import Label, LabelEncoding, Region
-from segtrial.data.layers import holds
 from segtrial.data.layouts.index import Index, read_index
 from segtrial.data.layouts.masks_only import pair_masks
 from segtrial.data.layouts.subjects import with_subjects
 from segtrial.data.masks import Mask, is_untouched_prediction, read_case_mask
-from segtrial.data.organs import Occurrence, judge, organ_values
-from segtrial.data.partial import completed
 from segtrial.data.scans import value_counts
 from segtrial.errors import FileError, InputError
 from segtrial.evaluation.common_grid import canvas_for
 from segtrial.evaluation.lesions import lesion_numbers
 from segtrial.evaluation.metrics import tolerance_for
+from segtrial.evaluation.references import References
 from segtrial.evaluation.scores import CaseScore, Scores, score_case
 from segtrial.evaluation.suspicions import partial_notes
 from segtrial.settings import Reading
@@ -55,7 +53,7 @@ def score_folders(
     tolerance = _usual_tolerance(pairs) if tolerance_mm is None else tolerance_mm
     seen: set[int] = set()
     predicted: set[int] = set()
-    evidence = _OrganEvidence(chosen)
+    evidence = References(chosen, reading.organs)
 
     def score(pair: tuple[Case, Case]) -> list[CaseScore]:
         try:
@@ -72,13 +70,14 @@ def score_folders(
         ours, theirs = (chosen.relabelled(each) if chosen else each for each in (mask.layers, reference.layers))
         predicted.update(own := value_counts(ours))
         seen.update(values := sorted(own | value_counts(theirs)))
-        if reading.organs is None:
-            evidence.add(pair[1], theirs, reference.known, grid.spacing)
+        evidence.add(pair[1], theirs, reference.known, grid.spacing)
         scored = regions or [Region(name="", values=(value,), number=value) for value in values]
-        drawn = [region for region in scored if _is_drawn(region, chosen, pair[1])]
-        return score_case(pair[1].name, ours, theirs, drawn, grid.spacing, tolerance, reference.known)
+        return score_case(pair[1].name, ours, theirs, scored, grid.spacing, tolerance, reference.known)
 
     rows = [row for each in map_scans(score, pairs, progress) for row in each]
+    spelled = {**(known or {}), **(found.label_names or {})}
+    names = {value: spelled.get(value, f"label {value}") for value in sorted(seen)} | chosen.names
+    errors += () if spelled.keys() >= seen else evidence.numbered_lesions(names, predicted)
     if errors:
         raise InputError("\n  ".join(["These masks cannot be scored:", *map(str, summed(sorted(errors, key=str), 5))]))
     if unpredicted := sorted(seen - predicted):
@@ -87,8 +86,7 @@ def score_folders(
             "If the model merges or leaves out labels, give its `labels` setting."
         )
         warnings.append(Finding(file=str(predictions), message=message))
-    spelled = {**(known or {}), **(found.label_names or {})}
-    names = {value: spelled.get(value, f"label {value}") for value in sorted(seen)} | chosen.names
+    warnings += evidence.find_undrawn(names)
     for note in found.notes:
         logger.info("%s", note)
     listed = regions or [Region(name=name, values=(value,), number=value) for value, name in names.items()]
@@ -96,9 +94,13 @@ def score_folders(
     if unknown := sorted(set(reading.organs or ()) - named):
         raise InputError(f"organs names {unknown}, but the labels' values are {sorted(named)}.")
     subjects = _subjects([reference for _, reference in pairs], found, reading)
+    undrawn = {
+        region.number: {case.name for _, case in pairs if not evidence.is_drawn(region, case)} for region in listed
+    }
+    rows = [row for row in rows if row.case not in undrawn[row.label]]
     scores = Scores(
-        undrawn={region.number: sum(not _is_drawn(region, chosen, case) for _, case in pairs) for region in listed},
-        lesion_labels=lesion_numbers(listed, evidence.organs(names) if reading.organs is None else reading.organs),
+        undrawn={number: len(cases) for number, cases in undrawn.items()},
+        lesion_labels=lesion_numbers(listed, evidence.organs(names)),
         cases=tuple(row.model_copy(update={"subject": subjects[row.case]}) for row in rows),
         label_names={region.number: region.name for region in regions} or names,
         scored_cases=tuple(reference.name for _, reference in pairs),
@@ -109,29 +111,6 @@ def score_folders(
     return scores.model_copy(update={"warnings": notes}), tolerance
 
 
-class _OrganEvidence:
-    """What the references show of each label. It is gathered while they are scored, so that none is read twice."""
-
-    def __init__(self, chosen: LabelEncoding) -> None:
-        self.chosen = chosen
-        self.masks: list[tuple[Case, bool, dict[int, Occurrence | None]]] = []
-        """Each reference, whether all its voxels are known, and the labels that it holds."""
-
-    def add(self, case: Case, mask: np.ndarray, known: np.ndarray | None, spacing_mm: Sequence[float]) -> None:
-        filled = completed(mask, known, spacing_mm)
-        held = {value: Occurrence.of(holds(filled, [value]), spacing_mm) for value in value_counts(mask)}
-        self.masks.append((case, known is None, held))
-
-    def organs(self, names: Mapping[int, str]) -> tuple[int, ...]:
-        kinds = []
-        for value, name in names.items():
-            region = Region(name=name, values=(value,), number=value)
-            found = [occurrence for *_, held in self.masks if (occurrence := held.get(value))]
-            whole = [held for case, known, held in self.masks if known and _is_drawn(region, self.chosen, case)]
-            kinds.append(judge(value, name, found, sum(value not in held for held in whole), len(whole)))
-        return organ_values(kinds)
-
-
 def _subjects(references: Sequence[Case], data: Dataset, reading: Reading) -> dict[str, str]:
     """For each reference's name, that of the first one of its subject."""
     cases = tuple(case if case.images else case.model_copy(update={"images": (case.label,)}) for case in references)
@@ -140,11 +119,6 @@ def _subjects(references: Sequence[Case], data: Dataset, reading: Reading) -> di
         dict[str, str](),
     )
     return {case.name: first.setdefault(case.subject, case.name) if case.subject else case.name for case in cases}
-
-
-def _is_drawn(region: Region, chosen: LabelEncoding, reference: Case) -> bool:
-    merged = {value for label in chosen if label.value in region.values for value in label.values}
-    return reference.drawn is None or {*region.values, *merged} <= set(reference.drawn)
 
 
 def _usual_tolerance(pairs: Sequence[tuple[Case, Case]]) -> float:

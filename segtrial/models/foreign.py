@@ -16,12 +16,12 @@ from segtrial.data.resampling import Resampling
 from segtrial.errors import FileError
 from segtrial.models.card import ModelCard, Stage
 from segtrial.models.predictors import Predictor, in_smaller_batches
-from segtrial.models.runtimes import Runtime, file_hash, open_runtime, require_window
+from segtrial.models.runtimes import Runtime, open_runtime, require_window
 from segtrial.planning.plan import Plan
 from segtrial.settings import Window
 from segtrial.settings.files import read_yaml, validated
 from segtrial.settings.types import Frozen, LabelValues, Name, Size, Spacing
-from segtrial.storage.records import digest
+from segtrial.storage.records import digest, file_hash
 from segtrial.text import format_size
 
 _DIRECTIONS = ("RL", "AP", "SI")

@@ -11,8 +11,9 @@ import numpy as np
 from segtrial.errors import FileError
 from segtrial.models.card import ModelCard
 from segtrial.models.predictors import Predictor, in_smaller_batches
-from segtrial.models.runtimes import Runtime, file_hash, require_window
+from segtrial.models.runtimes import Runtime, require_window
 from segtrial.settings import Window
+from segtrial.storage.records import file_hash
 
 CARD_KEY = "segtrial"
 """The key in the file's metadata under which it holds what model.json does."""

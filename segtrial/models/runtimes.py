@@ -1,7 +1,6 @@
 """Open a `.keras` or `.onnx` file without running any code from it. Only the runtime that it needs is imported."""
 
 import functools
-import hashlib
 import io
 import logging
 import re
@@ -63,11 +62,6 @@ def require_window(path: Path, window: Window, fixed_roi: tuple[int, ...] | None
         raise FileError(path, f"takes only windows of {format_size(fixed_roi)}. Leave --roi out.")
     if window.half_precision:
         raise FileError(path, "runs in the precision that it was saved in. Leave window.half_precision off.")
-
-
-def file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _keras(path: Path) -> Runtime:

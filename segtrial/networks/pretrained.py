@@ -1,6 +1,5 @@
 """The pretrained weights of the ResNet-18 encoder. This module needs no TensorFlow."""
 
-import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from safetensors.numpy import load_file
 
 from segtrial.errors import FileError, InputError
 from segtrial.networks.spec import Pretrained
+from segtrial.storage.records import file_hash
 
 REPOSITORY, REVISION = "timm/resnet18.tv_in1k", "bbd144b3e5565108aad885f145491d11bc6ce807"
 _FILE, _LICENCE = "model.safetensors", "BSD-3-Clause"
@@ -23,7 +23,7 @@ def find_pretrained(file: str | None) -> Pretrained:
     """Describe the weights in `file`, or else those on the hub, which are downloaded once."""
     path = Path(file).expanduser().absolute() if file else _downloaded()
     _encoder_weights(path, channels=1)
-    sha256 = _sha256(path)
+    sha256 = file_hash(path)
     return Pretrained(
         source=str(path) if file else _HUB, sha256=sha256, licence=_LICENCE if sha256 == _SHA256 else None
     )
@@ -33,7 +33,7 @@ def encoder_weights(pretrained: Pretrained, channels: int) -> dict[str, np.ndarr
     """The weights under the names that `ResNet18` gives them, for images with this many channels."""
     path = _downloaded() if pretrained.source == _HUB else Path(pretrained.source)
     weights = _encoder_weights(path, channels)
-    if _sha256(path) != pretrained.sha256:
+    if file_hash(path) != pretrained.sha256:
         raise FileError(path, "has changed since this run was planned. Restore it, or start a new run.")
     return weights
 
@@ -82,8 +82,3 @@ def _layers() -> Iterator[tuple[str, str, str, tuple[int, ...]]]:
             yield f"{ours}/second", f"{theirs}.conv2", f"{theirs}.bn2", (width, width, 3, 3)
             if not index and inputs != width:
                 yield f"{ours}/shortcut", f"{theirs}.downsample.0", f"{theirs}.downsample.1", (width, inputs, 1, 1)
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,4 +1,4 @@
-"""The method that suits a data set and a budget. docs/methods.md has the measurements behind the rule."""
+"""The method that suits a data set and a budget."""
 
 from segtrial.data.splits import Split
 from segtrial.planning.budget import SHORT_MINUTES, SHORT_STEPS, Budget

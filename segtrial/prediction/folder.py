@@ -6,7 +6,6 @@ replaces it.
 """
 
 import filecmp
-import hashlib
 import logging
 import shutil
 import tempfile
@@ -20,7 +19,7 @@ from segtrial.data.formats import DICOM, files_of, format_by_name
 from segtrial.errors import FileError
 from segtrial.prediction.records import CaseReview, Schedule, stamp_of_files
 from segtrial.prediction.saved_masks import saved_mark, saving
-from segtrial.storage.records import DamagedRecord, atomic_write, digest
+from segtrial.storage.records import DamagedRecord, atomic_write, digest, file_hash
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +86,7 @@ class MaskFolder:
         versions.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=versions, prefix=".") as scratch:
             (copy := Path(scratch) / "copy").mkdir()
-            version = digest([_hash(Path(shutil.copy2(file, copy))) for file in _files(mask)])
+            version = digest([file_hash(Path(shutil.copy2(file, copy))) for file in _files(mask)])
             if not (versions / version).exists():
                 copy.rename(versions / version)
         return version
@@ -182,8 +181,3 @@ def label_names_in(path: Path) -> dict[int, str] | None:
 def _files(mask: Path) -> list[Path]:
     """Those of a mask's files that exist. They need not be readable, since a viewer may be writing them."""
     return [file for file in ([mask] if format_by_name(mask) is DICOM else files_of(mask)) if file.exists()]
-
-
-def _hash(file: Path) -> str:
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()

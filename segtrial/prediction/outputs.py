@@ -90,6 +90,8 @@ def require_writable(target: Path, scan: Scan) -> None:
         raise FileError(
             scan.source, "is no DICOM series with a UID, which this format must refer to. Give another --format."
         )
+    if format_by_name(target) is DICOM and scan.canvas.series:
+        DICOM.module.require_references(scan.source, scan.canvas.series)
 
 
 def is_done(target: Path, origin: Origin) -> bool:

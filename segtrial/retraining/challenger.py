@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from segtrial.data.labels import LabelEncoding
-from segtrial.data.learned import shares_content, unseen
+from segtrial.data.learned import leakage_doubts, shares_content, unseen
 from segtrial.data.predicted import drawn_independently
 from segtrial.data.splits import split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
+from segtrial.evaluation.metrics import tolerance_for
 from segtrial.evaluation.suspicions import partial_references
 from segtrial.inference.segmenter import Segmenter, require_flips
 from segtrial.inference.validation import Validator, prepare_cases
@@ -32,6 +33,9 @@ def request_digest(survey: Survey, settings: Settings, rules: Retraining, champi
     if settings.network.name == UNET and not (champion and champion.card.plan.network.name == RESNET):
         # The challenger would be a U-Net without being asked to.
         settings = settings.with_network(AUTO)
+    if settings.tolerance_mm == tolerance_for(None, (1, 1, 1)):
+        # Settings files of earlier versions state this default.
+        settings = settings.model_copy(update={"tolerance_mm": None})
     parts = [
         survey.digest(),
         survey.dataset.folds,
@@ -73,7 +77,7 @@ def gather_evidence(
     met = {name for case in reviewed if case.name not in new for name in case.case.related}
     fresh = [case for case in unseen(held_out, trained_on, workspace, survey.cases) if case.name not in met]
     cases = drawn_independently(fresh, workspace) if champion else fresh
-    notes = list(partial_references(cases))
+    notes = [*partial_references(cases), *(leakage_doubts(champion.card.trained_on, workspace) if champion else ())]
     if edited := len(fresh) - len(cases):
         notes = [
             *notes,

@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 _FORWARDED_PREFIXES = ("PREFECT_", "MLFLOW_", "SEGTRIAL_", "DO_NOT_TRACK")
 # Even without a dashboard a scheduler serves HTTP, by default on port 8787.
 _NO_DASHBOARD = {"dashboard": False, "dashboard_address": f"{LOOPBACK}:0"}
+_WITHOUT_WORKER_PAGES = "export DASK_DISTRIBUTED__WORKER__HTTP__ROUTES=\"['distributed.http.health']\""
 _DASK_SETTINGS = {
     # A long run may lose its worker several times, as SLURM jobs reach their time limit.
     "distributed.scheduler.allowed-failures": 20,
@@ -137,8 +138,8 @@ def _slurm_jobs(slurm: Slurm, count: int, workspace: Workspace) -> Any:
         walltime=str(slurm.minutes),
         job_name="segtrial",
         job_extra_directives=[f"--gres=gpu:{slurm.gpus}"] if slurm.gpus else [],
-        job_script_prologue=["export PYTHONSAFEPATH=1", *slurm.setup],
-        worker_extra_args=["--memory-limit", "0"],
+        job_script_prologue=["export PYTHONSAFEPATH=1", _WITHOUT_WORKER_PAGES, *slurm.setup],
+        worker_extra_args=["--memory-limit", "0", "--no-dashboard"],
         interface=slurm.interface,
         log_directory=str(workspace.logs),
         security=True,

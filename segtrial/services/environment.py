@@ -47,7 +47,7 @@ class Running(Stored):
 
 
 def service_variables(workspace: Workspace, public: bool = False) -> dict[str, str]:
-    """The variables that reach a running `segtrial up`, except for a server that the environment already names."""
+    """The variables that reach a running `segtrial up`, except where the environment names another server."""
     if not (workspace.running.exists() and workspace.is_locked("up")):
         return {}
     try:
@@ -63,7 +63,12 @@ def service_variables(workspace: Workspace, public: bool = False) -> dict[str, s
             "Start it with --host 0.0.0.0, or give another --workspace."
         )
     found = running.variables | (running.public if public or elsewhere else {})
-    named = [name.split("_")[0] for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI") if os.environ.get(name)]
+    named = [
+        name.split("_")[0]
+        for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI")
+        if (url := os.environ.get(name, "").rstrip("/").replace("//localhost:", f"//{LOOPBACK}:"))
+        and url not in (running.variables.get(name), running.public.get(name))
+    ]
     return {name: value for name, value in found.items() if not any(server in name for server in named)}
 
 

@@ -65,11 +65,13 @@ def prefect_server(workspace: Workspace, address: Address, secret: str | None, e
         **({PREFECT_SECRET: secret} if secret else {}),
         **({"PREFECT__SERVER_EPHEMERAL": "1"} if embedded else {}),
     }
-    if not any(name.startswith(_DATABASE_SETTINGS) for name in os.environ):
-        # Prefect puts the path into this URL as it is, where a % or a ? would change its meaning.
-        path = quote((workspace.prefect_home / "prefect.db").as_posix())
-        env["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = f"sqlite+aiosqlite:///{path}"
     workspace.prefect_home.mkdir(exist_ok=True)
+    if not any(name.startswith(_DATABASE_SETTINGS) for name in os.environ):
+        # SQLite would not let a group write to a file that it makes.
+        (database := workspace.prefect_home / "prefect.db").touch()
+        # Prefect puts the path into this URL as it is, where a % or a ? would change its meaning.
+        path = quote(database.as_posix())
+        env["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = f"sqlite+aiosqlite:///{path}"
     name = "prefect-embedded" if embedded else "prefect"
     return Server(name, ["uvicorn", *application, *listening, "--log-level", "warning"], env, workspace)
 
@@ -82,6 +84,7 @@ def mlflow_server(workspace: Workspace, address: Address, database_uri: str, pas
     ]
     # The user database is made anew at each start, because MLflow would otherwise keep the first password.
     (workspace.root / "mlflow-auth.db").unlink(missing_ok=True)
+    (workspace.root / "mlflow-auth.db").touch(0o600)
     users = (database_uri.removesuffix("mlflow.db") + "mlflow-auth.db").replace("%", "%%")
     with atomic_write(workspace.root / "mlflow-auth.ini") as file:
         file.write(f"{_MLFLOW_AUTH}database_uri = {users}\n".encode())

@@ -1,5 +1,6 @@
 """The folder that holds all that segtrial stores, and its locks."""
 
+import logging
 import os
 import stat
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from filelock import FileLock, Timeout
 
 from segtrial.errors import FileError
 from segtrial.storage.records import Stored
+
+logger = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 2
 """`is_locked` holds a free lock for a moment, which must not be taken for work."""
@@ -48,6 +51,7 @@ class Workspace:
         try:
             if workspace.marker.exists():
                 WorkspaceMarker.read(workspace.marker)
+                workspace._restore_closed_parts()
             else:
                 workspace._make_private()
                 WorkspaceMarker(root=workspace.root).write(workspace.marker)
@@ -63,14 +67,26 @@ class Workspace:
         found = self.root.stat()
         # A folder that hands its group on, and is closed to everyone else, was made to be shared with that group.
         if not found.st_mode & (stat.S_IRWXO if found.st_mode & stat.S_ISGID else stat.S_IRWXO | stat.S_IRWXG):
+            # SQLite would not let the group write to a file that it makes.
+            if found.st_mode & stat.S_IWGRP:
+                self.database.touch()
             return
         if found.st_uid == os.geteuid() and not any(self.root.iterdir()):
             self.root.chmod(0o700)
             return
         # Others may rely on the folder itself, so only segtrial's own parts of it are closed.
-        for name in _FOLDERS:
-            (self.root / name).mkdir(0o700, exist_ok=True)
+        for part in (self.root / name for name in _FOLDERS):
+            part.mkdir(0o700, exist_ok=True)
+            if not _is_closed(part):
+                part.chmod(0o700)
+                logger.warning("%s will hold data of patients, so it is now closed to other accounts.", part)
         self.database.touch(0o600)
+
+    def _restore_closed_parts(self) -> None:
+        """In an open folder, a part that someone has deleted, such as the cache, must not come back open."""
+        if not _is_closed(self.root) and self.database.exists() and _is_closed(self.database):
+            for name in _FOLDERS:
+                (self.root / name).mkdir(0o700, exist_ok=True)
 
     @property
     def marker(self) -> Path:
@@ -178,3 +194,7 @@ class Workspace:
         """A lock between processes, which the system frees when its holder dies."""
         (self.root / "locks").mkdir(exist_ok=True)
         return FileLock(self.root / "locks" / f"{name}.lock")
+
+
+def _is_closed(path: Path) -> bool:
+    return not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)

@@ -68,6 +68,8 @@ def judge(survey: Path, challenger: RunFolder, champion: str | None, name: str, 
         raise SegtrialError(
             f"The model of run {run_id} is not in the registry. Run this again once MLflow takes its files."
         )
+    # If the gate dies, its challenger must not look like a model that someone trained for use.
+    store.client.set_model_version_tag(name, version, "segtrial.decision", "undecided")
     rival = read_version(store, name, champion) if champion else None
     evidence = gather_evidence(Survey.read(survey), challenger, rival, version, rules)
     evidence = apply_decision(store, name, run_id, evidence, champion)

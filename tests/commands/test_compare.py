@@ -316,3 +316,21 @@ def test_a_flag_beats_the_files_list(tmp_path):
     (tmp_path / "s.yaml").write_text("compare: {folds: [0, 1], labelled: [2, 8]}")
     merged = load_settings(tmp_path / "s.yaml", ["labelled=4"], {"fold": "3"})
     assert {(t.settings.fold, t.settings.labelled) for t in expand_runs(merged.training(), merged.compare)} == {(3, 4)}
+
+
+@pytest.mark.long
+def test_memory_ranks_the_methods_alike_whether_or_not_a_run_is_reused(phantoms, tmp_path, clean_environment):
+    def peaks(workspace, *commands):
+        for command in commands:
+            settings = ["--steps", "6", "--labelled", "2", "patch=48,48,48", "spacing=1,1,1", "batch=2"]
+            line = [SEGTRIAL, *command, phantoms, *settings, "--workspace", workspace]
+            subprocess.run(line, env=clean_environment, capture_output=True, check=True)
+        runs = Store.open(Workspace(workspace)).client.search_runs(["1"], "metrics.`cost/peak_memory_mb` > 0")
+        assert len(runs) == 2
+        return {run.data.params["method"]: run.data.metrics["cost/peak_memory_mb"] for run in runs}
+
+    compare = ["compare", "--methods", "supervised,mixmatch"]
+    reused, fresh = peaks(tmp_path / "reused", ["train"], compare), peaks(tmp_path / "fresh", compare)
+    print(reused, fresh)
+    assert reused == pytest.approx(fresh, rel=0.2)
+    assert all(each["supervised"] < each["mixmatch"] for each in (reused, fresh))

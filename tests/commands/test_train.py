@@ -14,6 +14,7 @@ from segtrial.models.saved import SavedModel
 from segtrial.runs.folder import RunFolder
 from segtrial.settings.files import load_settings, to_yaml
 from segtrial.storage.workspace import Workspace
+from tests.processes import artifacts_of
 from tests.support import TINY_PAIRS, assert_exit, assert_same_arrays, blob, save, write_cases
 
 
@@ -48,8 +49,22 @@ def test_prefect_and_mlflow_link_to_each_other(trained, prefect_api):
     assert trained.result.model_uri in artifacts["summary"]
 
 
-def test_the_same_request_is_reused_and_a_live_one_is_refused(trained, phantoms):
+def test_compiling_counts_as_start_up_and_not_as_an_epoch(trained):
+    client, result = trained.store.client, trained.result
+    start_up, epochs = (
+        [point.value for point in client.get_metric_history(result.run_id, f"epoch/{name}")]
+        for name in ("start_up_seconds", "seconds")
+    )
+    assert start_up[0] > 0 == start_up[1] == start_up[2]
+    assert start_up[0] + sum(epochs) == pytest.approx(result.train_seconds)
+    logged = client.get_run(result.run_id).data.metrics
+    assert logged["cost/start_up_seconds"] >= start_up[0]
+    assert logged["cost/epoch_seconds"] == pytest.approx(np.median(epochs))
+
+
+def test_the_same_request_is_reused_and_a_live_one_is_refused(trained, phantoms, prefect_api):
     assert api.train(phantoms, trained.settings, workspace=trained.workspace.root) == trained.result
+    assert artifacts_of(prefect_api)["median-case"].startswith("data:image/png")
     run = RunFolder.find(trained.workspace, trained.result.run_id)
     with run.lock(), pytest.raises(InputError, match="already running"):
         api.train(phantoms, trained.settings, workspace=trained.workspace.root)

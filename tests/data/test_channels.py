@@ -9,7 +9,6 @@ from segtrial.data.channels import require_same_channels, sequence_of
 from segtrial.data.layouts import find_cases
 from segtrial.data.layouts.case_list import write_case_list
 from segtrial.data.layouts.scans_only import find_scans
-from segtrial.data.pseudonyms import Pseudonyms
 from segtrial.errors import InputError
 from tests.formats import save_series
 from tests.support import blob, messages
@@ -76,9 +75,7 @@ def test_a_case_list_in_another_order(tmp_path, text):
     [files] = find_scans(tmp_path / "list.csv", 2, names=NAMES)[0].values()
     assert stems(tmp_path, files) in ("flair t1", "a b")
     assert find_cases(tmp_path / "list.csv").channel_names == ("T1", "FLAIR")
-    write_case_list(
-        data := find_cases(tmp_path / "list.csv", channels=NAMES), tmp_path / "again.csv", Pseudonyms("secret")
-    )
+    write_case_list(data := find_cases(tmp_path / "list.csv", channels=NAMES), tmp_path / "again.csv")
     assert [case.images for case in data.cases] == [files]
     assert find_cases(tmp_path / "again.csv").channel_names == NAMES
 

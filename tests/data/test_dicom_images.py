@@ -10,7 +10,9 @@ import SimpleITK as sitk
 
 from segtrial import api
 from segtrial.data.facts import image_facts
+from segtrial.data.formats.volume import NotOneVolume
 from segtrial.data.layers import holds
+from segtrial.data.layouts.scans_only import find_scans
 from segtrial.data.scans import read_image, read_mask
 from segtrial.errors import FileError
 from segtrial.prediction.predict import predict_files
@@ -80,7 +82,9 @@ def assert_reads(path, affine=AFFINE, atol=1e-5):
     assert scan.warnings == ()
 
 
-@pytest.mark.parametrize(("size", "is_concatenation"), [(1, False), (3, True), (7, True), (8, False)])
+@pytest.mark.parametrize(
+    ("size", "is_concatenation"), [(1, False), (4, False), (7, False), (3, True), (7, True), (8, False)]
+)
 def test_every_slice_of_an_enhanced_image_is_read_and_referred_to(tmp_path, model, size, is_concatenation):
     folder = save_in_parts(tmp_path / "parts", enhanced(tmp_path, TILTED), size, is_concatenation)
     assert_reads(folder, TILTED)
@@ -91,6 +95,64 @@ def test_every_slice_of_an_enhanced_image_is_read_and_referred_to(tmp_path, mode
         file = pydicom.dcmread(written)
         referred = {each.value for each in file.iterall() if each.keyword == "ReferencedSOPInstanceUID"}
         assert referred - {file.StudyInstanceUID} == real
+
+
+def test_whole_images_of_one_series_stay_apart(tmp_path):
+    folder = save_in_parts(tmp_path / "parts", image := enhanced(tmp_path), 8)
+    image.save_as(folder / "again.dcm")
+    assert len(find_scans(folder, 1)[0]) == 2
+
+
+def save_more(folder, first, *arguments, **tags):
+    same = {tag: first[tag].value for tag in ("SeriesInstanceUID", "FrameOfReferenceUID")}
+    save_series(folder, *arguments, **same, **tags)
+
+
+@pytest.mark.parametrize(("offset_mm", "number"), [(1.5, 2), (1, 2), (0.05, 1)])
+def test_two_phases_in_one_series_are_not_interleaved(tmp_path, offset_mm, number):
+    first = save_series(tmp_path, IMAGE, AFFINE, AcquisitionNumber=1)[0]
+    save_more(
+        tmp_path, first, IMAGE + 100, AFFINE + offset_mm * np.eye(4, k=1) * [0, 0, 0, 1], AcquisitionNumber=number
+    )
+    with pytest.raises(NotOneVolume, match="several slices at one position"):
+        read_image([tmp_path])
+
+
+@pytest.mark.parametrize("parts", [([0, 2, 4, 6], [1, 3, 5, 7]), ([0, 1, 2, 3], [4, 5, 6, 7])])
+def test_acquisitions_that_complete_each_other_are_one_scan(tmp_path, parts):
+    first = save_series(tmp_path, IMAGE, AFFINE, parts[0], AcquisitionNumber=1)[0]
+    save_more(tmp_path, first, IMAGE, AFFINE, parts[1], AcquisitionNumber=2)
+    assert_reads(tmp_path)
+
+
+def test_a_series_that_goes_on_with_other_pixels_is_not_cut(tmp_path):
+    first = save_series(tmp_path, IMAGE, AFFINE, range(5))[0]
+    save_more(tmp_path, first, IMAGE, AFFINE @ np.diag([1.1, 1.1, 1, 1]), range(5, 8))
+    with pytest.raises(NotOneVolume, match="changes the size"):
+        read_image([tmp_path])
+
+
+def test_a_directory_of_any_name_is_ignored_and_an_empty_slice_of_a_random_name_is_not(tmp_path):
+    save_series(tmp_path, IMAGE, AFFINE)
+    for path, name in zip(sorted(tmp_path.iterdir()), "KQZXWRTY", strict=True):
+        path.rename(path.with_name(f"{name}3XQ{name}2PM"))
+    directory = pydicom.Dataset()
+    directory.file_meta, directory.FileSetID = pydicom.dataset.FileMetaDataset(), "scans"
+    directory.file_meta.MediaStorageSOPClassUID = pydicom.uid.MediaStorageDirectoryStorage
+    directory.file_meta.MediaStorageSOPInstanceUID = highdicom.UID()
+    directory.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
+    directory.save_as(tmp_path / "DIRFILE", enforce_file_format=True)
+    assert_reads(tmp_path)
+    (tmp_path / "ZZ7Y1MNO").touch()
+    with pytest.raises(FileError, match="1 file"):
+        read_image([tmp_path])
+
+
+@pytest.mark.parametrize("tag", ["FrameOfReferenceUID", "StudyInstanceUID", "SOPClassUID"])
+def test_a_series_that_cannot_be_referred_to_is_named(tmp_path, model, tag):
+    save_series(folder := tmp_path / "in" / "a", IMAGE, AFFINE)
+    change_each(folder, lambda image, _: image.pop(tag))
+    assert f"has no {tag}" in messages(predict_files([model], folder, tmp_path / "out", format="dicom-seg").errors)
 
 
 def test_an_image_whose_slices_cannot_all_be_placed_is_refused(tmp_path):
@@ -185,6 +247,8 @@ def test_unlabelled_series_that_are_no_cases_are_left_out_by_name(data, workspac
         series = save_series(data / f"p{index}" / "4", image, AFFINE, **study)
         save_seg(data / f"p{index}" / "seg.dcm", series, {"gland": mask > 0})
         save_series(data / f"p{index}" / "5", 200 - image, AFFINE, **study)
+        save_series(data / f"p{index}" / "7", image[::2], AFFINE @ np.diag([2, 1, 1, 1]), **study)
+        save_series(data / f"p{index}" / "8", image, AFFINE, [0, 1, 2, 7], **study)
         save_series(data / f"p{index}" / "6", image, AFFINE, [0, 0, 1, 1], **study)
     save_series(data / "p9" / "4", blob(9)[0], AFFINE, PatientID="id9")
     result = api.check(data, workspace=workspace.root)

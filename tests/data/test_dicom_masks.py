@@ -178,3 +178,57 @@ def test_a_seg_is_scored_against_contours_that_reach_beyond_it(series, tmp_path)
     seg = save_seg(tmp_path / "a.dcm", series, {"gland": GLAND})
     contours = save_rtstruct(tmp_path / "b.dcm", series, AFFINE, {"gland": box_outlines(longer)})
     assert api.score(seg, contours).metrics["dice"] == api.score(contours, seg).metrics["dice"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize(
+    ("scanned", "drawn", "expected"),
+    [
+        (range(30), [8, 20], [8, 20]),
+        (range(30), [8], [8]),
+        (range(30), [3, 4, 7, 8], [3, 4, 7, 8]),
+        ([*range(7), 9, 12, 15], [4, 5, 6, 9, 12], range(4, 13)),
+    ],
+)
+def test_contours_on_a_sister_series_fill_only_their_own_slices(data, scanned, drawn, expected):
+    image, inside, affine = blob(shape=(12, 10, 30))[0], np.zeros((12, 10, 30), bool), np.diag([1, 1, 2, 1])
+    inside[3:7, 3:7, drawn] = True
+    series = save_series(data / "own", image, affine, scanned)
+    path = save_rtstruct(data / "rs.dcm", series, affine, {"met": box_outlines(inside)})
+    save_series(data / "sister", image, affine, FrameOfReferenceUID=series[0].FrameOfReferenceUID)
+    read = named_mask(path, read_image([data / "sister"]))[0]
+    assert np.flatnonzero(read.any(axis=(0, 1))).tolist() == list(expected)
+
+
+@pytest.mark.parametrize(("kind", "step"), [("seg", 1 / 3), ("seg", 0.4), ("rtstruct", 0.4)])
+def test_a_mask_is_read_onto_a_nifti_scan_with_thinner_slices(series, data, kind, step):
+    if kind == "seg":
+        path = save_seg(data / "drawn.dcm", series, {"gland": GLAND})
+    else:
+        path = save_rtstruct(data / "drawn.dcm", series, AFFINE, {"gland": box_outlines(GLAND)})
+    nearest = np.rint(np.arange(0, 7, step)).astype(int)
+    scan = read_image([save(data / "thin.nii", IMAGE[..., nearest], AFFINE @ np.diag([1, 1, step, 1]))])
+    np.testing.assert_array_equal(named_mask(path, scan)[0], GLAND[..., nearest])
+
+
+def test_contours_beside_a_seg_give_the_labels_that_it_lacks(data, workspace):
+    for index in range(2):
+        series = save_series(data / f"p{index}" / "ct", blob(index)[0], AFFINE)
+        drawn = {"GTV": box_outlines(LESION), "gland": box_outlines(np.roll(GLAND, 1, 1))}
+        save_rtstruct(data / f"p{index}" / "rs.dcm", series, AFFINE, drawn)
+    save_seg(data / "p1" / "seg.dcm", series, {"gland": GLAND})
+    found = survey(data, workspace)
+    assert (found.errors, found.label_names()) == ((), {1: "gland", 2: "GTV"})
+    np.testing.assert_array_equal(cached_mask(found.cases[1], workspace).values, MASK)
+
+
+@pytest.mark.parametrize("is_healthy", [False, True])
+def test_an_isocentre_refuses_no_case(series, data, workspace, is_healthy):
+    def as_point(file):
+        file.ROIContourSequence[-1].ContourSequence[0].ContourGeometricType = "POINT"
+
+    if not is_healthy:
+        save_rtstruct(data / "target.dcm", series, AFFINE, {"GTV": box_outlines(LESION)})
+    drawn = ({"GTV": []} if is_healthy else {}) | {"iso": [np.array([[4.0, 4, 4]])]}
+    edited(save_rtstruct(data / "plan.dcm", series, AFFINE, drawn), as_point)
+    found = find_cases(data)
+    assert (found.errors, found.label_names) == ((), {1: "GTV"})

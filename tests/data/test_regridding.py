@@ -11,7 +11,7 @@ from segtrial.data.scans import read_image, read_mask
 from segtrial.errors import FileError
 from segtrial.prediction.predict import predict_files
 from segtrial.prediction.saved_masks import read_by_name
-from tests.formats import save_itk, save_series, save_slicer
+from tests.formats import named_mask, save_itk, save_series, save_slicer
 from tests.support import blob, for_blobs, load, messages, save, survey, thresholding
 
 IMAGE, MASK = blob(values=(1, 2))
@@ -137,3 +137,32 @@ def test_the_units_of_a_nrrd_file_are_converted(tmp_path, unit, mm):
     np.testing.assert_allclose(scan.grid.affine[:3], AFFINE[:3] * mm)
     # A viewer that ignores the unit saves its mask without one.
     np.testing.assert_array_equal(read_mask(save_itk(tmp_path / "m.nrrd", MASK, AFFINE), scan).voxels, MASK)
+
+
+def test_a_metaimages_unit_is_converted_too(tmp_path):
+    path = save_itk(tmp_path / "a.mha", IMAGE, AFFINE)
+    path.write_bytes(path.read_bytes().replace(b"DimSize", b"DistanceUnits = cm\nDimSize", 1))
+    assert read_image([path]).grid.spacing == pytest.approx((15, 20, 30))
+
+
+def test_a_placeholder_that_fits_by_chance_places_nothing(tmp_path):
+    scan = read_image([save(tmp_path / "scan.nii", IMAGE, nib.affines.from_matvec(np.eye(3), [-2, -2, -2]))])
+    drawn = save_slicer(tmp_path / "a.seg.nrrd", MASK, np.eye(4), {1: "gland", 2: "lesion"})
+    np.testing.assert_array_equal(named_mask(drawn, scan)[0], MASK)
+    with pytest.raises(FileError, match="states no real position"):
+        read_mask(save(tmp_path / "crop.nii", MASK[:8, :7, :6]), scan)
+
+
+def test_a_channel_whose_origin_was_lost_is_not_shifted(tmp_path):
+    files = [
+        save(tmp_path / f"{origin}.nii", IMAGE, nib.affines.from_matvec(AFFINE[:3, :3], [origin] * 3))
+        for origin in (-2, 0)
+    ]
+    with pytest.raises(FileError, match="states no real position"):
+        read_image(files)
+
+
+def test_a_blank_reference_is_scored_wherever_it_lies(tmp_path):
+    blank = save(tmp_path / "blank.nii", 0 * MASK, nib.affines.from_matvec(AFFINE[:3, :3], [0, 0, 0]))
+    rows = api.score(save(tmp_path / "marked.nii", MASK, AFFINE), blank).cases
+    assert [row.predicted_ml for row in rows] == pytest.approx([0.009 * (MASK == value).sum() for value in (1, 2)])

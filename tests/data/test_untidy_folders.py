@@ -16,7 +16,7 @@ from segtrial.data.layouts.scans_only import find_scans
 from segtrial.data.scans import read_image
 from segtrial.errors import FileError
 from segtrial.prediction.predict import predict_and_review, predict_files
-from tests.formats import save_itk, save_series
+from tests.formats import save_itk, save_series, save_slicer
 from tests.support import blob, for_blobs, load, messages, save, set_up, survey, thresholding, write_cases
 
 SPOTS = [(2, 2, 2), (9, 2, 5), (2, 9, 9), (10, 10, 2), (14, 6, 10)]
@@ -33,6 +33,7 @@ def test_further_images_of_a_patient_are_no_unlabelled_cases(data, workspace):
     write_cases(write_cases(data, 4), 2, labels=None, first=4)
     for index in (0, 1, 5):
         save(data / "images" / f"case{index}_adc.nii.gz", 500 - blob(index)[0])
+    save(data / "images" / "case2_flair.nii.gz", blob(2)[0][::2], np.diag([2, 1, 1, 1]))
     save(data / "unlabelled" / "other0.nii.gz", blob(9)[0])
     found = survey(data, workspace)
     assert [case.name for case in found.cases if not case.mask] == ["case4", "case5", "other0"]
@@ -65,6 +66,38 @@ def test_numbered_lesions_are_refused_with_the_setting_for_each_reading(data, wo
     assert f"labels={{lesion: {values}}}" in messages(api.check(write_lesions(data, counts), **at).errors)
     assert api.check(data, labels={"lesion": values}, **at).errors == ()
     assert api.check(write_lesions(tmp_path / "organs", counts, numbered=False), **at).errors == ()
+
+
+@pytest.mark.parametrize("kind", ["named", "running"])
+def test_other_ways_to_number_lesions_are_refused_too(data, workspace, kind):
+    before = 0
+    for path in sorted(write_lesions(data, [1, 2, 1, 3, 2, 1]).glob("labels/*")):
+        mask = np.array(load(path))
+        if kind == "named":
+            names = {value: f"Lesion {value}" for value in range(1, mask.max() + 1)}
+            save_slicer(path.with_suffix(".seg.nrrd"), mask, np.eye(4), names), path.unlink()
+        else:
+            save(path, np.where(mask, mask + before, 0).astype(np.uint8))
+            before += mask.max()
+    assert "seems to number its lesions" in messages(api.check(data, workspace=workspace.root).errors)
+
+
+def test_score_refuses_numbered_lesions_against_plain_ones(data, tmp_path):
+    for path in write_lesions(data, [1, 2, 1, 3, 2, 1]).glob("labels/*"):
+        save(tmp_path / "out" / path.name, (load(path) > 0).astype(np.uint8))
+    with pytest.raises(api.InputError, match="seems to number its lesions"):
+        api.score(tmp_path / "out", data / "labels")
+    assert api.score(tmp_path / "out", data / "labels", labels={"lesion": [1, 2, 3]}).metrics["dice"] == 1
+
+
+def test_score_takes_an_organ_without_a_segment_as_not_drawn(tmp_path):
+    mask, names = blob(values=(1, 2, 3))[1], {1: "liver", 2: "spleen", 3: "tumour"}
+    for case, drawn in {"a": names, "b": {1: "liver"}}.items():
+        save_slicer(tmp_path / "out" / f"{case}.seg.nrrd", mask, np.eye(4), names)
+        save_slicer(tmp_path / "drawn" / f"{case}.seg.nrrd", mask * np.isin(mask, list(drawn)), np.eye(4), drawn)
+    result = api.score(tmp_path / "out", tmp_path / "drawn")
+    assert [(row.label, row.dice) for row in result.cases if row.case == "b"] == [(1, 1), (3, None)]
+    assert "has no segment 'spleen', which counts as not drawn" in " ".join(result.warnings)
 
 
 def test_names_with_serial_numbers_in_a_folder_each(data, workspace):

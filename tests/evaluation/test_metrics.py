@@ -52,10 +52,10 @@ def test_score_names_unmatched_files(tmp_path, cli):
     done = cli("score", tmp_path / "predictions", tmp_path / "references")
     assert (done.code, done.json["metrics"]["dice"]) == (0, 1)
     assert "1 reference(s) have no prediction and are not in the scores: b" in done.err
-    save(tmp_path / "predictions/b.nii", blob()[1], np.diag([2, 1, 1, 1]))
+    save(tmp_path / "predictions/b.nii", blob(shape=(9, 9, 9))[1], np.diag([2, 1, 1, 1]) + 50 * np.eye(4, k=3))
     save(tmp_path / "predictions/c.nii", blob()[1])
     done = cli("score", tmp_path / "predictions", tmp_path / "references")
-    assert (done.code, "b.nii: is on a different grid" in done.err, "c.nii: has no reference" in done.err) == (2, 1, 1)
+    assert (done.code, "b.nii: has a drawing of which" in done.err, "c.nii: has no reference" in done.err) == (2, 1, 1)
 
 
 def test_score_merges_labels_as_the_model_did(tmp_path, cli):

@@ -74,7 +74,7 @@ def predicted(learned, out, **options):
 
 def structures(path, scan):
     """By name, in the order of the scan's file."""
-    mask, names = read_by_name(path, scan.canvas, {})
+    mask, names = read_by_name(path, scan.canvas, {}, ())
     return {name: scan.as_stored(holds(mask, [value])) for value, name in names.items()}
 
 

@@ -48,7 +48,7 @@ def test_a_region_is_written_whole_and_read_back_as_its_values(data, workspace, 
     assert record.is_untouched
     known = record.assessment
     np.testing.assert_array_equal(read_by_name(written, scan.canvas, known.legend, known.regions)[0], mask)
-    assert {each.dice for each in api.score(written, data / "labels" / "case0.nii.gz").labels} == {1}
+    assert {each.metrics["dice"] for each in api.score(written, data / "labels" / "case0.nii.gz").labels} == {1}
 
 
 @contextmanager

@@ -28,8 +28,10 @@ from segtrial.runs.folder import RunFolder
 from segtrial.settings import Registration, Settings
 from segtrial.storage.workspace import Workspace
 from segtrial.system import time_limit
+from segtrial.tracking.models import named_or_default
 from segtrial.tracking.store import Store
 from segtrial.training.loop import Listener
+from tests.processes import artifacts_of
 from tests.support import assert_exit, assert_same_arrays, load, save, survey
 
 SETTINGS = {
@@ -69,7 +71,7 @@ def trained(tmp_path_factory, prefect_api):
     return SimpleNamespace(result=result, data=data, workspace=workspace, folder=folder, arguments=arguments)
 
 
-def test_it_learns_to_align_and_logs_the_run(trained):
+def test_it_learns_to_align_and_logs_the_run(trained, prefect_api):
     result, metrics = trained.result, trained.result.metrics
     assert (metrics["dice"] > metrics["dice_before"] + 0.1, metrics["folding"] < 0.001) == (True, True)
     names = [pair.moving for pair in result.pairs]
@@ -81,6 +83,7 @@ def test_it_learns_to_align_and_logs_the_run(trained):
     assert len(client.list_artifacts(result.run_id, "pictures")) == 3
     other_batch = Registration(dice_weight=1, validation_batch=2)
     assert api.registration_train(*trained.arguments[:2], other_batch, workspace=trained.workspace.root) == result
+    assert {"scores", "median-pair"} <= artifacts_of(prefect_api).keys()
     assert api.models(workspace=trained.workspace.root).models[0].method == "registration"
 
 
@@ -93,6 +96,19 @@ def test_validation_leaves_out_the_training_scans_and_its_batch_changes_no_score
     assert (done.code, done.json["left_out"]) == (0, 20), done.err
     for name in ("dice", "dice_before", "hd95_mm", "folding"):
         assert done.json["metrics"][name] == pytest.approx(trained.result.metrics[name], abs=1e-4)
+
+
+def test_scores_of_two_scans_come_with_a_warning(trained, data):
+    for index in (101, 102):
+        image, mask, affine = ellipsoid(index)
+        save(data / "images" / f"{index}.nii", image, affine), save(data / "labels" / f"{index}.nii", mask, affine)
+    result = api.registration_validate(trained.result.model_uri, data, workspace=trained.workspace.root)
+    assert any("Only 2 case(s)" in warning for warning in result.warnings)
+
+
+def test_a_registration_model_is_never_taken_for_segmenting(trained):
+    with pytest.raises(InputError, match="nor any other segmentation model"):
+        named_or_default(Store.open(trained.workspace), "")
 
 
 def test_simpleitk_reproduces_the_warp_across_orientations_and_spacings(trained, tmp_path, cli):

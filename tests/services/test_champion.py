@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from segtrial import api
-from segtrial.tracking.champion import find_champion, read_version
+from segtrial.tracking.champion import find_champion, read_version, sole_access
+from segtrial.tracking.models import named_or_default
 from segtrial.tracking.store import Store
 from tests.support import blob, for_blobs, load, save, write_cases
 
@@ -64,6 +65,40 @@ def test_a_higher_dice_does_not_make_up_for_a_lost_lesion(lab):
     logged = lab.client.get_run(result.challenger.run_id).data
     assert (logged.metrics["lesion_sensitivity"], logged.metrics["lesion_precision/1 label 1"]) == (0.5, 1)
     assert "Lesions" in logged.tags["mlflow.note.content"]
+
+
+def test_without_a_name_the_champion_or_else_the_newest_model_in_use_is_taken(lab):
+    def default():
+        return named_or_default(lab.store, "")
+
+    for seed in (1, 2):
+        api.train(lab.data, for_blobs(name="other", seed=seed), workspace=lab.workspace.root)
+    lab.client.update_model_version("other", "1", "An edit makes no model new.")
+    assert default()[0] == "models:/other/2"
+    assert "models:/other/2, the newest" in default()[1]
+    assert lab.retrain(POOR, minimum_dice=1).decision == "rejected"
+    assert default()[0] == "models:/other/2"
+    with sole_access(lab.workspace, "model"):
+        lab.client.delete_model_version_tag("model", "1", "segtrial.decision")
+        assert default()[0] == "models:/other/2", "its gate is still at work"
+    assert lab.retrain(GOOD, settings={"seed": 1}).decision == "promoted"
+    api.train(lab.data, for_blobs(name="other", seed=3), workspace=lab.workspace.root)
+    assert default()[0] == "models:/model/2"
+    assert "the champion of 'model'" in default()[1]
+
+
+def test_a_challenger_whose_gate_died_is_not_taken(lab, monkeypatch):
+    monkeypatch.setattr("segtrial.tasks.retrain.gather_evidence", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        lab.retrain(GOOD)
+    with pytest.raises(api.InputError, match="no champion"):
+        named_or_default(lab.store, "")
+
+
+def test_a_missing_champion_is_explained(lab):
+    api.train(lab.data, for_blobs(name="model"), workspace=lab.workspace.root)
+    with pytest.raises(api.InputError, match=r"gate of `segtrial retrain`.* can give models:/model/1"):
+        api.validate("models:/model@champion", lab.data, workspace=lab.workspace.root)
 
 
 def test_other_data_cannot_take_over_the_champion(lab, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import stat
 import tempfile
 from pathlib import Path
@@ -13,8 +14,9 @@ import pytest
 
 from segtrial import api, library
 from segtrial.data.folds import StoredFolds, stored_folds
-from segtrial.data.learned import unseen
+from segtrial.data.learned import leakage_doubts, unseen
 from segtrial.models.saved import SavedModel
+from segtrial.services.environment import Running, service_variables
 from segtrial.services.session import flow_session
 from segtrial.storage.records import digest
 from segtrial.storage.workspace import Workspace
@@ -64,10 +66,20 @@ def test_nothing_that_leaves_a_workspace_depends_on_an_id_and_patients_are_still
     cases = survey(data, workspace).cases
     secret = json.loads((workspace.subjects / "secret.json").read_text())["value"]
     pseudonyms = [secret, *(case.case.subject.removeprefix("person-") for case in cases)]
-    assert files_with(pseudonyms, *exports, workspace.artifacts, workspace.database, validated.report.parent) == []
+    assert (
+        files_with(
+            pseudonyms,
+            tmp_path / "cases.csv",
+            *exports,
+            workspace.artifacts,
+            workspace.database,
+            validated.report.parent,
+        )
+        == []
+    )
 
     other = write_patients(tmp_path / "other ids", [f"{each}0" for each in IDS])
-    again = library.prepare(other, for_blobs(), workspace=tmp_path / "other")
+    again = library.prepare(other, for_blobs(), **at)
     assert again.card.trained_on == library.prepare(data, for_blobs(), **at).card.trained_on
 
     elsewhere = {"workspace": tmp_path / "other lab"}
@@ -96,6 +108,39 @@ def test_an_older_model_still_knows_its_patients_and_is_exported_without_them(da
     stranger = Workspace.open(tmp_path / "stranger")
     own = survey(data, stranger).cases
     assert len(unseen(own, trained_on, stranger, own)) == 1
+
+
+def test_an_older_model_without_a_split_keeps_its_scans_once_they_are_checked(
+    data, workspace, tmp_path, warnings_logged
+):
+    prepared = library.prepare(write_patients(data), for_blobs(fold="all"), workspace=tmp_path / "first")
+    cases = prepared.data.split.labelled
+    card = prepared.card.model_copy(update={"trained_on": tuple(case.image.voxels for case in cases)})
+    SavedModel(card, {"w": np.zeros(1)}).write(tmp_path / "old")
+
+    def exported(name):
+        return SavedModel.read(api.export(tmp_path / "old", tmp_path / name, workspace=workspace.root)).card.trained_on
+
+    stranger = Workspace.open(tmp_path / "stranger")
+    assert "may have seen these cases" in leakage_doubts(exported("before"), stranger)[0]
+    assert "export it again" in warnings_logged[-1]
+    api.check(data, workspace=workspace.root)
+    assert unseen(cases, exported("after"), stranger, cases) == []
+
+
+def test_a_case_list_from_another_workspace_still_tells_the_patients(data, workspace, tmp_path):
+    api.check(write_patients(data), case_list=tmp_path / "cases.csv", workspace=tmp_path / "first")
+    card = library.prepare(tmp_path / "cases.csv", for_blobs(), workspace=workspace.root).card
+    later = survey(write_patients(tmp_path / "later", first=5), workspace).cases
+    assert len(unseen(later, card.trained_on, workspace, later)) == 1
+
+
+def test_only_the_secret_that_made_a_roster_can_vouch_for_it(data, workspace, tmp_path):
+    trained_on = library.prepare(write_patients(data), for_blobs(), workspace=workspace.root).card.trained_on
+    other = library.prepare(data, for_blobs(), workspace=tmp_path / "other").workspace
+    assert (len(leakage_doubts(trained_on, workspace)), len(leakage_doubts(trained_on, other))) == (0, 1)
+    (workspace.subjects / "secret.json").unlink()
+    assert leakage_doubts(trained_on, workspace)
 
 
 def test_a_stored_split_keeps_its_folds_and_loses_its_plain_hashes(data, workspace):
@@ -130,6 +175,8 @@ def test_another_account_cannot_read_a_new_workspace(shared_folder, before):
         root.mkdir(0o755)
     if before == "in use":
         (root / "notes.txt").write_text("for everyone")
+        (root / "cache").mkdir(0o755)
+        shutil.rmtree(Workspace.open(root).splits)
     api.runs(workspace=library.prepare(data, for_blobs(), workspace=root).workspace.root)
     found = as_another_account("find", shared_folder, "-type", "f", "-readable", "-size", "+0").stdout.splitlines()
     assert any(path.startswith(str(data)) for path in found)
@@ -140,7 +187,21 @@ def test_another_account_cannot_read_a_new_workspace(shared_folder, before):
 def test_a_folder_that_was_made_for_a_group_stays_open_to_it(tmp_path):
     (root := tmp_path / "lab").mkdir()
     root.chmod(0o2770)
-    assert stat.S_IMODE(Workspace.open(root).root.stat().st_mode) == 0o2770
+    before = os.umask(0o007)
+    try:
+        workspace = Workspace.open(root)
+    finally:
+        os.umask(before)
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (root, workspace.database)] == [0o2770, 0o660]
+
+
+@pytest.mark.parametrize(("port", "found"), [(4200, True), (4300, False)])
+def test_a_password_goes_only_to_its_own_server_however_that_is_named(workspace, monkeypatch, port, found):
+    own = {"PREFECT_API_URL": "http://127.0.0.1:4200/api", "PREFECT_API_AUTH_STRING": "admin:secret"}
+    Running(variables=own, public={}, host=socket.gethostname()).write(workspace.running)
+    monkeypatch.setenv("PREFECT_API_URL", f"http://localhost:{port}/api/")
+    with workspace.lock("up"):
+        assert service_variables(workspace) == (own if found else {})
 
 
 def test_the_server_of_a_single_command_has_a_password(workspace, monkeypatch):

@@ -4,9 +4,9 @@ Listing a folder needs only pydicom. The readers and writers need SimpleITK or h
 to import, so each function imports its own.
 """
 
+import importlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from segtrial.data.canvas import Canvas, Piece
 from segtrial.data.formats import could_be_dicom
-from segtrial.data.formats.dicom_index import MASK_KINDS, files_of, summary
+from segtrial.data.formats.dicom_index import MASK_KINDS, explained, files_of, read_header, summary
 from segtrial.data.formats.volume import NamedSegments, Output, Series, Signature, Volume
 from segtrial.data.geometry import Grid
 from segtrial.data.regridding import mask_onto
@@ -64,35 +64,26 @@ def pieces(path: Path, canvas: Canvas, names: Collection[str]) -> Iterator[Piece
     if is_other_series and (canvas.is_strict or frame not in filter(None, own.frames_of_reference)):
         raise FileError(path, f"refers to another series than {canvas.source}. Pair it with the one it was drawn on.")
     wanted = {each.number: each.name for each in own.on_scan(frame) if each.name in names}
-    grid: Callable[[], Grid | None]
-    if own.kind == "SEG":
-        from segtrial.data.formats import dicom_seg
-
-        read, grid = dicom_seg.pieces, partial(dicom_seg.own_grid, path)
-    else:
-        from segtrial.data.formats import dicom_rtstruct
-
-        read, grid = dicom_rtstruct.pieces, partial(dicom_rtstruct.drawing_grid, path, canvas.grid, wanted)
-    if is_other_series:
-        note = "was drawn on another series of the same frame of reference, and was placed by its position."
-        return _resampled(partial(read, path, wanted=wanted), grid(), path, canvas, note)
-    try:
-        return iter(list(read(path, canvas, wanted)))
-    except FileError:
-        # Contours always lie in their series' slices, while a SEG may have voxels of its own.
-        if canvas.is_strict or own.kind != "SEG" or (drawn_on := grid()) is None:
-            raise
-    return _resampled(partial(read, path, wanted=wanted), drawn_on, path, canvas, canvas.resampling_note(drawn_on))
+    reader = _reader(own.kind)
+    # A scan in another format cannot show that it is the mask's own series.
+    may_differ = not canvas.is_strict and canvas.series is None
+    if not is_other_series and not (may_differ and own.kind == "SEG" and reader.has_thicker_slices(path, canvas.grid)):
+        try:
+            return iter(list(reader.pieces(path, canvas, wanted)))
+        except FileError:
+            # Contours always lie in their series' slices, while a SEG may have voxels of its own.
+            if not may_differ and (canvas.is_strict or own.kind != "SEG"):
+                raise
+    drawn_on = reader.drawing_canvas(path, canvas.grid, wanted)
+    moved = "was drawn on another series of the same frame of reference, and was placed by its position."
+    note = moved if is_other_series else canvas.resampling_note(drawn_on.grid)
+    return _resampled(reader.pieces(path, drawn_on, wanted), drawn_on.grid, path, canvas, note)
 
 
-def _resampled(
-    read: Callable[[Canvas], Iterator[Piece]], grid: Grid | None, path: Path, canvas: Canvas, note: str
-) -> Iterator[Piece]:
+def _resampled(drawn: Iterator[Piece], grid: Grid, path: Path, canvas: Canvas, note: str) -> Iterator[Piece]:
     """Put each segment together on the grid that it was drawn on, and bring it from there to the scan's."""
-    if grid is None:
-        raise FileError(path, "has slices that are not evenly spaced. Pair it with the series that it was drawn on.")
     by_name = defaultdict(list)
-    for piece in read(Canvas(path, grid)):
+    for piece in drawn:
         by_name[piece.name].append(piece)
     for name, parts in by_name.items():
         inside = np.zeros(grid.shape, bool)
@@ -113,6 +104,15 @@ def own_grid(path: Path) -> Grid | None:
     return dicom_seg.own_grid(path) if summary(path).kind == "SEG" else None
 
 
+def require_references(source: Path, series: Series) -> None:
+    """Refuse a series that lacks a tag by which a SEG or an RTSTRUCT must refer to it."""
+    with explained(source):
+        header = read_header(series.files[0])
+    tags = ("StudyInstanceUID", "FrameOfReferenceUID", "SOPClassUID", "SOPInstanceUID")
+    if lacking := [tag for tag in tags if not header.get(tag)]:
+        raise FileError(source, f"has no {lacking[0]}, which this format must refer to. Give another --format.")
+
+
 def write(path: Path, output: Output) -> None:
     _writer("RTSTRUCT" if path.name.endswith(".rtstruct.dcm") else "SEG").write(path, output)
 
@@ -123,6 +123,10 @@ def signature(path: Path) -> Signature | None:
     except FileError:
         return None
     return _writer(kind).signature(path) if kind in MASK_KINDS else None
+
+
+def _reader(kind: str) -> ModuleType:
+    return importlib.import_module(f"segtrial.data.formats.dicom_{kind.lower()}")
 
 
 def _writer(kind: str) -> ModuleType:

@@ -11,6 +11,8 @@ from pydicom import encaps, uid
 from segtrial.data.intensity import AIR_HU, MOST_HU
 
 _PIXEL_TAGS = ("Rows", "Columns", "BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation")
+_ACQUISITION_TAGS = ("AcquisitionNumber", "EchoNumbers", "TemporalPositionIdentifier", "TemporalPositionIndex")
+_SAME_DIRECTION, _SAME_SPACING = 0.01, 0.005
 
 
 class Frame(NamedTuple):
@@ -27,6 +29,23 @@ class Frame(NamedTuple):
     thickness: float
     slope: float
     intercept: float
+    acquisition: tuple[str, ...]
+    """What tells the phases, echoes and time points of a series apart."""
+
+
+def is_parallel(frame: Frame, other: Frame) -> bool:
+    """Scanners compute directions and spacings for each slice, so their last digits differ."""
+    return len(frame.directions) == len(other.directions) and all(
+        abs(a - b) <= _SAME_DIRECTION for a, b in zip(frame.directions, other.directions, strict=True)
+    )
+
+
+def is_same_plane(frame: Frame, other: Frame) -> bool:
+    return (
+        (frame.shape, len(frame.spacing)) == (other.shape, len(other.spacing))
+        and is_parallel(frame, other)
+        and all(abs(a - b) <= _SAME_SPACING * b for a, b in zip(frame.spacing, other.spacing, strict=True))
+    )
 
 
 def frames_of(file: Path, header: pydicom.Dataset) -> list[Frame]:
@@ -56,6 +75,7 @@ def frame_of(file: Path, header: pydicom.Dataset, number: int | None) -> Frame:
         abs(float(thickness or 1)),
         float(stated("PixelValueTransformationSequence", "RescaleSlope") or 1),
         float(stated("PixelValueTransformationSequence", "RescaleIntercept") or 0),
+        tuple(str(stated("FrameContentSequence", tag)) for tag in _ACQUISITION_TAGS),
     )
 
 

@@ -1,21 +1,23 @@
 """Which DICOM files form a series, and which series a mask refers to. No tag that names a person leaves this module."""
 
 import functools
+import itertools
 import logging
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pydicom
 from pydicom.uid import CTImageStorage, MRImageStorage, PositronEmissionTomographyImageStorage
 
 from segtrial.data.formats import could_be_dicom
-from segtrial.data.formats.dicom_frames import Frame, frame_of
+from segtrial.data.formats.dicom_frames import Frame, frame_of, is_same_plane
 from segtrial.data.formats.volume import AGAIN
 from segtrial.errors import FileError, SegtrialError
 from segtrial.storage.records import digest
@@ -80,6 +82,8 @@ class DicomFolder:
 
     changed: int
     series: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
+    joined: dict[str, str] = field(default_factory=dict)
+    """For a key whose files turned out to continue another series, the key of that."""
     others: list[Path] = field(default_factory=list)
     """Masks, localisers, reports and the like."""
     broken: list[FileError] = field(default_factory=list)
@@ -124,23 +128,45 @@ def index_folder(folder: Path) -> DicomFolder:
             index.broken.append(error)
         else:
             (index.series[found.series] if found.kind == SCAN else index.others).append(path)
+    _join_parts(index)
     _find_unfinished(index, rest)
     _INDICES[folder] = index
     return index
 
 
+def _join_parts(index: DicomFolder) -> None:
+    """Files with many frames are one scan if they have one series, and each goes on where another ends."""
+    by_uid = defaultdict(list)
+    for key, files in index.series.items():
+        by_uid[summary(files[0]).uid].append(key)
+    for uid, (first, *others) in by_uid.items():
+        if uid and others and _follow_each_other([summary(index.series[key][0]).ends for key in (first, *others)]):
+            index.series[first] += [file for key in others for file in index.series.pop(key)]
+            index.joined |= dict.fromkeys(others, first)
+
+
+def _follow_each_other(ends: Sequence[Sequence[Frame]]) -> bool:
+    first = ends[0][0]
+    if not first.directions or not all(each.position and is_same_plane(each, first) for own in ends for each in own):
+        return False
+    normal = np.cross(first.directions[:3], first.directions[3:])
+    spans = sorted(sorted(normal @ each.position for each in own) for own in ends)
+    return all(after[0] - before[-1] > first.thickness / 10 for before, after in itertools.pairwise(spans))
+
+
 def _find_unfinished(index: DicomFolder, not_dicom: list[Path]) -> None:
     """Find the slices that a copy has only begun: those that end within their header, or hold nothing yet."""
     slices = [path for files in index.series.values() for path in files]
-    names = {_name_pattern(path) for path in slices}
-    blank = [path for path in not_dicom if _name_pattern(path) in names and _is_blank(path)]
+    names = {pattern for path in slices for pattern in _name_patterns(path)}
+    blank = [path for path in not_dicom if _name_patterns(path) & names and _is_blank(path)]
     cut = [path for path in index.others if summary(path).kind == UNFINISHED and slices]
     index.others = [path for path in index.others if path not in cut]
     index.broken += [FileError(path, f"is an empty or unfinished slice. {AGAIN}") for path in (*blank, *cut)]
 
 
-def _name_pattern(path: Path) -> str:
-    return re.sub(r"[\da-fA-F.]+", "0", path.name)
+def _name_patterns(path: Path) -> set[str]:
+    """Slices are named with numbers of any length, or with random capitals of one length."""
+    return {re.sub(r"[\da-fA-F.]+", "0", path.name), re.sub(r"[A-Z\d]", "?", path.name)}
 
 
 def _is_blank(path: Path) -> bool:
@@ -162,8 +188,10 @@ def require_complete(path: Path) -> None:
 def files_of(path: Path) -> list[Path]:
     """The slices of a folder's one series, or of the series to which a file belongs. A mask is one file."""
     if not path.is_dir():
-        found = summary(path)
-        return _latest_index(path.parent).series.get(found.series, [path]) if found.kind == SCAN else [path]
+        if (found := summary(path)).kind != SCAN:
+            return [path]
+        index = _latest_index(path.parent)
+        return index.series.get(index.joined.get(found.series, found.series), [path])
     index = _latest_index(path)
     if len(index.series) > 1:
         raise FileError(path, f"holds {len(index.series)} DICOM series. Give one file of the series that you mean.")
@@ -206,13 +234,15 @@ def _summary(path: Path, *_state: int) -> Summary:
         subject=person and f"dicom-{digest(person)}",
         referred=tuple(filter(None, (str(each.get("SeriesInstanceUID") or "") for each in referred))),
         segments=tuple(_segments(header)),
-        modality=str(header.Modality),
+        modality=str(header.get("Modality")),
         ends=tuple(frame_of(path, header, number) for number in ends),
         is_named_after_patient=person is not None and len(person) >= _LEAST_ID_LENGTH and person in str(path),
     )
 
 
 def _kind(header: pydicom.Dataset) -> str:
+    if header.file_meta.get("MediaStorageSOPClassUID") == pydicom.uid.MediaStorageDirectoryStorage:
+        return OTHER
     if header.Modality in MASK_KINDS:
         return header.Modality
     if {"LOCALIZER", "SCOUT"} & set(header.get("ImageType") or ()):
@@ -245,10 +275,11 @@ def _segments(header: pydicom.Dataset) -> Iterator[ListedSegment]:
     contours: dict[int, list[pydicom.Dataset]] = defaultdict(list)
     for each in header.get("ROIContourSequence", []):
         contours[int(each.ReferencedROINumber)] += each.get("ContourSequence", [])
+    is_blank = not any(is_closed(contour) for own in contours.values() for contour in own)
     for each in header.get("StructureSetROISequence", []):
         own, frame = contours[number := int(each.ROINumber)], str(each.get("ReferencedFrameOfReferenceUID") or "")
         # A planning system lists structures that nobody has drawn.
-        if own or not any(contours.values()):
+        if own or is_blank:
             yield ListedSegment(
                 named(each.get("ROIName"), number), number, number, frame, not own or any(map(is_closed, own))
             )

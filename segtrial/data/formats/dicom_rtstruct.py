@@ -11,11 +11,12 @@ from nibabel.affines import apply_affine, from_matvec
 from segtrial.data.canvas import Canvas, Piece
 from segtrial.data.formats.dicom_index import explained, is_closed, read_header
 from segtrial.data.formats.outlines import filled
-from segtrial.data.formats.volume import LPS, checked_shape
-from segtrial.data.geometry import Grid, bounding_box
+from segtrial.data.formats.volume import LPS, Series, checked_shape
+from segtrial.data.geometry import Grid, body_scale, bounding_box
 from segtrial.errors import FileError
 
 _PARALLEL = 2e-3
+_THICKEST_SLICE_MM = 10.0
 
 
 def pieces(path: Path, canvas: Canvas, wanted: Mapping[int, str]) -> Iterator[Piece]:
@@ -43,15 +44,15 @@ def pieces(path: Path, canvas: Canvas, wanted: Mapping[int, str]) -> Iterator[Pi
                 yield Piece(wanted[number], box, plane[drawn].copy())
 
 
-def drawing_grid(path: Path, like: Grid, wanted: Mapping[int, str]) -> Grid:
-    """A grid that holds these structures, with a slice in each plane of contours.
+def drawing_canvas(path: Path, like: Grid, wanted: Mapping[int, str]) -> Canvas:
+    """A grid that holds these structures, with the planes in which they were drawn.
 
     Where it can, it has the pixels of the scan's grid `like`, so that they need no resampling.
     """
     with explained(path):
         found = list(_outlines(path))
         if not (own := [outline for number, _, outline in found if number in wanted]):
-            return like
+            return Canvas(path, like)
         largest = max(own, key=lambda outline: np.ptp(outline, axis=0).sum())
         *in_plane, normal = np.linalg.svd(largest - largest.mean(axis=0), full_matrices=False)[2]
         axes = like.affine[:3, :3].T
@@ -61,9 +62,9 @@ def drawing_grid(path: Path, like: Grid, wanted: Mapping[int, str]) -> Grid:
         normal = np.cross(*steps) / np.linalg.norm(np.cross(*steps))
         # Other structures show the slices' distance better than a small one does.
         near = min(like.spacing) / 5
-        heights = np.sort([outline.mean(axis=0) @ normal for *_, outline in found if np.ptp(outline @ normal) < near])
-        gaps = np.diff(heights)[np.diff(heights) > near]
-        distance = gaps.sum() / np.rint(gaps / gaps.min()).sum() if len(gaps) else np.abs(axes @ normal).max()
+        drawn = [outline.mean(axis=0) @ normal for *_, outline in found if np.ptp(outline @ normal) < near]
+        thickest = _THICKEST_SLICE_MM * body_scale(like.spacing)
+        heights, distance = _slice_heights(np.sort(drawn), near, thickest, np.abs(axes @ normal).max())
         origin = like.affine[:3, 3] + normal * ((largest.mean(axis=0) - like.affine[:3, 3]) @ normal)
         affine = from_matvec(np.column_stack([*steps, normal * distance]), origin)
         places = np.rint(apply_affine(np.linalg.inv(affine), np.concatenate(own))).astype(int)
@@ -71,7 +72,26 @@ def drawing_grid(path: Path, like: Grid, wanted: Mapping[int, str]) -> Grid:
         tuple(map(slice, places.min(axis=0).tolist(), (places.max(axis=0) + 1).tolist()))
     )
     checked_shape(grid.shape, path)
-    return grid
+    return Canvas(path, grid, series=Series("", "", (), (), np.outer(heights, normal)))
+
+
+def _slice_heights(drawn: np.ndarray, near: float, thickest: float, assumed: float) -> tuple[np.ndarray, float]:
+    """Where the slices of the contours' series lay, and their least distance, from the contours' sorted heights in mm.
+
+    Two contours were in neighbouring slices if their distance is the least, or repeats next to them. Other gaps
+    had empty slices. The distance is the `assumed` one if no contours are close enough to show it.
+    """
+    drawn = drawn[np.diff(drawn, prepend=-np.inf) > near]
+    gaps = np.diff(drawn)
+    is_least = gaps < gaps.min(initial=np.inf) + near
+    repeats = np.abs(np.diff(gaps, prepend=np.inf, append=np.inf)) < near
+    is_step = (is_least | repeats[:-1] | repeats[1:]) & (gaps < thickest + near)
+    distance = gaps[is_least].mean() if is_step.any() else assumed
+    empty = [
+        np.linspace(start, start + gap, round(gap / distance) + 1)[1:-1]
+        for start, gap in zip(drawn[:-1][~is_step], gaps[~is_step], strict=True)
+    ]
+    return np.concatenate([drawn, *empty]), distance
 
 
 def extent(path: Path) -> Grid | None:

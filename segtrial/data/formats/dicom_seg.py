@@ -28,6 +28,7 @@ from segtrial.errors import FileError
 
 _MAX_BITS = 2**35
 """A SEG has a frame for each segment on each slice, so it may hold many more pixels than its scan."""
+_SEVERAL_SLICES = 1.5
 _OF_ENHANCED_IMAGES = (
     *("NumberOfFrames", "SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"),
     *("DimensionOrganizationSequence", "DimensionIndexSequence", "SpacingBetweenSlices"),
@@ -62,6 +63,23 @@ def own_grid(path: Path) -> Grid | None:
         if (geometry := _open(path).get_volume_geometry()) is None:
             return None
         return Grid(checked_shape(geometry.spatial_shape, path)[:3], LPS @ geometry.affine)
+
+
+def drawing_canvas(path: Path, like: Grid, wanted: Mapping[int, str]) -> Canvas:
+    if (grid := own_grid(path)) is None:
+        raise FileError(path, "has slices that are not evenly spaced. Pair it with the series that it was drawn on.")
+    return Canvas(path, grid)
+
+
+def has_thicker_slices(path: Path, scan: Grid) -> bool:
+    """Whether each of its slices covers several of the scan's, by the thickness that it states."""
+    with explained(path):
+        frame = frame_of(path, read_header(path), 1)
+        normal = plane_affine(frame.directions, frame.spacing, frame.position)[:3, 2]
+    if frame.thickness < _SEVERAL_SLICES * np.abs(normal @ scan.affine[:3, :3]).max():
+        return False
+    # Thick slices may also overlap, and then lie as close as the scan's.
+    return (grid := own_grid(path)) is not None and grid.spacing[0] > frame.thickness / _SEVERAL_SLICES
 
 
 def write(path: Path, output: Output) -> None:
@@ -131,7 +149,8 @@ def _refer_to(seg: pydicom.Dataset, slices: Mapping[str, common.SourceSlice]) ->
     derived = [
         each for frame in seg.PerFrameFunctionalGroupsSequence for each in frame.get("DerivationImageSequence", ())
     ]
-    for item in (item for each in derived for item in each.get("SourceImageSequence", ())):
+    # The segments on one slice share their item.
+    for item in {id(item): item for each in derived for item in each.get("SourceImageSequence", ())}.values():
         item.update(common.reference(slices[item.ReferencedSOPInstanceUID]))
     images = {each.image.SOPInstanceUID: each._replace(frame=None) for each in slices.values()}
     seg.SourceImageSequence = list(map(common.reference, images.values()))

@@ -1,14 +1,15 @@
 """Read a DICOM series: its slices in the order of their positions, with their rescaling applied."""
 
 import functools
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pydicom
 
-from segtrial.data.formats.dicom_frames import Frame, frames_of, pixels_of
+from segtrial.data.formats.dicom_frames import Frame, frames_of, is_parallel, is_same_plane, pixels_of
 from segtrial.data.formats.dicom_index import explained, files_of, read_header, require_complete, summary
 from segtrial.data.formats.volume import LPS, NotOneVolume, Series, Volume, checked_shape, header_of, usable
 from segtrial.data.geometry import Grid, body_scale
@@ -18,7 +19,9 @@ from segtrial.text import first_few
 _EVEN_STEPS, _ROUNDING_MM, _MOST_ROUNDING_STEPS = 0.1, 0.101, 0.35
 """How far a slice may lie from its place on an even grid. Positions are often rounded to 0.1 mm."""
 _WIDEST_GAP_STEPS, _WIDEST_GAP_MM = 4, 10.0
-_SAME_DIRECTION, _SAME_SPACING = 0.01, 0.005
+_SEVERAL_AT_ONE_PLACE = (
+    "has several slices at one position, as from echoes, phases or time points. Export each as a series."
+)
 
 
 def read(path: Path) -> Volume:
@@ -26,9 +29,11 @@ def read(path: Path) -> Volume:
     with explained(path):
         frames = _distinct_frames(path)
         usual = usual_plane(frames)
-        odd = [frame.file.name for frame in frames if not is_same_plane(frame, usual)]
-        warnings = [f"has slices of another size or direction, like localisers, which were left out: {first_few(odd)}."]
-        return _read_stack(path, [frame for frame in frames if is_same_plane(frame, usual)], warnings if odd else [])
+        stack, odd = ([frame for frame in frames if is_same_plane(frame, usual) == kind] for kind in (True, False))
+        _require_one_stack(path, stack, odd)
+        names = first_few([frame.file.name for frame in odd])
+        warnings = [f"has slices of another size or direction, like localisers, which were left out: {names}."]
+        return _read_stack(path, stack, warnings if odd else [])
 
 
 def is_tilted(path: Path) -> bool:
@@ -48,23 +53,6 @@ def usual_plane(frames: Sequence[Frame]) -> Frame:
     kinds = [frames[0]._replace(shape=a, directions=b, spacing=c) for (a, b, c), _ in counts.most_common(8)]
     best = max(kinds, key=lambda kind: sum(is_same_plane(frame, kind) for frame in frames))
     return next(frame for frame in frames if is_same_plane(frame, best))
-
-
-def is_same_plane(frame: Frame, other: Frame) -> bool:
-    """Scanners compute these values for each slice, so their last digits differ."""
-    if (frame.shape, len(frame.directions), len(frame.spacing)) != (
-        other.shape,
-        len(other.directions),
-        len(other.spacing),
-    ):
-        return False
-    directions, spacings = (
-        zip(frame.directions, other.directions, strict=True),
-        zip(frame.spacing, other.spacing, strict=True),
-    )
-    return all(abs(a - b) <= _SAME_DIRECTION for a, b in directions) and all(
-        abs(a - b) <= _SAME_SPACING * b for a, b in spacings
-    )
 
 
 def plane_affine(directions: Sequence[float], spacing: Sequence[float], position: Sequence[float]) -> np.ndarray:
@@ -91,6 +79,29 @@ def _distinct_frames(path: Path) -> list[Frame]:
     if len(parts) < total:
         raise FileError(path, f"has only {len(parts)} of the {total} files of its image. Copy the others.")
     return list(frames.values())
+
+
+def _require_one_stack(path: Path, stack: Sequence[Frame], odd: Sequence[Frame]) -> None:
+    """Refuse a series that goes on with other pixels, or whose acquisitions each cover the same stretch."""
+    if not stack[0].directions or not all(frame.position for frame in stack):
+        return
+    normal = np.cross(stack[0].directions[:3], stack[0].directions[3:])
+    heights = [normal @ frame.position for frame in stack]
+    parallel = [normal @ frame.position for frame in odd if frame.position and is_parallel(frame, stack[0])]
+    if sum(not min(heights) <= height <= max(heights) for height in parallel) > 1:
+        raise NotOneVolume(
+            path, "changes the size of its slices or pixels along the way. Export each part as a series."
+        )
+    by_acquisition = defaultdict(list)
+    for frame, height in zip(stack, heights, strict=True):
+        by_acquisition[frame.acquisition].append(height)
+    # MRI often acquires every other slice at a time, and those belong together.
+    touching = (1 + _EVEN_STEPS) * stack[0].thickness
+    whole = sorted(
+        (min(own), max(own)) for own in by_acquisition.values() if own[1:] and np.diff(sorted(own)).max() <= touching
+    )
+    if any(after[0] < before[1] - touching for before, after in itertools.pairwise(whole)):
+        raise NotOneVolume(path, _SEVERAL_AT_ONE_PLACE)
 
 
 def _read_stack(path: Path, frames: list[Frame], warnings: list[str]) -> Volume:
@@ -124,10 +135,7 @@ def _places(heights: np.ndarray, pixel_mm: Sequence[float], path: Path, warnings
     if not len(gaps):
         return np.zeros(1)
     if gaps.min() < 0.02 * min(pixel_mm):
-        raise NotOneVolume(
-            path,
-            "has several slices at one position, as from echoes, phases or time points. Export each as a series.",
-        )
+        raise NotOneVolume(path, _SEVERAL_AT_ONE_PLACE)
     even = np.arange(len(heights), dtype=float)
     if np.abs(heights / gaps.mean() - even).max() <= np.clip(
         _ROUNDING_MM / gaps.mean(), _EVEN_STEPS, _MOST_ROUNDING_STEPS
@@ -136,7 +144,9 @@ def _places(heights: np.ndarray, pixel_mm: Sequence[float], path: Path, warnings
     usual, widest = np.sort(gaps)[(len(gaps) - 1) // 2], gaps.max()
     found = f"has gaps or uneven spacing: its slices are {gaps.min():.3g} to {widest:.3g} mm apart"
     if widest > max(_WIDEST_GAP_STEPS * usual, _WIDEST_GAP_MM * body_scale([*pixel_mm, usual])):
-        raise FileError(path, f"{found}, which is too far to fill in. Copy the missing slices.")
+        raise NotOneVolume(path, f"{found}, which is too far to fill in. Copy the missing slices.")
+    if gaps.mean() > _WIDEST_GAP_STEPS * usual:
+        raise NotOneVolume(path, _SEVERAL_AT_ONE_PLACE)
     warnings.append(f"{found}. It was interpolated to every {usual:.3g} mm. Check that no slice is missing.")
     return heights / heights[-1] * round(heights[-1] / usual)
 

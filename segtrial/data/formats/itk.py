@@ -64,7 +64,7 @@ def grids_in(reader: sitk.ImageFileReader, path: Path) -> tuple[Grid, ...]:
     affine[:axes, :axes], affine[:axes, 3] = steps[:axes, :axes], reader.GetOrigin()[:axes]
     with explained(path):
         in_itk = Grid(_shape(reader, path)[:3], usable(LPS @ affine))
-    if format_of(path) is MHA or set(units := mm_per_unit(path)) == {1}:
+    if set(units := mm_per_unit(path)) == {1}:
         return (in_itk,)
     return Grid(in_itk.shape, np.diag([*units, 1]) @ in_itk.affine), in_itk
 

@@ -25,9 +25,9 @@ def data_files(path: Path) -> list[Path]:
 
 
 def mm_per_unit(path: Path) -> list[float]:
-    """For each axis of a NRRD file's space, how long its unit is. ITK takes every unit for a millimetre."""
-    found = re.search(r"^(?:space )?units:(?!=)(.*)$", _header(path), re.M)
-    units = [unit.strip().lower() for unit in re.findall(r'"([^"]*)"', found[1])] if found else []
+    """For each axis of a file's space, how long its unit is. ITK takes every unit for a millimetre."""
+    found = re.search(r"^(?:(?:space )?units:(?!=)|DistanceUnits *=)(.*)$", _header(path), re.M)
+    units = [unit.strip(" ?").lower() for unit in re.findall(r'"([^"]*)"', found[1]) or [found[1]]] if found else []
     units = [next((short for start, short in _SPELLED.items() if unit.startswith(start)), unit) for unit in units]
     units = [unit for unit in units if unit][:3]
     if unknown := [unit for unit in units if unit not in _MM_PER_UNIT and not unit.startswith(("pixel", "voxel"))]:

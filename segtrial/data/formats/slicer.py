@@ -47,7 +47,7 @@ def pieces(path: Path, canvas: Canvas, names: Collection[str]) -> Iterator[Piece
     if (drawn := bounding_box(file.voxels.max(axis=3))) is None:
         return
     grid, note = canvas.snapped([each.cropped(drawn) for each in file.grids]), ""
-    if grid is None:
+    if grid is None or not canvas.trusts(file):
         whole, note = canvas.locate_mask(file)
         grid = whole.cropped(drawn)
     for each in (each for each in _segments(path) if each.name in names):

@@ -8,14 +8,15 @@ Further channels are in `image2`, `image3` and so on, or in columns that name th
 import itertools
 import re
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 
 from segtrial.data.cases import Case, Dataset, Segment
 from segtrial.data.channels import SEQUENCES, plain
 from segtrial.data.findings import Finding
+from segtrial.data.formats import series_summary
 from segtrial.data.layouts.csv_table import FILE_ENDINGS, Table, is_spelling, read_table
 from segtrial.data.layouts.listed import listed_file, listed_folds, name_cases
-from segtrial.data.pseudonyms import Pseudonyms
 from segtrial.errors import FileError
 from segtrial.storage.records import atomic_write
 from segtrial.storage.tables import to_csv
@@ -28,6 +29,7 @@ _COLUMNS = {
     "split": ("split", "fold", "set", "subset", "partition"),
     "drawn": ("drawn", "labelsdrawn", "drawnlabel"),
 }
+_FROM_TAGS = "DICOM patient"
 _SPLITS = {
     **dict.fromkeys(("", "train", "training", "unlabelled", "unlabeled"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
@@ -36,7 +38,7 @@ _SPLITS = {
 
 
 def read_case_list(path: Path, masks: bool = True) -> Dataset:
-    rows, more, errors = [], [], []
+    rows, more, errors, tagged = [], [], [], dict[str, str]()
     table = read_table(path, _columns, required=("image",), example="image,label,subject,split")
     for line, cells in table.rows:
         try:
@@ -51,7 +53,12 @@ def read_case_list(path: Path, masks: bool = True) -> Dataset:
         except FileError as error:
             errors.append(Finding.of(error))
             continue
-        rows.append((images, next(iter(labels.values()), None), _subject(cells.get("subject", ""))))
+        subject = _subject(cells.get("subject", ""))
+        # The tags of its first series give such a subject back, so that models recognise it in other data too.
+        if subject and subject.startswith(_FROM_TAGS.casefold()):
+            own_tags = series_summary(images[0])
+            subject = tagged.setdefault(subject, (own_tags and own_tags.subject) or subject)
+        rows.append((images, next(iter(labels.values()), None), subject))
         structures = [
             Segment(file=file, name=key.removeprefix("label:"), value=0, whole_file=True)
             for key, file in labels.items()
@@ -83,12 +90,13 @@ def read_case_list(path: Path, masks: bool = True) -> Dataset:
     )
 
 
-def write_case_list(dataset: Dataset, path: Path, pseudonyms: Pseudonyms) -> None:
+def write_case_list(dataset: Dataset, path: Path) -> None:
     """A list that gives the same cases, subjects and given folds. A file with other content is never replaced."""
     splits = {name: str(number) for number, fold in (dataset.folds or {}).items() for name in fold.val}
     splits |= dict.fromkeys(dataset.reserved + dataset.test_scans, "test")
+    subjects = _shown_subjects(dataset.cases)
     rows = [
-        _cells(case, path.parent) | {"subject": _shown_subject(case, pseudonyms), "split": splits.get(case.name, "")}
+        _cells(case, path.parent) | {"subject": subjects[case.subject], "split": splits.get(case.name, "")}
         for case in dataset.cases
     ]
     headings = sorted({key: None for row in rows for key in row}, key=lambda key: list(_COLUMNS).index(_kind(key)))
@@ -118,10 +126,12 @@ def _cells(case: Case, folder: Path) -> dict[str, str]:
     return cells
 
 
-def _shown_subject(case: Case, pseudonyms: Pseudonyms) -> str:
-    """A subject that the paths show anyway stays readable."""
-    subject = case.subject or ""
-    return pseudonyms.of_subject(subject) if subject.startswith("dicom-") else subject
+def _shown_subjects(cases: Sequence[Case]) -> dict[str | None, str]:
+    """A subject that the paths show anyway stays readable. One from DICOM tags is only numbered."""
+    subjects = dict.fromkeys(case.subject for case in cases if case.subject)
+    tagged = [subject for subject in subjects if subject.startswith("dicom-")]
+    numbered = {subject: f"{_FROM_TAGS} {number}" for number, subject in enumerate(tagged, start=1)}
+    return {None: "", **{subject: numbered.get(subject, subject) for subject in subjects}}
 
 
 def _misnamed_columns(table: Table) -> str:

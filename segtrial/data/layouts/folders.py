@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from segtrial.data.cases import Case, Dataset, entries
+from segtrial.data.cases import Case, Dataset, entries, name_key
 from segtrial.data.findings import Finding
 from segtrial.data.layouts.index import Index, find_indices, read_given_folds, read_index
 from segtrial.data.layouts.listed import listed_folds
@@ -127,14 +127,33 @@ def _by_reference(scans: Sequence[Item], masks: list[Item], errors: list[Finding
         elif fits:
             errors += _findings([mask], f"fits both {fits[0].path} and {fits[1].path}. Pair them in a case list.")
     found = Matching([])
-    for scan, drawn in drawn_on.items():
-        # Archives often hold the same masks in both forms, and a SEG needs no filling of contours.
-        used = [mask for mask in drawn if summary(mask.path).kind == "SEG"] or drawn
+    for scan, used in zip(drawn_on, _worth_reading(list(drawn_on.values())), strict=True):
+        drawn = drawn_on[scan]
         found.spare += [mask for mask in drawn if mask not in used]
         found.groups.append(
             CaseFiles([scan], structures={str(m): m for m in used}) if used[1:] else CaseFiles([scan], used[0])
         )
     return found
+
+
+def _worth_reading(by_scan: Sequence[list[Item]]) -> list[list[Item]]:
+    """Choose among each scan's DICOM masks.
+
+    Archives often hold the same masks in both forms, and a SEG needs no filling of contours. So contours are read
+    beside a SEG only if they have a structure that it lacks, and that is a label in other scans.
+    """
+    from segtrial.data.formats.dicom_index import summary
+
+    def names(masks: Sequence[Item]) -> set[str]:
+        return {name_key(each.name) for mask in masks for each in summary(mask.path).segments if each.has_volume}
+
+    drawn = [[mask for mask in masks if names([mask])] or masks for masks in by_scan]
+    preferred = [[mask for mask in masks if summary(mask.path).kind == "SEG"] or masks for masks in drawn]
+    labels = names([mask for masks in preferred for mask in masks])
+    return [
+        own + [mask for mask in masks if names([mask]) & labels - names(own)]
+        for own, masks in zip(preferred, drawn, strict=True)
+    ]
 
 
 def _cases(

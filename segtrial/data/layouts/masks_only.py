@@ -13,7 +13,7 @@ from segtrial.data.layouts.roles import masks_by_name
 from segtrial.data.layouts.walk import READABLE, Item, Listing, walk
 from segtrial.data.layouts.words import folder_role
 from segtrial.data.partial import with_unknowns
-from segtrial.data.segments import absent_segments, with_segments
+from segtrial.data.segments import with_segments
 from segtrial.errors import FileError
 from segtrial.settings import Reading
 from segtrial.text import first_few
@@ -46,7 +46,7 @@ def pair_masks(
     found = {group.files()[0]: cases[group.mask] for group in pairing.groups if group.mask and len(group.files()) == 1}
     message = f"has no reference of that name in {references}. Add or rename it."
     errors = [Finding(file=str(item.path), message=message) for item in predicted if item.path not in found]
-    warnings = ours.unused + unused + [*data.warnings, *absent_segments(data)]
+    warnings = ours.unused + unused + list(data.warnings)
     if unscored := sorted({case.name for case in cases.values()} - {case.name for case in found.values()}):
         message = f"{len(unscored)} reference(s) have no prediction and are not in the scores: {first_few(unscored)}."
         warnings.append(Finding(file=str(references), message=message))
