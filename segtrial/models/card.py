@@ -75,6 +75,8 @@ class ModelCard(Stored):
     """They are only those that an older model post-processes, which may be lesions."""
     channel_names: tuple[str, ...] = ()
     """Each channel's name, such as FLAIR. Empty if the training data named none, and in models before format 3."""
+    value_names: dict[int, str] = {}
+    """What the training data called its mask values, before the `labels` setting merged or renamed them."""
     usual_centre: tuple[float, ...] = ()
     """Where the training masks' foreground lay, as fractions of the scan along the model's axes. Empty if unknown."""
 

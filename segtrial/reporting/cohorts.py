@@ -108,6 +108,7 @@ def _box_plot(cohorts: Sequence[Cohort], metric: str) -> Iterator[Plot]:
         range(1, len(names) + 1), [name.replace(", ", "\n", 1) for name in names], parse_math=False, fontsize=8.5
     )
     axes.set(xlabel=COLUMNS[metric][0], ylim=(len(names) + 0.5, 0.5))
+    axes.locator_params(axis="x", nbins=6)
     if metric.endswith("_mm"):
         # One missed structure has a distance of hundreds of millimetres, which would flatten all the boxes.
         if max(map(max, samples)) > 20 * max(1.0, float(np.median(np.concatenate(samples)))):

@@ -104,6 +104,9 @@ class MethodsWriter:
         if not (dice := spreads(rows).get("dice")):
             return
         cohort = f"{dice.cases} scans from {dice.subjects} subjects"
+        if dice.cases == dice.subjects:
+            self.say("Each scan was taken for a subject of its own, as nothing in the data showed two to be of one.")
+            cohort = f"{dice.cases} scans"
         if scans > dice.cases:
             cohort += f", and of {scans - dice.cases} more scans whose references held no label,"
         tolerance = _either(f"{each:g}" for each in tolerances_mm)

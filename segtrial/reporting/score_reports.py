@@ -132,7 +132,7 @@ def crossval_report(
 ) -> ScoreReport:
     runs, writer = [RecordedRun.read(fold) for fold in folds], MethodsWriter()
     first, results = runs[0], [run.summary.result for run in runs]
-    writer.opening(f"run a {len(runs)}-fold cross-validation on {data.name}, with no subject in both training and test")
+    writer.opening(f"run a {len(runs)}-fold cross-validation on {data.name}, split by subject")
     writer.say(
         f"All folds shared one plan; what the settings left open in it was derived by rules from the training scans of "
         f"fold {results[0].fold}. Each scan was scored with the one network that had not learned from its subject."

@@ -1,8 +1,10 @@
 """The rule against leakage: a model is never scored on a scan or a subject that it learned from."""
 
+import json
 import logging
 from collections.abc import Sequence
 
+from segtrial.data.cases import name_key
 from segtrial.data.facts import CaseFacts
 from segtrial.data.learned import unseen
 from segtrial.data.survey import Survey
@@ -19,6 +21,7 @@ def scorable_cases(survey: Survey, card: ModelCard, workspace: Workspace, testin
 
     If the data has test cases, only those are used when `testing`, and only the others when not.
     """
+    _require_same_values(survey, card)
     reserved = set(survey.dataset.reserved)
     candidates = [case for case in survey.cases if case.is_reference]
     if not candidates:
@@ -42,6 +45,19 @@ def scorable_cases(survey: Survey, card: ModelCard, workspace: Workspace, testin
         order = ", ".join(survey.dataset.channel_names)
         logger.warning("The model knows no names for its channels, and gets them in the order %s.", order)
     return _in_the_models_units(cases, card), left_out
+
+
+def _require_same_values(survey: Survey, card: ModelCard) -> None:
+    """Otherwise a structure would be scored against another's mask."""
+    names = {value: name_key(name) for value, name in (survey.dataset.label_names or {}).items()}
+    for value, name in card.value_names.items():
+        if names.get(value) != name_key(name) and name_key(name) in names.values():
+            wanted = json.dumps({own: number for number, own in card.value_names.items()}, ensure_ascii=False)
+            raise FileError(
+                survey.dataset.source,
+                f"gives '{name}' another value than the model's training data did. Number the masks' structures as "
+                f"{wanted}; for named segments, those `labels` in a dataset.json are enough.",
+            )
 
 
 def _in_the_models_units(cases: Sequence[CaseFacts], card: ModelCard) -> list[CaseFacts]:

@@ -30,7 +30,7 @@ def make_card(recipe: Recipe, data: RunData, cache: Cache) -> ModelCard:
     labelled = [cache.locate(case) for case in split.labelled]
     seen = split.labelled + unlabelled_pool(split, recipe.method)
     _require_foreground(labelled, cache.labels)
-    organs = organ_values(recipe.kinds)
+    organs, used = organ_values(recipe.kinds), {value for label in cache.labels for value in label.values}
     spacings = np.sort([case.image.spacing for case in seen], axis=1)
     spreads = np.array([[channel.high - channel.low for channel in case.image.channels] for case in seen])
     normalisation = _normalisation(labelled, recipe.ct)
@@ -50,6 +50,7 @@ def make_card(recipe: Recipe, data: RunData, cache: Cache) -> ModelCard:
         usual=dict(_usual(split.labelled, cache.labels)),
         organs=organs,
         channel_names=data.channel_names,
+        value_names={value: name for value, name in data.value_names.items() if value in used},
         usual_centre=_usual_centre(labelled),
     )
 

@@ -115,7 +115,14 @@ def select_data(survey: Survey, request: Settings, workspace: Workspace) -> RunD
     split, labels = split_cases(survey, request, workspace), checked_labels(survey, request)
     dataset = survey.dataset
     return RunData(
-        dataset.source, survey.digest(), split, labels, dataset.modalities, dataset.channel_names, survey.cases
+        dataset.source,
+        survey.digest(),
+        split,
+        labels,
+        dataset.modalities,
+        dataset.channel_names,
+        survey.cases,
+        dataset.label_names or {},
     )
 
 

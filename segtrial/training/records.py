@@ -63,6 +63,8 @@ class RunData:
     """Empty if the data names none."""
     surveyed: tuple[CaseFacts, ...] = ()
     """All the data's cases, also those that the split leaves out."""
+    value_names: Mapping[int, str] = field(default_factory=dict)
+    """What the data calls its mask values. Empty if they have only numbers."""
 
 
 class Optimisation(Frozen):

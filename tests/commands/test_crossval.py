@@ -84,7 +84,7 @@ def test_the_report_says_what_was_done_and_its_command_repeats_it(crossed, cli, 
     methods = (folder / "methods.txt").read_text()
     for part in ("5-fold cross-validation", "resampled to 4 x 4 x 4 mm", "8 labelled scans", "took 40 steps"):
         assert part in methods
-    assert "10 scans from 10 subjects" in methods
+    assert "two to be of one. Masks of 10 scans were" in methods
     assert "[1] Ronneberger" in methods
     assert f"{crossed.result.metrics['dice']:.3f}" in (folder / "tables" / "by-label-dice.tex").read_text()
     threads, _, *arguments = shlex.split(assert_readable(crossed.result.report))

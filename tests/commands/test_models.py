@@ -8,7 +8,8 @@ from mlflow.artifacts import download_artifacts
 
 from segtrial import api
 from segtrial.services.environment import variables
-from tests.support import assert_exit, for_blobs, load, save, write_cases
+from tests.formats import save_slicer
+from tests.support import assert_exit, blob, for_blobs, load, save, write_cases
 
 
 @pytest.fixture
@@ -77,3 +78,22 @@ def test_post_processing_changes_without_training_again(stand_in, data, workspac
     for pairs, voxels in (([], 11 * 16), (["keep_largest=[1]"], 8 * 16)):
         assert load(cli("predict", model, scan, tmp_path / "out", *pairs, *at).json["outputs"][0]).sum() == voxels
     assert "keep_largest names [3]" in cli("predict", model, scan, tmp_path / "out", "keep_largest=[3]", *at).err
+
+
+def test_a_renamed_segment_is_not_scored_against_another(stand_in, workspace, tmp_path):
+    def write(folder, names, first):
+        for index in range(first, first + 5):
+            image, mask = blob(index, values=tuple(names))
+            save(folder / "images" / f"c{index}.nii", image)
+            save_slicer(folder / "labels" / f"c{index}.seg.nrrd", mask, np.eye(4), names)
+        return folder
+
+    stand_in.level, at = 2.0, {"workspace": workspace.root}
+    taught = write(tmp_path / "taught", {1: "gland", 2: "tumour"}, 0)
+    model = api.train(taught, for_blobs(labels={"mass": [2]}), **at).model_uri
+    other = write(tmp_path / "other", {1: "tumour", 2: "gland"}, 10)
+    with pytest.raises(api.InputError, match="gives 'tumour' another value"):
+        api.validate(model, other, **at)
+    (other / "dataset.json").write_text('{"labels": {"background": 0, "tumour": 2}}')
+    [row, *_] = api.validate(model, other, **at).cases
+    assert row.reference_ml == pytest.approx((blob(10, values=(1, 2))[1] == 1).sum() / 1000)

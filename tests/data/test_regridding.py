@@ -165,4 +165,4 @@ def test_a_channel_whose_origin_was_lost_is_not_shifted(tmp_path):
 def test_a_blank_reference_is_scored_wherever_it_lies(tmp_path):
     blank = save(tmp_path / "blank.nii", 0 * MASK, nib.affines.from_matvec(AFFINE[:3, :3], [0, 0, 0]))
     rows = api.score(save(tmp_path / "marked.nii", MASK, AFFINE), blank).cases
-    assert [row.predicted_ml for row in rows] == pytest.approx([0.009 * (MASK == value).sum() for value in (1, 2)])
+    np.testing.assert_allclose([row.predicted_ml for row in rows], 0.009 * np.bincount(MASK.ravel())[1:])

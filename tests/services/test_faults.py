@@ -104,11 +104,12 @@ def test_a_full_disk_is_explained_and_a_later_version_resumes_the_run(trained, p
 
 def test_what_is_logged_while_mlflow_is_away_arrives_later(trained, phantoms, workspace, monkeypatch, warnings_logged):
     address, report = Address(LOOPBACK, free_port()), train_task.LoggingListener.on_epoch
+    login = {"MLFLOW_TRACKING_USERNAME": "admin", "MLFLOW_TRACKING_PASSWORD": (password := "only-for-this-test")}
     with ExitStack() as serving:
-        server = serving.enter_context(mlflow_server(workspace, address, Store.open(workspace).uri))
+        server = serving.enter_context(mlflow_server(workspace, address, Store.open(workspace).uri, password))
         server.wait_until(lambda: answers(f"{address.url}/health"))
         monkeypatch.setattr(train_task.LoggingListener, "on_epoch", lambda *args: (serving.close(), report(*args)))
-        with variables({"MLFLOW_TRACKING_URI": address.url}):
+        with variables({"MLFLOW_TRACKING_URI": address.url, **login}):
             result = api.train(phantoms, trained.settings, workspace=workspace.root)
     assert "delivered when MLflow is back" in "".join(warnings_logged)
     assert "dice" not in Store.open(workspace).client.get_run(result.run_id).data.metrics
