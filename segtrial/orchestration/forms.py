@@ -7,14 +7,14 @@ import re
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
-from prefect import Flow, flow
+from prefect import Flow, flow, get_client
 from prefect.context import FlowRunContext
 from prefect.states import Cancelled, Failed
 from pydantic import create_model
 
 from segtrial.errors import SegtrialError
 from segtrial.settings import Comparison, Settings
-from segtrial.settings.files import validated
+from segtrial.settings.files import merge_settings, validated
 from segtrial.text import without_passwords
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,11 @@ def _from_form(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
         for name in ("prefect.flow_runs", "prefect.task_runs"):
             logging.getLogger(name).addFilter(_DropRepeats())
         try:
-            return call({name: strip_pasted_text(value) for name, value in given.arguments.items()}, "the form")
+            values = {name: strip_pasted_text(value) for name, value in given.arguments.items()}
+            if is_scheduled():
+                with get_client(sync_client=True) as client:
+                    values = over_deployment(values, client.read_deployment(context.flow_run.deployment_id).parameters)
+            return call(values, "the form")
         except Skipped as reason:
             return Cancelled(message=str(reason))
         except SegtrialError as error:
@@ -80,6 +84,25 @@ def _from_form(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
 def is_scheduled() -> bool:
     context = FlowRunContext.get()
     return bool(context and context.flow_run and context.flow_run.auto_scheduled)
+
+
+def over_deployment(scheduled: dict[str, Any], deployed: dict[str, Any]) -> dict[str, Any]:
+    """A scheduled run's parameters, with its deployment's values in the fields that the schedule leaves empty.
+
+    Prefect's dialog for a schedule submits None for each empty field, and its server then replaces whole parameters.
+    A second schedule of a model would otherwise lose the model's name, settings and gate.
+    """
+    merged = {
+        name: merge_settings(deployed[name], _filled_in(value))
+        for name, value in scheduled.items()
+        if isinstance(value, dict) and isinstance(deployed.get(name), dict)
+    }
+    return scheduled | merged
+
+
+def _filled_in(fields: dict[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in fields.items() if value is not None}
+    return {name: _filled_in(value) if isinstance(value, dict) else value for name, value in given.items()}
 
 
 def strip_pasted_text(value: Any) -> Any:

@@ -3,12 +3,27 @@
 import re
 
 
-def compare_from_form(page, service, data, steps, without):
-    """The ID of the flow run."""
+def sign_in(page, service, deployment):
+    """Follow the link that `up` shows. Returns the address of this deployment's page."""
     page.set_default_timeout(90_000)
     page.goto(service.prefect_sign_in_url)
     page.get_by_role("link", name="crossval").first.wait_for()
-    page.goto(f"{service.prefect_url}/v2/deployments/deployment/{service.prefect.deployments()['compare']['id']}/run")
+    return f"{service.prefect_url}/v2/deployments/deployment/{service.prefect.deployments()[deployment]['id']}"
+
+
+def add_schedule(page, service, deployment, cron):
+    page.goto(sign_in(page, service, deployment))
+    page.get_by_role("button", name="Schedule", exact=True).click()
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_role("tab", name="Cron").click()
+    dialog.get_by_role("textbox", name="Value").first.fill(cron)
+    dialog.get_by_role("button", name="Save").click()
+    dialog.wait_for(state="hidden")
+
+
+def compare_from_form(page, service, data, steps, without):
+    """The ID of the flow run."""
+    page.goto(f"{sign_in(page, service, 'compare')}/run")
     page.get_by_role("textbox", name="data", exact=True).fill(str(data))
     for method in without:
         page.get_by_role("button", name=f"Remove {method} tag").click()

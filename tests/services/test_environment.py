@@ -14,7 +14,7 @@ from prefect.settings import temporary_settings
 from segtrial.errors import InputError
 from segtrial.orchestration.artifacts import may_show_scans
 from segtrial.orchestration.flow_states import ui_of
-from segtrial.orchestration.forms import in_form_words, strip_pasted_text
+from segtrial.orchestration.forms import in_form_words, over_deployment, strip_pasted_text
 from segtrial.services import runner
 from segtrial.services.environment import Running, service_variables, variables, workspace_variables
 from segtrial.services.process import free_port
@@ -106,3 +106,13 @@ def test_a_run_that_was_due_in_a_power_cut_is_not_made_up(prefect_api, workspace
     with flow_session(workspace):
         asyncio.run(start())
     assert [prefect.state(run)["type"] for run in (missed, by_hand)] == ["CANCELLED", "SCHEDULED"]
+
+
+def test_a_schedules_empty_fields_keep_the_deployments_values():
+    deployed = {"data": "a", "settings": {"name": "liver", "minutes": 5, "seed": 1, "window": {"roi": [8, 8, 8]}}}
+    dialog = {"name": None, "minutes": None, "steps": 20, "seed": 0, "window": {"roi": None}}
+    assert over_deployment({"data": "b", "settings": dialog, "retrain": {"notify": None}}, deployed) == {
+        "data": "b",
+        "settings": {"name": "liver", "minutes": None, "steps": 20, "seed": 0, "window": {"roi": [8, 8, 8]}},
+        "retrain": {"notify": None},
+    }

@@ -3,6 +3,7 @@ import re
 import signal
 import socket
 import subprocess
+from datetime import UTC, datetime
 
 import httpx
 import psutil
@@ -279,6 +280,23 @@ def test_schedules_outlive_prefect_behind_passwords_and_follow_their_file(
         assert len(deployments["train"]["schedules"]) == 1
         assert (schedule["schedule"]["cron"], schedule["schedule"]["timezone"]) == ("30 3 29 2 *", "Asia/Tokyo")
         assert (schedule["active"], deployments["retrain nightly"]["paused"]) == (True, False)
+
+
+@pytest.mark.long
+def test_a_schedule_from_the_browser_runs_after_a_restart_with_its_models_settings(
+    workspace, phantoms, tmp_path, clean_environment
+):
+    settings = TINY | {"retrain": {"minimum_dice": 0, "settle_seconds": 0}}
+    model = {"name": "nightly", "data": str(phantoms), "cron": "0 2 29 2 *", "settings": settings}
+    (file := tmp_path / "models.yaml").write_text(json.dumps({"models": [model]}))
+    with up(workspace, clean_environment, "-c", file) as service, browser_page() as page:
+        pages.add_schedule(page, service, "retrain nightly", "* * * * *")
+    restarted = {"expected_start_time": {"after_": datetime.now(UTC).isoformat()}}
+    with up(workspace, clean_environment, "-c", file) as service:
+        completed = {"state": {"type": {"any_": ["COMPLETED"]}}}
+        eventually(lambda: service.prefect.post("flow_runs/filter", flow_runs=restarted | completed), 300)
+    models = api.models(workspace=workspace.root).models
+    assert [each.name for each in models if "champion" in each.aliases] == ["nightly"]
 
 
 def test_a_taken_port_and_a_short_password_are_refused(workspace, cli, monkeypatch):
