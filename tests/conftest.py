@@ -143,7 +143,7 @@ def stand_in(prefect_api, monkeypatch):
     monkeypatch.setattr("segtrial.tasks.train.train_model", train_model)
     monkeypatch.setattr(
         "segtrial.models.network.load_predictor",
-        lambda model, window: thresholding(model.card, level=model.weights["level"][0]).predictor,
+        lambda model, window: thresholding(model.card, level=model.weights["level"][0]).blender.predictor,
     )
     monkeypatch.setattr("segtrial.tasks.compare.in_process_with_retry", lambda name, run, *arguments: run(*arguments))
     # Drawing would take most of such a run's time.

@@ -1,5 +1,6 @@
 """Small files and models for the tests."""
 
+import shutil
 import textwrap
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from segtrial.data.cache import Cache
 from segtrial.data.layouts import find_cases
 from segtrial.data.survey import survey_data
 from segtrial.settings import Settings
+from segtrial.storage.workspace import Workspace
 
 TINY = {
     "steps": 4,
@@ -145,3 +147,10 @@ def write_plugin(folder, body, name="mine.py"):
 def for_blobs(**changes):
     """Settings for the scans of `write_cases`."""
     return tiny(**{"spacing": [1, 1, 1], "patch": [12, 10, 8], "keep_largest": []} | changes)
+
+
+def with_same_secret(workspace, folder):
+    """A new workspace whose models' cards can equal those of `workspace`. A card's roster depends on the secret."""
+    other = Workspace.open(folder)
+    shutil.copytree(workspace.subjects, other.subjects, dirs_exist_ok=True)
+    return other

@@ -1,7 +1,6 @@
-"""Run a model on a scan, to get class probabilities or a mask. NumPy blends the windows, unless a GPU does."""
+"""Run all stages of a model on a scan, to get class probabilities or a mask."""
 
 import copy
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -15,10 +14,10 @@ from segtrial.data.cache import model_spacing
 from segtrial.data.components import keep_largest_of_labels
 from segtrial.data.facts import ImageFacts
 from segtrial.data.geometry import Box
-from segtrial.data.intensity import Intensity, background, describe, normalise
-from segtrial.data.labels import Rule
+from segtrial.data.intensity import Intensity, describe
 from segtrial.data.resampling import axis_weights, reached
-from segtrial.errors import FileError, InputError
+from segtrial.errors import FileError
+from segtrial.inference.blender import Blender, same_grid
 from segtrial.inference.confidence import Certainty, CertaintySums, volume_plausibility
 from segtrial.inference.familiarity import unfamiliar
 from segtrial.inference.locating import (
@@ -32,17 +31,13 @@ from segtrial.inference.locating import (
     with_distant_lesions,
 )
 from segtrial.inference.restore import restore_slabs
-from segtrial.inference.shortcuts import near_foreground, not_air
-from segtrial.inference.windows import Output, WindowGrid, blend, flip_averaged
+from segtrial.inference.windows import Output
 from segtrial.models.card import ModelCard
 from segtrial.models.loading import Model, read_model
-from segtrial.models.predictors import DevicePredictor, Predictor
+from segtrial.models.predictors import Predictor
 from segtrial.models.saved import SavedModel
 from segtrial.planning.architecture import require_multiple
 from segtrial.settings import Window, WindowChange
-from segtrial.text import format_size
-
-logger = logging.getLogger(__name__)
 
 OnSearch = Callable[[Search], None]
 """Is told where a two-stage model looked."""
@@ -62,24 +57,14 @@ class Segmenter:
     def __init__(
         self, card: ModelCard, predictor: Predictor, window: Window | None = None, locator: Locator | None = None
     ) -> None:
-        self.card, self.predictor, self.window, self.locator = card, predictor, window or card.window, locator
+        self.card, self.window, self.locator = card, window or card.window, locator
         self.content = ""
         """A hash of the weights, once `load` has set it. It is unknown for a bare predictor."""
         self.name = ""
         """What people know the model by, such as its URI."""
-        self.roi = self.window.roi or card.plan.patch
-        require_multiple("window", self.roi, card.plan.network.multiple)
-        flip_axes = sorted({"xyz".index(axis) for axis in card.flips}) if self.window.flip_average else []
-        if self.window.flip_average:
-            require_flips(card.flips)
-            self.predictor = flip_averaged(predictor, flip_axes)
-        self.device = None
-        """What runs and blends the windows on a GPU, if one is used."""
-        if isinstance(predictor, DevicePredictor):
-            # Imported here, so that an ONNX file predicts without TensorFlow.
-            from segtrial.inference.device import DeviceWindows
-
-            self.device = DeviceWindows(predictor.logits, card.labels.classes, flip_axes)
+        self.blender = Blender(card, predictor, self.window)
+        self.roi = self.blender.roi
+        if self.blender.device:
             self._certainty_sums = CertaintySums(card.labels)
 
     @classmethod
@@ -108,7 +93,7 @@ class Segmenter:
         """The same without post-processing. `certainty` is given the scan's sums."""
         axes = self.card.plan.resampling.axes(facts.spacing)
         shape = [facts.shape[axis] for axis in axes]
-        if self.device:
+        if self.blender.device:
             classes = self._classes_on_device(voxels, facts, shape, on_search, certainty)
         else:
             classes = restore_slabs(self._all_stages(voxels, facts, on_search, certainty), voxels.shape[:3], shape)
@@ -128,11 +113,12 @@ class Segmenter:
 
     def class_map(self, voxels: np.ndarray, own: Sequence[Intensity]) -> np.ndarray:
         """The last stage's uint8 (x, y, z) classes on the model's grid, without post-processing."""
-        return self._voxelwise(self.card.labels.likeliest_class, voxels, own, self.window).astype(np.uint8, copy=False)
+        classes = self.blender.voxelwise(self.card.labels.likeliest_class, voxels, own, self.window)
+        return classes.astype(np.uint8, copy=False)
 
     def foreground(self, voxels: np.ndarray, window: Window) -> np.ndarray:
         """The last stage's (x, y, z) probabilities of any label, with these scan windows."""
-        return self._voxelwise(self.card.labels.foreground_probability, voxels, describe(voxels), window)
+        return self.blender.voxelwise(self.card.labels.foreground_probability, voxels, describe(voxels), window)
 
     def lesion_mask(self, voxels: np.ndarray) -> np.ndarray:
         """Where the last stage marks any label that is not an organ, as (x, y, z) booleans."""
@@ -145,11 +131,11 @@ class Segmenter:
 
         `select` turns the (x, y, z) foreground probabilities into a boolean mask.
         """
-        labels, same = self.card.labels, _same_grid(voxels.shape)
+        labels, same = self.card.labels, same_grid(voxels.shape)
         outputs = [Output(same, labels.foreground_probability), Output(same, labels.likeliest_label)]
-        if results := self._on_device(voxels, own, self.window, outputs):
+        if results := self.blender.on_device(voxels, own, self.window, outputs):
             return results[1] * select(results[0])
-        scores = np.concatenate(list(self._on_host(voxels, own, self.window)), axis=2)
+        scores = np.concatenate(list(self.blender.on_host(voxels, own, self.window)), axis=2)
         selected, classes = select(labels.foreground_probability(scores)), np.zeros(scores.shape[:3], np.uint8)
         classes[selected] = labels.likeliest_label(scores[selected])
         return classes
@@ -167,7 +153,7 @@ class Segmenter:
         own, card, labels = describe(voxels), self.card, self.card.labels
 
         def segment(box: Box) -> tuple[np.ndarray, np.ndarray]:
-            scores = np.concatenate(list(self._slabs(voxels[box], own)), axis=2)
+            scores = np.concatenate(list(self.blender.slabs(voxels[box], own, self.window)), axis=2)
             return labels.likeliest_class(scores).astype(np.uint8), scores
 
         if self.locator:
@@ -176,7 +162,7 @@ class Segmenter:
             box, scores = with_distant_lesions(search, scores, segment, voxels.shape[:3], spacing, organs)
             slabs = on_whole_grid(box, scores, voxels.shape[:3], labels.classes)
         else:
-            slabs = self._slabs(voxels, own)
+            slabs = self.blender.slabs(voxels, own, self.window)
         for slab in slabs:
             if certainty:
                 certainty.add(slab)
@@ -195,14 +181,14 @@ class Segmenter:
         matrices = list(map(axis_weights, source, shape))
 
         def segment(box: Box) -> tuple[np.ndarray, tuple[Box, dict[str, np.ndarray]]]:
-            target, same = reached(matrices, box), _same_grid(voxels[box].shape)
+            target, same = reached(matrices, box), same_grid(voxels[box].shape)
             restoring = [matrix[rows, columns] for matrix, rows, columns in zip(matrices, target, box, strict=True)]
             outputs = {"restored": Output(restoring, labels.likeliest_class)}
             if self.locator:
                 outputs["in box"] = Output(same, labels.likeliest_class)
             if certainty:
                 outputs["sums"] = Output(same, self._certainty_sums, is_summary=True)
-            if not (arrays := self._on_device(voxels[box], own, self.window, list(outputs.values()))):
+            if not (arrays := self.blender.on_device(voxels[box], own, self.window, list(outputs.values()))):
                 raise _NotOnDevice
             results = dict(zip(outputs, arrays, strict=True))
             return results.get("in box", arrays[0]), (target, results)
@@ -247,7 +233,8 @@ class Segmenter:
     def _judge_box(self, locator: Locator, box: Box, voxels: np.ndarray, spacing_mm: Sequence[float]) -> BoxVerdict:
         """The mean confidence that the organs' masks would have in this box, and the lesions in it."""
         card, certainty = self.card, Certainty(self.card.labels)
-        certainty.add(scores := np.concatenate(list(self._slabs(voxels[box], describe(voxels))), axis=2))
+        scores = np.concatenate(list(self.blender.slabs(voxels[box], describe(voxels), self.window)), axis=2)
+        certainty.add(scores)
         classes = card.labels.likeliest_class(scores).astype(np.uint8)
         keep_largest_of_labels(classes, card.labels, card.organs, spacing_mm)
         mask, confidences = card.labels.to_values(classes), []
@@ -259,49 +246,10 @@ class Segmenter:
         lesions = np.argwhere(~np.isin(classes, [0, *card.organ_classes])) + corners(box)[0]
         return BoxVerdict(float(np.mean(confidences)), locator.confirmed_lesions(lesions, voxels, spacing_mm))
 
-    def _slabs(self, voxels: np.ndarray, own: Sequence[Intensity]) -> Iterator[np.ndarray]:
-        if self.device and (results := self._on_device(voxels, own, self.window, [Output(_same_grid(voxels.shape))])):
-            return iter(results)
-        return self._on_host(voxels, own, self.window)
-
-    def _voxelwise(self, rule: Rule, voxels: np.ndarray, own: Sequence[Intensity], window: Window) -> np.ndarray:
-        if self.device and (results := self._on_device(voxels, own, window, [Output(_same_grid(voxels.shape), rule)])):
-            return results[0]
-        return np.concatenate([rule(slab, np) for slab in self._on_host(voxels, own, window)], axis=2)
-
-    def _on_host(self, voxels: np.ndarray, own: Sequence[Intensity], window: Window) -> Iterator[np.ndarray]:
-        """The last stage's (x, y, z, classes) probabilities, blended by NumPy, a few z at a time."""
-        grid, chosen = self._windows(voxels, own, window)
-        if window.coarse_pass:
-            chosen = near_foreground(grid, self.predictor, window.batch, chosen, window.skip_air)
-        return blend(grid, self.predictor, window.batch, chosen)
-
-    def _on_device(
-        self, voxels: np.ndarray, own: Sequence[Intensity], window: Window, outputs: Sequence[Output]
-    ) -> list[np.ndarray] | None:
-        """The last stage's outputs. None if no GPU is used, or the voxels do not fit it."""
-        if self.device is None:
-            return None
-        grid, chosen = self._windows(voxels, own, window)
-        if (results := self.device.run(grid, window, chosen, outputs)) is None:
-            logger.warning(
-                "Blending %s voxels with %d classes does not fit the GPU's memory, so the CPU does it, more slowly.",
-                format_size(voxels.shape[:3]),
-                self.card.labels.classes,
-            )
-        return results
-
     def _without_device(self) -> Self:
         plain = copy.copy(self)
-        plain.device = None
+        plain.blender = self.blender.without_device()
         return plain
-
-    def _windows(self, voxels: np.ndarray, own: Sequence[Intensity], window: Window) -> tuple[WindowGrid, np.ndarray]:
-        """The windows over the normalised voxels, and which of them are not skipped as air."""
-        normalisation = self.card.normalisation
-        padding = normalise(background(own), own, normalisation)
-        grid = WindowGrid(normalise(voxels, own, normalisation), self.roi, window.overlap, padding)
-        return grid, not_air(grid) if window.skip_air else np.ones(grid.shape, bool)
 
     def post_process(self, classes: np.ndarray, facts: ImageFacts) -> dict[int, float]:
         """Change the class map in place, and return the ml that were taken from each label, by its mask value."""
@@ -329,19 +277,6 @@ def load_locator(first: Model | None, card: ModelCard) -> Locator | None:
         return None
     segmenter = Segmenter.load(first)
     return Locator(segmenter.foreground, first.card.plan.resampling, card.plan.box_mm, segmenter.lesion_mask)
-
-
-def require_flips(flips: Sequence[str]) -> None:
-    if not flips:
-        raise InputError(
-            "Flip averaging needs a model that was trained with flips. "
-            "Train with augment.flips=[x] (or y, z), or leave flip averaging off."
-        )
-
-
-def _same_grid(shape: Sequence[int]) -> list[np.ndarray]:
-    """The matrices of an `Output` that is not resampled."""
-    return [np.eye(side, dtype=np.float32) for side in shape[:3]]
 
 
 def _predictor(model: Model, window: Window) -> Predictor:

@@ -10,7 +10,8 @@ from segtrial.data.survey import Survey
 from segtrial.errors import InputError
 from segtrial.evaluation.metrics import tolerance_for
 from segtrial.evaluation.suspicions import partial_references
-from segtrial.inference.segmenter import Segmenter, require_flips
+from segtrial.inference.blender import require_flips
+from segtrial.inference.segmenter import Segmenter
 from segtrial.inference.validation import Validator, prepare_cases
 from segtrial.models.card import ModelCard
 from segtrial.models.saved import SavedModel

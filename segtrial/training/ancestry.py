@@ -132,7 +132,8 @@ def require_unseen_cases(data: RunData, ancestor: ModelCard, settings: Settings,
 
 def ancestry_warnings(data: RunData, ancestor: ModelCard, card: ModelCard, workspace: Workspace) -> Iterator[str]:
     """Warn of held-out cases that the ancestor has seen, and of scans unlike its own. `card` is the new model's."""
-    yield from leakage_doubts(ancestor.trained_on, workspace)
+    if data.split.validation or data.split.tuning:
+        yield from leakage_doubts(ancestor.trained_on, workspace)
     if left_out := len(data.split.validation) - len(without_seen_cases(data, ancestor, workspace).split.validation):
         yield f"{left_out} held-out case(s) are not scored, since the starting model has learned from them."
     if ancestor.channels > 1 and data.channel_names and not ancestor.channel_names:

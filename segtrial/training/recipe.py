@@ -9,7 +9,7 @@ from segtrial.data.overlaps import with_overlaps
 from segtrial.data.splits import Split, split_cases
 from segtrial.data.survey import Survey
 from segtrial.errors import InputError
-from segtrial.inference.segmenter import require_flips
+from segtrial.inference.blender import require_flips
 from segtrial.models.card import ModelCard
 from segtrial.models.saved import SavedModel
 from segtrial.networks.builders import with_layer_description

@@ -155,11 +155,11 @@ def _figures(job: Job) -> dict[str, float | None]:
     segmenter = Segmenter.load(read_model(job.model), window)
     cases = prepare_cases(segmenter, job.cases, workspace)
     # Tracing and compiling happen only for the first few scans, however many follow, so they are not timed.
-    if segmenter.device:
+    if segmenter.blender.device:
         for case in cases:
             segmenter.classes(case.image(), case.facts.image)
     else:
-        segmenter.predictor(np.zeros((window.batch, *segmenter.roi, segmenter.card.channels), np.float32))
+        segmenter.blender.predictor(np.zeros((window.batch, *segmenter.roi, segmenter.card.channels), np.float32))
     validator = Validator(segmenter, workspace)
     with threadpool_limits(limits=1, user_api="blas"):
         scores = validator.overlap_scores(cases)

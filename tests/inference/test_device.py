@@ -142,7 +142,7 @@ def test_scans_of_new_sizes_compile_nothing_new(card):
     def traces_after(*shapes):
         for shape in shapes:
             model.raw_classes(*scan(shape, (1.5, 1.5, 1.5)), certainty=Certainty(card.labels))
-        functions = [*vars(device).values(), model.device._network, *model.device._rules.values()]
+        functions = [*vars(device).values(), model.blender.device._network, *model.blender.device._rules.values()]
         functions = [each for each in functions if isinstance(each, tf.types.experimental.PolymorphicFunction)]
         assert len(functions) >= 10
         assert all(each._jit_compile for each in functions)

@@ -75,7 +75,9 @@ def test_one_file_holds_both_stages_and_predicts_without_the_heavy_libraries(dat
     windows = np.random.default_rng(0).standard_normal((2, 16, 16, 16, 1), np.float32)
     ours, theirs = read_model(path), SavedModel.read(trained.model)
     for copy, stage in ((ours, theirs), (ours.locator, theirs.locator)):
-        np.testing.assert_allclose(*(Segmenter.load(each).predictor(windows) for each in (copy, stage)), atol=1e-4)
+        np.testing.assert_allclose(
+            *(Segmenter.load(each).blender.predictor(windows) for each in (copy, stage)), atol=1e-4
+        )
     script = (
         "import sys; from segtrial.cli.main import run; code = run(sys.argv[1:]);"
         "sys.exit(code or sorted({'tensorflow', 'keras', 'prefect', 'mlflow'} & set(sys.modules)) or 0)"
@@ -109,7 +111,9 @@ def test_a_plug_in_s_network_is_exported_or_refused_by_name(data, workspace, tmp
     model, predictor = random_model(set_up(data, workspace, for_blobs(network={"name": "portable"}))[2])
     write_onnx(model, path := tmp_path / "portable.onnx")
     windows = np.random.default_rng(1).standard_normal((3, 12, 10, 8, 1), np.float32)
-    np.testing.assert_allclose(Segmenter.load(read_model(path)).predictor(windows), predictor(windows), atol=1e-4)
+    np.testing.assert_allclose(
+        Segmenter.load(read_model(path)).blender.predictor(windows), predictor(windows), atol=1e-4
+    )
     with pytest.raises(InputError, match="takes only windows of 12x10x8"):
         Segmenter.load(read_model(path), Window(roi=(8, 8, 8)))
 

@@ -189,7 +189,7 @@ def test_a_repeated_predict_skips_what_is_done_but_not_a_changed_scan(card, data
 def test_probabilities_that_would_not_fit_are_refused_before_inference(card, data, tmp_path, monkeypatch):
     monkeypatch.setattr("segtrial.prediction.one_scan.free_memory", lambda: 1000)
     model = thresholding(card)
-    model.predictor = pytest.fail
+    model.blender.predictor = pytest.fail
     done = predict_files([model], write_cases(data, 1) / "images", tmp_path / "out", probabilities=True)
     assert done.outputs == ()
     assert "Leave --probabilities out" in messages(done.errors)

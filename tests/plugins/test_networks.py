@@ -100,7 +100,7 @@ def test_batch_norm_dropout_and_frozen_layers_in_student_and_teacher(phantoms, w
     assert not any("frozen" in name for name in changed)
     assert {"student/head/kernel", "teacher/head/kernel", "teacher/norm/gamma"} <= changed
     assert [name for name in changed if "dropout" in name] == ["student/dropout/seed_generator_state"]
-    predictor = Segmenter.load(SavedModel(card, learner.weights())).predictor
+    predictor = Segmenter.load(SavedModel(card, learner.weights())).blender.predictor
     np.testing.assert_allclose(predictor(group.images)[:1], predictor(group.images[:1]), atol=1e-6)
 
 
@@ -151,16 +151,16 @@ def test_only_a_model_with_its_own_code_needs_the_plugin(phantoms, workspace, tm
     assert [(text.startswith(f"{settings.plugins[0]}, line 4"), warning in text) for text in said] == (
         [(True, True)] if warning else []
     )
-    expected = Segmenter.load(saved).predictor(images)
+    expected = Segmenter.load(saved).blender.predictor(images)
     np.testing.assert_allclose(
-        Segmenter(saved.card, as_predictor_of(saved, settings)).predictor(images), expected, atol=1e-5
+        Segmenter(saved.card, as_predictor_of(saved, settings)).blender.predictor(images), expected, atol=1e-5
     )
     loading.unload()
     if warning == "need this plug-in":
         with pytest.raises(InputError, match="Give that plug-in with --plugin"):
             Segmenter.load(saved)
         extend.load(*settings.plugins)
-    np.testing.assert_array_equal(Segmenter.load(saved).predictor(images), expected)
+    np.testing.assert_array_equal(Segmenter.load(saved).blender.predictor(images), expected)
 
 
 def test_a_model_is_refused_once_its_networks_code_computes_something_else(phantoms, workspace, tmp_path):

@@ -225,7 +225,7 @@ def test_a_mask_is_never_shown_on_another_scan(model, data, out, workspace):
 def test_structures_that_overlap_are_corrected_one_at_a_time(two_labels, workspace, tmp_path, out):
     labels = replace(two_labels.card.labels, overlaps=((3, 7),))
     both = named(two_labels.card.model_copy(update={"labels": labels}), "both")
-    both.predictor = lambda windows: np.eye(4, dtype=np.float32)[3 * (windows[..., 0] > 0.5)]
+    both.blender.predictor = lambda windows: np.eye(4, dtype=np.float32)[3 * (windows[..., 0] > 0.5)]
     [path] = predict(both, source := save(tmp_path / "a.nii.gz", scan(USUAL)), out, workspace).outputs
     with opened(out) as page:
         shows(page, "a")
@@ -240,6 +240,6 @@ def test_structures_that_overlap_are_corrected_one_at_a_time(two_labels, workspa
         expect(page.locator("#last-text")).to_have_text("a: corrected")
     duct, gland = scan(USUAL) > 100, scan(USUAL) > 100
     gland[2, 3, 2], gland[8:10, 8, 2], duct[8, 8, 2] = False, True, True
-    mask, _ = read_by_name(path, read_image([source]).canvas, labels.names)
+    mask, _ = read_by_name(path, read_image([source]).canvas, labels.names, ())
     for value, expected in ((3, duct), (7, gland)):
         np.testing.assert_array_equal(holds(mask, [value]), expected)

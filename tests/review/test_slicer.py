@@ -66,7 +66,7 @@ def test_a_case_is_fetched_edited_and_submitted(two_labels, data, out, workspace
             assert reply["state"] == "corrected"
         assert client.next_sample("random", {}) == {}
     scan = read_image([source])
-    saved = read_by_name(path, scan.canvas, {3: "duct", 7: "gland"})[0]
+    saved = read_by_name(path, scan.canvas, {3: "duct", 7: "gland"}, ())[0]
     np.testing.assert_array_equal(saved, np.select([scan.voxels[..., 0] <= 1, scan.voxels[..., 0] > 75], [3, 7]))
     assert [(row.state, row.by) for row in api.review(out).cases] == [("corrected", "first reader")]
 

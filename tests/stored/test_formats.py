@@ -94,7 +94,7 @@ def test_weights_are_found_by_name_and_a_missing_one_is_named(phantoms, workspac
     weights, images = learner_for(card, settings).weights(), np.random.default_rng(0).random((1, 16, 16, 16, 1), "f")
     SavedModel(card, dict(reversed(weights.items()))).write(tmp_path)
     straight, backwards = (Segmenter.load(model) for model in (SavedModel(card, weights), SavedModel.read(tmp_path)))
-    np.testing.assert_array_equal(straight.predictor(images), backwards.predictor(images))
+    np.testing.assert_array_equal(straight.blender.predictor(images), backwards.blender.predictor(images))
     del weights["head/bias"]
     with pytest.raises(InputError, match=r"Only the network has: head/bias \(3,\)"):
         Segmenter.load(SavedModel(card, weights))

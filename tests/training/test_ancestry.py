@@ -40,6 +40,7 @@ def test_a_run_has_its_ancestors_plan_and_weights_and_scores_none_of_its_cases(a
     scored = sorted(int(case.name[4:]) for run in runs for case in run.data.split.validation)
     assert scored == list(range(5, 20))
     assert any("held-out case(s) are not scored" in warning for run in runs for warning in run.warnings)
+    assert any("Only the workspace that trained this model" in warning for warning in prepared.warnings)
 
 
 def test_other_labels_get_a_new_head_and_known_ones_keep_theirs(ancestor, data, workspace):

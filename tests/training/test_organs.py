@@ -95,7 +95,7 @@ def test_lesions_that_were_single_in_training_are_all_kept_boxed_by_nothing_and_
     assert resolve(library.Settings(fold="all", steps=1000), survey(data, workspace), workspace).locator is None
     assert set_up(data, workspace, settings(method="mean-teacher"))[3].organ is None
     prepared = library.prepare(data, settings(), workspace=workspace.root)
-    card = finished_card(prepared, thresholding(prepared.card, level=3).predictor, None)
+    card = finished_card(prepared, thresholding(prepared.card, level=3).blender.predictor, None)
     model, scan = thresholding(card, level=3), read_image([write(data.parent / "new", "scan", cubes(*FAR_APART))])
     np.testing.assert_array_equal(predict_scan([model], load_scan([model], scan)).mask, cubes(*FAR_APART))
 
@@ -105,7 +105,7 @@ def test_one_mask_and_predictions_show_an_organ_and_what_is_removed_from_it_is_r
     for index in range(1, 7):
         write(data, f"other{index}", cubes(near_the_middle(index), side=5) | cubes(anywhere(index), side=2), False)
     prepared = library.prepare(data, settings(), workspace=workspace.root)
-    card = finished_card(prepared, thresholding(prepared.card, level=3).predictor, None)
+    card = finished_card(prepared, thresholding(prepared.card, level=3).blender.predictor, None)
     assert (prepared.card.organs, card.organs, card.keep_largest) == ((), (1,), (1,))
     assert set(prepared.card.trained_on) < set(card.trained_on)
     organ = cubes((18, 18, 10), side=5)
@@ -159,7 +159,7 @@ def test_tuning_cases_never_turn_post_processing_on_for_a_lesion(data, workspace
         path = write(data, f"case{index}", cubes(anywhere(index), side=3))
         save(path, load(path) + 400 * cubes((0, 0, 0), side=1).astype(np.int16), AFFINE)
     prepared = library.prepare(data, settings(tuning_cases=1), workspace=workspace.root)
-    assert finished_card(prepared, thresholding(prepared.card, level=3).predictor, None).keep_largest == ()
+    assert finished_card(prepared, thresholding(prepared.card, level=3).blender.predictor, None).keep_largest == ()
 
 
 def test_check_and_init_show_the_decision_and_a_setting_overrules_it(data, workspace, tmp_path):

@@ -7,13 +7,12 @@ import pytest
 from scipy import ndimage
 
 from segtrial.networks.runtime import tf
-from segtrial.storage.workspace import Workspace
 from segtrial.training.losses import on_augmented
 from segtrial.training.patches.interpolation import Warp
 from segtrial.training.patches.organ import OrganPrior
 from segtrial.training.records import TeacherFindings
 from segtrial.training.stream import Stream
-from tests.support import blob, load, save, set_up, tiny, write_cases
+from tests.support import blob, load, save, set_up, tiny, with_same_secret, write_cases
 
 
 def same(first, second):
@@ -41,7 +40,7 @@ def test_hidden_and_validation_labels_never_reach_training(phantoms, tmp_path, w
             save(path, np.roll((3 - load(path)) % 3, 9, axis=0), affine)
         if name in held_out:
             save(spoiled / "images" / path.name, 5 * load(spoiled / "images" / path.name), affine)
-    _, _, spoiled_card, spoiled_patches = set_up(spoiled, Workspace.open(tmp_path / "other"), settings)
+    _, _, spoiled_card, spoiled_patches = set_up(spoiled, with_same_secret(workspace, tmp_path / "other"), settings)
     assert spoiled_card == card
     assert all(same(patches.group(step), spoiled_patches.group(step)) for step in range(8))
 

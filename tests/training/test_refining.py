@@ -41,7 +41,7 @@ def test_a_locator_in_doubt_learns_the_organ_without_its_look_alike_and_resumes_
     assert (first.steps, first.budget, first.refining) == (10, Budget(steps=35), Budget(steps=5))
     card, grid = prepared.card, prepared.card.stages[0].plan.resampling
     marks_both = Locator(lambda voxels, window: (voxels[..., 0] > 90) * 1.0, grid, card.plan.box_mm)
-    second = Segmenter(card, thresholding(card, level=3).predictor, locator=marks_both)
+    second = Segmenter(card, thresholding(card, level=3).blender.predictor, locator=marks_both)
     refined = refine_locator(prepared, first, second, tmp_path / "unbroken", library.Listener())
     organ = np.zeros(SHAPE, np.uint8)
     organ[3:6, 4:7, 5:8] = 1

@@ -19,7 +19,7 @@ from segtrial.storage.workspace import Workspace
 from segtrial.tracking.store import Store
 from segtrial.training.ancestry import with_plan_of
 from segtrial.training.recipe import checked_labels, point_out_unused_scans, resolve
-from tests.support import TINY_PAIRS, assert_same_arrays, load, save, survey, tiny
+from tests.support import TINY_PAIRS, assert_same_arrays, load, save, survey, tiny, with_same_secret
 
 SHAPE, AFFINE = (32, 24, 16), np.diag([10.0, 10, 10, 1])
 
@@ -157,7 +157,7 @@ def test_no_held_out_or_hidden_mask_steers_a_box(run, tmp_path):
         # Larger, and elsewhere.
         mask = load(data / "labels" / f"{name}.nii")
         save(data / "labels" / f"{name}.nii", np.roll(mask, 16, 0) | np.roll(mask, (12, 8), (1, 2)), AFFINE)
-    trained = train(data, Workspace.open(tmp_path / "workspace"), run.settings, tmp_path / "run")
+    trained = train(data, with_same_secret(run.workspace, tmp_path / "workspace"), run.settings, tmp_path / "run")
     ours, theirs = SavedModel.read(trained.model), SavedModel.read(run.model)
     assert ours.card == theirs.card
     assert_same_arrays(ours.weights, theirs.weights)
