@@ -323,7 +323,7 @@ def test_memory_ranks_the_methods_alike_whether_or_not_a_run_is_reused(phantoms,
     def peaks(workspace, *commands):
         for command in commands:
             settings = ["--steps", "6", "--labelled", "2", "patch=48,48,48", "spacing=1,1,1", "batch=2"]
-            line = [SEGTRIAL, *command, phantoms, *settings, "--workspace", workspace]
+            line = [SEGTRIAL, *command, phantoms, *settings, "organs=[1]", "--workspace", workspace]
             subprocess.run(line, env=clean_environment, capture_output=True, check=True)
         runs = Store.open(Workspace(workspace)).client.search_runs(["1"], "metrics.`cost/peak_memory_mb` > 0")
         assert len(runs) == 2
@@ -331,6 +331,5 @@ def test_memory_ranks_the_methods_alike_whether_or_not_a_run_is_reused(phantoms,
 
     compare = ["compare", "--methods", "supervised,mixmatch"]
     reused, fresh = peaks(tmp_path / "reused", ["train"], compare), peaks(tmp_path / "fresh", compare)
-    print(reused, fresh)
     assert reused == pytest.approx(fresh, rel=0.2)
     assert all(each["supervised"] < each["mixmatch"] for each in (reused, fresh))
