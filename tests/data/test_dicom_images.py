@@ -301,3 +301,27 @@ def test_a_seg_is_written_for_frames_with_measures_of_their_own(tmp_path, model)
     image.save_as(path := tmp_path / "whole.dcm")
     [written] = predict_files([model], path, tmp_path / "out", format="dicom-seg").outputs
     np.testing.assert_array_equal(named_mask(written, read_image([path]))[0], MASK)
+
+
+RAMP_IN_HTJ2K = bytes.fromhex(
+    "ff4fff5100294000000000080000000600000000000000000000000800000006000000000000000000010f0101ff500008000200000009"
+    "ff52000c00020001000104044001ff5c00072088888888ff64001700014f70656e4a50482056657220302e32362e332eff90000a000000"
+    "00004b0001ff93c0002de0ff7f5ffb6bff4bf5d7fe1b7d8c3f32bf627f591fa877d13f73420031b700c0002a600015600882fca0223082"
+    "76004e3ae9a493c04201beb600ffd9"
+)
+"""6 rows of 8 pixels that count up in steps of 37, as OpenJPH encodes them. No dependency can write HTJ2K."""
+
+
+@pytest.mark.parametrize("syntax", [pydicom.uid.HTJ2KLossless, pydicom.uid.HTJ2KLosslessRPCL, pydicom.uid.HTJ2K])
+def test_an_enhanced_image_in_htj2k_is_read(tmp_path, syntax):
+    ramp = 37 * np.arange(48, dtype=np.uint16).reshape(6, 8)
+    image = enhanced(tmp_path)
+    image.Rows, image.Columns, image.PixelRepresentation = *ramp.shape, 0
+    image.PixelData = ramp.tobytes() * image.NumberOfFrames
+    image.save_as(plain := tmp_path / "plain.dcm")
+    image.file_meta.TransferSyntaxUID = syntax
+    image.add_new("PixelData", "OB", pydicom.encaps.encapsulate([RAMP_IN_HTJ2K] * image.NumberOfFrames))
+    image.save_as(packed := tmp_path / "packed.dcm")
+    voxels = read_image([packed]).voxels
+    np.testing.assert_array_equal(voxels, read_image([plain]).voxels)
+    assert len(np.unique(voxels[:, :, 0])) == ramp.size
