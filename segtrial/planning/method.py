@@ -1,5 +1,8 @@
 """The method that suits a data set and a budget."""
 
+from collections.abc import Sequence
+
+from segtrial.data.organs import LabelKind
 from segtrial.data.splits import Split
 from segtrial.planning.budget import SHORT_MINUTES, SHORT_STEPS, Budget
 from segtrial.settings import BASELINE
@@ -9,7 +12,9 @@ _MANY_LABELLED = 20
 """With more masks than this, a run's time is better spent on them alone."""
 
 
-def recommended_method(split: Split, budget: Budget, two_stages: bool, pretrained: bool) -> tuple[str, str]:
+def recommended_method(
+    split: Split, budget: Budget, kinds: Sequence[LabelKind], two_stages: bool, pretrained: bool
+) -> tuple[str, str]:
     """Choose the method for `--method auto`. Return its name and the reason for it."""
     labelled, unlabelled = len(split.labelled), len(split.unlabelled)
     if not unlabelled:
@@ -21,6 +26,9 @@ def recommended_method(split: Split, budget: Budget, two_stages: bool, pretraine
     counts = f"{labelled} scans are labelled, {unlabelled} are not"
     if two_stages:
         return _WITH_A_GOOD_TEACHER, f"{counts}, and the model has two stages"
+    if pretrained and any(each.undecided for each in kinds):
+        # Self-training's masks of such a label get no post-processing, so the student would learn their look-alikes.
+        return _OTHERWISE, f"{counts}, and the masks are too few to show which labels are organs"
     if pretrained:
         return _WITH_A_GOOD_TEACHER, f"{counts}, and the network is pretrained"
     return _OTHERWISE, f"{counts}, and the model has one stage"

@@ -76,7 +76,8 @@ def resolve(
     if earlier := (ancestor.card if ancestor else champion):
         kinds = kinds_after(earlier, kinds, data.labels)
     box_mm = plan.box_mm if plan else choose_stages(split, data.labels, kinds, fixed, budget, workspace).box_mm
-    recommended = recommended_method(split, budget, two_stages=bool(box_mm), pretrained=abilities_of(name).pretrained)
+    is_pretrained = abilities_of(name).pretrained
+    recommended = recommended_method(split, budget, kinds, two_stages=bool(box_mm), pretrained=is_pretrained)
     method = _method(request, data, recommended, test_scans=len(survey.dataset.test_scans))
 
     def plan_within(memory_bytes: float) -> Plan:
@@ -138,7 +139,8 @@ def checked_labels(survey: Survey, settings: Settings) -> LabelEncoding:
 
 
 def point_out_unused_scans(recipe: Recipe, split: Split) -> None:
-    name, _ = recommended_method(split, recipe.budget, bool(recipe.locator), recipe.plan.network.abilities.pretrained)
+    is_pretrained = recipe.plan.network.abilities.pretrained
+    name, _ = recommended_method(split, recipe.budget, recipe.kinds, bool(recipe.locator), is_pretrained)
     if find_method(name).unlabelled and not find_method(recipe.method).unlabelled:
         logger.info(
             "This run leaves %d unlabelled scans unused. `--method auto` would learn from them, with %s.",

@@ -148,6 +148,13 @@ def test_the_planner_chooses_it_for_few_scans_of_thick_slices(data, workspace, t
     assert (planned(data), planned(data, labelled=2)) == ("unet", "resnet18")
 
 
+@pytest.mark.parametrize(("organs", "method"), [([1], "self-training"), ([], "self-training"), (None, "mean-teacher")])
+def test_auto_takes_self_training_unless_a_label_may_yet_be_an_organ(data, workspace, tmp_path, organs, method):
+    network = {"name": "resnet18", "weights": str(write_weights(tmp_path / "weights.safetensors"))}
+    own = library.Settings(method="auto", steps=600, fold="all", labelled=2, organs=organs, network=network)
+    assert library.prepare(write_cases(data, 5), own, workspace=workspace.root).recipe.method == method
+
+
 def test_without_its_weights_the_planner_takes_the_unet_and_says_how_to_get_them(data, workspace, cli, tmp_path):
     done = cli(
         "init",
